@@ -1,0 +1,23 @@
+"""Shardwright turns a tensor program written for one device into the program that each device of a mesh runs."""
+
+from shardwright.api.boundary import AUTO
+from shardwright.api.jit import jit
+from shardwright.api.partition import partition
+from shardwright.api.plan import Plan
+from shardwright.errors import FallbackWarning, ShardingError
+from shardwright.hardware import Hardware
+from shardwright.runtime.uneven import UnevenArray
+from shardwright.sharding import Mesh, Sharding
+
+__all__ = [
+    "AUTO",
+    "FallbackWarning",
+    "Hardware",
+    "Mesh",
+    "Plan",
+    "Sharding",
+    "ShardingError",
+    "UnevenArray",
+    "jit",
+    "partition",
+]

@@ -1,0 +1,278 @@
+"""`sw.jit`: trace a function, plan it, and run the plan."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+from jax.tree_util import PyTreeDef
+
+from shardwright.api.boundary import constraint_of, path_text, spread
+from shardwright.api.pipeline import make_plan, without_collection
+from shardwright.api.plan import Plan
+from shardwright.api.settings import Settings
+from shardwright.errors import ShardingError
+from shardwright.formats.read import read
+from shardwright.hardware import Hardware
+from shardwright.ir import Type
+from shardwright.runtime.trace import shape_of, trace
+from shardwright.runtime.uneven import UnevenArray
+from shardwright.sharding import Constraint, Mesh
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    *,
+    mesh: Any,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    donate_argnums: int | Iterable[int] = (),
+    donate_argnames: str | Iterable[str] = (),
+    hardware: Hardware | str | None = None,
+    platform: str | None = None,
+    memory_limit: int | str | None = None,
+    method: str = "search",
+    strict: bool = False,
+) -> Any:
+    """As `jax.jit`, but Shardwright partitions the function, and XLA only compiles what each device runs.
+
+    Args:
+        mesh: a `jax.sharding.Mesh`, or a dict of axis sizes, which runs on the first of `jax.devices()`.
+        in_shardings: a pytree prefix of the positional arguments that are not static. Its leaves are `PartitionSpec`,
+            `NamedSharding`, `sw.Sharding` (or its text) or `sw.AUTO`. Where it is None, and for keyword arguments, an
+            array that lies on the mesh keeps its sharding, and the planner chooses the rest.
+        out_shardings: the same for the result. None leaves it to the planner.
+        hardware: a `Hardware` or a preset's name. By default, the preset for the mesh's devices.
+        platform: what to lower for. By default that of the mesh's devices, or else of the preset.
+        method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
+        strict: whether an op without a rule is an error, and not only a warning.
+    """
+    settings = Settings(mesh, hardware, platform, memory_limit, method, strict)
+
+    def wrap(fun: Callable[..., Any]) -> Jitted:
+        if not callable(fun):
+            raise ShardingError(f"jit takes a function, not a {type(fun).__name__}. For StableHLO, use sw.partition.")
+        static, donate = (
+            _Chosen.of(fun, "static", static_argnums, static_argnames),
+            _Chosen.of(fun, "donate", donate_argnums, donate_argnames),
+        )
+        return Jitted(fun, settings, in_shardings, out_shardings, static, donate)
+
+    return wrap if fun is None else wrap(fun)
+
+
+class _Chosen(NamedTuple):
+    """Some of a function's parameters, whether they are passed by position or by name."""
+
+    numbers: frozenset[int]
+    names: frozenset[str]
+
+    @staticmethod
+    def of(
+        fun: Callable[..., Any], what: str, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None
+    ) -> _Chosen:
+        numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        names = {names} if isinstance(names, str) else set(names or ())
+        if numbers or names:
+            parameters = inspect.signature(fun).parameters.values()
+            kinds = {p.kind for p in parameters}
+            positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+            stray: list[Any] = (
+                sorted(names - {p.name for p in parameters}) if inspect.Parameter.VAR_KEYWORD not in kinds else []
+            )
+            if inspect.Parameter.VAR_POSITIONAL not in kinds:
+                stray += sorted(i for i in numbers if not -len(positional) <= i < len(positional))
+            if stray:
+                key = f"{what}_argnames" if isinstance(stray[0], str) else f"{what}_argnums"
+                raise ShardingError(
+                    f"{key} has {stray[0]!r}, but the function's parameters are {inspect.signature(fun)}. Name one of them."
+                )
+            pairs = [(i, name) for i, name in enumerate(positional) if i in numbers or name in names]
+            numbers, names = numbers | {i for i, _ in pairs}, names | {name for _, name in pairs}
+        return _Chosen(frozenset(numbers), frozenset(names))
+
+    def has(self, i: int, count: int) -> bool:
+        return i in self.numbers or i - count in self.numbers
+
+
+class _Entry(NamedTuple):
+    plan: Plan
+    results: PyTreeDef
+    keys: dict[int, Any]  # the results that are random keys, and their kinds
+
+
+def _is_uneven(value: Any) -> bool:
+    return type(value) is UnevenArray
+
+
+def _is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+class Jitted:
+    """A function that plans once for each signature of its arguments."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        settings: Settings,
+        in_shardings: Any,
+        out_shardings: Any,
+        static: _Chosen,
+        donate: _Chosen,
+    ) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self._fun, self._settings, self._static, self._donate = fun, settings, static, donate
+        self._in_shardings, self._out_shardings = in_shardings, out_shardings
+        self._entries: dict[Hashable, _Entry] = {}
+        self._calls: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for these arrays or `ShapeDtypeStruct`s. Nothing is compiled or run."""
+        return self._entry(args, kwargs)[0].plan
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        dynamic, static = self._split(args, kwargs)
+        leaves, tree = jax.tree_util.tree_flatten(dynamic)
+        try:
+            # Arrays that JAX made share their types and shardings, so most calls end here.
+            key: Hashable = (tree, static, *[(x.aval, x.sharding, x.committed) for x in leaves])
+            call = self._calls.get(key)
+        except (AttributeError, TypeError, jax.errors.ConcretizationTypeError):
+            key = call = None
+        if call:
+            return call(leaves)
+        entry, arrays = self._entry(args, kwargs)
+        plan, runner = entry.plan, entry.plan._runner
+        given = [jax.random.key_data(x) if _is_key(x) else x for x in (*plan._constants, *arrays)]
+        placed = runner.place(given)
+        traced = any(isinstance(x, jax.core.Tracer) for x in placed)
+        if (
+            key
+            and not traced
+            and len(placed) == len(leaves)
+            and all(a is b for a, b in zip(placed, leaves, strict=True))
+            and not entry.keys
+        ):
+            run, unflatten = runner.run, entry.results.unflatten
+            self._calls[key] = lambda leaves: unflatten(run(leaves))
+        results = runner.run(placed, traced)
+        return entry.results.unflatten(
+            [jax.random.wrap_key_data(x, impl=entry.keys[i]) if i in entry.keys else x for i, x in enumerate(results)]
+        )
+
+    def _split(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]:
+        """The arguments that are traced; and the position or name, type and value of each static one."""
+        static = self._static
+        if not (static.numbers or static.names):
+            return (args, kwargs), ()
+        fixed: dict[int | str, Any] = {i: arg for i, arg in enumerate(args) if static.has(i, len(args))}
+        fixed |= {name: kwargs[name] for name in sorted(static.names & kwargs.keys())}
+        dynamic = (
+            tuple(arg for i, arg in enumerate(args) if i not in fixed),
+            {k: v for k, v in kwargs.items() if k not in fixed},
+        )
+        return dynamic, tuple((where, type(value), value) for where, value in fixed.items())
+
+    def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, list[Any]]:
+        dynamic, static = self._split(args, kwargs)
+        for where, kind, value in static:
+            try:
+                hash(value)
+            except TypeError:
+                raise ShardingError(
+                    f"Static argument {where} is a {kind.__name__}, which has no hash. Pass a tuple, say."
+                ) from None
+        leaves, tree = jax.tree_util.tree_flatten(dynamic, _is_uneven)
+        shapes = []
+        for i, leaf in enumerate(leaves):
+            try:
+                shapes.append(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if _is_uneven(leaf) else shape_of(leaf))
+            except (TypeError, OverflowError):
+                path = jax.tree_util.tree_leaves_with_path(dynamic, _is_uneven)[i][0]
+                where = path_text("kwargs" if path[0].idx else "args", path[1:])
+                raise ShardingError(
+                    f"{where} is a {type(leaf).__name__}, not an array. Pass an array, or mark it static."
+                ) from None
+        positional, named = tree.children()
+        entries = spread(self._in_shardings, positional, "in_shardings") + spread(None, named, "kwargs")
+        entries = [(self._kept(leaf), *e[1:]) if e[0] is None else e for e, leaf in zip(entries, leaves, strict=True)]
+        key = (
+            tree,
+            static,
+            *((s.shape, s.dtype, s.weak_type, e[0]) for s, e in zip(shapes, entries, strict=True)),
+            jax.config.jax_enable_x64,
+        )  # type: ignore[attr-defined]
+        if (entry := self._entries.get(key)) is None:
+            with without_collection():
+                entry = self._plan(tree, static, shapes, entries)
+            if not any(isinstance(constant, jax.core.Tracer) for constant in entry.plan._constants):
+                self._entries[key] = entry
+        return entry, leaves
+
+    def _kept(self, leaf: Any) -> Any:
+        """The sharding of an argument that lies on the mesh already."""
+        sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+        if not (_is_uneven(leaf) or isinstance(sharding, NamedSharding)) or not getattr(leaf, "committed", True):
+            return None
+        try:
+            constraint_of(sharding, "", (), Type(leaf.shape, "f32"), self._settings.mesh)
+        except ShardingError:
+            return None
+        return sharding
+
+    def _plan(self, tree: PyTreeDef, static: tuple[Any, ...], shapes: list[Any], entries: list[Any]) -> _Entry:
+        settings, mesh = self._settings, self._settings.mesh
+
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = tree.unflatten(leaves)
+            args = list(args)
+            for where, _, value in static:
+                args.insert(where, value) if isinstance(where, int) else kwargs.update({where: value})
+            return self._fun(*args, **kwargs)
+
+        flat.__name__ = flat.__qualname__ = getattr(self._fun, "__name__", "function")
+        module, constants, results = trace(flat, shapes, settings.abstract_mesh, settings.platform)
+        found = read(module, mesh, flat.__name__)
+        main, (outputs, out_tree) = found.functions[found.main], jax.tree.flatten(results)
+        ins = [Constraint.free(mesh, v.rank) for v in main.args[: len(constants)]]
+        ins += _constraints(entries, main.args[len(constants) :], shapes, mesh)
+        outs = _constraints(spread(self._out_shardings, out_tree, "out_shardings"), main.returns, outputs, mesh)
+        plan = make_plan(found, ins, outs, [len(constants) + i for i in self._donated(tree, static)], settings)
+        plan._constants, plan._out_tree = constants, out_tree.unflatten
+        plan._in_tree = lambda leaves: tree.unflatten(leaves)[0]
+        return _Entry(
+            plan,
+            out_tree,
+            {
+                i: jax.random.key_impl(jax.core.ShapedArray(x.shape, x.dtype))
+                for i, x in enumerate(outputs)
+                if _is_key(x)
+            },
+        )
+
+    def _donated(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[int]:
+        """Which leaves belong to donated arguments."""
+        args, kwargs = tree.unflatten(range(tree.num_leaves))
+        fixed = [where for where, _, _ in static if isinstance(where, int)]
+        count = len(args) + len(fixed)
+        numbers = (i for i in range(count) if i not in fixed)
+        given = [arg for i, arg in zip(numbers, args, strict=True) if self._donate.has(i, count)]
+        return jax.tree.leaves([given, {name: arg for name, arg in kwargs.items() if name in self._donate.names}])
+
+
+def _constraints(entries: Sequence[Any], values: Sequence[Any], shapes: Sequence[Any], mesh: Mesh) -> list[Constraint]:
+    return [
+        constraint_of(*entry, v.type, mesh, len(s.shape)) for entry, v, s in zip(entries, values, shapes, strict=True)
+    ]

@@ -1,0 +1,67 @@
+"""Partition a StableHLO module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from shardwright.api.boundary import constraint_of, spread
+from shardwright.api.pipeline import make_plan, without_collection
+from shardwright.api.plan import Plan
+from shardwright.api.settings import Settings
+from shardwright.errors import ShardingError
+from shardwright.formats.mlir import parse
+from shardwright.formats.read import read
+from shardwright.hardware import Hardware
+from shardwright.ir import Value
+from shardwright.sharding import Constraint, Mesh
+
+
+def partition(
+    module: str | bytes,
+    *,
+    mesh: Any = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    donate_argnums: int | Sequence[int] = (),
+    hardware: Hardware | str | None = None,
+    platform: str | None = None,
+    memory_limit: int | str | None = None,
+    method: str = "search",
+    strict: bool = False,
+    name: str = "<module>",
+) -> Plan:
+    """Plan a StableHLO module, given as text or bytecode, for a mesh.
+
+    `in_shardings` and `out_shardings` are lists with an entry for each argument and result, or one entry for all. Where
+    they are None, the module's `sdy` annotations hold, and the planner chooses the rest; so too for `mesh`. `name`
+    stands for the module in messages and source lines. The other arguments are as in `jit`.
+    """
+    if not isinstance(module, str | bytes):
+        raise ShardingError(
+            f"partition takes StableHLO text or bytecode, not a {type(module).__name__}. For a function, use sw.jit."
+        )
+    with without_collection():
+        found = read(parse(module, name), None if mesh is None else Mesh.of(mesh), name)
+        settings = Settings(found.mesh if mesh is None else mesh, hardware, platform, memory_limit, method, strict)
+        main = found.functions[found.main]
+        ins = _constraints(in_shardings, "in_shardings", main.args, found.in_shardings, found.mesh)
+        outs = _constraints(out_shardings, "out_shardings", main.returns, found.out_shardings, found.mesh)
+        donated = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums)
+        if stray := [i for i in donated if i not in range(len(ins))]:
+            raise ShardingError(
+                f"donate_argnums has {stray[0]}, but {name} has {len(ins)} arguments. Count them from 0."
+            )
+        return make_plan(found, ins, outs, sorted(set(donated)), settings)
+
+
+def _constraints(
+    given: Any, root: str, values: Sequence[Value], own: Sequence[Constraint | None], mesh: Mesh
+) -> list[Constraint]:
+    entries = spread(given, jax.tree.structure([0] * len(values)), root)
+    return [
+        annotated if annotated and entry[0] is None else constraint_of(*entry, value.type, mesh)
+        for entry, value, annotated in zip(entries, values, own, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Read and write programs. Nothing here knows of planning."""

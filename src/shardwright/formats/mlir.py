@@ -1,0 +1,119 @@
+"""Between jaxlib's MLIR objects and ours: modules, types, attributes and source lines."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters.mlir import make_ir_context
+
+from shardwright.errors import ShardingError
+from shardwright.ir import Dense, Source, Struct, Type
+from shardwright.ir.types import DTYPES, is_complex, is_integer
+
+_BYTECODE = b"ML\xefR"
+_STRUCT = re.compile(r"#(stablehlo\.(?:dot|gather|scatter)|chlo\.ragged_dot)<(.*)>", re.DOTALL)
+_JAX = os.path.dirname(jax.__file__) + os.sep
+# Integer tensors up to this size, such as paddings and constant indices, are read as numbers too.
+_SMALL = 64
+
+
+def parse(source: str | bytes, name: str) -> ir.Module:
+    """Parse and verify text, bytecode or a portable artifact. `name` stands for it in messages."""
+    context = make_ir_context()
+    try:
+        if isinstance(source, bytes) and source.startswith(_BYTECODE):
+            if b"StableHLO_v" in source[:32]:
+                return stablehlo.deserialize_portable_artifact(context, source)
+            return ir.Module.parse(source, context)
+        text = source.decode("utf-8-sig") if isinstance(source, bytes) else source.removeprefix("\ufeff")
+        text = text.replace("\r\n", "\n")
+        return ir.Module.parse(text, context)
+    except UnicodeError as error:
+        raise ShardingError(f"{name} is neither UTF-8 text nor MLIR bytecode. Save it as one of those.") from error
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0] if error.error_diagnostics else None
+        cause, where = (first.message.splitlines()[0][:300], first.location) if first else ("it is not MLIR", None)
+        place, shown = name, ""
+        if isinstance(where, ir.FileLineColLoc) and where.filename == "-" and where.start_line:
+            place = f"{name}:{where.start_line}:{where.start_col}"
+            shown = "".join(f"\n    {line.strip()[:160]}" for line in text.split("\n")[where.start_line - 1 :][:1])
+        elif where is not None and (found := source_of(where, name)).file:
+            place = f"{name}, at the op from {found}"
+        remedy = "Give a StableHLO module, as jax.jit(f).lower(...).as_text() prints it."
+        raise ShardingError(f"{place}: {cause}{shown}\n{remedy}") from None
+    except ValueError as error:
+        raise ShardingError(
+            f"{name} is damaged, or from a newer StableHLO than this jaxlib reads. Export it again."
+        ) from error
+
+
+def bytecode(text: str) -> bytes:
+    buffer = io.BytesIO()
+    ir.Module.parse(text, make_ir_context()).operation.write_bytecode(buffer)
+    return buffer.getvalue()
+
+
+def source_of(location: ir.Location, name: str) -> Source:
+    """The innermost line that is the user's. Ops of text without locations have their own line in `name`."""
+    pending, scope = [location], ""
+    while pending:
+        loc = pending.pop()
+        if isinstance(loc, ir.FileLineColLoc) and not loc.filename.startswith(_JAX):
+            return Source(name if loc.filename == "-" else loc.filename, loc.start_line, scope)
+        if isinstance(loc, ir.NameLoc):
+            scope = scope or ("" if loc.name_str.endswith(":") else loc.name_str)
+            pending.append(loc.child_loc)
+        elif isinstance(loc, ir.CallSiteLoc):
+            pending += [loc.caller, loc.callee]
+        elif isinstance(loc, ir.FusedLoc):
+            pending += reversed(loc.locations)
+    return Source(scope=scope)
+
+
+def type_of(type: ir.Type) -> Type:
+    """Raises a `ShardingError` whose message lacks only the place."""
+    if not isinstance(type, ir.ShapedType):
+        return Type((), str(type))
+    if not isinstance(type, ir.RankedTensorType) or not type.has_static_shape:
+        raise ShardingError(f"{type} has a dynamic shape, and tiles need sizes. Export the program for fixed shapes.")
+    dtype = str(type.element_type)
+    if dtype not in DTYPES:
+        raise ShardingError(
+            f"{type} has an element type that XLA cannot run. Convert it to a float or an integer type."
+        )
+    return Type(tuple(type.shape), dtype)
+
+
+def attribute_of(attribute: ir.Attribute) -> Any:
+    text = str(attribute)
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return _dense(attribute, text)
+    if isinstance(attribute, ir.DenseI64ArrayAttr) or (isinstance(attribute, ir.DenseBoolArrayAttr) and len(attribute)):
+        return tuple(attribute)
+    if isinstance(attribute, ir.BoolAttr) or (isinstance(attribute, ir.IntegerAttr) and text.endswith(": i64")):
+        return attribute.value
+    if found := _STRUCT.fullmatch(text):
+        fields = re.findall(r"(\w+) = (?:\[(.*?)\]|(\d+))", found[2])
+        return Struct(
+            found[1], tuple((k, int(n) if n else tuple(map(int, re.findall(r"\d+", ns)))) for k, ns, n in fields)
+        )
+    return text
+
+
+def _dense(attribute: ir.DenseElementsAttr, text: str) -> Dense:
+    type, text, values = type_of(attribute.type), text.rpartition(" : ")[0], None
+    if is_complex(type.dtype):
+        values = (0,) if text == "dense<(0.000000e+00,0.000000e+00)>" else None
+    elif attribute.is_splat and type.size:
+        value = attribute.get_splat_value().value
+        # Numbers that do not equal themselves, or that equal another, would confuse every cache.
+        values = None if value != value or str(value) == "-0.0" else (value,)
+    elif is_integer(type.dtype) and type.size <= _SMALL:
+        values = tuple(ir.DenseIntElementsAttr(attribute)) if type.size else ()
+    return Dense(type, text, values)

@@ -1,0 +1,217 @@
+"""Read a StableHLO module into our IR, with tuples taken apart and Shardy's annotations as constraints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from jax.extend.mlir import ir
+
+from shardwright.errors import ShardingError
+from shardwright.formats.mlir import attribute_of, source_of, type_of
+from shardwright.formats.sdy import Shardings, mesh_of
+from shardwright.ir import Attrs, Location, Op, Region, Type, Value
+from shardwright.ir.attributes import symbols
+from shardwright.sharding import Constraint, Mesh
+
+Tree: TypeAlias = "Value | list[Tree]"
+
+_RETURNS = {"func.return", "stablehlo.return", "sdy.return"}
+_TAKE_TUPLES_APART = {
+    "func.call",
+    *(f"stablehlo.{n}" for n in ("while", "case", "if", "composite", "optimization_barrier")),
+}
+_PER_DEVICE = {
+    f"stablehlo.{name}"
+    for name in (
+        "all_gather",
+        "all_reduce",
+        "all_to_all",
+        "collective_broadcast",
+        "collective_permute",
+        "reduce_scatter",
+        "partition_id",
+    )
+}
+_HINTS = {"sdy.propagation_barrier", "sdy.data_flow_edge", "sdy.sharding_group"}
+_DROPPED = {"sdy.sharding", "mhlo.sharding"}
+
+
+class Module(NamedTuple):
+    """Functions by name, with calls still in them; and what the module says of the boundary of `main`."""
+
+    name: str
+    mesh: Mesh
+    functions: dict[str, Region]
+    main: str
+    in_shardings: list[Constraint | None]
+    out_shardings: list[Constraint | None]
+
+
+def read(module: ir.Module, mesh: Mesh | None, name: str) -> Module:
+    """Without `mesh`, the module's own is taken. `name` stands for the module in messages."""
+    top = [op.operation for op in module.body.operations]
+    functions = {op.attributes["sym_name"].value: op for op in top if op.name == "func.func"}
+    meshes = {op.attributes["sym_name"].value: mesh_of(op.attributes["mesh"]) for op in top if op.name == "sdy.mesh"}
+    public = [n for n, op in functions.items() if "private" not in str(op.attributes.get("sym_visibility"))]
+    if "main" not in functions and len(public) != 1:
+        raise ShardingError(f"{name} has no function named main. Give the function to partition that name.")
+    if not (mesh := mesh or next(filter(None, meshes.values()), None)):
+        raise ShardingError(f'{name} declares no mesh. Give one, such as "data=2,model=4".')
+    main, reader = "main" if "main" in functions else public[0], _Reader(functions, Shardings(mesh, meshes), name)
+    try:
+        body = reader.function(main, manual=False)
+        reader.location = partial(source_of, functions[main].location, name)
+        ins, outs = (reader.boundary(functions[main], key) for key in ("arg_attrs", "res_attrs"))
+    except ShardingError as error:
+        place = reader.location()
+        raise ShardingError(f"{place if place.file else name}: {error}") from None
+    ins, outs = (c if len(c) == len(vs) else [None] * len(vs) for c, vs in ((ins, body.args), (outs, body.returns)))
+    title = module.operation.attributes.get("sym_name")
+    return Module(title.value if title else "main", mesh, reader.read, main, ins, outs)
+
+
+def _leaves(trees: Iterable[Tree]) -> Iterator[Value]:
+    for tree in trees:
+        yield from _leaves(tree) if isinstance(tree, list) else (tree,)
+
+
+class _Reader:
+    def __init__(self, functions: dict[str, ir.Operation], shardings: Shardings, name: str) -> None:
+        self.functions, self.shardings, self.name = functions, shardings, name
+        self.read: dict[str, Region] = {}
+        self.calling: list[str] = []
+        self.location: Location = partial(source_of, next(iter(functions.values())).location, name)
+        self.values: dict[ir.Value, Any] = {}
+        self.types: dict[ir.Type, Type] = {}
+        self.attributes: dict[ir.Attribute, Any] = {}
+        self.tuples = False
+
+    def function(self, name: str, manual: bool) -> Region:
+        if name in self.calling:
+            raise ShardingError(f"the function @{name} calls itself. Write the recursion as a loop.")
+        if name not in self.read:
+            if not len(self.functions[name].regions[0].blocks):
+                raise ShardingError(f"the function @{name} has no body. Define it in the module.")
+            self.calling.append(name)
+            self.read[name] = self.region(self.functions[name].regions[0], manual)
+            self.calling.pop()
+        return self.read[name]
+
+    def boundary(self, function: ir.Operation, key: str) -> list[Constraint | None]:
+        entries = [ir.DictAttr(entry) for entry in function.attributes.get(key) or ()]
+        for entry in entries:
+            if "mhlo.sharding" in entry and entry["mhlo.sharding"].value not in ("", "{replicated}"):
+                raise ShardingError("the boundary has an mhlo.sharding. Export with jax_use_shardy_partitioner on.")
+        return [self.shardings.constraint(e["sdy.sharding"]) if "sdy.sharding" in e else None for e in entries]
+
+    def type(self, type: ir.Type) -> Type:
+        if (found := self.types.get(type)) is None:
+            found = self.types[type] = type_of(type)
+        return found
+
+    def fresh(self, type: ir.Type) -> Tree:
+        if isinstance(type, ir.TupleType):
+            self.tuples = True
+            return [self.fresh(type.get_type(i)) for i in range(type.num_types)]
+        return Value(self.type(type))
+
+    def define(self, values: Iterable[ir.Value]) -> list[Any]:
+        trees = []
+        for value in values:
+            self.values[value] = tree = self.fresh(value.type)
+            trees.append(tree)
+        return trees
+
+    def region(self, region: ir.Region, manual: bool) -> Region:
+        if len(region.blocks) != 1:
+            raise ShardingError("a region has several blocks. Use stablehlo.case and stablehlo.while for control flow.")
+        block, ops = region.blocks[0], list[Op]()
+        args = tuple(_leaves(self.define(block.arguments)))
+        for view in block.operations:
+            op = view.operation
+            name, operands = op.name, [self.values[operand] for operand in op.operands]
+            if name in _RETURNS:
+                return Region(args, tuple(ops), tuple(_leaves(operands)))
+            self.location = partial(source_of, op.location, self.name)
+            if name == "stablehlo.tuple":
+                self.values[op.result], self.tuples = operands, True
+            elif name == "stablehlo.get_tuple_element":
+                self.values[op.result] = operands[0][op.attributes["index"].value]
+            elif name in _HINTS or (manual and name == "sdy.sharding_constraint"):
+                self.values.update(zip(op.results, operands, strict=False))
+            else:
+                self.op(op, name, operands, ops, manual)
+        raise ShardingError("a region does not end in a return. Give a StableHLO module.")
+
+    def op(self, op: ir.Operation, name: str, operands: list[Any], ops: list[Op], manual: bool) -> None:
+        location, attributes, promised = self.location, op.attributes, None
+        attrs: Attrs = ()
+        if name in _PER_DEVICE and not manual:
+            raise ShardingError(
+                f"{name} belongs to a program that is partitioned already. Give the one for one device."
+            )
+        if name in ("sdy.sharding_constraint", "sdy.reshard"):
+            name, attrs = "sw.copy", (("constraint", self.shardings.constraint(attributes["sharding"])),)
+        elif name == "sdy.manual_computation":
+            if manual:
+                raise ShardingError("one shard_map lies inside another. Merge them into one over all their axes.")
+            attrs, manual = (
+                tuple((key, self.shardings.manual(op, key)) for key in ("in_shardings", "out_shardings")),
+                True,
+            )
+        elif len(attributes):
+            attrs = tuple([(key, self.attribute(value)) for key, value in attributes.items() if key not in _DROPPED])
+            if len(attrs) < len(attributes) and not manual:
+                if "mhlo.sharding" in attributes and attributes["mhlo.sharding"].value.startswith("{devices"):
+                    raise ShardingError("an op has an mhlo.sharding. Export with jax_use_shardy_partitioner on.")
+                promised = "sdy.sharding" in attributes and self.shardings.per_value(attributes["sdy.sharding"])
+            if name in ("func.call", "stablehlo.composite", "stablehlo.custom_call"):
+                for key in ("callee", "decomposition", "called_computations"):
+                    for callee in symbols(dict(attrs).get(key, "")):
+                        self.function(callee, manual)
+        regions = tuple([self.region(region, manual) for region in op.regions])
+        self.location = location
+        results = self.define(op.results)
+        if not self.tuples:
+            ops.append(Op(name, tuple(operands), tuple(results), attrs, regions, location))
+        elif name in _TAKE_TUPLES_APART:
+            ops.append(Op(name, tuple(_leaves(operands)), tuple(_leaves(results)), attrs, regions, location))
+        else:
+            packed = [self.pack(tree, value.type, ops) for tree, value in zip(operands, op.operands, strict=True)]
+            wholes = [
+                Value(self.type(v.type)) if isinstance(t, list) else t for t, v in zip(results, op.results, strict=True)
+            ]
+            ops.append(Op(name, tuple(packed), tuple(wholes), attrs, regions, location))
+            for whole, tree, value in zip(wholes, results, op.results, strict=True):
+                self.unpack(whole, tree, value.type, ops)
+        for value, constraint in zip(op.results, promised or (), strict=False):
+            if constraint and isinstance(made := self.values[value], Value):
+                self.values[value] = kept = Value(made.type)
+                ops.append(Op("sw.copy", (made,), (kept,), (("constraint", constraint),), (), location))
+
+    def attribute(self, attribute: ir.Attribute) -> Any:
+        if (found := self.attributes.get(attribute)) is None:
+            found = attribute_of(attribute)
+            if isinstance(found, str) and found.startswith("#stablehlo.replica_group_mesh_axes"):
+                found = self.shardings.groups(found)
+            elif isinstance(found, str) and found.startswith("dense_resource<"):
+                raise ShardingError("a constant's elements are missing from the text. Export it without eliding them.")
+            self.attributes[attribute] = found
+        return found
+
+    def pack(self, tree: Tree, type: ir.Type, ops: list[Op]) -> Value:
+        if isinstance(tree, Value):
+            return tree
+        parts = tuple(self.pack(part, type.get_type(i), ops) for i, part in enumerate(tree))
+        ops.append(Op("stablehlo.tuple", parts, (Value(self.type(type)),), (), (), self.location))
+        return ops[-1].result
+
+    def unpack(self, whole: Value, tree: Tree, type: ir.Type, ops: list[Op]) -> None:
+        for i, part in enumerate(tree if isinstance(tree, list) else ()):
+            value = part if isinstance(part, Value) else Value(self.type(type.get_type(i)))
+            ops.append(
+                Op("stablehlo.get_tuple_element", (whole,), (value,), (("index", f"{i} : i32"),), (), self.location)
+            )
+            self.unpack(value, part, type.get_type(i), ops)

@@ -1,0 +1,118 @@
+"""Types of values, with element types in MLIR's spelling.
+
+>>> t = Type.parse("bf16[8, 4]")
+>>> t.bytes, identity("max", t.dtype)
+(64.0, -inf)
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from shardwright.errors import ShardingError
+
+Scalar = bool | int | float
+
+_NUMPY_NAMES = {
+    "i1": "bool",
+    **{f"i{bits}": f"int{bits}" for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+    **{f"f8{form}": f"float8_{form.lower()}" for form in ("E3M4", "E4M3", "E4M3FN", "E4M3FNUZ", "E4M3B11FNUZ")},
+    **{f"f8{form}": f"float8_{form.lower()}" for form in ("E5M2", "E5M2FNUZ", "E8M0FNU")},
+    **{f"f{form}": f"float{form[0]}_{form[1:].lower()}" for form in ("4E2M1FN", "6E2M3FN", "6E3M2FN")},
+}
+DTYPES = {name: np.dtype(getattr(ml_dtypes, spelled, spelled)) for name, spelled in _NUMPY_NAMES.items()}
+
+
+@cache
+def bits(dtype: str) -> int:
+    if dtype not in DTYPES:
+        return 0
+    return (
+        8 if dtype == "i1" else DTYPES[dtype].itemsize * 8 if is_complex(dtype) else int(re.findall(r"\d+", dtype)[0])
+    )
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("f", "bf"))
+
+
+def is_complex(dtype: str) -> bool:
+    return dtype.startswith("complex")
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("i", "ui")) and dtype != "i1"
+
+
+@cache
+def identity(reduction: str, dtype: str) -> Scalar | None:
+    """The element that `reduction` ignores, or None if `dtype` has none."""
+    if dtype not in DTYPES or dtype == "f8E8M0FNU":
+        return None
+    if dtype == "i1":
+        return reduction in ("product", "min", "and")
+    if reduction in ("sum", "product"):
+        return int(reduction == "product")
+    if is_integer(dtype):
+        info = ml_dtypes.iinfo(DTYPES[dtype])
+        ones = -1 if info.min else int(info.max)
+        return {"max": int(info.min), "min": int(info.max), "and": ones, "or": 0, "xor": 0}[reduction]
+    if is_float(dtype) and reduction in ("max", "min"):
+        largest = float(ml_dtypes.finfo(DTYPES[dtype]).max) if "FN" in dtype else math.inf
+        return -largest if reduction == "max" else largest
+    return None
+
+
+class Type(NamedTuple):
+    """A tensor of static shape. A token or a tuple has no dimensions, and its whole spelling as `dtype`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @staticmethod
+    def parse(text: str) -> Type:
+        found = re.fullmatch(r"\s*([\w<>]+)\[(\s*(?:\d{1,18}\s*(?:,\s*\d{1,18}\s*)*)?)\]\s*", text)
+        if not found or found[1] not in DTYPES:
+            raise ShardingError(f'"{text}" is not a tensor type. Write an element type and sizes, as in "f32[8,128]".')
+        return Type(tuple(map(int, re.findall(r"\d+", found[2]))), found[1])
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> float:
+        return math.prod(self.shape) * bits(self.dtype) / 8
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.dtype in DTYPES
+
+    def with_shape(self, shape: Iterable[int]) -> Type:
+        return Type(tuple(shape), self.dtype)
+
+    def with_dim(self, dim: int, size: int) -> Type:
+        return Type(replaced(self.shape, dim, size), self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]" if self.is_tensor else self.dtype
+
+
+def replaced(values: Iterable[int], index: int, value: int) -> tuple[int, ...]:
+    return tuple(value if i == index else old for i, old in enumerate(values))

@@ -1,0 +1,1 @@
+"""Write the program that each device runs, from a program and the options chosen for it."""

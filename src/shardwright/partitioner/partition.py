@@ -1,0 +1,117 @@
+"""Replace each op by its local program, and reshard each operand to what the op's option wants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardwright.hardware import Hardware
+from shardwright.ir import Op, Program, Region, Value
+from shardwright.ir.types import identity
+from shardwright.planner.choices import Choices
+from shardwright.reshard.device import DeviceBuilder
+from shardwright.reshard.emit import reshard
+from shardwright.rules.local import lower, tile_type
+from shardwright.rules.options import Option, follow
+from shardwright.sharding import Mesh, Sharding
+
+
+def partition(program: Program, choices: Choices, mesh: Mesh, hardware: Hardware) -> Program:
+    """`hardware` only serves to find the routes of reshards."""
+    body = _Scope(DeviceBuilder(mesh), choices, hardware, None).region(program.body, choices.results)
+    return Program(body, program.name, program.functions)
+
+
+class _Scope:
+    """One region. It holds each value's tiles under every sharding in which they have been built there."""
+
+    def __init__(self, b: DeviceBuilder, choices: Choices, hardware: Hardware, outer: _Scope | None) -> None:
+        self.b, self.choices, self.hardware, self.outer = b, choices, hardware, outer
+        self.tiles: dict[Value, dict[Sharding, Value]] = {}
+
+    def region(self, region: Region, wanted: Sequence[Sharding]) -> Region:
+        b, options, made = self.b, self.choices.options, self.choices.made
+        args = tuple(Value(tile_type(arg.type, made[arg])) for arg in region.args)
+        self.define(region.args, args)
+        for op in region.ops:
+            b.location = op.location
+            if option := options.get(op):
+                operands = [self.tile(v, s) for v, s in zip(op.operands, option.operands, strict=True)]
+                self.define(op.results, lower(b, op, option, operands))
+            elif op.results and op.results[0] in self.choices.constants:
+                self.tiles[op.results[0]] = {}
+            else:
+                self.define(op.results, self.structure(op))
+        returns = tuple(self.tile(v, s) for v, s in zip(region.returns, wanted, strict=True))
+        return Region(args, tuple(b.ops), returns)
+
+    def define(self, values: Sequence[Value], tiles: Sequence[Value]) -> None:
+        for value, tile in zip(values, tiles, strict=True):
+            self.tiles[value] = {self.choices.made[value]: tile}
+
+    def structure(self, op: Op) -> Sequence[Value]:
+        """A loop, a branch or a barrier. Conditions are replicated, so that all devices go the same way."""
+        shardings, whole = [self.choices.made[v] for v in op.results], [Sharding.replicated(self.b.mesh, 0)]
+        operands = [
+            self.tile(v, s)
+            for v, s in zip(op.operands, whole if op.name == "stablehlo.case" else shardings, strict=True)
+        ]
+        wanted = [whole, shardings] if op.name == "stablehlo.while" else [shardings] * len(op.regions)
+        regions = [
+            _Scope(self.b.nested(), self.choices, self.hardware, self).region(r, w)
+            for r, w in zip(op.regions, wanted, strict=True)
+        ]
+        types = [tile_type(v.type, s) for v, s in zip(op.results, shardings, strict=True)]
+        return self.b.emit(op.name, operands, types, op.attrs, regions)
+
+    def tile(self, value: Value, sharding: Sharding) -> Value:
+        scope: _Scope | None = self
+        while scope:
+            if tile := scope.tiles.get(value, {}).get(sharding):
+                return tile
+            scope = scope.outer
+        if value in self.choices.constants:
+            return self.rebuild(value, sharding)
+        source = self.choices.sources.get(value, {}).get(sharding, self.choices.made[value])
+        tile = reshard(self.b, self.tile(value, source), value.type, source, sharding, self.hardware)
+        self.tiles.setdefault(value, {})[sharding] = tile
+        return tile
+
+    def rebuild(self, value: Value, sharding: Sharding) -> Value:
+        """Make a value from constants under `sharding`, without any communication."""
+        if value.known is not None and (
+            not sharding.partial or value.known == identity(sharding.reduction, value.dtype)
+        ):
+            return self.b.full(value.known, tile_type(value.type, sharding))
+        home = self
+        while home.outer and value not in home.tiles:
+            home = home.outer
+        if home is not self:
+            return home.tile(value, sharding)
+        # A stack of our own, since a chain of constant ops may be longer than Python's.
+        pending = [(value, sharding)]
+        while pending:
+            wanted, target = pending[-1]
+            op, option = self.choices.constants[wanted][0], self.option(wanted, target)
+            operands = list(zip(op.operands, option.operands, strict=True))
+            missing = [(v, s) for v, s in operands if v.known is None and v in self.tiles and s not in self.tiles[v]]
+            if missing:
+                pending += missing
+                continue
+            pending.pop()
+            if target not in self.tiles[wanted]:
+                (tile,) = lower(self.b, op, option, [self.tile(v, s) for v, s in operands])
+                self.tiles[wanted][target] = reshard(
+                    self.b, tile, wanted.type, option.results[0], target, self.hardware
+                )
+        return self.tiles[value][sharding]
+
+    def option(self, value: Value, target: Sharding) -> Option:
+        """An option for a constant's op that needs no communication, and whose result can be sliced to `target`."""
+        (op, rule), mesh = self.choices.constants[value], self.b.mesh
+        for hints in ([(rule.results[0], target)], []):
+            option = follow(op, rule, mesh, hints)
+            assert option
+            dims = zip(option.results[0].dims, target.dims, value.shape, strict=True)
+            if not option.moves and all(not own or own == wanted for own, wanted, _ in dims):
+                break
+        return option

@@ -1,0 +1,77 @@
+"""The cost model: compute, plus memory traffic, plus collectives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from shardwright.hardware import Hardware, link_bytes_per_s, received_bytes
+from shardwright.ir import Op, Region, Value
+from shardwright.reshard.device import COLLECTIVES, DeviceBuilder
+from shardwright.rules.local import lower, tile_type
+from shardwright.rules.options import Option
+from shardwright.rules.rule import Rule, rules_for
+from shardwright.sharding import Mesh, count, tile_size
+
+
+class Work(NamedTuple):
+    """What one op of a per-device program does on each of its `trips`."""
+
+    op: Op
+    trips: int
+    flops: float
+    touched: float  # bytes through memory
+    received: float  # bytes over links
+
+    def seconds(self, hardware: Hardware) -> float:
+        seconds = self.flops / hardware.flops_per_s + self.touched / hardware.memory_bytes_per_s
+        if self.op.name in COLLECTIVES:
+            seconds += hardware.latency_s + self.received / link_bytes_per_s(hardware, self.op.attr("axes"))
+        return self.trips * seconds
+
+
+def _touched(rule: Rule, operands: list[float], results: list[float]) -> float:
+    return sum(share * size for share, size in zip(rule.reads, operands, strict=False)) + rule.writes * sum(results)
+
+
+def work_of(
+    region: Region, hardware: Hardware, trips: int = 1, seen: dict[Hashable, tuple[float, float]] | None = None
+) -> Iterator[Work]:
+    """A loop of unknown length counts once, and a `case` as its costliest branch."""
+    seen = {} if seen is None else seen
+    for op in region.ops:
+        if op.name in COLLECTIVES:
+            size = op.operands[0].type.bytes
+            yield Work(op, trips, 0, 0, received_bytes(COLLECTIVES[op.name], size, count(op.attr("axes"))))
+        elif op.name == "stablehlo.while":
+            for inner in op.regions:
+                yield from work_of(inner, hardware, trips * op.attr("sw.trips", 1), seen)
+        elif op.name == "stablehlo.case":
+            branches = (list(work_of(inner, hardware, trips, seen)) for inner in op.regions)
+            yield from max(branches, key=lambda branch: sum(work.seconds(hardware) for work in branch))
+        elif op.operands and op.results:
+            if (key := op.signature()) not in seen:
+                operands, results = ([v.type.bytes for v in values] for values in (op.operands, op.results))
+                rule = next(iter(rules_for(op)), None)
+                seen[key] = (rule.flops, _touched(rule, operands, results)) if rule else (0, sum(results) / 2)
+            yield Work(op, trips, *seen[key], 0)
+
+
+def option_seconds(op: Op, option: Option, mesh: Mesh, hardware: Hardware) -> float:
+    """An option that communicates is priced by writing its local program, so that the two cannot disagree."""
+    rule = option.rule
+    operands = [tile_type(v.type, s) for v, s in zip(op.operands, option.operands, strict=True)]
+    results = [tile_type(v.type, s).bytes for v, s in zip(op.results, option.results, strict=True)]
+    touched = _touched(rule, [type.bytes for type in operands], results)
+    if option.moves:
+        b = DeviceBuilder(mesh)
+        lower(b, op, option, [Value(type) for type in operands])
+        # Most of the local ops fuse into one pass.
+        works = work_of(Region((), tuple(b.ops), ()), hardware)
+        return (
+            sum(w._replace(touched=0).seconds(hardware) for w in works)
+            + (touched + sum(results) / 2) / hardware.memory_bytes_per_s
+        )
+    share = math.prod(tile_size(loop.size, axes) / loop.size for loop, axes in option.axes.items()) if rule.flops else 0
+    return rule.flops * share / hardware.flops_per_s + touched / hardware.memory_bytes_per_s

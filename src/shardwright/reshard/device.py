@@ -1,0 +1,148 @@
+"""A builder for the program that every device runs.
+
+It adds a few ops of our own, which each output format spells in its way: `sw.axis_index` and the collectives
+`sw.all_gather`, `sw.all_reduce`, `sw.reduce_scatter`, `sw.all_to_all` and `sw.permute`. Each has `axes`, and numbers
+the members of a group as tiles are numbered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Self, TypeVar
+
+from shardwright.ir import Builder, Dense, Type, Value
+from shardwright.ir.builder import Operand
+from shardwright.ir.types import bits, identity, is_complex, is_float, is_integer
+from shardwright.sharding import Axes, Mesh, count, merge_axes
+
+COLLECTIVES = {f"sw.{kind}": kind for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute")}
+INDEX = Type((), "i32")
+Kind = TypeVar("Kind", bound=Hashable)
+
+
+class DeviceBuilder(Builder):
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+
+    def axis_index(self, axes: Axes) -> Value:
+        """Which of the `count(axes)` tiles this device holds."""
+        return self.once(("index", axes), lambda: self.op("sw.axis_index", (), INDEX, axes=merge_axes(axes)))
+
+    def offset(self, axes: Axes, step: int) -> Value:
+        """This device's tile number times `step`."""
+        dtype = "i32" if step * count(axes) < 1 << 30 else "i64"
+        return self.once(
+            ("offset", axes, step), lambda: self.multiply(self.convert(self.axis_index(axes), dtype), step)
+        )
+
+    def positions(self, axes: Axes, size: int, step: int | None = None) -> Value:
+        """The global index of each element of a tile of `size`. Tiles start `step` apart, by default `size`."""
+        if not axes:
+            return self.iota((size,), 0, "i32" if size < 1 << 30 else "i64")
+        offset = self.offset(axes, size if step is None else step)
+        return self.once(("at", axes, size, step), lambda: self.add(self.iota((size,), 0, offset.dtype), offset))
+
+    def lookup(self, axes: Axes, table: dict[int, int]) -> Value | int:
+        """The entry for this device's tile, as a number if all agree. Tiles without an entry get any of them."""
+        if len(set(table.values())) == 1:
+            return next(iter(table.values()))
+        entries = [table.get(tile, min(table.values())) for tile in range(count(axes))]
+        literal = self.literal(Dense.ints(entries, "i32" if max(map(abs, entries)) < 1 << 30 else "i64"))
+        return self.reshape(self.window(literal, 0, self.axis_index(axes), 1), ())
+
+    def by_tile(
+        self, axes: Axes, kinds: Sequence[Kind], body: Callable[[Self, Kind], Iterable[Value]]
+    ) -> tuple[Value, ...]:
+        """Run static code for the kind of this device's tile. Devices diverge, so `body` must not communicate."""
+        distinct = list(dict.fromkeys(kinds))
+        index = self.lookup(axes, {tile: distinct.index(kind) for tile, kind in enumerate(kinds)})
+        if isinstance(index, int):
+            return tuple(body(self, distinct[0]))
+        return self.case(index, [lambda b, kind=kind: body(b, kind) for kind in distinct])  # type: ignore[misc]
+
+    def mask_padding(self, x: Value, dim: int, axes: Axes, size: int, fill: Operand) -> Value:
+        """Put `fill` where a dimension of global `size` has ended."""
+        if x.shape[dim] * count(axes) == size:
+            return x
+        return self.select_along(dim, self.compare(self.positions(axes, x.shape[dim]), "LT", size), x, fill)
+
+    def count_once(self, x: Value, axes: Axes, reduction: str) -> Value:
+        """Make a value that is the same along `axes` partial over them."""
+        if not axes or reduction in ("max", "min", "and", "or"):
+            return x
+        neutral = identity(reduction, x.dtype)
+        assert neutral is not None
+        return self.select(self.compare(self.axis_index(axes), "EQ", 0), x, neutral)
+
+    def all_gather(self, x: Value, axes: Axes, dim: int) -> Value:
+        return self._move("sw.all_gather", x, x.type.with_dim(dim, x.shape[dim] * count(axes)), axes, dim=dim)
+
+    def stack(self, x: Value, axes: Axes) -> Value:
+        """Every member's `x`, along a new first dimension."""
+        return self.all_gather(self.reshape(x, (1, *x.shape)), axes, 0)
+
+    def all_to_all(self, x: Value, axes: Axes, split: int, concat: int) -> Value:
+        piece = x.type.with_dim(split, x.shape[split] // count(axes))
+        type = piece.with_dim(concat, piece.shape[concat] * count(axes))
+        return self._move("sw.all_to_all", x, type, axes, split=split, concat=concat)
+
+    def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Value:
+        """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""
+        return self._move("sw.permute", x, x.type, axes, pairs=tuple(sorted(pairs)))
+
+    def _move(self, name: str, x: Value, type: Type, axes: Axes, **attrs: object) -> Value:
+        if not axes:
+            return x
+        if bits(x.dtype) >= 8:
+            return self.op(name, (x,), type, axes=merge_axes(axes), **attrs)
+        # XLA packs narrower elements, and its collectives cut only at whole bytes.
+        wide = self.convert(x, "f16" if is_float(x.dtype) else "i8")
+        return self.convert(self._move(name, wide, Type(type.shape, wide.dtype), axes, **attrs), x.dtype)
+
+    def all_reduce(self, x: Value, axes: Axes, reduction: str) -> Value:
+        return self._combine(x, axes, reduction, None)
+
+    def reduce_scatter(self, x: Value, axes: Axes, reduction: str, dim: int) -> Value:
+        return self._combine(x, axes, reduction, dim)
+
+    def _combine(self, x: Value, axes: Axes, reduction: str, dim: int | None) -> Value:
+        dtype, n = x.dtype, count(axes)
+        if not axes:
+            return x
+        if is_float(dtype) and bits(dtype) >= 16 and reduction in ("max", "min"):
+            # The back ends' collectives lose a NaN in a maximum. Integers in the same order do not.
+            ordered = self._ordered(self.op("bitcast_convert", (x,), Type(x.shape, f"i{bits(dtype)}")))
+            keys = self.select(self.compare(x, "EQ", x), ordered, _nan_key(reduction, ordered.dtype))
+            best = self._ordered(self._combine(keys, axes, reduction, dim))
+            return self.op("bitcast_convert", (best,), Type(best.shape, dtype))
+        bitwise = is_integer(dtype) and reduction in ("and", "or")
+        narrow = bits(dtype) < (16 if is_float(dtype) else 8)
+        if bitwise or narrow or reduction == "xor" or (is_complex(dtype) and reduction != "sum"):
+            # The back ends' collectives have no such reduction: move the terms and reduce them here.
+            if dim is None:
+                terms = self.stack(x, axes)
+            else:
+                pieces = self.reshape(x, (*x.shape[:dim], n, x.shape[dim] // n, *x.shape[dim + 1 :]))
+                terms = self.all_to_all(self.move_dim(pieces, dim, 0), axes, 0, 0)
+            return self.reduce_with(terms, (0,), reduction)
+        if dim is None:
+            return self.op("sw.all_reduce", (x,), x.type, axes=merge_axes(axes), reduction=reduction)
+        type = x.type.with_dim(dim, x.shape[dim] // n)
+        return self.op("sw.reduce_scatter", (x,), type, axes=merge_axes(axes), reduction=reduction, dim=dim)
+
+    def _ordered(self, pattern: Value) -> Value:
+        """Between a float's bits and an integer that sorts as the float does. It is its own inverse."""
+        flipped = self.binary("xor", pattern, (1 << bits(pattern.dtype) - 1) - 1)
+        return self.select(self.compare(pattern, "LT", 0), flipped, pattern)
+
+    def reduce_with(self, x: Value, dims: Iterable[int], reduction: str) -> Value:
+        neutral = identity(reduction, x.dtype)
+        assert neutral is not None
+        return self.reduce([x], [self.full(neutral, Type((), x.dtype))], dims, self.combiner(reduction, x.dtype))[0]
+
+
+def _nan_key(reduction: str, dtype: str) -> int:
+    """The integer that wins `reduction`. Read as a float, it is a NaN."""
+    top = 1 << bits(dtype) - 1
+    return top - 1 if reduction == "max" else -top

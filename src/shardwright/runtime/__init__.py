@@ -1,0 +1,1 @@
+"""Get programs from JAX, and run per-device programs in it."""

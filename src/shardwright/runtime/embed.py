@@ -1,0 +1,168 @@
+"""Run a per-device module in JAX: as the lowering of one primitive, under a `shard_map` over all axes.
+
+XLA compiles and runs it, and has nothing left to partition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from shardwright.errors import ShardingError
+from shardwright.formats.write import write
+from shardwright.ir import Program, Type
+from shardwright.ir.types import DTYPES, identity
+from shardwright.runtime import private
+from shardwright.runtime.uneven import UnevenArray
+from shardwright.sharding import Axes, Mesh, Sharding, count, cut_axes
+
+_per_device = Primitive("shardwright")
+_per_device.multiple_results = True
+
+
+@_per_device.def_abstract_eval
+def _tiles(*_: Any, runner: Runner) -> list[Any]:
+    return [jax.core.ShapedArray(v.shape, DTYPES[v.dtype]) for v in runner.program.body.returns]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> Sequence[ir.Value]:
+    outer = ctx.module_context
+    if tuple(outer.platforms) != (runner.platform,):
+        raise ShardingError(
+            f"The plan was made for {runner.platform}, and some ops are lowered differently for {outer.platforms[0]}. "
+            f'Plan again with platform="{outer.platforms[0]}".'
+        )
+    text = write(runner.program, runner.mesh)
+    if '"lapack_' in text:
+        private.load_lapack()
+    name = mlir.merge_mlir_modules(
+        outer.module, runner.program.name, ir.Module.parse(text), dst_symtab=outer.symbol_table
+    )
+    return func.CallOp(outer.symbol_table[name].type.results, name, list(tiles)).results
+
+
+mlir.register_lowering(_per_device, _lower)
+
+Port = tuple[Type, Sharding]
+
+
+def is_plain(type: Type, sharding: Sharding) -> bool:
+    """Whether a `jax.Array` can hold it."""
+    return not sharding.partial and sharding.is_even(type.shape)
+
+
+class Runner:
+    """Calls a per-device program on whole arrays."""
+
+    def __init__(
+        self,
+        program: Program,
+        mesh: Mesh,
+        devices: jax.sharding.Mesh,
+        platform: str,
+        ins: list[Port],
+        outs: list[Port],
+        donated: Sequence[int],
+    ) -> None:
+        self.program, self.mesh, self.platform, self.ins, self.outs, self.donated = (
+            program,
+            mesh,
+            platform,
+            ins,
+            outs,
+            tuple(donated),
+        )
+        for type, _ in ins + outs:
+            if not type.is_tensor:
+                raise ShardingError(f"JAX cannot pass a {type} in or out. Make and drop it inside the program.")
+        used = {axis for _, sharding in ins + outs for axis in sharding.axes}
+        parts = cut_axes(map(mesh.axis, mesh.names), used)
+        if parts is None:
+            raise ShardingError("The boundary cuts one axis into sub-axes in two ways that do not nest. Use only one.")
+        self.parts, self.devices = parts, devices
+        if any(part.size < part.full for part in parts):  # JAX has no sub-axes, so it gets a finer mesh.
+            names = tuple(str(part) for part in parts)
+            self.devices = jax.sharding.Mesh(devices.devices.reshape([part.size for part in parts]), names)
+        self.explicit = AxisType.Explicit in self.devices.axis_types
+        self.in_shardings, self.out_shardings = ([self._named(s) for _, s in ports] for ports in (ins, outs))
+        self.odd_ins, self.odd_outs = (
+            [i for i, port in enumerate(ports) if not is_plain(*port)] for ports in (ins, outs)
+        )
+
+    def _named(self, sharding: Sharding) -> NamedSharding:
+        def entry(axes: Axes) -> tuple[str, ...] | None:
+            return tuple(a.name if a.size == a.full else str(a) for a in cut_axes(axes, self.parts) or ()) or None
+
+        entries = [entry(axes) for axes in ((sharding.partial,) if sharding.partial else ()) + sharding.dims]
+        while entries and entries[-1] is None:
+            entries.pop()
+        return NamedSharding(self.devices, PartitionSpec(*entries))
+
+    def _body(self, *tiles: jax.Array) -> tuple[jax.Array, ...]:
+        operands = [tile[0] if s.partial else tile for tile, (_, s) in zip(tiles, self.ins, strict=True)]
+        results = _per_device.bind(*operands, runner=self)
+        return tuple(tile[None] if s.partial else tile for tile, (_, s) in zip(results, self.outs, strict=True))
+
+    def _mapped(self, *arrays: Any) -> tuple[jax.Array, ...]:
+        ins, outs = (tuple(s.spec for s in shardings) for shardings in (self.in_shardings, self.out_shardings))
+        if self.explicit:
+            arrays = tuple(map(jax.sharding.reshard, arrays, self.in_shardings))
+        return jax.shard_map(self._body, mesh=self.devices, in_specs=ins, out_specs=outs, check_vma=False)(*arrays)
+
+    @cached_property
+    def jitted(self) -> Any:
+        def run(*arrays: Any) -> tuple[jax.Array, ...]:
+            return self._mapped(*arrays)
+
+        run.__name__ = self.program.name.removeprefix("jit_")
+        shardings = {"in_shardings": tuple(self.in_shardings), "out_shardings": tuple(self.out_shardings)}
+        return jax.jit(run, **shardings, donate_argnums=self.donated)  # type: ignore[call-overload]
+
+    def place(self, arrays: Sequence[Any]) -> list[Any]:
+        """Pad what is uneven, and move what is committed to another sharding. Neither is part of the plan."""
+        placed = []
+        for array, (type, sharding), named in zip(arrays, self.ins, self.in_shardings, strict=True):
+            if isinstance(array, UnevenArray) and array.sharding == sharding:
+                array = array.data
+            elif isinstance(array, UnevenArray) or not is_plain(type, sharding):
+                array = _padded(array, type, sharding)
+            concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+            if concrete and array.committed and array.sharding != named:
+                array = jax.device_put(array, named)
+            placed.append(array)
+        return placed
+
+    def run(self, placed: Sequence[Any], traced: bool = False) -> Sequence[Any]:
+        results = self._mapped(*placed) if traced else self.jitted(*placed)
+        if self.odd_outs:
+            results = list(results)
+            for i in self.odd_outs:
+                results[i] = UnevenArray(results[i], self.outs[i][0].shape, self.outs[i][1])
+        return results
+
+
+def _padded(array: Any, type: Type, sharding: Sharding) -> Any:
+    """An array as the `data` of an `UnevenArray`."""
+    if isinstance(array, UnevenArray):
+        array = np.asarray(array) if array.sharding.partial else array.data[tuple(map(slice, type.shape))]
+    xp: Any = jnp if isinstance(array, jax.Array) else np
+    array = xp.asarray(array, DTYPES[type.dtype])
+    if type.shape:
+        array = xp.pad(
+            array,
+            [(0, padded - size) for padded, size in zip(sharding.padded_shape(type.shape), type.shape, strict=True)],
+        )
+    if sharding.partial:
+        rest = xp.full_like(array, identity(sharding.reduction, type.dtype))
+        array = xp.stack([array, *[rest] * (count(sharding.partial) - 1)])
+    return array

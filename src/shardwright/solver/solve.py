@@ -1,0 +1,93 @@
+"""The steps of solving, in order. Budgets count iterations and ties break by order, so the result is deterministic.
+
+>>> same = 1.0 - np.eye(2)
+>>> solve(Problem([np.array([0.0, 3.0]), np.array([0.5, 0.0])], [(0, 1, same)]))
+Solution(labels=[0, 0], cost=0.5)
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shardwright.solver.eliminate import Reduction
+from shardwright.solver.exact import Buckets
+from shardwright.solver.messages import Messages
+from shardwright.solver.problem import Problem, Solution, Tables
+from shardwright.solver.tie import tie
+
+_TIE_ABOVE = 150  # nodes in the core
+_SWEEPS = (4, 8, 16, 32, 64, 128)  # between exact searches
+_ENTRIES = 1 << 15  # in one table of an exact search
+_GAP = 1e-4
+
+
+def solve(problem: Problem) -> Solution:
+    tables = Tables()
+    reduction = Reduction(problem, tables)
+    core = reduction.core
+    if len(core.nodes) > _TIE_ABOVE:
+        tied, classes = tie(core, tables)
+        inner = Reduction(tied, tables)
+        by_class = inner.expand(_search(inner.core))
+        labels = _improve(core, [by_class[c] for c in classes])
+    else:
+        labels = _search(core)
+    labels = reduction.expand(labels)
+    return Solution(labels, problem.cost(labels))
+
+
+def _search(problem: Problem) -> list[int]:
+    """Pass messages, and search exactly among the labels that they favour, until the bound is met or nothing gains."""
+    if not problem.nodes:
+        return []
+    messages, buckets = Messages(problem), Buckets(problem)
+    best, stale = Solution([], np.inf), 0
+    for sweeps in _SWEEPS:
+        bound = max(messages.sweep() for _ in range(sweeps))
+        decoded, ranked, regrets = messages.decode(), [], []
+        for u, belief in enumerate(messages.beliefs):
+            regret = belief - belief.min()
+            regret[[decoded[u], *best.labels[u : u + 1]]] = -1
+            regret[best.labels[u : u + 1]] = -2
+            order = np.argsort(regret, kind="stable")
+            ranked.append(order.tolist())
+            regrets.append(regret[order].tolist())
+        labels = buckets.best(buckets.trimmed(ranked, regrets, _ENTRIES))
+        cost = problem.cost(labels)
+        stale = stale + 1 if cost >= best.cost * (1 - _GAP) else 0
+        best = min(best, Solution(labels, cost), key=lambda solution: solution.cost)
+        if DEBUG:
+            print(
+                len(problem.nodes),
+                len(problem.edges),
+                max(map(len, buckets.scopes.values())),
+                sweeps,
+                bound,
+                problem.cost(decoded),
+                cost,
+                time.time() % 100,
+            )
+        if best.cost - bound <= _GAP * abs(best.cost) or stale == 2:
+            break
+    return best.labels
+
+
+def _improve(problem: Problem, labels: list[int]) -> list[int]:
+    """Change one node's label at a time, for as long as that gains."""
+    around: list[list[tuple[int, np.ndarray]]] = [[] for _ in labels]
+    for u, v, table in problem.edges:
+        around[u].append((v, table.T))
+        around[v].append((u, table))
+    pending = dict.fromkeys(range(len(labels)))
+    while pending:
+        u, _ = pending.popitem()
+        costs = sum((table[labels[v]] for v, table in around[u]), problem.nodes[u])
+        if costs.min() < costs[labels[u]] * (1 - 1e-9):
+            labels[u] = int(costs.argmin())
+            pending.update(dict.fromkeys(v for v, _ in around[u]))
+    return labels
+
+
+import os, time
+
+DEBUG = os.environ.get("DBG")
