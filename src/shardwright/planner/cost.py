@@ -58,20 +58,34 @@ def work_of(
             yield Work(op, trips, *seen[key], 0)
 
 
-def option_seconds(op: Op, option: Option, mesh: Mesh, hardware: Hardware) -> float:
-    """An option that communicates is priced by writing its local program, so that the two cannot disagree."""
-    rule = option.rule
-    operands = [tile_type(v.type, s) for v, s in zip(op.operands, option.operands, strict=True)]
-    results = [tile_type(v.type, s).bytes for v, s in zip(op.results, option.results, strict=True)]
-    touched = _touched(rule, [type.bytes for type in operands], results)
-    if option.moves:
-        b = DeviceBuilder(mesh)
+class OptionCosts:
+    """The seconds of an option depend only on how many devices, and over what links, each loop gets."""
+
+    def __init__(self, mesh: Mesh, hardware: Hardware) -> None:
+        self.mesh, self.hardware = mesh, hardware
+        self._seconds: dict[Hashable, float] = {}
+        self._work: dict[Hashable, tuple[float, float]] = {}
+
+    def __call__(self, op: Op, option: Option) -> float:
+        moves = option.moves
+        links = [link_bytes_per_s(self.hardware, axes) for axes in option.placement if axes] if moves else ()
+        key = (option.rule, *map(count, option.placement), *links)
+        if op.name == "sw.copy" or key not in self._seconds:
+            self._seconds[key] = self._price(op, option, moves)
+        return self._seconds[key]
+
+    def _price(self, op: Op, option: Option, moves: bool) -> float:
+        rule, hardware = option.rule, self.hardware
+        operands = [tile_type(v.type, s) for v, s in zip(op.operands, option.operands, strict=True)]
+        results = [tile_type(v.type, s).bytes for v, s in zip(op.results, option.results, strict=True)]
+        touched = _touched(rule, [type.bytes for type in operands], results)
+        if not moves:
+            share = math.prod(tile_size(loop.size, axes) / loop.size for loop, axes in option.axes.items())
+            return rule.flops * share / hardware.flops_per_s + touched / hardware.memory_bytes_per_s
+        # What communicates is priced by writing its local program, so that the two cannot disagree. Most of the local
+        # ops fuse into one more pass over the result.
+        b = DeviceBuilder(self.mesh)
         lower(b, op, option, [Value(type) for type in operands])
-        # Most of the local ops fuse into one pass.
-        works = work_of(Region((), tuple(b.ops), ()), hardware)
-        return (
-            sum(w._replace(touched=0).seconds(hardware) for w in works)
-            + (touched + sum(results) / 2) / hardware.memory_bytes_per_s
-        )
-    share = math.prod(tile_size(loop.size, axes) / loop.size for loop, axes in option.axes.items()) if rule.flops else 0
-    return rule.flops * share / hardware.flops_per_s + touched / hardware.memory_bytes_per_s
+        works = work_of(Region((), tuple(b.ops), ()), hardware, 1, self._work)
+        seconds = sum(work._replace(touched=0).seconds(hardware) for work in works if work.flops or not work.touched)
+        return seconds + (touched + sum(results) / 2) / hardware.memory_bytes_per_s

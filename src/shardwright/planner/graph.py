@@ -126,6 +126,8 @@ class Graph:
             if operand not in self.constants:
                 self.uses[operand].append((site, i))
                 planned.append(operand)
+                if self.trips.get(operand, trips) < trips:  # It comes from around a loop, and is resharded inside.
+                    self.trips[operand] = trips
         for i, result in enumerate(op.results):
             self.makers[result], self.trips[result] = (site, i), trips
         passing = (

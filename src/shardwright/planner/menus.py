@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.planner.cost import option_seconds
+from shardwright.planner.cost import OptionCosts
 from shardwright.planner.graph import Kind, Site
 from shardwright.planner.prices import Prices, Side
 from shardwright.rules.options import Option, Placement, follow, options, placements
@@ -26,8 +26,8 @@ class Menus:
     """In a round, the axes `free` may go anywhere, and others stay where they are. Axes named in `hidden` wait for a
     later round, and until then the constraints are read without them."""
 
-    def __init__(self, prices: Prices, free: Axes, hidden: frozenset[str] = frozenset()) -> None:
-        self.prices, self.mesh, self.free, self.hidden = prices, prices.mesh, free, hidden
+    def __init__(self, prices: Prices, costs: OptionCosts, free: Axes, hidden: frozenset[str]) -> None:
+        self.prices, self.costs, self.mesh, self.free, self.hidden = prices, costs, prices.mesh, free, hidden
         self._by_option: dict[Hashable, Menu] = {}
         self._by_base: dict[Hashable, Menu] = {}
 
@@ -61,7 +61,7 @@ class Menus:
         if site.tiles > 1:
             most = min(site.tiles, max(count(sum(o.results[0].dims, ())) for o in found))
             found = [o for o in found if count(sum(o.results[0].dims, ())) >= most]
-        seconds = np.array([site.trips * option_seconds(op, o, self.mesh, self.prices.hardware) for o in found])
+        seconds = np.array([site.trips * self.costs(op, o) for o in found])
         operands, results = (
             [self.prices.side(column) for column in zip(*rows, strict=True)]
             for rows in ([o.operands for o in found], [o.results for o in found])

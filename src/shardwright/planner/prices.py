@@ -6,8 +6,7 @@ for each pattern of two shardings, whatever the shape and however the dimensions
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,9 +15,8 @@ import numpy as np
 
 from shardwright.hardware import Hardware, link_bytes_per_s
 from shardwright.ir import Type
-from shardwright.reshard.moves import atoms_of
 from shardwright.reshard.route import route
-from shardwright.sharding import Axes, Mesh, Sharding, count
+from shardwright.sharding import Axes, Mesh, Sharding, count, cut_axes
 
 
 class Side(NamedTuple):
@@ -39,6 +37,7 @@ class Prices:
         self._numbers: dict[Sharding, int] = {}
         self._sides: dict[tuple[int, ...], Side] = {}
         self._pairs: dict[tuple[int, int], Lines] = {}
+        self._patterns: dict[Hashable, Lines] = {}
         self._lines: dict[tuple[tuple[int, ...], tuple[int, ...]], np.ndarray] = {}
         self._counts: dict[tuple[int, ...], np.ndarray] = {}
         self._tables: dict[tuple[Type, int, int, float], np.ndarray] = {}
@@ -87,39 +86,47 @@ class Prices:
 
     def _pair(self, i: int, j: int) -> Lines:
         source, target = self.shardings[i], self.shardings[j]
-        dims, still = [], list[Axes]()
-        for old, new in zip(source.dims, target.dims, strict=True):
-            if old != new:
-                dims.append((old, new))
-            else:
-                still.append(old)
-        kept = tuple(sorted(sum(still, ())))
-        pattern = (*sorted(dims), (kept, kept)), source.partial, target.partial, source.reduction == target.reduction
-        self._pairs[i, j] = lines = _lines(self.mesh, self.hardware, *pattern)
+        dims = [pair for pair in zip(source.dims, target.dims, strict=True) if pair[0] != pair[1]]
+        kept = tuple(sorted([a for old, new in zip(source.dims, target.dims, strict=True) if old == new for a in old]))
+        key = (kept, source.partial, target.partial, source.reduction == target.reduction, *sorted(dims))
+        if (lines := self._patterns.get(key)) is None:
+            lines = self._patterns[key] = self._anonymous([*dims, (kept, kept), (source.partial, target.partial)], key[3])
+        self._pairs[i, j] = lines
         return lines
+
+    def _anonymous(self, pairs: list[tuple[Axes, Axes]], same: bool) -> Lines:
+        """Axes of equal size and bandwidth are interchangeable, so name them in the order in which they appear."""
+        used = [axis for pair in pairs for axes in pair for axis in axes]
+        parts = cut_axes(self.mesh.axes, used)
+        if parts is None:  # Such shardings meet only at the boundary. Take the worst case.
+            return (2 * self.hardware.latency_s, 2 / link_bytes_per_s(self.hardware, self.mesh.axes)) * 2
+        if len(parts) > len(self.mesh.axes):
+            pairs = [(cut_axes(old, parts) or (), cut_axes(new, parts) or ()) for old, new in pairs]
+        kinds = {part: (part.size, link_bytes_per_s(self.hardware, (part,))) for part in parts}
+        pairs[:-2] = sorted(pairs[:-2], key=lambda pair: [[kinds[axis] for axis in axes] for axes in pair])
+        order = list(dict.fromkeys([*(axis for pair in pairs for axes in pair for axis in axes), *parts]))
+        numbered = tuple((tuple(map(order.index, old)), tuple(map(order.index, new))) for old, new in pairs)
+        return _lines(tuple(map(kinds.__getitem__, order)), numbered, same, self.hardware)
 
 
 @lru_cache(maxsize=1 << 16)
 def _lines(
-    mesh: Mesh, hardware: Hardware, dims: tuple[tuple[Axes, Axes], ...], old: Axes, new: Axes, same: bool
+    kinds: tuple[tuple[int, float], ...], pairs: tuple[tuple[tuple[int, ...], ...], ...], same: bool, hardware: Hardware
 ) -> Lines:
-    source = Sharding(mesh, tuple(pair[0] for pair in dims), old)
-    target = Sharding(mesh, tuple(pair[1] for pair in dims), new, "sum" if same else "max")
-    type, lines = Type((mesh.size**2,) * len(dims), "i8"), list[float]()
-    for latency in (0.0, float(math.prod(type.shape))):
-        machine = replace(hardware, latency_s=latency)
+    """`pairs` has the axes of the source and of the target for each dimension, and last their partial axes."""
+    mesh = Mesh(tuple(map(str, range(len(kinds)))), tuple(size for size, _ in kinds))
+    links = {name: link for name, (_, link) in zip(mesh.names, kinds, strict=True)}
+    old, new = ([tuple(mesh.axes[i] for i in pair[side]) for pair in pairs] for side in range(2))
+    source, target = Sharding(mesh, tuple(old[:-1]), old[-1]), Sharding(mesh, tuple(new[:-1]), new[-1], "sum" if same else "max")
+    type = Type((mesh.size**2,) * len(source.dims), "i8")
+    # A value that becomes partial is masked, which is a pass over its tile.
+    mask = (not set(new[-1]) <= set(old[-1])) / count(sum(target.dims, ())) / hardware.memory_bytes_per_s
+
+    def line(latency: float) -> tuple[int, float]:
+        machine = replace(hardware, bytes_per_s=links, latency_s=latency)
         found = route(type, source, target, machine)
-        steps = found.steps + (() if atoms_of(source, target) else route(type, found.end, target, machine).steps)
-        waits = sum(step.kind != "slice" for step in steps)
-        if latency:
-            seconds = (
-                sum(step.bytes / link_bytes_per_s(hardware, step.axes) for step in steps) + lines[1] * 1e-3 * type.bytes
-            )
-        else:
-            seconds = sum(step.seconds for step in steps)
-        # A value that becomes partial is masked, which is a pass over its tile.
-        seconds += (not set(new) <= set(old)) * type.bytes / count(sum(target.dims, ())) / hardware.memory_bytes_per_s
-        lines += [waits * hardware.latency_s, seconds / type.bytes]
-        if waits < 2 and not latency:
-            return lines[0], lines[1], lines[0], lines[1]
-    return lines[0], lines[1], lines[2], max(lines[1], lines[3])
+        return sum(step.kind != "slice" for step in found.steps), sum(s.seconds - latency * (s.kind != "slice") for s in found.steps)
+
+    large = line(0.0)
+    small = line(100 * large[1]) if large[0] > 1 else large
+    return large[0] * hardware.latency_s, large[1] / type.bytes + mask, small[0] * hardware.latency_s, small[1] / type.bytes + mask

@@ -14,6 +14,7 @@ import numpy as np
 
 from shardwright.hardware import Hardware
 from shardwright.ir import Value
+from shardwright.planner.cost import OptionCosts
 from shardwright.planner.graph import Graph
 from shardwright.planner.menus import Menus
 from shardwright.planner.prices import Prices, Side
@@ -24,16 +25,17 @@ from shardwright.solver.problem import Edge
 
 # Up to this many sites, three axes are placed at once. The options of an op grow sevenfold with the third.
 _FEW_SITES = 12
+_UNUSED = np.zeros(1)
 
 
 def search(graph: Graph, mesh: Mesh, hardware: Hardware) -> tuple[list[Option], dict[Value, Sharding]]:
     """An option for each site, and each hub's sharding."""
-    prices = Prices(mesh, hardware)
+    prices, costs = Prices(mesh, hardware), OptionCosts(mesh, hardware)
     chosen: list[Option | None] = [None] * len(graph.sites)
     hubs: dict[Value, Sharding] = {}
     best = math.inf
     for free, hidden in _rounds(graph, mesh):
-        options, through, seconds = _round(graph, Menus(prices, free, hidden), chosen)
+        options, through, seconds = _round(graph, Menus(prices, costs, free, hidden), chosen)
         if seconds < best:
             chosen, hubs, best = list(options), through, math.inf if hidden else seconds
     return [option for option in chosen if option], hubs
@@ -65,27 +67,32 @@ def _round(
 ) -> tuple[list[Option], dict[Value, Sharding], float]:
     prices = menus.prices
     offered = [menus(site, option) for site, option in zip(graph.sites, current, strict=True)]
-    nodes, edges = [menu.seconds for menu in offered], list[Edge]()
+    # Each hub comes right after its value's site: messages cross the graph in one sweep if nodes are in program order.
+    nodes, edges, node_of = list[np.ndarray](), list[Edge](), []
+    for site, menu in zip(graph.sites, offered, strict=True):
+        node_of.append(len(nodes))
+        nodes += [menu.seconds] + [_UNUSED for value in site.op.results if len(graph.uses.get(value, ())) > 1]
     hubs: dict[Value, tuple[int, list[Sharding]]] = {}
     hub_kinds: dict[tuple[int, ...], tuple[list[Sharding], Side, np.ndarray]] = {}
+    taken = list(node_of)
     for value, uses in graph.uses.items():
-        node, i = graph.makers[value]
-        side, trips, type = offered[node].results[i], graph.trips[value], value.type
-        wanted = [(site, offered[site].operands[k]) for site, k in uses]
+        maker, i = graph.makers[value]
+        node, side, trips, type = node_of[maker], offered[maker].results[i], graph.trips[value], value.type
+        wanted = [(node_of[site], offered[site].operands[k]) for site, k in uses]
         if len(wanted) > 1:
-            wanted = list({(site, id(other)): (site, other) for site, other in wanted}.values())
+            wanted = list({(user, id(other)): (user, other) for user, other in wanted}.values())
         if len(wanted) > 1:
             key = (id(side), *[id(other) for _, other in wanted])
             if key not in hub_kinds:
                 numbers = sorted({n for other in (side, *(other for _, other in wanted)) for n in other.distinct})
                 layouts = list(dict.fromkeys(prices.shardings[n].reduced() for n in numbers))
                 hub_kinds[key] = layouts, prices.side(layouts), np.zeros(len(layouts))
-            layouts, hub, costs = hub_kinds[key]
-            edges.append((node, len(nodes), prices.table(type, side, hub, trips)))
-            node, side, hubs[value] = len(nodes), hub, (len(nodes), layouts)
-            nodes.append(costs)
-        for site, other in wanted:
-            edges.append((node, site, prices.table(type, side, other, trips)))
+            taken[maker] += 1
+            layouts, hub, nodes[taken[maker]] = hub_kinds[key]
+            edges.append((node, taken[maker], prices.table(type, side, hub, trips)))
+            node, side, hubs[value] = taken[maker], hub, (taken[maker], layouts)
+        for user, other in wanted:
+            edges.append((node, user, prices.table(type, side, other, trips)))
     labels, seconds = solve(Problem(nodes, edges))
-    options = [menu.options[label] for menu, label in zip(offered, labels, strict=False)]
+    options = [menu.options[labels[node]] for menu, node in zip(offered, node_of, strict=True)]
     return options, {value: layouts[labels[node]] for value, (node, layouts) in hubs.items()}, seconds

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from shardwright.ir import Scalar
@@ -60,16 +61,20 @@ class Line(NamedTuple):
         return Line(size, tuple(joined))
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def of(source: range) -> Line:
         return Line.make(len(source), [Run(range(len(source)), source)])
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def padded(size: int, low: int, high: int, between: int = 0) -> Line:
         span = size + between * max(size - 1, 0)
         return Line.make(max(low + span + high, 0), [Run(range(low, low + span, between + 1), range(size))])
 
     def after(self, inner: Line) -> Line:
         """This view of the view `inner`."""
+        if inner.is_identity(inner.size):
+            return self
         runs = []
         for outer in self.runs:
             for run in inner.runs:
@@ -81,7 +86,7 @@ class Line(NamedTuple):
         return Line.make(self.size, runs)
 
     def is_identity(self, size: int) -> bool:
-        return self.size == size and self.runs == ((Run(range(size), range(size)),) if size else ())
+        return self == Line.of(range(size))
 
     @property
     def has_gaps(self) -> bool:

@@ -7,10 +7,11 @@ from shardwright.rewrite.compose import compose_views
 from shardwright.rewrite.inline import inline
 from shardwright.rewrite.prune import prune
 from shardwright.rewrite.simple import simplify
+from shardwright.rewrite.splits import split_weights
 from shardwright.rewrite.stencil import share_halos
 
 
 def prepare(functions: Mapping[str, Region], main: str, name: str) -> Program:
     program = inline(functions, main, name)
-    body = prune(compose_views(share_halos(simplify(program.body))))
+    body = prune(compose_views(share_halos(split_weights(simplify(program.body)))))
     return Program(body, name, program.functions)

@@ -56,17 +56,6 @@ def _search(problem: Problem) -> list[int]:
         cost = problem.cost(labels)
         stale = stale + 1 if cost >= best.cost * (1 - _GAP) else 0
         best = min(best, Solution(labels, cost), key=lambda solution: solution.cost)
-        if DEBUG:
-            print(
-                len(problem.nodes),
-                len(problem.edges),
-                max(map(len, buckets.scopes.values())),
-                sweeps,
-                bound,
-                problem.cost(decoded),
-                cost,
-                time.time() % 100,
-            )
         if best.cost - bound <= _GAP * abs(best.cost) or stale == 2:
             break
     return best.labels
@@ -88,6 +77,4 @@ def _improve(problem: Problem, labels: list[int]) -> list[int]:
     return labels
 
 
-import os, time
 
-DEBUG = os.environ.get("DBG")
