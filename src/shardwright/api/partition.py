@@ -50,11 +50,7 @@ def partition(
         ins = _constraints(in_shardings, "in_shardings", main.args, found.in_shardings, found.mesh)
         outs = _constraints(out_shardings, "out_shardings", main.returns, found.out_shardings, found.mesh)
         donated = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums)
-        if stray := [i for i in donated if i not in range(len(ins))]:
-            raise ShardingError(
-                f"donate_argnums has {stray[0]}, but {name} has {len(ins)} arguments. Count them from 0."
-            )
-        return make_plan(found, ins, outs, sorted(set(donated)), settings)
+        return make_plan(found, ins, outs, donated, settings)
 
 
 def _constraints(

@@ -38,7 +38,9 @@ def make_plan(
     module: Module, ins: Sequence[Constraint], outs: Sequence[Constraint], donated: Sequence[int], settings: Settings
 ) -> Plan:
     mesh, hardware = settings.mesh, settings.hardware
-    program = prepare(module.functions, module.main, module.name)
+    if stray := [i for i in donated if i not in range(len(ins))]:
+        raise ShardingError(f"Argument {stray[0]} is donated, but the program has {len(ins)}. Count them from 0.")
+    donated, program = sorted(set(donated)), prepare(module.functions, module.main, module.name)
     body = program.body
     graph = Graph(body, tied(ins, outs, [v.type for v in body.args], [v.type for v in body.returns], donated))
     fallbacks = [Fallback(_title(site.op), site.op.location()) for site in graph.sites if site.kind.is_fallback]

@@ -14,7 +14,7 @@ from jax.interpreters.mlir import make_ir_context
 
 from shardwright.errors import ShardingError
 from shardwright.ir import Dense, Source, Struct, Type
-from shardwright.ir.types import DTYPES, is_complex, is_integer
+from shardwright.ir.types import DTYPES, is_integer
 
 _BYTECODE = b"ML\xefR"
 _STRUCT = re.compile(r"#(stablehlo\.(?:dot|gather|scatter)|chlo\.ragged_dot)<(.*)>", re.DOTALL)
@@ -106,11 +106,18 @@ def attribute_of(attribute: ir.Attribute) -> Any:
     return text
 
 
+def complex_literal(op: ir.Operation) -> Dense:
+    """The value of a complex constant, which jaxlib cannot hand out as an attribute."""
+    printed = op.get_asm(print_generic_op_form=True, use_local_scope=True, assume_verified=True)
+    if not (literal := re.search(r"dense<[^>]*>", printed)):
+        raise ShardingError("a constant's elements are missing from the text. Export it without eliding them.")
+    real = re.fullmatch(r"dense<\(([01])\.0+e\+00,0\.0+e\+00\)>", literal[0])
+    return Dense(type_of(op.result.type), literal[0], (int(real[1]),) if real else None)
+
+
 def _dense(attribute: ir.DenseElementsAttr, text: str) -> Dense:
     type, text, values = type_of(attribute.type), text.rpartition(" : ")[0], None
-    if is_complex(type.dtype):
-        values = (0,) if text == "dense<(0.000000e+00,0.000000e+00)>" else None
-    elif attribute.is_splat and type.size:
+    if attribute.is_splat and type.size:
         value = attribute.get_splat_value().value
         # Numbers that do not equal themselves, or that equal another, would confuse every cache.
         values = None if value != value or str(value) == "-0.0" else (value,)

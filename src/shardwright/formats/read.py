@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 from jax.extend.mlir import ir
 
 from shardwright.errors import ShardingError
-from shardwright.formats.mlir import attribute_of, source_of, type_of
+from shardwright.formats.mlir import attribute_of, complex_literal, source_of, type_of
 from shardwright.formats.sdy import Shardings, mesh_of
 from shardwright.ir import Attrs, Location, Op, Region, Type, Value
 from shardwright.ir.attributes import symbols
+from shardwright.ir.types import is_complex
 from shardwright.sharding import Constraint, Mesh
 
 Tree: TypeAlias = "Value | list[Tree]"
@@ -161,6 +162,8 @@ class _Reader:
                 tuple((key, self.shardings.manual(op, key)) for key in ("in_shardings", "out_shardings")),
                 True,
             )
+        elif name.endswith(".constant") and is_complex(self.type(op.result.type).dtype):
+            attrs = (("value", complex_literal(op)),)
         elif len(attributes):
             attrs = tuple([(key, self.attribute(value)) for key, value in attributes.items() if key not in _DROPPED])
             if len(attrs) < len(attributes) and not manual:

@@ -58,7 +58,7 @@ class Shardings:
     def manual(self, op: ir.Operation, name: str) -> tuple[Sharding, ...]:
         """The operands' or results' shardings of a manual region, over its manual axes alone."""
         shardings = sdy.TensorShardingPerValueAttr(op.attributes[name]).shardings
-        manual = {axis.value for axis in map(ir.StringAttr, sdy.ManualAxesAttr(op.attributes["manual_axes"]))}
+        manual = set(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
         found = []
         for attribute in shardings:
             own = self.meshes[sdy.TensorShardingAttr(attribute).mesh_or_ref.value]

@@ -90,7 +90,9 @@ class Prices:
         kept = tuple(sorted([a for old, new in zip(source.dims, target.dims, strict=True) if old == new for a in old]))
         key = (kept, source.partial, target.partial, source.reduction == target.reduction, *sorted(dims))
         if (lines := self._patterns.get(key)) is None:
-            lines = self._patterns[key] = self._anonymous([*dims, (kept, kept), (source.partial, target.partial)], key[3])
+            lines = self._patterns[key] = self._anonymous(
+                [*dims, (kept, kept), (source.partial, target.partial)], key[3]
+            )
         self._pairs[i, j] = lines
         return lines
 
@@ -117,7 +119,10 @@ def _lines(
     mesh = Mesh(tuple(map(str, range(len(kinds)))), tuple(size for size, _ in kinds))
     links = {name: link for name, (_, link) in zip(mesh.names, kinds, strict=True)}
     old, new = ([tuple(mesh.axes[i] for i in pair[side]) for pair in pairs] for side in range(2))
-    source, target = Sharding(mesh, tuple(old[:-1]), old[-1]), Sharding(mesh, tuple(new[:-1]), new[-1], "sum" if same else "max")
+    source, target = (
+        Sharding(mesh, tuple(old[:-1]), old[-1]),
+        Sharding(mesh, tuple(new[:-1]), new[-1], "sum" if same else "max"),
+    )
     type = Type((mesh.size**2,) * len(source.dims), "i8")
     # A value that becomes partial is masked, which is a pass over its tile.
     mask = (not set(new[-1]) <= set(old[-1])) / count(sum(target.dims, ())) / hardware.memory_bytes_per_s
@@ -125,8 +130,15 @@ def _lines(
     def line(latency: float) -> tuple[int, float]:
         machine = replace(hardware, bytes_per_s=links, latency_s=latency)
         found = route(type, source, target, machine)
-        return sum(step.kind != "slice" for step in found.steps), sum(s.seconds - latency * (s.kind != "slice") for s in found.steps)
+        return sum(step.kind != "slice" for step in found.steps), sum(
+            s.seconds - latency * (s.kind != "slice") for s in found.steps
+        )
 
     large = line(0.0)
     small = line(100 * large[1]) if large[0] > 1 else large
-    return large[0] * hardware.latency_s, large[1] / type.bytes + mask, small[0] * hardware.latency_s, small[1] / type.bytes + mask
+    return (
+        large[0] * hardware.latency_s,
+        large[1] / type.bytes + mask,
+        small[0] * hardware.latency_s,
+        small[1] / type.bytes + mask,
+    )

@@ -26,7 +26,12 @@ def split_weights(region: Region) -> Region:
     def indexed(op: Op, dim: int) -> list[tuple[int, int]]:
         """The operands, and their dimensions, that run along a dimension of the result."""
         rule = rules_for(op)[0]
-        return [(i, d) for i, tensor in enumerate(rule.operands) for d, index in enumerate(tensor) if index is rule.results[0][dim]]
+        return [
+            (i, d)
+            for i, tensor in enumerate(rule.operands)
+            for d, index in enumerate(tensor)
+            if index is rule.results[0][dim]
+        ]
 
     def is_product(value: Value, dim: int, depth: int) -> bool:
         op = makers.get(value)
@@ -34,13 +39,19 @@ def split_weights(region: Region) -> Region:
             return sum(op.operands[i].type.size for i, _ in indexed(op, dim)) < value.type.size
         if not op or op.name not in ELEMENTWISE or not depth:
             return False
-        full = [v for v in op.operands if v.rank and (v not in makers or makers[v].name != "stablehlo.broadcast_in_dim")]
+        full = [
+            v for v in op.operands if v.rank and (v not in makers or makers[v].name != "stablehlo.broadcast_in_dim")
+        ]
         return len(full) == 1 and len(users[full[0]]) == 1 and is_product(full[0], dim, depth - 1)
 
     def part(value: Value, dim: int, line: Line) -> Value:
         op, along = makers[value], dict(indexed(makers[value], dim))
         operands = [
-            v if i not in along else part(v, along[i], line) if op.name in ELEMENTWISE else view(b, v, View.whole(v.shape).with_line(along[i], line))
+            v
+            if i not in along
+            else part(v, along[i], line)
+            if op.name in ELEMENTWISE
+            else view(b, v, View.whole(v.shape).with_line(along[i], line))
             for i, v in enumerate(op.operands)
         ]
         b.location = op.location

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardwright.ir import Builder, Op, Region, Type, Value
+from shardwright.ir.builder import COMBINERS
+from shardwright.ir.types import identity
 from shardwright.rules.local import Local
 from shardwright.rules.regions import only_picks, reduction_of
 from shardwright.rules.rule import Loop, Rule, rule
@@ -18,9 +20,25 @@ def reduce(op: Op) -> Rule:
     shape = op.operands[0].shape
     loops = [Loop(size, kind, moves=not kind) if d in dims else Loop(size) for d, size in enumerate(shape)]
     operands, results = [loops] * n + [[]] * n, [[loop for d, loop in enumerate(loops) if d not in dims]] * n
+
+    def initial_value_apart(local: Local) -> Sequence[Value]:
+        """XLA leaves the initial value out where it reduces a single element, as it may in a tile."""
+        assert kind
+        b, neutrals = local.b, [identity(kind, v.dtype) for v in op.results]
+        plain = None in neutrals or [v.known for v in op.operands[n:]] == neutrals
+        if plain or not any(local.axes(loops[d]) for d in dims):
+            return local.emit()
+        inits = local.tiles[n:]
+        reduced = local.emit(
+            [*local.tiles[:n], *(b.full(z or 0, v.type) for z, v in zip(neutrals, inits, strict=True))]
+        )
+        return [b.binary(COMBINERS[kind], x, init) for x, init in zip(reduced, inits, strict=True)]
+
     if kind:
         linear = range(2 * n) if kind == "sum" else ()
-        return Rule(operands, results, linear=linear, once=range(n, 2 * n), masked=range(n), reads=[1] * n)
+        return Rule(
+            operands, results, initial_value_apart, linear=linear, once=range(n, 2 * n), masked=range(n), reads=[1] * n
+        )
 
     def in_two_steps(local: Local) -> Sequence[Value]:
         b, split = local.b, [d for d in sorted(dims) if local.axes(loops[d])]

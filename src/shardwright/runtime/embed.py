@@ -74,14 +74,11 @@ class Runner:
         outs: list[Port],
         donated: Sequence[int],
     ) -> None:
-        self.program, self.mesh, self.platform, self.ins, self.outs, self.donated = (
-            program,
-            mesh,
-            platform,
-            ins,
-            outs,
-            tuple(donated),
-        )
+        self.program, self.mesh, self.platform, self.donated = program, mesh, platform, tuple(donated)
+        # XLA replicates an empty array whatever it is asked, and JAX then cannot read it.
+        self.ins, self.outs = ins, outs = [
+            [(t, s if t.size else Sharding.replicated(mesh, t.rank)) for t, s in ports] for ports in (ins, outs)
+        ]
         for type, _ in ins + outs:
             if not type.is_tensor:
                 raise ShardingError(f"JAX cannot pass a {type} in or out. Make and drop it inside the program.")
@@ -109,9 +106,12 @@ class Runner:
         return NamedSharding(self.devices, PartitionSpec(*entries))
 
     def _body(self, *tiles: jax.Array) -> tuple[jax.Array, ...]:
-        operands = [tile[0] if s.partial else tile for tile, (_, s) in zip(tiles, self.ins, strict=True)]
+        operands = [tile.reshape(arg.shape) for tile, arg in zip(tiles, self.program.body.args, strict=True)]
         results = _per_device.bind(*operands, runner=self)
-        return tuple(tile[None] if s.partial else tile for tile, (_, s) in zip(results, self.outs, strict=True))
+        return tuple(
+            tile[None] if sharding.partial else tile if type.size else tile.reshape(type.shape)
+            for tile, (type, sharding) in zip(results, self.outs, strict=True)
+        )
 
     def _mapped(self, *arrays: Any) -> tuple[jax.Array, ...]:
         ins, outs = (tuple(s.spec for s in shardings) for shardings in (self.in_shardings, self.out_shardings))

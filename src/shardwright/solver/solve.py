@@ -75,6 +75,3 @@ def _improve(problem: Problem, labels: list[int]) -> list[int]:
             labels[u] = int(costs.argmin())
             pending.update(dict.fromkeys(v for v, _ in around[u]))
     return labels
-
-
-

@@ -1,0 +1,175 @@
+"""The commands. Each prints a refusal as one message, and exits with 1."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import defaultdict
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from shardwright import files
+from shardwright.api.boundary import constraint_of
+from shardwright.cli import options as flags
+from shardwright.cli.options import console, print_json, table
+from shardwright.errors import ShardingError
+from shardwright.formats.mlir import bytecode
+from shardwright.hardware import Hardware
+from shardwright.ir import Region, Type, Value
+from shardwright.planner.cost import work_of
+from shardwright.report.units import duration, size
+from shardwright.reshard.device import COLLECTIVES, DeviceBuilder
+from shardwright.reshard.emit import reshard as emit_reshard
+from shardwright.sharding import Mesh
+
+app = typer.Typer(
+    help="Turn a tensor program written for one device into the program that each device of a mesh runs.",
+    epilog="Example: shardwright demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except ShardingError as error:
+        console(stderr=True).print(f"error: {error}")
+        sys.exit(1)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"shardwright {version('shardwright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog="Example: shardwright demo --steps 10")
+def demo(
+    steps: Annotated[int, typer.Option(min=1, max=1000, help="Training steps.")] = 6, json: flags.Json = False
+) -> None:
+    """Train a small Llama on 8 CPU devices, and compare its traffic with XLA's."""
+    from shardwright.cli.demo import AXES, MODEL, Demo
+
+    run, out, losses = Demo(), console(stderr=json), []
+    out.print(
+        f"A Llama of {MODEL.layers} layers on 8 CPU devices ({Mesh.of(AXES)}). Only arguments and results are annotated.\n"
+    )
+    out.print("step  Shardwright  one device", style="bold")
+    for step, (loss, expected) in enumerate(run.losses(steps), 1):
+        out.print(f"{step:4} {loss:12.5f} {expected:11.5f}")
+        losses.append({"shardwright": loss, "one_device": expected})
+    traffic = run.traffic()
+    rows = [
+        (name, size(t.bytes), t.collectives.total(), ", ".join(f"{n} {k}" for k, n in t.collectives.most_common()))
+        for name, t in traffic.items()
+    ]
+    out.print("\nWhat one device receives in a step, read off the two compiled programs:\n")
+    out.print(table(["partitioner", "bytes>", "collectives>", "kinds"], rows), soft_wrap=False)
+    out.print(f"\nShardwright moves {traffic['Shardwright'].bytes / traffic['XLA'].bytes:.2f} of XLA's bytes.")
+    if json:
+        print_json({"losses": losses, **{name.lower(): t._asdict() for name, t in traffic.items()}})
+    if not all(math.isclose(*pair.values(), rel_tol=1e-2, abs_tol=1e-3) for pair in losses):
+        raise ShardingError(
+            "The losses differ from those on one device. That is a fault in Shardwright: please report it."
+        )
+
+
+@app.command(
+    epilog='Example: shardwright partition model.mlir --mesh data=2,model=4 --in "data,_" --in "_,model" -o out.mlir'
+)
+def partition(
+    file: flags.File,
+    mesh: flags.MeshFlag = None,
+    ins: flags.Ins = None,
+    outs: flags.Outs = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="Where to write; a name in .mlirbc gets bytecode.")
+    ] = None,
+    donate: flags.Donate = None,
+    hardware: flags.HardwareFlag = "h100",
+    method: flags.Method = "search",
+    strict: flags.Strict = False,
+    json: flags.Json = False,
+) -> None:
+    """Write the program that each device runs. Without -o it goes to standard output."""
+    plan = flags.plan_file(file, mesh, ins, outs, donate, hardware, method, strict)
+    text, to_file = plan.stablehlo(), output not in (None, "-")
+    if to_file or not json:
+        files.write(output or "-", bytecode(text) if output and output.endswith(".mlirbc") else text.encode())
+    if json:
+        report = {
+            "mesh": str(plan.mesh),
+            "in_shardings": [str(sharding) for _, sharding in plan._ins],
+            "out_shardings": [str(sharding) for _, sharding in plan._outs],
+            "cost": asdict(plan.cost),
+            "collectives": [asdict(c) | {"source": str(c.source)} for c in plan.collectives],
+            "fallbacks": [{"op": fallback.op, "source": str(fallback.source)} for fallback in plan.fallbacks],
+        }
+        print_json(report if to_file else report | {"stablehlo": text})
+        return
+    groups = defaultdict(list)
+    for collective in plan.collectives:
+        groups[collective.kind, "*".join(collective.axes)].append(collective)
+    rows = [(*key, sum(c.trips for c in group), size(sum(c.bytes for c in group))) for key, group in groups.items()]
+    out, cost = console(stderr=not to_file), plan.cost
+    if rows:
+        out.print(table(["collective", "over", "count>", "bytes>"], rows))
+    out.print(
+        f"Each of {plan.mesh.size} devices receives {size(cost.bytes)}. Modelled on {hardware}: {duration(cost.seconds)}, {size(cost.peak_memory)} held."
+    )
+
+
+@app.command(epilog='Example: shardwright reshard "f32[1024,512]" --mesh x=4,y=2 --from "x,y" --to "y,x"')
+def reshard(
+    tensor: Annotated[str, typer.Argument(help='An element type and a shape, such as "f32[1024,512]".')],
+    mesh: Annotated[str, typer.Option(help="Axes and sizes, such as x=4,y=2.")],
+    source: Annotated[str, typer.Option("--from", help='A sharding, such as "x,_" or "x,_; sum y".')],
+    target: Annotated[str, typer.Option("--to", help='A sharding, such as "_,x*y".')],
+    hardware: flags.HardwareFlag = "h100",
+    json: flags.Json = False,
+) -> None:
+    """Show the cheapest collectives between two shardings of a tensor."""
+    type, b, machine = Type.parse(tensor), DeviceBuilder(Mesh.parse(mesh)), Hardware.preset(hardware)
+    old, new = (
+        constraint_of(text, flag, (), type, b.mesh).sharding for flag, text in (("--from", source), ("--to", target))
+    )
+    tile = Value(type.with_shape(old.tile_shape(type.shape)))
+    last = emit_reshard(b, tile, type, old, new, machine)
+    steps = [work for work in work_of(Region((), tuple(b.ops), ()), machine) if work.op.name in COLLECTIVES]
+    rows = [
+        (COLLECTIVES[s.op.name], [str(a) for a in s.op.attr("axes")], str(s.op.operands[0].type), s.received)
+        for s in steps
+    ]
+    total, seconds = sum(step.received for step in steps), sum(step.seconds(machine) for step in steps)
+    if json:
+        print_json(
+            {
+                "steps": [dict(zip(("kind", "axes", "operand", "bytes"), row, strict=True)) for row in rows],
+                "bytes": total,
+                "seconds": seconds,
+            }
+        )
+        return
+    out = console()
+    out.print(f'{type} from "{old}" (tiles of {tile.type}) to "{new}" (tiles of {last.type})')
+    if rows:
+        out.print(
+            table(["step", "over", "operand", "bytes>"], [(k, "*".join(axes), t, size(n)) for k, axes, t, n in rows])
+        )
+    out.print(
+        f"Each device receives {size(total)}. Modelled on {hardware}: {duration(seconds)}."
+        if rows
+        else "Nothing moves."
+    )

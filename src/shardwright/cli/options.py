@@ -1,0 +1,106 @@
+"""The flags that several commands share, and how a command plans a file."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardwright import files
+from shardwright.api.boundary import constraint_of
+from shardwright.api.pipeline import make_plan, without_collection
+from shardwright.api.plan import Plan
+from shardwright.api.settings import Settings
+from shardwright.errors import FallbackWarning, ShardingError
+from shardwright.formats.mlir import parse
+from shardwright.formats.read import read
+from shardwright.hardware import PRESETS
+from shardwright.ir import Value
+from shardwright.sharding import Constraint, Mesh
+
+_SHARDING = 'such as "data,_" or "auto". Repeat it in order, or start with a position, as in "3=data,_".'
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="StableHLO text or bytecode; - for standard input.")]
+MeshFlag = Annotated[
+    str | None, typer.Option("--mesh", help="Axes and sizes, such as data=2,model=4. By default the module's.")
+]
+Ins = Annotated[list[str] | None, typer.Option("--in", "--in-sharding", help=f"An argument's sharding, {_SHARDING}")]
+Outs = Annotated[
+    list[str] | None, typer.Option("--out", "--out-sharding", help="A result's sharding, written as for --in.")
+]
+Donate = Annotated[
+    list[int] | None, typer.Option("--donate", help="The position of a donated argument. May be repeated.")
+]
+HardwareFlag = Annotated[str, typer.Option("--hardware", help=f"One of {', '.join(PRESETS)}.")]
+Method = Annotated[str, typer.Option("--method", help="search, propagate, or propagate:ORDER.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse an op that has no rule.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Headings that end in ">" mark columns of numbers."""
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in headings:
+        made.add_column(
+            Text(heading.rstrip(">")), justify="right" if heading.endswith(">") else "left", overflow="fold"
+        )
+    for row in rows:
+        made.add_row(*(Text(str(cell)) for cell in row))
+    return made
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def plan_file(
+    file: str,
+    mesh: str | None,
+    ins: list[str] | None,
+    outs: list[str] | None,
+    donate: list[int] | None,
+    hardware: str,
+    method: str,
+    strict: bool,
+) -> Plan:
+    name = "<stdin>" if file == "-" else file
+    with without_collection(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        module = read(parse(files.read(file), name), Mesh.parse(mesh) if mesh is not None else None, name)
+        main, settings = module.functions[module.main], Settings(module.mesh, hardware, None, None, method, strict)
+        arguments = _boundary("--in", ins or [], main.args, module.in_shardings, module.mesh)
+        results = _boundary("--out", outs or [], main.returns, module.out_shardings, module.mesh)
+        plan = make_plan(module, arguments, results, donate or [], settings)
+    for fallback in dict.fromkeys(plan.fallbacks):
+        console(stderr=True).print(f"warning: {fallback}")
+    return plan
+
+
+def _boundary(
+    flag: str, given: list[str], values: Sequence[Value], own: Sequence[Constraint | None], mesh: Mesh
+) -> list[Constraint]:
+    found, position = [c or Constraint.free(mesh, v.rank) for c, v in zip(own, values, strict=True)], 0
+    for text in given:
+        if numbered := re.fullmatch(r"\s*(\d{1,9})\s*=(.*)", text):
+            position, text = int(numbered[1]), numbered[2]
+        if position >= len(values):
+            what = "arguments" if flag == "--in" else "results"
+            raise ShardingError(
+                f'{flag} "{text}" is for position {position}, but the program has {len(values)} {what}. Count from 0.'
+            )
+        entry = None if text.strip() == "auto" and "auto" not in mesh.names else text
+        found[position] = constraint_of(entry, f"{flag} {position}", (), values[position].type, mesh)
+        position += 1
+    return found

@@ -1,0 +1,37 @@
+"""Reading and writing files. "-" stands for the standard streams."""
+
+from __future__ import annotations
+
+import os
+import sys
+import uuid
+from pathlib import Path
+
+from shardwright.errors import ShardingError
+
+
+def read(path: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        raise ShardingError(
+            f"Cannot read {path}: {error.strerror}. Give a readable file, or - for standard input."
+        ) from None
+
+
+def write(path: str | os.PathLike[str], content: bytes) -> None:
+    """A file is written whole or not at all."""
+    try:
+        if path == "-":
+            sys.stdout.buffer.write(content)
+        elif (target := Path(path).resolve()).exists() and not target.is_file():
+            Path(path).write_bytes(content)  # A device or a pipe must not be replaced.
+        else:
+            draft = target.with_name(f".{uuid.uuid4().hex}.part")
+            try:
+                draft.write_bytes(content)
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ShardingError(f"Cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None
