@@ -10,7 +10,6 @@ from pathlib import Path
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).parent.parent / "conftest.py"))
     import jax
-
     from support.generate import describe, failure, recipe, shrink
 
     seeds, failed = range(int(sys.argv[1]), int(sys.argv[2]) + 1), 0

@@ -4,6 +4,7 @@ from shardwright.api.boundary import AUTO
 from shardwright.api.jit import jit
 from shardwright.api.partition import partition
 from shardwright.api.plan import Plan
+from shardwright.api.rules import check_rule, register_rule
 from shardwright.errors import FallbackWarning, ShardingError
 from shardwright.hardware import Hardware
 from shardwright.runtime.uneven import UnevenArray
@@ -18,6 +19,8 @@ __all__ = [
     "Sharding",
     "ShardingError",
     "UnevenArray",
+    "check_rule",
     "jit",
     "partition",
+    "register_rule",
 ]

@@ -1,5 +1,7 @@
 """What many tests share."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -48,7 +50,9 @@ def assert_same(got, want, tolerance=1e-5):
 def checked(fn, *args, mesh, ins, outs, hardware=SLOW_LINKS, tolerance=1e-5, **options):
     """The plan of `fn`, once it has given what one device gives."""
     step = sw.jit(fn, mesh=mesh, in_shardings=ins, out_shardings=outs, hardware=hardware, strict=True, **options)
-    assert_same(step(*args), jax.jit(fn)(*args), tolerance)
+    with mock.patch.object(jax.lax, "with_sharding_constraint", lambda x, _: x):
+        want = jax.jit(lambda *args: fn(*args))(*args)
+    assert_same(step(*args), want, tolerance)
     return step.plan(*args)
 
 

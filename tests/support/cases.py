@@ -69,6 +69,12 @@ def infinite(x):
 a, b, cube = numbers(5, 6), numbers(5, 6, seed=1), numbers(2, 5, 3)
 spd = np.einsum("bij,bkj->bik", *[normal(5, 3, 3)] * 2) + np.eye(3, dtype=np.float32)
 
+case(
+    "convolution, space first",
+    conv(padding=[(1, 3)], numbers=("WNC", "IOW", "NWC"), rhs_dilation=(2,)),
+    numbers(9, 5, 4),
+    numbers(4, 2, 2),
+)
 case("scale", lambda x, y: (x * 2 - y) / 4, a, b)
 case("select", lambda c, x, y: lax.select(c, x, y), np.True_, a, b)
 case("clamp", lambda x: lax.clamp(-1.0, x, 2.0), a)
@@ -178,9 +184,12 @@ case("random_bits", lambda k: lax.rng_bit_generator(k, (5, 6))[1], np.uint32([1,
 case("random_point", lambda x: lax.rng_uniform(x, x + 1, (5,)), np.int32(3))
 
 F = "tensor<5x6xf32>"
-ADD = "({^bb0(%p: tensor<f32>, %q: tensor<f32>): %s = stablehlo.add %p, %q : tensor<f32> stablehlo.return %s : tensor<f32>})"
-AT_LEAST = "{^bb0(%u: tensor<f32>, %v: tensor<f32>): %t = stablehlo.compare GE, %u, %v : (tensor<f32>, tensor<f32>) -> tensor<i1> stablehlo.return %t : tensor<i1>}"
-RAGGED = "{{ragged_dot_dimension_numbers = #chlo.ragged_dot<lhs_contracting_dimensions = [1], lhs_ragged_dimensions = [{}], {}>}}"
+ADD = """({^bb0(%p: tensor<f32>, %q: tensor<f32>):
+    %s = stablehlo.add %p, %q : tensor<f32> stablehlo.return %s : tensor<f32>})"""
+AT_LEAST = """{^bb0(%u: tensor<f32>, %v: tensor<f32>):
+    %t = stablehlo.compare GE, %u, %v : (tensor<f32>, tensor<f32>) -> tensor<i1> stablehlo.return %t : tensor<i1>}"""
+RAGGED = """{{ragged_dot_dimension_numbers =
+    #chlo.ragged_dot<lhs_contracting_dimensions = [1], lhs_ragged_dimensions = [{}], {}>}}"""
 CASES |= {
     "map": lambda: one_op("stablehlo.map", ADD + " {dimensions = array<i64: 0, 1>}", F, a, b),
     "plain_dot": lambda: one_op("stablehlo.dot", "", "tensor<5xf32>", a, numbers(6)),
@@ -213,7 +222,8 @@ CASES |= {
     "cholesky": lambda: module(
         "%l = stablehlo.cholesky %0, lower = true : tensor<5x3x3xf32>\n"
         '%r = "stablehlo.triangular_solve"(%l, %1) {left_side = true, lower = true, unit_diagonal = false,'
-        " transpose_a = #stablehlo<transpose NO_TRANSPOSE>} : (tensor<5x3x3xf32>, tensor<5x3x4xf32>) -> tensor<5x3x4xf32>",
+        " transpose_a = #stablehlo<transpose NO_TRANSPOSE>}"
+        " : (tensor<5x3x3xf32>, tensor<5x3x4xf32>) -> tensor<5x3x4xf32>",
         ["tensor<5x3x4xf32>"],
         spd,
         normal(5, 3, 4),

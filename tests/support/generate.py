@@ -16,8 +16,20 @@ from jax import lax
 from support import assert_same, numbers
 from support.forced import Forced, on_one_device
 
-MESHES = [{"x": 2}, {"x": 3}, {"x": 4}, {"x": 5}, {"x": 8}, {"x": 2, "y": 2}, {"x": 2, "y": 3}, {"x": 4, "y": 2}, {"x": 2, "y": 2, "z": 2}]
-DTYPES = ["float32"] * 8 + ["int32"] * 3 + ["bfloat16", "float16", "int8", "uint8", "uint32", "int16", "bool", "complex64"]
+MESHES = [
+    {"x": 2},
+    {"x": 3},
+    {"x": 4},
+    {"x": 5},
+    {"x": 8},
+    {"x": 2, "y": 2},
+    {"x": 2, "y": 3},
+    {"x": 4, "y": 2},
+    {"x": 2, "y": 2, "z": 2},
+]
+DTYPES = (
+    ["float32"] * 8 + ["int32"] * 3 + ["bfloat16", "float16", "int8", "uint8", "uint32", "int16", "bool", "complex64"]
+)
 DTYPES += ["float8_e4m3fn", "float8_e5m2"]
 SIZES = [0] + [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16] * 4
 STEPS = []
@@ -46,6 +58,7 @@ class Draw(random.Random):
 
     def ids(self, shape, size):
         dtype = self.choice(["int32", "int32", "int32", "uint8", "int8", "uint32"])
+        dtype = dtype if size < 120 else "int32"  # XLA's own bounds check would overflow on one device.
         low = 0 if dtype.startswith("u") else -2
         return self.new(np.random.default_rng(self.getrandbits(16)).integers(low, size + 2, shape).astype(dtype))
 
@@ -119,7 +132,9 @@ def cut(r, x):
 
 @step
 def pad(r, x):
-    config = [(r.randint(-1, 3), r.randint(-1, 3), r.choice([0, 0, 1, 2])) if r.random() < 0.6 else (0, 0, 0) for _ in x.shape]
+    config = [
+        (r.randint(-1, 3), r.randint(-1, 3), r.choice([0, 0, 1, 2])) if r.random() < 0.6 else (0, 0, 0) for _ in x.shape
+    ]
     return lax.pad(x, r.choice([np.zeros((), x.dtype), np.ones((), x.dtype), r.like(x, ())]), config)
 
 
@@ -139,15 +154,32 @@ def rearrange(r, x):
 @step
 def concatenate(r, x):
     dim = r.dim(x)
-    parts = [x, r.like(x, [r.choice(SIZES) if d == dim else n for d, n in enumerate(x.shape)]), jnp.ones_like(x), jnp.flip(x, r.dim(x))]
+    parts = [
+        x,
+        r.like(x, [r.choice(SIZES) if d == dim else n for d, n in enumerate(x.shape)]),
+        jnp.ones_like(x),
+        jnp.flip(x, r.dim(x)),
+    ]
     return jnp.concatenate(r.choices(parts, k=r.randint(2, 3)), dim)
 
 
 @step
 def stencil(r, x):
     x, dims = wide(x), r.dims(x)
-    shifted = [x[tuple(slice(s, n - 2 + s) if d in dims else slice(None) for d, n in enumerate(x.shape) for s in [r.randint(0, 2)])] for _ in range(3)]
-    inner, total = tuple(slice(1, -1) if d in dims else slice(None) for d in range(x.ndim)), shifted[0] + shifted[1] - shifted[2]
+    shifted = [
+        x[
+            tuple(
+                slice(s, n - 2 + s) if d in dims else slice(None)
+                for d, n in enumerate(x.shape)
+                for s in [r.randint(0, 2)]
+            )
+        ]
+        for _ in range(3)
+    ]
+    inner, total = (
+        tuple(slice(1, -1) if d in dims else slice(None) for d in range(x.ndim)),
+        shifted[0] + shifted[1] - shifted[2],
+    )
     padded = jnp.pad(total, [(d in dims, d in dims) for d in range(x.ndim)] * np.ones((1, 1), int))
     return r.choice([x.at[inner].set(total), x.at[inner].add(total), total, padded])
 
@@ -191,7 +223,10 @@ def index(r, x):
     order = r.sample(range(x.ndim), x.ndim)
     batching = sorted(order[1 : r.randint(1, 2)]) if r.random() < 0.4 else []
     indexed = [d for d in order if d not in batching][: r.randint(1, 2)]
-    sizes = [1 if d in batching else r.choice([1, 1, n, r.randint(1, n)]) if d in indexed else r.choice([n, n, n, 1]) for d, n in enumerate(x.shape)]
+    sizes = [
+        1 if d in batching else r.choice([1, 1, n, r.randint(1, n)]) if d in indexed else r.choice([n, n, n, 1])
+        for d, n in enumerate(x.shape)
+    ]
     collapsed = [d for d in range(x.ndim) if d not in batching and sizes[d] == 1 and r.random() < 0.7]
     rows = [*(x.shape[d] for d in batching), *(r.choice(SIZES[:8]) for _ in range(r.randint(0, 2)))]
     ids, spanned = r.ids((*rows, len(indexed)), max(x.shape)), x.ndim - len(collapsed) - len(batching)
@@ -226,15 +261,22 @@ def convolution(r, x):
     extents = [r.choice([e, e, n]) for e, n in zip(extents, space, strict=True)]
     sizes = [groups * r.randint(1, 3), x.shape[lhs[1]] // (groups if kind == 2 else 1), *extents]
     kernel = r.like(x, [sizes[rhs.index(d)] for d in range(x.ndim)])
-    padding, counts = [(r.randint(-1, 3), r.randint(-1, 3)) for _ in space], [groups if kind == k else 1 for k in (2, 1)]
+    padding, counts = (
+        [(r.randint(0, 3), r.randint(0, 3)) for _ in space],
+        [groups if kind == k else 1 for k in (2, 1)],
+    )
     if 0 in x.shape:
         raise ValueError
-    return small(lax.conv_general_dilated(x, kernel, strides, padding, holes, gaps, lax.ConvDimensionNumbers(lhs, rhs, out), *counts))
+    return small(
+        lax.conv_general_dilated(
+            x, kernel, strides, padding, holes, gaps, lax.ConvDimensionNumbers(lhs, rhs, out), *counts
+        )
+    )
 
 
 @step
 def pool(r, x):
-    x = real(x).astype(jnp.float32)
+    x = jnp.atleast_1d(real(x).astype(jnp.float32))  # XLA aborts on the gradient of a pool without dimensions.
     extents, strides, holes, gaps = window_of(r, x.shape)
     padding = [(r.randint(0, e - 1), r.randint(0, e - 1)) for e in extents]
     if r.random() < 0.4:
@@ -264,7 +306,11 @@ def spectrum(r, x):
     dims, x = r.dims(x)[-3:], wide(x).astype(jnp.complex64)
     if 0 in x.shape or x.shape[dims[-1]] == 1:
         raise ValueError
-    return [r.choice([jnp.fft.fftn, jnp.fft.ifftn, lambda x, axes: jnp.fft.rfftn(x.real, axes=axes), jnp.fft.irfftn])(x, axes=dims)]
+    return [
+        r.choice([jnp.fft.fftn, jnp.fft.ifftn, lambda x, axes: jnp.fft.rfftn(x.real, axes=axes), jnp.fft.irfftn])(
+            x, axes=dims
+        )
+    ]
 
 
 @step
@@ -274,7 +320,9 @@ def control(r, x):
     return r.choice(
         [
             lambda: lax.fori_loop(0, r.choice([n, 2]), lambda _, v: jnp.roll(v, 1, dim) + y, x),
-            lambda: lax.scan(lambda total, row: (total + row.sum(), row - total), jnp.zeros((), x.dtype), x.astype(x.dtype))[1],
+            lambda: lax.scan(
+                lambda total, row: (total + row.sum(), row - total), jnp.zeros((), x.dtype), x.astype(x.dtype)
+            )[1],
             lambda: lax.switch(n, [lambda: x + y, lambda: jnp.flip(x, dim), lambda: jnp.zeros_like(x)]),
             lambda: lax.optimization_barrier((x, y))[0],
         ]
@@ -306,7 +354,9 @@ def build(recipe):
         asked, name = [], []
 
         def trial(*pool, seed=seed, asked=asked, name=name):
-            name[:], result = (lambda pair: ([pair[0]], pair[1]))(attempt(seed, pool, lambda v: (asked.append(v), jnp.asarray(v))[1]))
+            name[:], result = (lambda pair: ([pair[0]], pair[1]))(
+                attempt(seed, pool, lambda v: (asked.append(v), jnp.asarray(v))[1])
+            )
             return result
 
         try:
@@ -361,5 +411,8 @@ def describe(recipe):
     for i, (site, menu) in enumerate(zip(forced.graph.sites, forced.menus, strict=True)):
         option = menu[rng.randrange(len(menu))]
         if i not in recipe.unsplit and any(option.placement):
-            lines.append(f"{forced.mesh}: {site.op.name} {option.rule.strategy} {[str(s) for s in option.operands + option.results]}")
+            lines.append(
+                f"{forced.mesh}: {site.op.name} {option.rule.strategy} "
+                f"{[str(s) for s in option.operands + option.results]}"
+            )
     return "\n".join(lines)

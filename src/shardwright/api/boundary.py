@@ -10,13 +10,15 @@ from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.tree_util import DictKey, KeyPath, PyTreeDef
+from jax.tree_util import DictKey, KeyPath
 
 from shardwright.errors import ShardingError
 from shardwright.ir import Type
 from shardwright.ir.types import identity
 from shardwright.planner.graph import Boundary
 from shardwright.sharding import Constraint, Mesh, Sharding
+
+PyTreeDef = Any  # JAX's class has no type stubs.
 
 
 class Auto(Enum):
@@ -43,8 +45,9 @@ def spread(given: Any, tree: PyTreeDef, root: str) -> list[tuple[Any, str, KeyPa
     found: list[tuple[Any, str, KeyPath]] = []
 
     def visit(entry: Any, node: PyTreeDef, path: KeyPath) -> None:
+        own: PyTreeDef
         children, own = jax.tree_util.tree_flatten_with_path(entry, is_leaf=lambda x: x is not entry)
-        if entry is None or jax.tree_util.treedef_is_leaf(own) and own.num_leaves == 1:
+        if entry is None or (jax.tree_util.treedef_is_leaf(own) and own.num_leaves == 1):
             found.extend([(entry, root, path)] * node.num_leaves)
             return
         mine, theirs, subtrees = own.node_data(), node.node_data(), node.children()

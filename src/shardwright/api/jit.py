@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding
-from jax.tree_util import PyTreeDef
 
-from shardwright.api.boundary import constraint_of, path_text, spread
+from shardwright.api.boundary import PyTreeDef, constraint_of, path_text, spread
 from shardwright.api.pipeline import make_plan, without_collection
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
@@ -91,7 +90,8 @@ class _Chosen(NamedTuple):
             if stray:
                 key = f"{what}_argnames" if isinstance(stray[0], str) else f"{what}_argnums"
                 raise ShardingError(
-                    f"{key} has {stray[0]!r}, but the function's parameters are {inspect.signature(fun)}. Name one of them."
+                    f"{key} has {stray[0]!r}, but the function's parameters are {inspect.signature(fun)}. "
+                    "Name one of them."
                 )
             pairs = [(i, name) for i, name in enumerate(positional) if i in numbers or name in names]
             numbers, names = numbers | {i for i, _ in pairs}, names | {name for _, name in pairs}
@@ -167,7 +167,7 @@ class Jitted:
             self._calls[key] = lambda leaves: unflatten(run(leaves))
         results = runner.run(placed, traced)
         return entry.results.unflatten(
-            [jax.random.wrap_key_data(x, impl=entry.keys[i]) if i in entry.keys else x for i, x in enumerate(results)]
+            [jax.random.wrap_key_data(x, dtype=entry.keys[i]) if i in entry.keys else x for i, x in enumerate(results)]
         )
 
     def _split(
@@ -194,6 +194,7 @@ class Jitted:
                 raise ShardingError(
                     f"Static argument {where} is a {kind.__name__}, which has no hash. Pass a tuple, say."
                 ) from None
+        tree: PyTreeDef
         leaves, tree = jax.tree_util.tree_flatten(dynamic, _is_uneven)
         shapes = []
         for i, leaf in enumerate(leaves):
@@ -212,8 +213,8 @@ class Jitted:
             tree,
             static,
             *((s.shape, s.dtype, s.weak_type, e[0]) for s, e in zip(shapes, entries, strict=True)),
-            jax.config.jax_enable_x64,
-        )  # type: ignore[attr-defined]
+            jax.dtypes.canonicalize_dtype(float),
+        )
         if (entry := self._entries.get(key)) is None:
             with without_collection():
                 entry = self._plan(tree, static, shapes, entries)
@@ -243,8 +244,8 @@ class Jitted:
             return self._fun(*args, **kwargs)
 
         flat.__name__ = flat.__qualname__ = getattr(self._fun, "__name__", "function")
-        module, constants, results = trace(flat, shapes, settings.abstract_mesh, settings.platform)
-        found = read(module, mesh, flat.__name__)
+        module, constants, results, hosted = trace(flat, shapes, settings.abstract_mesh, settings.platform)
+        found = read(module, mesh, flat.__name__, hosted)
         main, (outputs, out_tree) = found.functions[found.main], jax.tree.flatten(results)
         ins = [Constraint.free(mesh, v.rank) for v in main.args[: len(constants)]]
         ins += _constraints(entries, main.args[len(constants) :], shapes, mesh)
@@ -255,11 +256,7 @@ class Jitted:
         return _Entry(
             plan,
             out_tree,
-            {
-                i: jax.random.key_impl(jax.core.ShapedArray(x.shape, x.dtype))
-                for i, x in enumerate(outputs)
-                if _is_key(x)
-            },
+            {i: x.dtype for i, x in enumerate(outputs) if _is_key(x)},
         )
 
     def _donated(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[int]:
@@ -274,5 +271,6 @@ class Jitted:
 
 def _constraints(entries: Sequence[Any], values: Sequence[Any], shapes: Sequence[Any], mesh: Mesh) -> list[Constraint]:
     return [
-        constraint_of(*entry, v.type, mesh, len(s.shape)) for entry, v, s in zip(entries, values, shapes, strict=True)
+        constraint_of(entry, root, path, v.type, mesh, len(s.shape))
+        for (entry, root, path), v, s in zip(entries, values, shapes, strict=True)
     ]

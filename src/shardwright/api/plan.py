@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from shardwright.api.settings import Settings
 from shardwright.errors import ShardingError
 from shardwright.formats.write import write
 from shardwright.ir import Program, Source
 from shardwright.ir.types import DTYPES
 from shardwright.planner.cost import Work, work_of
 from shardwright.planner.memory import peak_bytes
-from shardwright.reshard.device import COLLECTIVES
 from shardwright.runtime.embed import Port, Runner, is_plain
 from shardwright.sharding import Mesh
+
+if TYPE_CHECKING:
+    from shardwright.api.pipeline import Job
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,9 @@ class Fallback:
 class Plan:
     """Made by `sw.partition` and by `sw.jit(...).plan`."""
 
-    def __init__(
-        self,
-        program: Program,
-        settings: Settings,
-        ins: list[Port],
-        outs: list[Port],
-        donated: Sequence[int],
-        fallbacks: Sequence[Fallback],
-    ) -> None:
-        self._program, self._settings, self._ins, self._outs, self._donated = program, settings, ins, outs, donated
-        self.fallbacks = list(fallbacks)
+    def __init__(self, program: Program, job: Job, ins: list[Port], outs: list[Port]) -> None:
+        self._program, self._job, self._ins, self._outs = program, job, ins, outs
+        self._settings, self._donated, self.fallbacks = job.settings, job.donated, list(job.fallbacks)
         # `jit` replaces these: its program also takes what the function closed over, and its boundary is trees.
         self._constants: list[Any] = []
         self._in_tree: Callable[[list[Any]], Any] = tuple
@@ -115,15 +108,15 @@ class Plan:
         """In the program's order. Of a conditional's branches, only the costliest is listed."""
         return [
             Collective(
-                kind=COLLECTIVES[work.op.name],
-                axes=tuple(a.name if a.size == a.full else str(a) for a in work.op.attr("axes")),
+                kind=work.kind,
+                axes=tuple(a.name if a.size == a.full else str(a) for a in work.axes),
                 bytes=work.trips * work.received,
                 seconds=work.seconds(self._settings.hardware),
                 trips=work.trips,
                 source=work.op.location(),
             )
             for work in self._work
-            if work.op.name in COLLECTIVES
+            if work.kind
         ]
 
     def stablehlo(self) -> str:
@@ -156,5 +149,5 @@ class Plan:
         return list(self._runner.run(self._runner.place([*self._constants, *arrays]), traced))
 
     def __repr__(self) -> str:
-        cost = self.cost
-        return f"Plan({self.mesh}: {len(self.collectives)} collectives, {cost.bytes:,.0f} bytes, {cost.seconds * 1e3:.3g} ms modelled)"
+        moved = f"{len(self.collectives)} collectives, {self.cost.bytes:,.0f} bytes"
+        return f"Plan({self.mesh}: {moved}, {self.cost.seconds * 1e3:.3g} ms modelled)"

@@ -85,7 +85,7 @@ class Settings:
     @cached_property
     def abstract_mesh(self) -> AbstractMesh:
         if isinstance(self.given_mesh, jax.sharding.Mesh | AbstractMesh):
-            return getattr(self.given_mesh, "abstract_mesh", self.given_mesh)
+            return self.given_mesh.abstract_mesh
         return AbstractMesh(self.mesh.sizes, self.mesh.names, (AxisType.Auto,) * len(self.mesh.names))
 
     @cached_property
@@ -97,8 +97,8 @@ class Settings:
         by_id = {device.id: device for device in found}
         if len(found) < mesh.size or not by_id.keys() >= set(mesh.device_ids or ()):
             raise ShardingError(
-                f"The mesh {mesh} needs {mesh.size} devices, and JAX has {len(found)}. Use a smaller mesh; or, to try it "
-                f'on the CPU, call jax.config.update("jax_num_cpu_devices", {mesh.size}) before any other use of JAX.'
+                f"The mesh {mesh} needs {mesh.size} devices, and JAX has {len(found)}. Use a smaller mesh; or, to "
+                f'try it on the CPU, call jax.config.update("jax_num_cpu_devices", {mesh.size}) before using JAX.'
             )
         chosen = [by_id[i] for i in mesh.device_ids] if mesh.device_ids else found[: mesh.size]
         return jax.sharding.Mesh(np.array(chosen).reshape(mesh.sizes), mesh.names)

@@ -21,7 +21,7 @@ from shardwright.hardware import Hardware
 from shardwright.ir import Region, Type, Value
 from shardwright.planner.cost import work_of
 from shardwright.report.units import duration, size
-from shardwright.reshard.device import COLLECTIVES, DeviceBuilder
+from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.emit import reshard as emit_reshard
 from shardwright.sharding import Mesh
 
@@ -63,9 +63,7 @@ def demo(
     from shardwright.cli.demo import AXES, MODEL, Demo
 
     run, out, losses = Demo(), console(stderr=json), []
-    out.print(
-        f"A Llama of {MODEL.layers} layers on 8 CPU devices ({Mesh.of(AXES)}). Only arguments and results are annotated.\n"
-    )
+    out.print(f"A Llama of {MODEL.layers} layers on 8 CPU devices ({Mesh.of(AXES)}), annotated only on its boundary.\n")
     out.print("step  Shardwright  one device", style="bold")
     for step, (loss, expected) in enumerate(run.losses(steps), 1):
         out.print(f"{step:4} {loss:12.5f} {expected:11.5f}")
@@ -127,7 +125,8 @@ def partition(
     if rows:
         out.print(table(["collective", "over", "count>", "bytes>"], rows))
     out.print(
-        f"Each of {plan.mesh.size} devices receives {size(cost.bytes)}. Modelled on {hardware}: {duration(cost.seconds)}, {size(cost.peak_memory)} held."
+        f"Each of {plan.mesh.size} devices receives {size(cost.bytes)}. "
+        f"Modelled on {hardware}: {duration(cost.seconds)}, {size(cost.peak_memory)} held."
     )
 
 
@@ -147,11 +146,8 @@ def reshard(
     )
     tile = Value(type.with_shape(old.tile_shape(type.shape)))
     last = emit_reshard(b, tile, type, old, new, machine)
-    steps = [work for work in work_of(Region((), tuple(b.ops), ()), machine) if work.op.name in COLLECTIVES]
-    rows = [
-        (COLLECTIVES[s.op.name], [str(a) for a in s.op.attr("axes")], str(s.op.operands[0].type), s.received)
-        for s in steps
-    ]
+    steps = [work for work in work_of(Region((), tuple(b.ops), ()), machine) if work.kind]
+    rows = [(s.kind, [str(a) for a in s.axes], str(s.op.operands[0].type), s.received) for s in steps]
     total, seconds = sum(step.received for step in steps), sum(step.seconds(machine) for step in steps)
     if json:
         print_json(

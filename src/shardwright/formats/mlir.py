@@ -40,6 +40,7 @@ def parse(source: str | bytes, name: str) -> ir.Module:
         first = error.error_diagnostics[0] if error.error_diagnostics else None
         cause, where = (first.message.splitlines()[0][:300], first.location) if first else ("it is not MLIR", None)
         place, shown = name, ""
+        where = where and ir.Location.from_attr(where.attr, context)  # Only this gives it its own class.
         if isinstance(where, ir.FileLineColLoc) and where.filename == "-" and where.start_line:
             place = f"{name}:{where.start_line}:{where.start_col}"
             shown = "".join(f"\n    {line.strip()[:160]}" for line in text.split("\n")[where.start_line - 1 :][:1])

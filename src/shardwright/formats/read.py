@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +14,7 @@ from shardwright.formats.sdy import Shardings, mesh_of
 from shardwright.ir import Attrs, Location, Op, Region, Type, Value
 from shardwright.ir.attributes import symbols
 from shardwright.ir.types import is_complex
+from shardwright.reshard.device import WRITTEN_COLLECTIVES
 from shardwright.sharding import Constraint, Mesh
 
 Tree: TypeAlias = "Value | list[Tree]"
@@ -23,20 +24,10 @@ _TAKE_TUPLES_APART = {
     "func.call",
     *(f"stablehlo.{n}" for n in ("while", "case", "if", "composite", "optimization_barrier")),
 }
-_PER_DEVICE = {
-    f"stablehlo.{name}"
-    for name in (
-        "all_gather",
-        "all_reduce",
-        "all_to_all",
-        "collective_broadcast",
-        "collective_permute",
-        "reduce_scatter",
-        "partition_id",
-    )
-}
+_PER_DEVICE = {*WRITTEN_COLLECTIVES, "stablehlo.partition_id"}
 _HINTS = {"sdy.propagation_barrier", "sdy.data_flow_edge", "sdy.sharding_group"}
-_DROPPED = {"sdy.sharding", "mhlo.sharding"}
+HOSTED = "shardwright.hosted"
+_DROPPED = {HOSTED, "sdy.sharding", "mhlo.sharding"}
 
 
 class Module(NamedTuple):
@@ -50,8 +41,11 @@ class Module(NamedTuple):
     out_shardings: list[Constraint | None]
 
 
-def read(module: ir.Module, mesh: Mesh | None, name: str) -> Module:
-    """Without `mesh`, the module's own is taken. `name` stands for the module in messages."""
+def read(module: ir.Module, mesh: Mesh | None, name: str, hosted: Sequence[Any] = ()) -> Module:
+    """Without `mesh`, the module's own is taken. `name` stands for the module in messages.
+
+    A custom call may refer to one of the Python objects `hosted` by its number, and gets it as `sw.hosted`.
+    """
     top = [op.operation for op in module.body.operations]
     functions = {op.attributes["sym_name"].value: op for op in top if op.name == "func.func"}
     meshes = {op.attributes["sym_name"].value: mesh_of(op.attributes["mesh"]) for op in top if op.name == "sdy.mesh"}
@@ -60,7 +54,8 @@ def read(module: ir.Module, mesh: Mesh | None, name: str) -> Module:
         raise ShardingError(f"{name} has no function named main. Give the function to partition that name.")
     if not (mesh := mesh or next(filter(None, meshes.values()), None)):
         raise ShardingError(f'{name} declares no mesh. Give one, such as "data=2,model=4".')
-    main, reader = "main" if "main" in functions else public[0], _Reader(functions, Shardings(mesh, meshes), name)
+    main = "main" if "main" in functions else public[0]
+    reader = _Reader(functions, Shardings(mesh, meshes), name, hosted)
     try:
         body = reader.function(main, manual=False)
         reader.location = partial(source_of, functions[main].location, name)
@@ -68,7 +63,8 @@ def read(module: ir.Module, mesh: Mesh | None, name: str) -> Module:
     except ShardingError as error:
         place = reader.location()
         raise ShardingError(f"{place if place.file else name}: {error}") from None
-    ins, outs = (c if len(c) == len(vs) else [None] * len(vs) for c, vs in ((ins, body.args), (outs, body.returns)))
+    ins = ins if len(ins) == len(body.args) else [None] * len(body.args)
+    outs = outs if len(outs) == len(body.returns) else [None] * len(body.returns)
     title = module.operation.attributes.get("sym_name")
     return Module(title.value if title else "main", mesh, reader.read, main, ins, outs)
 
@@ -79,8 +75,10 @@ def _leaves(trees: Iterable[Tree]) -> Iterator[Value]:
 
 
 class _Reader:
-    def __init__(self, functions: dict[str, ir.Operation], shardings: Shardings, name: str) -> None:
-        self.functions, self.shardings, self.name = functions, shardings, name
+    def __init__(
+        self, functions: dict[str, ir.Operation], shardings: Shardings, name: str, hosted: Sequence[Any]
+    ) -> None:
+        self.functions, self.shardings, self.name, self.hosted = functions, shardings, name, hosted
         self.read: dict[str, Region] = {}
         self.calling: list[str] = []
         self.location: Location = partial(source_of, next(iter(functions.values())).location, name)
@@ -174,6 +172,10 @@ class _Reader:
                 for key in ("callee", "decomposition", "called_computations"):
                     for callee in symbols(dict(attrs).get(key, "")):
                         self.function(callee, manual)
+        if name in WRITTEN_COLLECTIVES:
+            attrs += self.shardings.spanned(attributes.get("replica_groups") or attributes["source_target_pairs"])
+        elif name == "stablehlo.custom_call" and HOSTED in attributes:
+            attrs = (*attrs, ("sw.hosted", self.hosted[attributes[HOSTED].value]))
         regions = tuple([self.region(region, manual) for region in op.regions])
         self.location = location
         results = self.define(op.results)

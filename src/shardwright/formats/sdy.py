@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from shardwright.errors import ShardingError
-from shardwright.ir import Dense
+from shardwright.ir import Attrs, Dense
 from shardwright.sharding import Axes, Axis, Constraint, Mesh, Sharding
 
 
@@ -37,7 +37,7 @@ class Shardings:
             return None
 
         def axes(references: list[ir.Attribute]) -> Axes:
-            parts = []
+            parts: list[Axis] = []
             for reference in map(sdy.AxisRefAttr, references):
                 axis = own.axis(reference.name)
                 if reference.sub_axis_info is not None:
@@ -76,6 +76,14 @@ class Shardings:
         own = self.meshes[re.findall(r"mesh = @(\w+)", text)[0]]
         assert own
         return Dense.ints(own.groups(tuple(map(own.axis, re.findall(r'name = "(.*?)"', text)))))
+
+    def spanned(self, attribute: ir.Attribute) -> Attrs:
+        """For the cost model: the axes that a collective's groups or pairs reach across, and a group's size."""
+        text = str(attribute)
+        groups = self.groups(text).text if "mesh_axes" in text else text.rpartition(" : ")[0]
+        rows = [list(map(int, row.split(","))) for row in re.findall(r"\[([\d, ]+)\]", groups)]
+        axes = tuple(a for a in self.mesh.axes if any(len({p // a.stride % a.size for p in row}) > 1 for row in rows))
+        return ("sw.axes", axes), ("sw.members", max(map(len, rows), default=1))
 
     def _adopt(self, axis: Axis, own: Mesh) -> Axes:
         """By name if the mesh has the axis; else by how it orders the same number of devices."""

@@ -216,12 +216,17 @@ class Builder:
         regions = [self.region((), branch) for branch in branches]
         return self.emit("stablehlo.case", (index,), [value.type for value in regions[0].returns], (), regions)
 
-    def inline(self, region: Region, args: Sequence[Value]) -> list[Value]:
-        """Run a closed region here."""
-        names = dict(zip(region.args, args, strict=True))
+    def _copied(self, region: Region, outer: dict[Value, Value]) -> Region:
+        return self.region([arg.type for arg in region.args], lambda b, *args: b.inline(region, args, outer))
+
+    def inline(self, region: Region, args: Sequence[Value], outer: dict[Value, Value] | None = None) -> list[Value]:
+        """Run a region here. `outer` stands in for the values that it uses from around it."""
+        names = {} if outer is None else outer
+        names.update(zip(region.args, args, strict=True))
         for op in region.ops:
-            results = self.emit(
-                op.name, map(names.__getitem__, op.operands), [v.type for v in op.results], op.attrs, op.regions
-            )
+            results = operands = tuple([names[v] for v in op.operands])
+            if op.name != "sw.copy":
+                regions = [self._copied(inner, names) for inner in op.regions]
+                results = self.emit(op.name, operands, [v.type for v in op.results], op.attrs, regions)
             names.update(zip(op.results, results, strict=True))
         return [names[value] for value in region.returns]

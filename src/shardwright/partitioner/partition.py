@@ -114,4 +114,5 @@ class _Scope:
             dims = zip(option.results[0].dims, target.dims, value.shape, strict=True)
             if not option.moves and all(not own or own == wanted for own, wanted, _ in dims):
                 break
+        assert option
         return option

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from shardwright.hardware import Hardware, link_bytes_per_s, received_bytes
 from shardwright.ir import Op, Region, Value
-from shardwright.reshard.device import COLLECTIVES, DeviceBuilder
+from shardwright.reshard.device import COLLECTIVES, WRITTEN_COLLECTIVES, DeviceBuilder
 from shardwright.rules.local import lower, tile_type
 from shardwright.rules.options import Option
 from shardwright.rules.rule import Rule, rules_for
-from shardwright.sharding import Mesh, count, tile_size
+from shardwright.sharding import Axes, Mesh, count, tile_size
 
 
 class Work(NamedTuple):
@@ -23,11 +23,13 @@ class Work(NamedTuple):
     flops: float
     touched: float  # bytes through memory
     received: float  # bytes over links
+    kind: str = ""  # of a collective
+    axes: Axes = ()
 
     def seconds(self, hardware: Hardware) -> float:
         seconds = self.flops / hardware.flops_per_s + self.touched / hardware.memory_bytes_per_s
-        if self.op.name in COLLECTIVES:
-            seconds += hardware.latency_s + self.received / link_bytes_per_s(hardware, self.op.attr("axes"))
+        if self.kind:
+            seconds += hardware.latency_s + self.received / link_bytes_per_s(hardware, self.axes)
         return self.trips * seconds
 
 
@@ -41,9 +43,10 @@ def work_of(
     """A loop of unknown length counts once, and a `case` as its costliest branch."""
     seen = {} if seen is None else seen
     for op in region.ops:
-        if op.name in COLLECTIVES:
-            size = op.operands[0].type.bytes
-            yield Work(op, trips, 0, 0, received_bytes(COLLECTIVES[op.name], size, count(op.attr("axes"))))
+        if kind := COLLECTIVES.get(op.name) or WRITTEN_COLLECTIVES.get(op.name):
+            if axes := op.attr("axes") or op.attr("sw.axes"):
+                size, members = sum(v.type.bytes for v in op.operands), op.attr("sw.members") or count(axes)
+                yield Work(op, trips, 0, 0, received_bytes(kind, size, members), kind, axes)
         elif op.name == "stablehlo.while":
             for inner in op.regions:
                 yield from work_of(inner, hardware, trips * op.attr("sw.trips", 1), seen)
@@ -67,7 +70,7 @@ class OptionCosts:
         self._work: dict[Hashable, tuple[float, float]] = {}
 
     def __call__(self, op: Op, option: Option) -> float:
-        moves = option.moves
+        moves = option.moves or bool(option.rule.review)
         links = [link_bytes_per_s(self.hardware, axes) for axes in option.placement if axes] if moves else ()
         key = (option.rule, *map(count, option.placement), *links)
         if op.name == "sw.copy" or key not in self._seconds:

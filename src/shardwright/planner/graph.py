@@ -130,9 +130,7 @@ class Graph:
                     self.trips[operand] = trips
         for i, result in enumerate(op.results):
             self.makers[result], self.trips[result] = (site, i), trips
-        passing = (
-            bool(op.results) and not kind.constraint and any([op.operands[i] in self._partial for i in kind.linear])
-        )
+        passing = bool(op.results) and not kind.constraint and any(op.operands[i] in self._partial for i in kind.linear)
         if passing or kind.sums:
             self._partial.update(op.results)
         tiles = 1

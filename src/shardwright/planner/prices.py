@@ -88,11 +88,10 @@ class Prices:
         source, target = self.shardings[i], self.shardings[j]
         dims = [pair for pair in zip(source.dims, target.dims, strict=True) if pair[0] != pair[1]]
         kept = tuple(sorted([a for old, new in zip(source.dims, target.dims, strict=True) if old == new for a in old]))
-        key = (kept, source.partial, target.partial, source.reduction == target.reduction, *sorted(dims))
+        same = source.reduction == target.reduction
+        key = (kept, source.partial, target.partial, same, *sorted(dims))
         if (lines := self._patterns.get(key)) is None:
-            lines = self._patterns[key] = self._anonymous(
-                [*dims, (kept, kept), (source.partial, target.partial)], key[3]
-            )
+            lines = self._patterns[key] = self._anonymous([*dims, (kept, kept), (source.partial, target.partial)], same)
         self._pairs[i, j] = lines
         return lines
 

@@ -49,7 +49,7 @@ def propagate(graph: Graph, mesh: Mesh, traversal: str = "forward-backward") -> 
 
 def _program_order(graph: Graph) -> list[int]:
     """Every site after those that make its operands. A carry comes before its loop's body, and again after it."""
-    order, done = [], set()
+    order, done = list[int](), set[int]()
     for s in range(len(graph.sites)):
         pending = [s]
         for maker in pending:

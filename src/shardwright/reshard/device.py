@@ -16,6 +16,9 @@ from shardwright.ir.types import bits, identity, is_complex, is_float, is_intege
 from shardwright.sharding import Axes, Mesh, count, merge_axes
 
 COLLECTIVES = {f"sw.{kind}": kind for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute")}
+# Those that users wrote themselves, inside a `shard_map`. They pass through as they are.
+WRITTEN_COLLECTIVES = {f"stablehlo.{kind}": kind for kind in COLLECTIVES.values() if kind != "permute"}
+WRITTEN_COLLECTIVES |= {"stablehlo.collective_permute": "permute", "stablehlo.collective_broadcast": "permute"}
 INDEX = Type((), "i32")
 Kind = TypeVar("Kind", bound=Hashable)
 

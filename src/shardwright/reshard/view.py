@@ -24,7 +24,7 @@ class Run(NamedTuple):
     source: range
 
     def part(self, indices: range) -> Run:
-        chosen = slice(indices.start, indices.stop, indices.step if len(indices) > 1 else 1)
+        chosen = slice(indices.start, max(indices.stop, indices.start), indices.step)
         at, source = self.at[chosen], self.source[chosen]
         return Run(at, source) if len(at) != 1 else Run(range(at[0], at[0] + 1), range(source[0], source[0] + 1))
 

@@ -18,15 +18,17 @@ from shardwright.ir.types import bits, is_integer
 
 MAX_OPS = 5_000_000
 _REPEATS = {f"stablehlo.{name}" for name in ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")}
+_CALLS = {"func.call", "stablehlo.composite", "sdy.named_computation"}
 _NEVER_MERGED = {"stablehlo.custom_call", "stablehlo.rng", "stablehlo.optimization_barrier", "stablehlo.create_token"}
 
 
-def inline(functions: Mapping[str, Region], main: str, name: str) -> Program:
+def inline(functions: Mapping[str, Region], main: str, name: str, per_device: bool = False) -> Program:
+    """`per_device` says that the program is one `shard_map` of whole values, and inlines that too."""
     if (size := _size(functions[main], functions, {})) > MAX_OPS:
         raise ShardingError(
             f"With its calls inlined, the program has {size:,} ops; the limit is {MAX_OPS:,}. Use loops."
         )
-    inliner = _Inliner(functions)
+    inliner = _Inliner(functions, _CALLS | {"sdy.manual_computation"} if per_device else _CALLS)
     body = inliner.region(functions[main], {}, {}, None)
     return Program(body, name, tuple(inliner.kept.items()))
 
@@ -55,8 +57,8 @@ def _called(inner: Location, call: Location) -> Source:
 
 
 class _Inliner:
-    def __init__(self, functions: Mapping[str, Region]) -> None:
-        self.functions = functions
+    def __init__(self, functions: Mapping[str, Region], calls: set[str]) -> None:
+        self.functions, self.calls = functions, calls
         self.kept: dict[str, Region] = {}
         self.literals: dict[Value, Op] = {}
 
@@ -85,7 +87,7 @@ class _Inliner:
                     "chlo.top_k",
                     (("k", int(re.findall(r"\bk = (\d+)", op.attr("composite_attributes"))[0])),),
                 )
-            if name in ("func.call", "stablehlo.composite", "sdy.named_computation"):
+            if name in self.calls:
                 callee = op.regions[0] if op.regions else self.functions[_callee(op)]
                 results = self.run(callee, dict(zip(callee.args, operands, strict=True)), ops, made, location)
             elif name == "stablehlo.while":

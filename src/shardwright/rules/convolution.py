@@ -42,7 +42,8 @@ def padding_of(op: Op, rank: int) -> list[list[int]]:
 
 @rule("stablehlo.convolution")
 def convolution(op: Op) -> Rule:
-    """Batch, output features and groups, for nothing; space, for halos. Input features and the kernel's extent leave a partial sum."""
+    """Batch, output features and groups, for nothing; space, for halos. Input features and the kernel's extent leave
+    a partial sum."""
     (x, w), y, seen = op.operands, op.result, view_of(op, 0)
     lhs, rhs, out = layouts(op)
     rank, features, batches = len(lhs.spatial), op.attr("feature_group_count"), op.attr("batch_group_count")
@@ -72,10 +73,24 @@ def convolution(op: Op) -> Rule:
                 return [b.full(0, local.types[0])]
             tile, filter = local.tiles
             edges = []
-            for (low, high, _), dim, size, gap in zip(padding, rhs.spatial, real, gaps, strict=True):
-                edges.append((low, high - (filter.shape[dim] - size) * gap))
-                filter = b.slice(filter, dim, 0, size)
+            for (low, high, step), at, dim, size, gap in zip(
+                padding, lhs.spatial, rhs.spatial, real, gaps, strict=True
+            ):
+                high -= (filter.shape[dim] - size) * gap
+                # XLA's CPU back end reads out of bounds under negative padding, so that is sliced off first.
+                front, back = (max(-(edge // step), 0) for edge in (low, high))
+                if front + back >= tile.shape[at]:
+                    return [b.full(0, local.types[0])]
+                tile, filter = b.slice(tile, at, front, tile.shape[at] - back), b.slice(filter, dim, 0, size)
+                edges.append((low + front * step, high + back * step))
+            numbers = op.attr("dimension_numbers")
+            if max(real, default=1) == 1:
+                # Inside a region, XLA's CPU back end makes this a dot that takes input and result to be ordered alike.
+                order = dict(zip((*out[:2], *out.spatial), (*lhs[:2], *lhs.spatial), strict=True))
+                first, _, last = re.findall(r"\[.*?\]", numbers)
+                tile, numbers = b.transpose(tile, [order[d] for d in range(x.rank)]), numbers.replace(first, last, 1)
             attrs = op.attrs_with(
+                dimension_numbers=numbers,
                 padding=Dense.ints(edges) if rank else None,
                 lhs_dilation=tuple(p.dilation for p in padding),
                 feature_group_count=local.size(group) if features > 1 else 1,

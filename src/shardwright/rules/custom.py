@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
-from shardwright.ir import Op, Value
+from shardwright.ir import Op, Region, Value
 from shardwright.ir.types import identity
 from shardwright.rules.local import Local
 from shardwright.rules.notation import Factors, from_sdy
+from shardwright.rules.options import Option
 from shardwright.rules.rule import Loop, Rule, parallel, rule
 
 # Rules that users gave for their own call targets.
@@ -19,9 +21,34 @@ _ON_MATRICES = re.compile(r"Qr|Eigh|EighTpu|LuDecomposition|ProductOfElementaryH
 _ON_ELEMENTS = re.compile(r"(cu|hip)_threefry2x32(_ffi)?|mhlo\.(erf|tan)")
 
 
+class Kernel(Protocol):
+    """A Python function behind a custom call. It is traced again for its tiles."""
+
+    name: str
+    factors: Factors | None  # None leaves it to the call's `sdy.sharding_rule`
+
+    def on_tiles(self, option: Option) -> tuple[Option, Region] | None:
+        """The option as the function wants it, and its local program. None if it cannot run on such tiles."""
+
+
 def target_of(op: Op) -> str:
-    """The name under which a user knows a custom call: its target, or else its Pallas kernel."""
     return op.attr("call_target_name")[1:-1]
+
+
+def _traced_again(op: Op, kernel: Kernel) -> Rule:
+    operands, results = (kernel.factors or from_sdy(op.attr("sdy.sharding_rule"))).indices(op, kernel.name, True)
+    regions: dict[Hashable, Region] = {}
+
+    def review(option: Option) -> Option | None:
+        if found := kernel.on_tiles(option):
+            regions[found[0].operands, found[0].results] = found[1]
+        return found and found[0]
+
+    def run(local: Local) -> Sequence[Value]:
+        return local.b.inline(regions[local.option.operands, local.option.results], local.tiles)
+
+    flops = float(max((v.type.size for v in op.operands), default=0))
+    return Rule(operands, results, run, flops=flops, reads=[1] * len(operands), review=review)
 
 
 def _on_clean_tiles(local: Local) -> Sequence[Value]:
@@ -66,6 +93,8 @@ def triangular_solve(op: Op) -> Rule:
 @rule("stablehlo.custom_call")
 def custom_call(op: Op) -> list[Rule]:
     """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
+    if kernel := op.attr("sw.hosted"):
+        return [_traced_again(op, kernel)]
     target = target_of(op)
     batch = re.search(r'num_batch_dims = "(\d+)"', op.attr("mhlo.frontend_attributes", ""))
     if op.attr("has_side_effect") or not all(v.type.is_tensor for v in op.operands + op.results):

@@ -51,7 +51,7 @@ def copy(op: Op) -> Rule:
 def bitcast(op: Op) -> Rule:
     """Every dimension but the one that holds the pieces of a wider element."""
     x, y = op.operands[0], op.result
-    loops = parallel(min(x.shape, y.shape, key=len))
+    loops = parallel(x.shape[: y.rank])
     return Rule([[*loops, None][: x.rank]], [[*loops, None][: y.rank]])
 
 

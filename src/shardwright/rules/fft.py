@@ -38,7 +38,14 @@ def fft(op: Op) -> Rule:
 
 
 def _rows(b: DeviceBuilder, x: Value, kind: str, length: int, type: Type) -> Value:
-    return b.op("fft", (x,), type, fft_length=(length,), fft_type=f"#stablehlo<fft_type {kind}>")
+    # Dimensions of size 1 are left out, for the same reason: they make two layouts look alike.
+    if length == 1:
+        return b.op("real", (x,), type) if kind == "IRFFT" else b.convert(x, type.dtype)
+    flat = x.shape[0] == 1
+    x, result = b.reshape(x, x.shape[flat:]), type.with_shape(type.shape[flat:])
+    return b.reshape(
+        b.op("fft", (x,), result, fft_length=(length,), fft_type=f"#stablehlo<fft_type {kind}>"), type.shape
+    )
 
 
 def _across(b: DeviceBuilder, x: Value, axes: Axes, kind: str) -> Value:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardwright.ir import Builder, Op, Struct, Value
+from shardwright.ir.types import bits
 from shardwright.rules.local import Local
 from shardwright.rules.regions import reduction_of
 from shardwright.rules.rule import Index, Loop, Rule, rule
@@ -157,7 +158,7 @@ def gather(op: Op) -> Rule:
 
 @rule("stablehlo.scatter")
 def scatter(op: Op) -> Rule:
-    """The operand's dimensions, for nothing; the updates' rows leave a partial value, if the combiner is a reduction."""
+    """The operand's dimensions, for nothing; the updates' rows leave a partial value, if the combiner reduces."""
     dims, n = Indexing(op), len(op.results)
     combine = reduction_of(op.regions[0], op.operands[:n])
     operand, indices, updates, masked = dims.loops(combine)
@@ -166,7 +167,14 @@ def scatter(op: Op) -> Rule:
         if any(local.axes(loop) for loop in masked.values()):
             # Indices outside the tile are dropped, as any that are out of range.
             mine, attrs, _, _ = dims.into_tile(local, masked)
-            return local.emit([*local.tiles[:n], mine, *local.tiles[n + 1 :]], unique_indices=None, **attrs)
+            targets = local.tiles[:n]
+            if mine.type.size == mine.shape[-1]:
+                # XLA reads the old value of a lone update with a dynamic slice, and merges that with the one that cut
+                # the tile without clamping it.
+                targets = list(local.b.emit("stablehlo.optimization_barrier", targets, [v.type for v in targets]))
+            return local.emit([*targets, mine, *local.tiles[n + 1 :]], unique_indices=None, **attrs)
+        if bits(dims.indices.dtype) < 32:  # XLA checks the bounds in the indices' own type, where they may not fit.
+            local.tiles[n] = signed(local.b, local.tiles[n])
         if local.option.operands[n].is_even(dims.indices.shape):
             return local.emit()
         return local.emit(unique_indices=None, indices_are_sorted=None)  # Padding promises neither.

@@ -40,7 +40,7 @@ class Local:
         return tile_size(loop.size, self.axes(loop))
 
     def emit(
-        self, operands: Sequence[Value] | None = None, types: Sequence[Type] = (), **attrs: Any
+        self, operands: Sequence[Value] | None = None, types: Sequence[Type] = (), /, **attrs: Any
     ) -> Sequence[Value]:
         """The op itself, on the tiles or on `operands`, with some attributes changed."""
         operands, op = self.tiles if operands is None else operands, self.op

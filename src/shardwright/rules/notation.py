@@ -19,7 +19,7 @@ from shardwright.rules.rule import Index, Loop
 Tensor = tuple[tuple[str, ...], ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Factors:
     """A factor can be split if it is summed over, or else if it is in every result and in some operand."""
 
@@ -29,7 +29,8 @@ class Factors:
     whole: frozenset[str] = frozenset()
     sizes: dict[str, int] = field(default_factory=dict)
 
-    def indices(self, op: Op, what: str) -> tuple[list[list[Index]], list[list[Index]]]:
+    def indices(self, op: Op, what: str, opaque: bool = False) -> tuple[list[list[Index]], list[list[Index]]]:
+        """An `opaque` op gets only even tiles, and is priced by its local program."""
         values, n = op.operands + op.results, len(op.operands)
         if (len(self.operands), len(self.results)) != (n, len(op.results)):
             raise ShardingError(
@@ -55,7 +56,11 @@ class Factors:
         splittable = set().union(*used[:n]) & (self.summed | set(sizes).intersection(*used[n:])) - self.whole
         loops = {
             name: Loop(
-                size, "sum" if name in self.summed else None, whole=name not in splittable, even=name in self.summed
+                size,
+                "sum" if name in self.summed else None,
+                name not in splittable,
+                opaque or name in self.summed,
+                opaque,
             )
             for name, size in sizes.items()
         }

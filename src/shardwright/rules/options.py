@@ -74,7 +74,8 @@ def option(op: Op, rule: Rule, mesh: Mesh, placement: Placement) -> Option | Non
             return None
         partial = reduced if i >= len(rule.operands) or i in rule.once else passing if i in rule.linear else ()
         shardings.append(Sharding.of(mesh, dims, partial, reduction if partial else "sum"))
-    return Option(rule, placement, tuple(shardings[: len(rule.operands)]), tuple(shardings[len(rule.operands) :]))
+    found = Option(rule, placement, tuple(shardings[: len(rule.operands)]), tuple(shardings[len(rule.operands) :]))
+    return rule.review(found) if rule.review else found
 
 
 def _axes(index: Index, on: dict[Loop, Axes]) -> Axes | None:

@@ -22,6 +22,7 @@ from shardwright.sharding import Sharding
 
 if TYPE_CHECKING:
     from shardwright.rules.local import Local
+    from shardwright.rules.options import Option
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,7 @@ class Rule:
             suit an op that is fused with its producers.
         allows: a further test of an option, given the number of devices on each loop.
         pinned: the shardings of the operands and results, for an op that leaves no choice.
+        review: gets each option, and may change its shardings, or refuse it with None.
     """
 
     operands: Sequence[Sequence[Index]]
@@ -90,6 +92,7 @@ class Rule:
     writes: float = 1.0
     allows: Callable[[dict[Loop, int]], bool] | None = None
     pinned: tuple[Sequence[Sharding], Sequence[Sharding]] | None = None
+    review: Callable[[Option], Option | None] | None = None
 
     @cached_property
     def indices(self) -> tuple[Index, ...]:
@@ -129,7 +132,7 @@ REGISTRY: dict[str, Callable[[Op], Rule | Sequence[Rule]]] = {}
 
 
 def rule(*names: str) -> Callable[[Maker], Maker]:
-    """Register the function that gives these ops' rules. The first line of its docstring goes into docs/ops.md."""
+    """Register the function that gives these ops' rules. The first paragraph of its docstring goes into docs/ops.md."""
 
     def register(maker: Maker) -> Maker:
         REGISTRY.update(dict.fromkeys(names, maker))

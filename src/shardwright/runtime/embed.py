@@ -43,6 +43,10 @@ def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> S
             f'Plan again with platform="{outer.platforms[0]}".'
         )
     text = write(runner.program, runner.mesh)
+    if '"CustomSPMDPartitioning"' in text:
+        raise ShardingError(
+            "The module calls a custom_partitioning function, whose body is in Python. Give sw.jit the function."
+        )
     if '"lapack_' in text:
         private.load_lapack()
     name = mlir.merge_mlir_modules(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax._src import custom_partitioning
+from jax._src.interpreters import mlir
 
 
 def hoisted_constants(lowered: jax.stages.Lowered) -> list[Any]:
@@ -26,3 +29,32 @@ def load_lapack() -> None:
 
 def host_callbacks(lowered: jax.stages.Lowered) -> list[Any]:
     return list(lowered._lowering.compile_args["host_callbacks"])  # type: ignore[attr-defined]
+
+
+def lower(traced: jax.stages.Traced, platform: str, rules: Sequence[tuple[Any, Any]]) -> jax.stages.Lowered:
+    """Lower with our own `rules` for some primitives."""
+    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # type: ignore[arg-type]
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+def ir_type(ctx: mlir.LoweringRuleContext, aval: Any) -> Any:
+    return mlir.aval_to_ir_type(ctx.module_context, aval)
+
+
+def is_per_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the op lies inside a `shard_map`."""
+    return bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+
+
+def custom_partitioning_p() -> Any:
+    return custom_partitioning.custom_partitioning_p
+
+
+def sharding_rule(params: dict[str, Any], mesh: Any, op: Any) -> Any:
+    """The `sdy.sharding_rule` of a `custom_partitioning` call, from any of the forms in which it may be given."""
+    rule, types = params["sharding_rule"], ([v.type for v in op.operands], [v.type for v in op.results])
+    if callable(rule):
+        rule = rule(*params["static_args"], mesh, *types)
+        rule, sizes = rule if isinstance(rule, list | tuple) else (rule, {})
+        rule = custom_partitioning.str_to_sdy_sharding_rule(rule, **sizes) if isinstance(rule, str) else rule
+    return custom_partitioning.sdy_sharding_rule_to_mlir(rule, *types)

@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 
 from shardwright.errors import ShardingError
 from shardwright.runtime import private
+from shardwright.runtime.kernels import Kernels
 
 # Larger closed-over arrays become arguments, so that they are sharded and stay out of the program's text.
 _INLINE_BYTES = 1 << 16
@@ -21,6 +22,7 @@ class Traced(NamedTuple):
     module: ir.Module
     constants: list[Any]
     results: Any
+    hosted: list[Any]  # the Python objects that the module's custom calls refer to
 
 
 def trace(
@@ -38,13 +40,16 @@ def trace(
 
             opened.__name__ = function.__name__
             traced = jax.jit(opened, keep_unused=True).trace(*map(shape_of, constants), *shapes)
-        lowered = traced.lower(lowering_platforms=(platform,))
+        kernels = Kernels(mesh, platform)
+        lowered = private.lower(traced, platform, kernels.rules)
     if private.host_callbacks(lowered):
         raise ShardingError(
             f"{function.__name__} has a host callback, such as jax.debug.print, which cannot be partitioned. "
             "Return the value, and call back outside."
         )
-    return Traced(lowered.compiler_ir("stablehlo"), [*private.hoisted_constants(lowered), *constants], results)
+    return Traced(
+        lowered.compiler_ir("stablehlo"), [*private.hoisted_constants(lowered), *constants], results, kernels.found
+    )
 
 
 def shape_of(value: Any) -> jax.ShapeDtypeStruct:

@@ -26,8 +26,8 @@ _UFUNCS: dict[str, np.ufunc] = {
 class UnevenArray:
     """An array whose tiles are uneven or partial. `np.asarray` gives its value; a call takes it without a copy.
 
-    `data` is the array padded to whole tiles, and what the padding holds is arbitrary. Under a partial sharding it has a
-    leading dimension more, for the terms.
+    `data` is the array padded to whole tiles, and what the padding holds is arbitrary. Under a partial sharding it has
+    a leading dimension more, for the terms.
     """
 
     data: Any
@@ -47,7 +47,8 @@ class UnevenArray:
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        data = np.asarray(self.data)[(..., *map(slice, self.shape))]
+        unpadded: Any = (..., *map(slice, self.shape))
+        data = np.asarray(self.data)[unpadded]
         if self.sharding.partial:
             data = _UFUNCS[self.sharding.reduction].reduce(data, axis=0).astype(data.dtype)
         return np.array(data, dtype, copy=copy or None)

@@ -1,0 +1,108 @@
+import io
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from shardwright.cli.main import main
+from shardwright.formats.mlir import parse
+
+SHAPE = jax.ShapeDtypeStruct((4096, 4096), "float32")
+MODEL = jax.jit(jnp.matmul).lower(SHAPE, SHAPE).as_text()
+SPLIT = ["--mesh", "data=2,model=4", "--in", "data,model", "--in", "model,_", "--out", "data,model"]
+
+
+@pytest.fixture
+def run(monkeypatch, capfd, tmp_path):
+    """Runs a command in a folder that holds model.mlir. Returns its exit status and both outputs."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.mlir").write_text(MODEL)
+
+    def run(*args, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["shardwright", *args])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capfd.readouterr()
+
+    return run
+
+
+def test_the_demo_learns_agrees_and_moves_less_than_xla(tmp_path):
+    command = [sys.executable, "-m", "shardwright", "demo", "--json", "--steps", "3"]
+    report = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    losses = [step["shardwright"] for step in report["losses"]]
+    assert (
+        losses
+        == sorted(losses, reverse=True)
+        == pytest.approx([step["one_device"] for step in report["losses"]], rel=1e-4)
+    )
+    assert 0 < report["shardwright"]["bytes"] < report["xla"]["bytes"]
+
+
+@pytest.mark.parametrize("name", ["out.mlir", "out.mlirbc"])
+def test_partition_writes_the_per_device_module(run, tmp_path, name):
+    status, out, _ = run("partition", "model.mlir", *SPLIT, "-o", name)
+    assert status == 0
+    assert "Each of 8 devices receives" in out
+    written = parse((tmp_path / name).read_bytes(), name)
+    assert str(written.body.operations[0].type.inputs[0]) == "tensor<2048x1024xf32>"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.mlir", name]
+
+
+def test_partition_reads_and_writes_the_standard_streams(run):
+    status, out, err = run("partition", "-", *SPLIT, stdin=MODEL)
+    assert (status, out[:6]) == (0, "module")
+    assert "Each of 8 devices" in err
+    report = json.loads(
+        run("partition", "-", "--mesh", "x=4", "--in", "1=_,x", "--out", "_,x", "--json", stdin=MODEL)[1]
+    )
+    assert (report["in_shardings"], report["collectives"]) == (["_, _", "_, x"], [])
+
+
+def test_reshard_shows_steps_and_bytes(run):
+    args = ["reshard", "f32[8,8]", "--mesh", "x=4", "--from", "x,_", "--to", "_,x"]
+    assert json.loads(run(*args, "--json")[1])["steps"] == [
+        {"kind": "all_to_all", "axes": ["x"], "operand": "f32[2,8]", "bytes": 48}
+    ]
+    assert "Each device receives 48 B" in run(*args)[1]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["partition", "missing.mlir"], "Cannot read missing.mlir"),
+        (["partition", "model.mlir"], "declares no mesh"),
+        (["partition", "model.mlir", "--mesh", "x:2"], "Cannot read the mesh"),
+        (["partition", "model.mlir", "--mesh", "x=2", "--in", "[red]y"], '"[red]y" is not a sharding'),
+        (["partition", "model.mlir", "--mesh", "x=2", "--in", "2=x"], "the program has 2 arguments"),
+        (["partition", "model.mlir", "--mesh", "x=2", "--donate", "5"], "Argument 5 is donated"),
+        (["partition", "model.mlir", "--mesh", "x=2", "-o", "no/folder.mlir"], "Cannot write no/folder.mlir"),
+        (
+            ["reshard", "f32[8]", "--mesh", "x=2", "--from", "x,_", "--to", "_"],
+            '--from is "x,_", but it has entries for 2',
+        ),
+        (["reshard", "8x8", "--mesh", "x=2", "--from", "x", "--to", "_"], "is not a tensor type"),
+    ],
+)
+def test_bad_input_is_one_message(run, args, message):
+    status, out, err = run(*args)
+    assert (status, out) == (1, "")
+    assert err.startswith("error: ")
+    assert message in err
+
+
+def test_a_refusal_leaves_the_output_file_as_it_was(run, tmp_path):
+    (tmp_path / "out.mlir").write_text("old")
+    status, _, err = run("partition", "-", "--mesh", "x=2", "-o", "out.mlir", stdin="module {\n  oops\n}")
+    assert (status, (tmp_path / "out.mlir").read_text()) == (1, "old")
+    assert "<stdin>:2:3" in err
+
+
+def test_version_and_help(run):
+    assert run("--version")[1].startswith("shardwright 0.")
+    for command in ("demo", "partition", "reshard"):
+        assert f"Example: shardwright {command}" in run(command, "--help")[1]
