@@ -1,6 +1,8 @@
 """Shardwright turns a tensor program written for one device into the program that each device of a mesh runs."""
 
 from shardwright.api.boundary import AUTO
+from shardwright.api.check import check
+from shardwright.api.compare import compare
 from shardwright.api.jit import jit
 from shardwright.api.partition import partition
 from shardwright.api.plan import Plan
@@ -19,7 +21,9 @@ __all__ = [
     "Sharding",
     "ShardingError",
     "UnevenArray",
+    "check",
     "check_rule",
+    "compare",
     "jit",
     "partition",
     "register_rule",

@@ -105,6 +105,7 @@ class _Entry(NamedTuple):
     plan: Plan
     results: PyTreeDef
     keys: dict[int, Any]  # the results that are random keys, and their kinds
+    flat: Callable[..., Any]  # the function, on the leaves of its arguments
 
 
 def _is_uneven(value: Any) -> bool:
@@ -113,6 +114,21 @@ def _is_uneven(value: Any) -> bool:
 
 def _is_key(value: Any) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def raw(arrays: Iterable[Any]) -> list[Any]:
+    """Random keys as the integers that a program sees."""
+    return [jax.random.key_data(x) if _is_key(x) else x for x in arrays]
+
+
+def planned(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Callable[..., Any], list[Any]]:
+    """The plan of a call; and the user's function on flat arguments, with those arguments."""
+    if isinstance(step, functools.partial):
+        return planned(step.func, step.args + args, step.keywords | kwargs)
+    if not isinstance(step, Jitted):
+        raise ShardingError(f"Give what sw.jit returned, not a {type(step).__name__}.")
+    entry, leaves = step._entry(args, kwargs)
+    return entry.plan, entry.flat, leaves
 
 
 class Jitted:
@@ -153,8 +169,7 @@ class Jitted:
             return call(leaves)
         entry, arrays = self._entry(args, kwargs)
         plan, runner = entry.plan, entry.plan._runner
-        given = [jax.random.key_data(x) if _is_key(x) else x for x in (*plan._constants, *arrays)]
-        placed = runner.place(given)
+        placed = runner.place(raw([*plan._constants, *arrays]))
         traced = any(isinstance(x, jax.core.Tracer) for x in placed)
         if (
             key
@@ -252,12 +267,25 @@ class Jitted:
         outs = _constraints(spread(self._out_shardings, out_tree, "out_shardings"), main.returns, outputs, mesh)
         plan = make_plan(found, ins, outs, [len(constants) + i for i in self._donated(tree, static)], settings)
         plan._constants, plan._out_tree = constants, out_tree.unflatten
-        plan._in_tree = lambda leaves: tree.unflatten(leaves)[0]
-        return _Entry(
-            plan,
-            out_tree,
-            {i: x.dtype for i, x in enumerate(outputs) if _is_key(x)},
+        plan._names = (
+            ["a closed-over array"] * len(constants) + self._argument_names(tree, static),
+            _names("result", results),
         )
+        plan._in_tree = lambda leaves: tree.unflatten(leaves)[0]
+        return _Entry(plan, out_tree, {i: x.dtype for i, x in enumerate(outputs) if _is_key(x)}, flat)
+
+    def _argument_names(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[str]:
+        args, kwargs = tree.unflatten(range(tree.num_leaves))
+        fixed = {where for where, _, _ in static}
+        try:
+            parameters = inspect.signature(self._fun).parameters.values()
+            known = dict(
+                enumerate(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+            )
+        except ValueError:  # Some built-in functions have no signature.
+            known = {}
+        roots = [known.get(i, f"args[{i}]") for i in range(len(args) + len(fixed)) if i not in fixed]
+        return [name for pair in (*zip(roots, args, strict=False), *sorted(kwargs.items())) for name in _names(*pair)]
 
     def _donated(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[int]:
         """Which leaves belong to donated arguments."""
@@ -267,6 +295,10 @@ class Jitted:
         numbers = (i for i in range(count) if i not in fixed)
         given = [arg for i, arg in zip(numbers, args, strict=True) if self._donate.has(i, count)]
         return jax.tree.leaves([given, {name: arg for name, arg in kwargs.items() if name in self._donate.names}])
+
+
+def _names(root: str, tree: Any) -> list[str]:
+    return [path_text(root, path) for path, _ in jax.tree_util.tree_leaves_with_path(tree)]
 
 
 def _constraints(entries: Sequence[Any], values: Sequence[Any], shapes: Sequence[Any], mesh: Mesh) -> list[Constraint]:

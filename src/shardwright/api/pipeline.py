@@ -65,7 +65,7 @@ class Job:
         chosen = choices(self.graph, options, hubs, settings.hardware)
         ins = [(v.type, chosen.made[v]) for v in body.args]
         outs = [(v.type, s) for v, s in zip(body.returns, chosen.results, strict=True)]
-        return Plan(partition(self.program, chosen, settings.mesh, settings.hardware), self, ins, outs)
+        return Plan(partition(self.program, chosen, settings.mesh, settings.hardware), self, chosen, ins, outs)
 
 
 def make_plan(

@@ -14,6 +14,7 @@ from shardwright.errors import ShardingError
 from shardwright.formats.write import write
 from shardwright.ir import Program, Source
 from shardwright.ir.types import DTYPES
+from shardwright.planner.choices import Choices
 from shardwright.planner.cost import Work, work_of
 from shardwright.planner.memory import peak_bytes
 from shardwright.runtime.embed import Port, Runner, is_plain
@@ -59,11 +60,12 @@ class Fallback:
 class Plan:
     """Made by `sw.partition` and by `sw.jit(...).plan`."""
 
-    def __init__(self, program: Program, job: Job, ins: list[Port], outs: list[Port]) -> None:
-        self._program, self._job, self._ins, self._outs = program, job, ins, outs
+    def __init__(self, program: Program, job: Job, chosen: Choices, ins: list[Port], outs: list[Port]) -> None:
+        self._program, self._job, self._choices, self._ins, self._outs = program, job, chosen, ins, outs
         self._settings, self._donated, self.fallbacks = job.settings, job.donated, list(job.fallbacks)
         # `jit` replaces these: its program also takes what the function closed over, and its boundary is trees.
         self._constants: list[Any] = []
+        self._names = [f"argument {i}" for i in range(len(ins))], [f"result {i}" for i in range(len(outs))]
         self._in_tree: Callable[[list[Any]], Any] = tuple
         self._out_tree: Callable[[list[Any]], Any] = tuple
 

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
+from shardwright.api.compare import Comparison
 from shardwright.cli.llama import Llama
-from shardwright.report.compiled import Traffic, traffic
 
 MODEL = Llama(layers=2, width=128, hidden=384, heads=8, kv_heads=4, vocabulary=512)
 AXES = {"data": 2, "model": 4}
@@ -41,9 +41,5 @@ class Demo:
             (*ours, loss), (*theirs, expected) = self.step(*ours, tokens), one_device(*theirs, tokens)  # type: ignore[assignment]
             yield float(loss), float(expected)
 
-    def traffic(self) -> dict[str, Traffic]:
-        boundary = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.boundary)
-        steps = {"Shardwright": self.step, "XLA": MODEL.step}
-        return {
-            name: traffic(jax.jit(step, **boundary).lower(*self.start), self.mesh.size) for name, step in steps.items()
-        }
+    def comparison(self) -> Comparison:
+        return sw.compare(self.step, *self.start)

@@ -14,12 +14,13 @@ import typer
 from shardwright import files
 from shardwright.api.boundary import constraint_of
 from shardwright.cli import options as flags
-from shardwright.cli.options import console, print_json, table
+from shardwright.cli.options import console, print_json
 from shardwright.errors import ShardingError
 from shardwright.formats.mlir import bytecode
 from shardwright.hardware import Hardware
 from shardwright.ir import Region, Type, Value
 from shardwright.planner.cost import work_of
+from shardwright.report.tables import table
 from shardwright.report.units import duration, size
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.emit import reshard as emit_reshard
@@ -68,16 +69,11 @@ def demo(
     for step, (loss, expected) in enumerate(run.losses(steps), 1):
         out.print(f"{step:4} {loss:12.5f} {expected:11.5f}")
         losses.append({"shardwright": loss, "one_device": expected})
-    traffic = run.traffic()
-    rows = [
-        (name, size(t.bytes), t.collectives.total(), ", ".join(f"{n} {k}" for k, n in t.collectives.most_common()))
-        for name, t in traffic.items()
-    ]
-    out.print("\nWhat one device receives in a step, read off the two compiled programs:\n")
-    out.print(table(["partitioner", "bytes>", "collectives>", "kinds"], rows), soft_wrap=False)
-    out.print(f"\nShardwright moves {traffic['Shardwright'].bytes / traffic['XLA'].bytes:.2f} of XLA's bytes.")
+    both = run.comparison()
+    out.print(f"\nOne step on one device of the mesh, read off the two compiled programs:\n\n{both}")
+    out.print(f"\nShardwright moves {both.shardwright.bytes / both.xla.bytes:.2f} of XLA's bytes.")
     if json:
-        print_json({"losses": losses, **{name.lower(): t._asdict() for name, t in traffic.items()}})
+        print_json({"losses": losses, **asdict(both)})
     if not all(math.isclose(*pair.values(), rel_tol=1e-2, abs_tol=1e-3) for pair in losses):
         raise ShardingError(
             "The losses differ from those on one device. That is a fault in Shardwright: please report it."

@@ -5,14 +5,11 @@ from __future__ import annotations
 import json
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from shardwright import files
 from shardwright.api.boundary import constraint_of
@@ -47,18 +44,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 
 def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Headings that end in ">" mark columns of numbers."""
-    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in headings:
-        made.add_column(
-            Text(heading.rstrip(">")), justify="right" if heading.endswith(">") else "left", overflow="fold"
-        )
-    for row in rows:
-        made.add_row(*(Text(str(cell)) for cell in row))
-    return made
 
 
 def print_json(value: Any) -> None:

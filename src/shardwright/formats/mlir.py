@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,7 +19,8 @@ from shardwright.ir.types import DTYPES, is_integer
 
 _BYTECODE = b"ML\xefR"
 _STRUCT = re.compile(r"#(stablehlo\.(?:dot|gather|scatter)|chlo\.ragged_dot)<(.*)>", re.DOTALL)
-_JAX = os.path.dirname(jax.__file__) + os.sep
+_PACKAGE = Path(__file__).parent.parent
+_PLUMBING = tuple(f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, _PACKAGE / "api", _PACKAGE / "runtime"))
 # Integer tensors up to this size, such as paddings and constant indices, are read as numbers too.
 _SMALL = 64
 
@@ -61,12 +63,15 @@ def bytecode(text: str) -> bytes:
 
 
 def source_of(location: ir.Location, name: str) -> Source:
-    """The innermost line that is the user's. Ops of text without locations have their own line in `name`."""
-    pending, scope = [location], ""
+    """The innermost line that is the user's, or else a library's. Text without locations has its lines in `name`."""
+    pending, scope, library = [location], "", None
     while pending:
         loc = pending.pop()
-        if isinstance(loc, ir.FileLineColLoc) and not loc.filename.startswith(_JAX):
-            return Source(name if loc.filename == "-" else loc.filename, loc.start_line, scope)
+        if isinstance(loc, ir.FileLineColLoc) and not loc.filename.startswith(_PLUMBING):
+            found = Source(name if loc.filename == "-" else loc.filename, loc.start_line, scope)
+            if "site-packages" not in found.file:
+                return found
+            library = library or found
         if isinstance(loc, ir.NameLoc):
             scope = scope or ("" if loc.name_str.endswith(":") else loc.name_str)
             pending.append(loc.child_loc)
@@ -74,7 +79,7 @@ def source_of(location: ir.Location, name: str) -> Source:
             pending += [loc.caller, loc.callee]
         elif isinstance(loc, ir.FusedLoc):
             pending += reversed(loc.locations)
-    return Source(scope=scope)
+    return library or Source(scope=scope)
 
 
 def type_of(type: ir.Type) -> Type:

@@ -38,9 +38,9 @@ def traffic(lowered: jax.stages.Lowered, devices: int) -> Traffic:
     return Traffic(sum(size * trips for _, size, trips in found), counts)
 
 
-def memory(lowered: jax.stages.Lowered) -> int:
+def memory(compiled: jax.stages.Compiled) -> int:
     """The bytes that XLA reserves on one device."""
-    held = lowered.compile().memory_analysis()
+    held = compiled.memory_analysis()
     assert held
     return held.argument_size_in_bytes + held.output_size_in_bytes + held.temp_size_in_bytes - held.alias_size_in_bytes
 

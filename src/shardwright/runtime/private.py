@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import custom_partitioning
+from jax._src import custom_partitioning, pjit
 from jax._src.interpreters import mlir
 
 
@@ -58,3 +58,8 @@ def sharding_rule(params: dict[str, Any], mesh: Any, op: Any) -> Any:
         rule, sizes = rule if isinstance(rule, list | tuple) else (rule, {})
         rule = custom_partitioning.str_to_sdy_sharding_rule(rule, **sizes) if isinstance(rule, str) else rule
     return custom_partitioning.sdy_sharding_rule_to_mlir(rule, *types)
+
+
+def without_constraints() -> list[tuple[Any, Any]]:
+    """Lowering rules that ignore `with_sharding_constraint` and `reshard`."""
+    return [(primitive, lambda ctx, x, **_: [x]) for primitive in (pjit.sharding_constraint_p, pjit.reshard_p)]

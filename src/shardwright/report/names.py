@@ -1,0 +1,28 @@
+"""What users call the parts of their program."""
+
+from __future__ import annotations
+
+from shardwright.ir import Op
+
+_TITLES = {
+    "dot_general": "matmul",
+    "dot": "matmul",
+    "broadcast_in_dim": "broadcast",
+    "view": "slice",
+    "gather": "lookup",
+    "reduce": "reduction",
+    "reduce_window": "windowed reduction",
+    "select_and_scatter": "max-pool gradient",
+    "dynamic_update_slice": "slice update",
+    "while": "loop",
+    "case": "conditional",
+    "manual_computation": "shard_map",
+    "copy": "loop or checkpoint boundary",
+}
+
+
+def title(op: Op) -> str:
+    name = op.name.partition(".")[2]
+    if name == "custom_call":
+        return f"custom call {op.attr('call_target_name')}"
+    return "sharding constraint" if op.attr("constraint") else _TITLES.get(name, name.replace("_", " "))
