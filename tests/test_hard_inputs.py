@@ -155,3 +155,16 @@ def test_negative_padding_of_a_convolution_is_a_slice(devices):
     x, w = numbers(16, 9, 3), numbers(3, 9, 3)
     step = sw.jit(lambda x, w: lax.conv_general_dilated(x, w, (3,), [(-1, 2)]), mesh={"x": devices}, hardware=SPLITTING)
     assert_same(step(x, w), lax.conv_general_dilated(x[:, :, 1:], w, (3,), [(0, 2)]))
+
+
+def test_a_constant_beside_partial_sums_counts_once():
+    def fn(x, w):
+        return jnp.concatenate([x @ w, jnp.ones((6, 2)), x @ w + 1]).sum(1)
+
+    for hardware in (SPLITTING, sw.Hardware(flops_per_s=1e6, bytes_per_s=1e3, latency_s=0, memory_bytes_per_s=1e3)):
+        ins = P("x", "y"), P("y")
+        checked(fn, numbers(6, 64), numbers(64, 2), mesh={"x": 2, "y": 2}, ins=ins, outs=ROWS, hardware=hardware)
+
+
+def test_a_program_whose_arguments_are_all_empty():
+    checked(lambda x: x.T @ x, numbers(0, 4), mesh=X4, ins=P(), outs=ROWS)

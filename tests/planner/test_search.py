@@ -17,7 +17,7 @@ from shardwright.planner.cost import OptionCosts
 from shardwright.planner.graph import Boundary, Graph
 from shardwright.planner.menus import Menus
 from shardwright.planner.prices import Prices
-from shardwright.planner.search import search
+from shardwright.planner.search import Search
 from shardwright.report.compiled import traffic
 from shardwright.reshard.route import route
 from shardwright.rewrite import prepare
@@ -49,7 +49,7 @@ def test_the_search_finds_what_brute_force_finds(ins, rows):
 
     menus = Menus(Prices(mesh, hardware), costs, mesh.axes, frozenset())
     least = min(map(seconds, itertools.product(*(menus(site, None).options for site in graph.sites))))
-    assert seconds(search(graph, mesh, hardware)[0]) == pytest.approx(least, rel=1e-3)
+    assert seconds(Search(graph, mesh, hardware).free().options) == pytest.approx(least, rel=1e-3)
 
 
 def test_the_smaller_operand_is_the_one_that_moves():

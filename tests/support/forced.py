@@ -11,7 +11,7 @@ from shardwright.formats.read import read
 from shardwright.ir import Program, Region, Value
 from shardwright.ir.types import DTYPES, bits, is_complex, is_float, is_integer
 from shardwright.partitioner import partition as partitioner
-from shardwright.planner.choices import choices
+from shardwright.planner.choices import Picks, choices
 from shardwright.planner.graph import Boundary, Graph
 from shardwright.planner.menus import constrained
 from shardwright.rewrite import prepare
@@ -88,7 +88,9 @@ class Forced:
         shared = tuple(Value(v.type) for v in self.program.body.args)
         ops, returns = [], []
         for labels in variants:
-            picked = choices(self.graph, [menu[i] for menu, i in zip(self.menus, labels, strict=True)], {}, SPLITTING)
+            picked = choices(
+                self.graph, Picks([menu[i] for menu, i in zip(self.menus, labels, strict=True)]), SPLITTING
+            )
             with mock.patch.object(partitioner, "lower", _with_junk):
                 body = partitioner.partition(self.program, picked, self.mesh, SPLITTING).body
             body = body.renamed(dict(zip(body.args, shared, strict=True)))

@@ -15,7 +15,7 @@ from shardwright.api.plan import Plan
 from shardwright.errors import ShardingError
 from shardwright.ir import Op, Program, Region, Value
 from shardwright.partitioner.partition import partition
-from shardwright.planner.choices import Choices, choices
+from shardwright.planner.choices import Choices, Picks, choices
 from shardwright.report.names import title
 from shardwright.rules.options import Option, option
 from shardwright.rules.rule import unsplit
@@ -41,7 +41,14 @@ def check(step: Any, /, *args: Any, tolerance: float | None = None, **kwargs: An
     got = _run(plan, plan._program, plan._ins, plan._outs, arrays)
     for name, ours, theirs in zip(plan._names[1], got, _unsplit(plan, flat, leaves), strict=True):
         if error := difference(ours, theirs, tolerance):
-            found = _first(plan, plan._choices, (), plan._job.program.body.ops, arrays, tolerance)
+            found = _first(
+                plan,
+                choices(plan._job.graph, Picks(plan._picks.options), plan._settings.hardware),
+                (),
+                plan._job.program.body.ops,
+                arrays,
+                tolerance,
+            )
             cause = "No single op differs by that much, so the error builds up over many."
             if found:
                 cause = (
@@ -78,7 +85,7 @@ def _first(
     whole = [
         option(s.kind.op, r, plan.mesh, ((),) * (len(r.loops) + 1)) for s in job.graph.sites for r in s.kind.rules[:1]
     ]
-    variants = chosen, choices(job.graph, [o for o in whole if o], {}, plan._settings.hardware)
+    variants = chosen, choices(job.graph, Picks([o for o in whole if o]), plan._settings.hardware)
 
     def probe(variant: Choices, ops: Sequence[Op], values: list[Value]) -> Sequence[Any]:
         entering = {

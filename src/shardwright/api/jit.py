@@ -35,7 +35,7 @@ def jit(
     donate_argnames: str | Iterable[str] = (),
     hardware: Hardware | str | None = None,
     platform: str | None = None,
-    memory_limit: int | str | None = None,
+    memory_limit: float | str | None = None,
     method: str = "search",
     strict: bool = False,
 ) -> Any:
@@ -49,6 +49,8 @@ def jit(
         out_shardings: the same for the result. None leaves it to the planner.
         hardware: a `Hardware` or a preset's name. By default, the preset for the mesh's devices.
         platform: what to lower for. By default that of the mesh's devices, or else of the preset.
+        memory_limit: the bytes that a device may hold, or text such as "70GiB". By default the hardware's memory;
+            `math.inf` lifts it.
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.
     """
@@ -265,12 +267,9 @@ class Jitted:
         ins = [Constraint.free(mesh, v.rank) for v in main.args[: len(constants)]]
         ins += _constraints(entries, main.args[len(constants) :], shapes, mesh)
         outs = _constraints(spread(self._out_shardings, out_tree, "out_shardings"), main.returns, outputs, mesh)
-        plan = make_plan(found, ins, outs, [len(constants) + i for i in self._donated(tree, static)], settings)
+        names = ["a closed-over array"] * len(constants) + self._argument_names(tree, static), _names("result", results)
+        plan = make_plan(found, ins, outs, [len(constants) + i for i in self._donated(tree, static)], settings, names)
         plan._constants, plan._out_tree = constants, out_tree.unflatten
-        plan._names = (
-            ["a closed-over array"] * len(constants) + self._argument_names(tree, static),
-            _names("result", results),
-        )
         plan._in_tree = lambda leaves: tree.unflatten(leaves)[0]
         return _Entry(plan, out_tree, {i: x.dtype for i, x in enumerate(outputs) if _is_key(x)}, flat)
 

@@ -28,7 +28,7 @@ def partition(
     donate_argnums: int | Sequence[int] = (),
     hardware: Hardware | str | None = None,
     platform: str | None = None,
-    memory_limit: int | str | None = None,
+    memory_limit: float | str | None = None,
     method: str = "search",
     strict: bool = False,
     name: str = "<module>",

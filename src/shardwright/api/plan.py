@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,9 +16,10 @@ from shardwright.errors import ShardingError
 from shardwright.formats.write import write
 from shardwright.ir import Program, Source
 from shardwright.ir.types import DTYPES
-from shardwright.planner.choices import Choices
+from shardwright.planner.choices import Choices, Picks
 from shardwright.planner.cost import Work, work_of
-from shardwright.planner.memory import peak_bytes
+from shardwright.planner.memory import Profile, profile
+from shardwright.report.names import title
 from shardwright.runtime.embed import Port, Runner, is_plain
 from shardwright.sharding import Mesh
 
@@ -26,12 +29,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cost:
-    """One call on the busiest device. `seconds` and `peak_memory` are modelled; `bytes` are those that it receives."""
+    """One call on the busiest device. `seconds` and `peak_memory` are modelled; `bytes` are those that it receives.
+
+    `gap` is the share of its cost by which the search may have missed the best plan that it could have found, by the
+    solver's lower bound. It is None after propagation.
+    """
 
     seconds: float
     bytes: float
     flops: float
     peak_memory: float
+    gap: float | None
 
 
 @dataclass(frozen=True)
@@ -57,15 +65,22 @@ class Fallback:
         return f"{self.source}: {self.op} has no sharding rule, so every device gathers its operands and runs all of it"
 
 
+class Held(NamedTuple):
+    bytes: float
+    what: str
+
+
 class Plan:
     """Made by `sw.partition` and by `sw.jit(...).plan`."""
 
-    def __init__(self, program: Program, job: Job, chosen: Choices, ins: list[Port], outs: list[Port]) -> None:
+    def __init__(
+        self, program: Program, job: Job, picks: Picks, chosen: Choices, ins: list[Port], outs: list[Port]
+    ) -> None:
         self._program, self._job, self._choices, self._ins, self._outs = program, job, chosen, ins, outs
+        self._picks, self._names = picks, job.names
         self._settings, self._donated, self.fallbacks = job.settings, job.donated, list(job.fallbacks)
         # `jit` replaces these: its program also takes what the function closed over, and its boundary is trees.
         self._constants: list[Any] = []
-        self._names = [f"argument {i}" for i in range(len(ins))], [f"result {i}" for i in range(len(outs))]
         self._in_tree: Callable[[list[Any]], Any] = tuple
         self._out_tree: Callable[[list[Any]], Any] = tuple
 
@@ -97,12 +112,30 @@ class Plan:
         return list(work_of(self._program.body, self._settings.hardware))
 
     @cached_property
+    def _profile(self) -> Profile:
+        return profile(self._program.body, self._job.graph.ties)
+
+    @cached_property
+    def _alive(self) -> list[Held]:
+        """What is held at the peak, largest first, with the like values of repeated layers in one row."""
+        names, groups = dict(zip(self._program.body.args, self._names[0], strict=True)), defaultdict(list)
+        for value, op in self._profile.alive:
+            what = f"{title(op)} at {op.location()}" if op else names[value]
+            groups[what if op else re.sub(r"\[\d+\]", "[*]", what), value.type].append(what)
+        rows = [
+            Held(len(whats) * type.bytes, f"{len(whats)} x {type}: {what}" if whats[1:] else f"{type}: {whats[0]}")
+            for (what, type), whats in groups.items()
+        ]
+        return sorted(rows, key=lambda row: -row.bytes)
+
+    @cached_property
     def cost(self) -> Cost:
         return Cost(
             seconds=sum(work.seconds(self._settings.hardware) for work in self._work),
             bytes=sum(work.trips * work.received for work in self._work),
             flops=sum(work.trips * work.flops for work in self._work),
-            peak_memory=peak_bytes(self._program.body, self._donated),
+            peak_memory=self._profile.peak,
+            gap=self._picks.gap,
         )
 
     @cached_property

@@ -11,6 +11,7 @@ import jax
 from shardwright.api.agreement import difference
 from shardwright.api.jit import jit
 from shardwright.errors import ShardingError
+from shardwright.planner.choices import Picks
 from shardwright.planner.propagate import propagate
 from shardwright.rules import notation
 from shardwright.rules.custom import USER_RULES, target_of
@@ -54,7 +55,7 @@ def check_rule(function: Callable[..., Any], *args: Any, mesh: Any, tolerance: f
         if site.op.name != "stablehlo.custom_call":
             continue
         for option in options(site.kind.op, site.kind.rules[0], plan.mesh, plan.mesh.axes):
-            forced, count = job.built([*usual[:s], option, *usual[s + 1 :]], {}), count + 1
+            forced, count = job.built(Picks([*usual[:s], option, *usual[s + 1 :]])), count + 1
             got = forced.run(*plan._constants, *jax.tree.leaves(args))
             if error := max(difference(*pair, tolerance) or 0 for pair in zip(got, want, strict=True)):
                 operands, results = (" and ".join(f'"{s}"' for s in side) for side in option[2:])

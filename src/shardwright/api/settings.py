@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import jax
@@ -13,10 +15,18 @@ from jax.sharding import AbstractMesh, AxisType
 from shardwright.errors import ShardingError, suggestion
 from shardwright.hardware import PRESETS, Hardware, link_bytes_per_s
 from shardwright.planner.propagate import TRAVERSALS
+from shardwright.report.units import parse_size
 from shardwright.sharding import Mesh
 
 METHODS = ("search", "propagate", *(f"propagate:{traversal}" for traversal in TRAVERSALS))
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def _bytes_of(limit: Any) -> float:
+    number = parse_size(limit) if isinstance(limit, str) else limit
+    if isinstance(number, bool) or not isinstance(number, Real) or not float(number) > 0:
+        raise ShardingError(f'memory_limit is {limit!r}. Give a positive number of bytes, or text such as "70GiB".')
+    return float(number)
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ class Settings:
         if self.given_platform not in (None, *PLATFORMS):
             raise ShardingError(f'platform is "{self.given_platform}". Use one of {", ".join(PLATFORMS)}.')
         if self.memory_limit is not None:
-            raise ShardingError("memory_limit must be None: plans are not yet made to fit a limit.")
+            _bytes_of(self.memory_limit)
         if not isinstance(self.given_hardware, Hardware | str | None):
             raise ShardingError(
                 f"hardware is {self.given_hardware!r}. Give a sw.Hardware, or one of {', '.join(PRESETS)}."
@@ -66,6 +76,11 @@ class Settings:
             kind = "" if self.given_platform else self._device.device_kind
             return Hardware.preset("tpu-v5e" if "lite" in kind or kind.endswith("e") else "tpu-v5p")
         return Hardware.preset("cpu" if self.platform == "cpu" else "h100")
+
+    @cached_property
+    def limit(self) -> float | None:
+        limit = self.hardware.memory_bytes if self.memory_limit is None else _bytes_of(self.memory_limit)
+        return None if limit == math.inf else limit
 
     @cached_property
     def platform(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from shardwright.hardware import Hardware
 from shardwright.ir import Op, Program, Region, Value
 from shardwright.ir.types import identity
+from shardwright.partitioner.pace import Pace, Pacer
 from shardwright.planner.choices import Choices
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.emit import reshard
@@ -15,23 +16,27 @@ from shardwright.rules.options import Option, follow
 from shardwright.sharding import Mesh, Sharding
 
 
-def partition(program: Program, choices: Choices, mesh: Mesh, hardware: Hardware) -> Program:
-    """`hardware` only serves to find the routes of reshards."""
-    body = _Scope(DeviceBuilder(mesh), choices, hardware, None).region(program.body, choices.results)
-    return Program(body, program.name, program.functions)
+def partition(program: Program, choices: Choices, mesh: Mesh, hardware: Hardware, pace: Pace | None = None) -> Program:
+    """`hardware` only serves to find the routes of reshards. With `pace`, what would grow waits until it is needed."""
+    scope = _Scope(DeviceBuilder(mesh), choices._replace(sources=dict(choices.sources)), hardware, pace, None)
+    return Program(scope.region(program.body, choices.results), program.name, program.functions)
 
 
 class _Scope:
     """One region. It holds each value's tiles under every sharding in which they have been built there."""
 
-    def __init__(self, b: DeviceBuilder, choices: Choices, hardware: Hardware, outer: _Scope | None) -> None:
+    def __init__(
+        self, b: DeviceBuilder, choices: Choices, hardware: Hardware, pace: Pace | None, outer: _Scope | None
+    ) -> None:
         self.b, self.choices, self.hardware, self.outer = b, choices, hardware, outer
         self.tiles: dict[Value, dict[Sharding, Value]] = {}
+        self.pace, self.pacer = pace, pace and Pacer(b, pace)
 
     def region(self, region: Region, wanted: Sequence[Sharding]) -> Region:
         b, options, made = self.b, self.choices.options, self.choices.made
         args = tuple(Value(tile_type(arg.type, made[arg])) for arg in region.args)
         self.define(region.args, args)
+        lent = set() if self.outer else set(region.args)
         for op in region.ops:
             b.location = op.location
             if option := options.get(op):
@@ -41,6 +46,10 @@ class _Scope:
                 self.tiles[op.results[0]] = {}
             else:
                 self.define(op.results, self.structure(op))
+            for value, kept, tree in self.choices.stores.get(op, ()):
+                stays = (kept, made[value]) if value in lent else (kept,)
+                self.tiles[value] = {sharding: self.tile(value, sharding) for sharding in stays}
+                self.choices.sources[value] = tree
         returns = tuple(self.tile(v, s) for v, s in zip(region.returns, wanted, strict=True))
         return Region(args, tuple(b.ops), returns)
 
@@ -55,9 +64,11 @@ class _Scope:
             self.tile(v, s)
             for v, s in zip(op.operands, whole if op.name == "stablehlo.case" else shardings, strict=True)
         ]
+        if self.pacer and not op.regions:
+            return self.pacer.barrier(operands)
         wanted = [whole, shardings] if op.name == "stablehlo.while" else [shardings] * len(op.regions)
         regions = [
-            _Scope(self.b.nested(), self.choices, self.hardware, self).region(r, w)
+            _Scope(self.b.nested(), self.choices, self.hardware, self.pace, self).region(r, w)
             for r, w in zip(op.regions, wanted, strict=True)
         ]
         types = [tile_type(v.type, s) for v, s in zip(op.results, shardings, strict=True)]
@@ -72,7 +83,10 @@ class _Scope:
         if value in self.choices.constants:
             return self.rebuild(value, sharding)
         source = self.choices.sources.get(value, {}).get(sharding, self.choices.made[value])
-        tile = reshard(self.b, self.tile(value, source), value.type, source, sharding, self.hardware)
+        tile = self.tile(value, source)
+        if self.pacer and tile_type(value.type, sharding).size > tile.type.size:
+            tile = self.pacer.now(tile)
+        tile = reshard(self.b, tile, value.type, source, sharding, self.hardware)
         self.tiles.setdefault(value, {})[sharding] = tile
         return tile
 

@@ -2,49 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright.hardware import Hardware
 from shardwright.ir import Op, Type, Value
-from shardwright.planner.graph import Graph
+from shardwright.planner.graph import Graph, Use
 from shardwright.reshard.route import route
 from shardwright.rules.options import Option
 from shardwright.rules.rule import Rule
 from shardwright.sharding import Sharding
 
+# For each wanted sharding of a value, the one to build it from.
+Tree = dict[Sharding, Sharding]
+
+
+class Stage(NamedTuple):
+    """Some uses of a value, and the hub that serves them. If more follow, it waits as `kept` once `after` has run."""
+
+    uses: Sequence[Use]
+    hub: Sharding | None = None
+    kept: Sharding | None = None
+    after: Op | None = None
+
+
+class Picks(NamedTuple):
+    """An option for each site. `gap` and `peak` are the solver's: its distance from its bound, and its count of bytes."""
+
+    options: Sequence[Option]
+    stages: Mapping[Value, Sequence[Stage]] = {}
+    gap: float | None = None
+    peak: float = 0.0
+
 
 class Choices(NamedTuple):
     options: dict[Op, Option]
     made: dict[Value, Sharding]  # how each planned value arises, the arguments of regions too
-    sources: dict[Value, dict[Sharding, Sharding]]  # what to build a wanted sharding from, if not from the made one
+    sources: dict[Value, Tree]  # what is not listed is built from the sharding in which the value was made
+    stores: dict[Op, list[tuple[Value, Sharding, Tree]]]  # after an op: the one sharding that stays, and the next tree
     constants: dict[Value, tuple[Op, Rule]]
     results: list[Sharding]
 
 
-def choices(graph: Graph, options: Sequence[Option], hubs: dict[Value, Sharding], hardware: Hardware) -> Choices:
+def choices(graph: Graph, picks: Picks, hardware: Hardware) -> Choices:
+    options, arguments = picks.options, set(graph.body.args)
     made = {value: options[site].results[i] for value, (site, i) in graph.makers.items()}
-    sources, trees = {}, dict[tuple[object, ...], dict[Sharding, Sharding]]()
+    sources, stores, trees = {}, defaultdict(list), dict[tuple[object, ...], Tree]()
     for value, uses in graph.uses.items():
-        if len(uses) > 1:
-            wanted = dict.fromkeys([options[site].operands[i] for site, i in uses])
-            if len(wanted) > 1:
-                key = (value.type, made[value], hubs.get(value), *wanted)
-                if key not in trees:
-                    trees[key] = _tree(value.type, made[value], hubs.get(value), list(wanted), hardware)
+        stages, start, after = picks.stages.get(value) or [Stage(uses)], made[value], None
+        for stage in stages if len(uses) > 1 or len(stages) > 1 else ():
+            wanted = dict.fromkeys([options[site].operands[i] for site, i in stage.uses])
+            if stage.kept and not (value in arguments and stage.kept == made[value]):
+                wanted[stage.kept] = None
+            if (key := (value.type, start, stage.hub, *wanted)) not in trees:
+                shared = len(wanted) > 1
+                trees[key] = (
+                    _tree(value.type, start, stage.hub, list(wanted), hardware)
+                    if shared
+                    else dict.fromkeys(wanted, start)
+                )
+            if after:
+                stores[after].append((value, start, trees[key]))
+            else:
                 sources[value] = trees[key]
+            start, after = stage.kept or start, stage.after
     return Choices(
         {site.op: option for site, option in zip(graph.sites, options, strict=True)},
         made,
         sources,
+        dict(stores),
         {value: (op, kind.rules[0]) for value, (op, kind) in graph.constants.items()},
         [options[graph.exits[r]].operands[0] for r in range(len(graph.exits))],
     )
 
 
-def _tree(
-    type: Type, made: Sharding, hub: Sharding | None, wanted: list[Sharding], hardware: Hardware
-) -> dict[Sharding, Sharding]:
+def _tree(type: Type, made: Sharding, hub: Sharding | None, wanted: list[Sharding], hardware: Hardware) -> Tree:
     """Build each wanted sharding once, from the cheapest that is built already. A partial value is reduced once."""
 
     def seconds(source: Sharding, target: Sharding) -> float:

@@ -18,6 +18,9 @@ from shardwright.sharding import Constraint, count
 ASSUMED_TRIPS = 8
 
 
+Use = tuple[int, int]  # a site, and which of its operands
+
+
 class Boundary(NamedTuple):
     """`ties` maps arguments to the results that must get the same sharding. Their constraints must be equal."""
 
@@ -56,6 +59,8 @@ class Graph:
         self.makers: dict[Value, tuple[int, int]] = {}  # the site, and which of its results
         self.uses: dict[Value, list[tuple[int, int]]] = defaultdict(list)
         self.trips: dict[Value, float] = {}
+        self.anchors: dict[int, Sequence[Op | Region]] = {}  # the op, or the region's end, that takes a slot's operands
+        self.body, self.ties = body, boundary.ties
         self.constants: dict[Value, tuple[Op, Kind]] = {}
         self.kinds: dict[Hashable, Kind] = {}
         self._partial: set[Value] = set()
@@ -68,11 +73,11 @@ class Graph:
         for i, (arg, constraint) in enumerate(zip(body.args, boundary.arguments, strict=True)):
             tied = [boundary.ties[i]] if i in boundary.ties else []
             self.exits.update(dict.fromkeys(tied, len(self.sites)))
-            self._slot([body.returns[r] for r in tied], [arg], 1.0, _on_boundary(constraint))
+            self._slot([body.returns[r] for r in tied], [body], [arg], 1.0, _on_boundary(constraint))
         for r, (value, constraint) in enumerate(zip(body.returns, boundary.results, strict=True)):
             if r not in self.exits:
                 self.exits[r] = len(self.sites)
-                self._slot([value], [], 1.0, _on_boundary(constraint))
+                self._slot([value], [body], [], 1.0, _on_boundary(constraint))
 
     def _kind(self, op: Op) -> Kind:
         key = op.signature()
@@ -86,14 +91,15 @@ class Graph:
             if op.name == "stablehlo.while":
                 self._loop(op, trips)
             elif op.name == "stablehlo.case":
-                self._slot(op.operands, [], trips)
+                self._slot(op.operands, [op], [], trips)
                 for branch in op.regions:
                     self._region(branch, trips)
                 for i, result in enumerate(op.results):
-                    self._slot([branch.returns[i] for branch in op.regions], [result], trips, location=op.location)
+                    returns = [branch.returns[i] for branch in op.regions]
+                    self._slot(returns, op.regions, [result], trips, location=op.location)
             elif op.name == "stablehlo.optimization_barrier":
                 for operand, result in zip(op.operands, op.results, strict=True):
-                    self._slot([operand], [result], trips, location=op.location)
+                    self._slot([operand], [op], [result], trips, location=op.location)
             elif (kind := self._kind(op)).can_rebuild and all(map(constants.__contains__, op.operands)):
                 constants[op.results[0]] = op, kind
             else:
@@ -104,20 +110,22 @@ class Graph:
         self._partial.update(body.args)
         for region in op.regions:
             self._region(region, inner)
-        self._slot(cond.returns, [], inner)
+        self._slot(cond.returns, [cond], [], inner)
         for init, last, *results in zip(op.operands, body.returns, op.results, cond.args, body.args, strict=True):
-            self._slot([init, last], results, trips, location=op.location)
+            self._slot([init, last], [op, body], results, trips, location=op.location)
             self.trips.update(dict.fromkeys(results[1:], inner))
 
     def _slot(
         self,
         operands: Sequence[Value],
+        anchors: Sequence[Op | Region],
         results: Sequence[Value],
         trips: float,
         attrs: Attrs = (),
         location: Location = Source,
     ) -> None:
         op = Op("sw.copy", tuple(operands), tuple(results), attrs, (), location)
+        self.anchors[len(self.sites)] = anchors
         self._add(op, self._kind(op), trips)
 
     def _add(self, op: Op, kind: Kind, trips: float) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW
@@ -17,10 +18,17 @@ _FOLDED = {
 _FUSING = ELEMENTWISE | _FOLDED | {"stablehlo.reduce", "stablehlo.concatenate", "stablehlo.dynamic_update_slice"}
 
 
-def peak_bytes(body: Region, donated: Sequence[int] = ()) -> float:
-    """Arguments are held throughout, unless they are donated."""
-    kept = [arg for i, arg in enumerate(body.args) if i not in donated]
-    return _peak(body, set(kept))
+class Profile(NamedTuple):
+    """`curve` has the bytes held at each op of the region. `alive` are the buffers at the peak, with their ops."""
+
+    peak: float
+    curve: list[float]
+    alive: list[tuple[Value, Op | None]]
+
+
+def profile(body: Region, ties: Mapping[int, int]) -> Profile:
+    """Arguments are held throughout. `ties` maps those that are donated to the results that take their place."""
+    return _profile(body, body.args, {body.returns[r] for r in ties.values()})
 
 
 def _inputs(op: Op) -> Sequence[Value]:
@@ -31,32 +39,44 @@ def _inputs(op: Op) -> Sequence[Value]:
     )
 
 
-def _peak(region: Region, kept: set[Value]) -> float:
-    uses = Counter([v for op in region.ops for v in dict.fromkeys(_inputs(op))] + list(region.returns))
-    solid = {v for op in region.ops if op.name not in _FUSING for v in _inputs(op)} | set(region.returns)
-    buffers: dict[Value, set[Value]] = {arg: {arg} for arg in region.args}
+def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profile:
+    """`held` count throughout, and `placed` are written over them."""
+    inputs = [_inputs(op) for op in region.ops]
+    uses = Counter([v for values in inputs for v in dict.fromkeys(values)] + list(region.returns))
+    solid = {v for op, values in zip(region.ops, inputs, strict=True) if op.name not in _FUSING for v in values}
+    solid.update(region.returns)
+    buffers: dict[Value, Collection[Value]] = {}
+    born: dict[Value, int] = {}
     last: dict[Value, int] = {}
+    for time, (op, values) in enumerate(zip(region.ops, inputs, strict=True)):
+        read = {buffer: time for v in values for buffer in buffers.get(v, ())}
+        last.update(read)
+        for i, v in enumerate(op.results):
+            if op.name == "stablehlo.optimization_barrier":
+                buffers[v] = buffers.get(values[i], ())
+            elif v in placed:
+                buffers[v] = ()
+            elif op.name == "stablehlo.reshape" or (
+                v not in solid and len(read) < 64 and (op.name in _FOLDED or (op.name in ELEMENTWISE and uses[v] == 1))
+            ):
+                buffers[v] = read
+            else:
+                buffers[v], born[v], last[v] = (v,), time, time
+    last.update({buffer: len(region.ops) for v in region.returns for buffer in buffers.get(v, ())})
+    made, freed = [0.0] * (len(region.ops) + 1), [0.0] * (len(region.ops) + 1)
+    for value, time in born.items():
+        made[time] += value.type.bytes
+        freed[last[value]] += value.type.bytes
+    live, curve, inner = sum(v.type.bytes for v in held), [], dict[int, Profile]()
     for time, op in enumerate(region.ops):
-        held = set().union(*(buffers.get(v, ()) for v in _inputs(op)))
-        last.update(dict.fromkeys(held, time))
-        for v in op.results:
-            folded = op.name == "stablehlo.reshape" or (
-                v not in solid and (op.name in _FOLDED or (op.name in ELEMENTWISE and uses[v] == 1))
-            )
-            buffers[v] = held if folded else {v}
-    for value in kept.union(*(buffers.get(v, ()) for v in region.returns)):
-        last[value] = len(region.ops)
-    freed = [0.0] * (len(region.ops) + 1)
-    for value, time in last.items():
-        freed[time] += value.type.bytes
-    peak = live = sum(arg.type.bytes for arg in region.args if arg in last)
-    for time, op in enumerate(region.ops):
-        made = sum(v.type.bytes for v in op.results if v in last)
+        in_place = op.name in _FUSING or op.name in ("stablehlo.scatter", "stablehlo.while")
+        during = max(made[time] - freed[time], 0) if in_place else made[time]
         if op.name in CONTROL_FLOW:
-            during = max(max(_peak(inner, set()) for inner in op.regions), made) - (
-                freed[time] if op.name == "stablehlo.while" else 0
-            )
-        else:
-            during = max(made - freed[time], 0) if op.name in _FUSING or op.name == "stablehlo.scatter" else made
-        peak, live = max(peak, live + during), live + made - freed[time]
-    return peak
+            inner[time] = max((_profile(r, (), set(r.returns)) for r in op.regions), key=lambda found: found.peak)
+            during += inner[time].peak
+        curve.append(live + during)
+        live += made[time] - freed[time]
+    at = max(range(len(curve)), key=curve.__getitem__, default=0)
+    alive = [(v, region.ops[time]) for v, time in born.items() if time <= at <= last[v]]
+    alive += inner[at].alive if at in inner else []
+    return Profile(max(curve, default=live), curve, [*((v, None) for v in held), *alive])  # type: ignore[list-item]

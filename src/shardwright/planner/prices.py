@@ -15,6 +15,7 @@ import numpy as np
 
 from shardwright.hardware import Hardware, link_bytes_per_s
 from shardwright.ir import Type
+from shardwright.ir.types import bits
 from shardwright.reshard.route import route
 from shardwright.sharding import Axes, Mesh, Sharding, count, cut_axes
 
@@ -60,6 +61,15 @@ class Prices:
             seconds = self._seconds(type, sources.distinct, targets.distinct)
             table = self._tables[key] = trips * seconds[sources.index][:, targets.index]
         return table
+
+    def tile_bytes(self, type: Type, side: Side, extra: bool) -> np.ndarray:
+        """For each label. If `extra`, only what exceeds the tile of an even split over all devices."""
+        key = (type, id(side), int(extra), -1.0)
+        if (sizes := self._tables.get(key)) is None:
+            elements = (-(-np.array(type.shape, float) // self._tiles(side.distinct))).prod(axis=1)[side.index]
+            sizes = np.ceil((elements - extra * type.size / self.mesh.size) * bits(type.dtype) / 8)
+            self._tables[key] = sizes
+        return sizes
 
     def _seconds(self, type: Type, sources: tuple[int, ...], targets: tuple[int, ...]) -> np.ndarray:
         if not type.size:

@@ -1,44 +1,98 @@
-"""The cost search: a node for each site, labelled by its options, and an edge for each use of a value.
-
-A value with several users also gets a *hub*, a node labelled by the sharding from which they are all served, so that a
-reshard that they share is paid once.
-"""
+"""The cost search. It places the mesh's axes in rounds, and the solver labels the network once in each."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
-
-import numpy as np
+from typing import NamedTuple
 
 from shardwright.hardware import Hardware
-from shardwright.ir import Value
+from shardwright.planner.choices import Picks, Stage
 from shardwright.planner.cost import OptionCosts
+from shardwright.planner.folded import Folded, Round
 from shardwright.planner.graph import Graph
 from shardwright.planner.menus import Menus
-from shardwright.planner.prices import Prices, Side
+from shardwright.planner.network import Network
+from shardwright.planner.prices import Prices
 from shardwright.rules.options import Option
 from shardwright.sharding import Axes, Mesh, Sharding, cut_axes
-from shardwright.solver import Problem, solve
-from shardwright.solver.problem import Edge
+from shardwright.solver import Solution, solve
 
 # Up to this many sites, three axes are placed at once. The options of an op grow sevenfold with the third.
 _FEW_SITES = 12
-_UNUSED = np.zeros(1)
+# Values that take less than this share of the limit, even whole, are left out of the solver's count of memory.
+_NEGLIGIBLE = 1e-4
 
 
-def search(graph: Graph, mesh: Mesh, hardware: Hardware) -> tuple[list[Option], dict[Value, Sharding]]:
-    """An option for each site, and each hub's sharding."""
-    prices, costs = Prices(mesh, hardware), OptionCosts(mesh, hardware)
-    chosen: list[Option | None] = [None] * len(graph.sites)
-    hubs: dict[Value, Sharding] = {}
-    best = math.inf
-    for free, hidden in _rounds(graph, mesh):
-        options, through, seconds = _round(graph, Menus(prices, costs, free, hidden), chosen)
-        if seconds < best:
-            chosen, hubs, best = list(options), through, math.inf if hidden else seconds
-    return [option for option in chosen if option], hubs
+class _Solved(NamedTuple):
+    excess: float
+    solution: Solution
+    round: Round
+
+
+class Search:
+    """`say` is told what the search is doing."""
+
+    def __init__(self, graph: Graph, mesh: Mesh, hardware: Hardware, say: Callable[[str], object] = str) -> None:
+        self.graph, self.mesh, self.say = graph, mesh, say
+        prices, costs = Prices(mesh, hardware), OptionCosts(mesh, hardware)
+        self.menus = [Menus(prices, costs, free, hidden) for free, hidden in _rounds(graph, mesh)]
+        self._limited: _Solved | None = None
+
+    def free(self) -> Picks:
+        """The cheapest options, whatever memory they take."""
+        _, solution, round = self._in_rounds(Folded(Network(self.graph)), None)
+        return _picks(round, [solution.labels[c] for c in round.folded.classes], solution, 0.0)
+
+    def within(self, limit: float) -> Picks:
+        """The cheapest that fit by the solver's count, or else the least peak. Later calls repeat only one round."""
+        if self._limited:
+            self._limited = _solved(self._limited.round, limit)
+        else:
+            self._limited = self._in_rounds(Folded(Network(self.graph, limit * _NEGLIGIBLE)), limit)
+        _, solution, round = self._limited
+        labels, whole = [solution.labels[c] for c in round.folded.classes], round.unfolded(limit)
+        if solution.fits and len(labels) > len(solution.labels):
+            from shardwright.solver.limited import polish
+
+            labels = polish(whole, labels)  # Some layers may keep what not all of them can.
+        assert whole.memory
+        return _picks(round, labels, solution._replace(cost=whole.cost(labels)), whole.memory.peak(labels))
+
+    def _in_rounds(self, folded: Folded, limit: float | None) -> _Solved:
+        best: _Solved | None = None
+        current: dict[int, Option] = {}
+        for i, menus in enumerate(self.menus, 1):
+            self.say(f"searching{'' if limit is None else ' under the memory limit'}, round {i} of {len(self.menus)}")
+            # The axes that are still to come are trusted to split everything evenly.
+            later = math.prod(axis.size for axis in self.mesh.axes if axis.name in menus.hidden)
+            found = _solved(Round(folded, menus, current), limit and limit * later)
+            if not best or (found.excess, found.solution.cost) < (best.excess, best.solution.cost):
+                best, current = None if menus.hidden else found, found.round.options(found.solution.labels)
+        assert best
+        return best
+
+
+def _solved(round: Round, limit: float | None) -> _Solved:
+    problem = round.problem(limit)
+    solution = solve(problem)
+    excess = problem.memory.peak(solution.labels) - problem.memory.limit if problem.memory else 0.0
+    return _Solved(max(excess, 0), solution, round)
+
+
+def _picks(round: Round, labels: Sequence[int], solution: Solution, peak: float) -> Picks:
+    network, classes = round.network, round.folded.classes
+
+    def sharding(node: int) -> Sharding | None:
+        return round.choices[classes[node]].shardings[labels[node]] if node >= 0 else None
+
+    stages = {
+        value: [Stage(leg.uses, sharding(leg.hub), sharding(leg.store), leg.after) for leg in legs]
+        for value, legs in network.legs.items()
+    }
+    options = [round.menus[classes[node]].options[labels[node]] for node in network.node_of]
+    return Picks(options, stages, max(1 - solution.bound / solution.cost, 0) if solution.cost else 0.0, peak)
 
 
 def _rounds(graph: Graph, mesh: Mesh) -> Iterator[tuple[Axes, frozenset[str]]]:
@@ -60,39 +114,3 @@ def _rounds(graph: Graph, mesh: Mesh) -> Iterator[tuple[Axes, frozenset[str]]]:
         cuts = {end for a in promised if a.name == axis.name for end in (a.pre, a.pre * a.size)} | majors
         for cut in sorted(cut for cut in cuts if 1 < cut < axis.size and axis.size % cut == 0):
             yield cut_axes([axis], [axis.part(1, cut)]) or (), frozenset()
-
-
-def _round(
-    graph: Graph, menus: Menus, current: list[Option | None]
-) -> tuple[list[Option], dict[Value, Sharding], float]:
-    prices = menus.prices
-    offered = [menus(site, option) for site, option in zip(graph.sites, current, strict=True)]
-    # Each hub comes right after its value's site: messages cross the graph in one sweep if nodes are in program order.
-    nodes, edges, node_of = list[np.ndarray](), list[Edge](), []
-    for site, menu in zip(graph.sites, offered, strict=True):
-        node_of.append(len(nodes))
-        nodes += [menu.seconds] + [_UNUSED for value in site.op.results if len(graph.uses.get(value, ())) > 1]
-    hubs: dict[Value, tuple[int, list[Sharding]]] = {}
-    hub_kinds: dict[tuple[int, ...], tuple[list[Sharding], Side, np.ndarray]] = {}
-    taken = list(node_of)
-    for value, uses in graph.uses.items():
-        maker, i = graph.makers[value]
-        node, side, trips, type = node_of[maker], offered[maker].results[i], graph.trips[value], value.type
-        wanted = [(node_of[site], offered[site].operands[k]) for site, k in uses]
-        if len(wanted) > 1:
-            wanted = list({(user, id(other)): (user, other) for user, other in wanted}.values())
-        if len(wanted) > 1:
-            key = (id(side), *[id(other) for _, other in wanted])
-            if key not in hub_kinds:
-                numbers = sorted({n for other in (side, *(other for _, other in wanted)) for n in other.distinct})
-                layouts = list(dict.fromkeys(prices.shardings[n].reduced() for n in numbers))
-                hub_kinds[key] = layouts, prices.side(layouts), np.zeros(len(layouts))
-            taken[maker] += 1
-            layouts, hub, nodes[taken[maker]] = hub_kinds[key]
-            edges.append((node, taken[maker], prices.table(type, side, hub, trips)))
-            node, side, hubs[value] = taken[maker], hub, (taken[maker], layouts)
-        for user, other in wanted:
-            edges.append((node, user, prices.table(type, side, other, trips)))
-    labels, seconds = solve(Problem(nodes, edges))
-    options = [menu.options[labels[node]] for menu, node in zip(offered, node_of, strict=True)]
-    return options, {value: layouts[labels[node]] for value, (node, layouts) in hubs.items()}, seconds

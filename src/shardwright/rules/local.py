@@ -92,7 +92,6 @@ def _fetch(local: Local, operand: int, dim: int, window: Window) -> Value:
     else:
         local.padding[window] = Padding()
         line, need = Line.padded(view.size, low, high, dilation - 1), Need(step, length)
-    known = local.op.operands[operand].known
-    if known is not None and (fill is None or fill == known):
-        return b.full(known, x.type.with_dim(dim, need.length))
+    if x.known is not None and (fill is None or fill == x.known):
+        return b.full(x.known, x.type.with_dim(dim, need.length))
     return exchange(b, x, dim, axes, line.after(view), need, fill, window.whole)

@@ -110,7 +110,8 @@ class Runner:
         return NamedSharding(self.devices, PartitionSpec(*entries))
 
     def _body(self, *tiles: jax.Array) -> tuple[jax.Array, ...]:
-        operands = [tile.reshape(arg.shape) for tile, arg in zip(tiles, self.program.body.args, strict=True)]
+        given, args = iter(tiles), self.program.body.args
+        operands = [next(given).reshape(v.shape) if v.type.size else jnp.zeros(v.shape, DTYPES[v.dtype]) for v in args]
         results = _per_device.bind(*operands, runner=self)
         return tuple(
             tile[None] if sharding.partial else tile if type.size else tile.reshape(type.shape)
@@ -121,6 +122,8 @@ class Runner:
         ins, outs = (tuple(s.spec for s in shardings) for shardings in (self.in_shardings, self.out_shardings))
         if self.explicit:
             arrays = tuple(map(jax.sharding.reshard, arrays, self.in_shardings))
+        # XLA cannot compile a `shard_map` that has only empty operands, so those are made inside.
+        ins, arrays = (tuple(x for x, (t, _) in zip(xs, self.ins, strict=True) if t.size) for xs in (ins, arrays))
         return jax.shard_map(self._body, mesh=self.devices, in_specs=ins, out_specs=outs, check_vma=False)(*arrays)
 
     @cached_property

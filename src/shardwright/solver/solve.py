@@ -2,10 +2,12 @@
 
 >>> same = 1.0 - np.eye(2)
 >>> solve(Problem([np.array([0.0, 3.0]), np.array([0.5, 0.0])], [(0, 1, same)]))
-Solution(labels=[0, 0], cost=0.5)
+Solution(labels=[0, 0], cost=0.5, bound=0.5, fits=True)
 """
 
 from __future__ import annotations
+
+from itertools import islice
 
 import numpy as np
 
@@ -19,27 +21,52 @@ _TIE_ABOVE = 150  # nodes in the core
 _SWEEPS = (4, 8, 16, 32, 64, 128)  # between exact searches
 _ENTRIES = 1 << 15  # in one table of an exact search
 _GAP = 1e-4
+_LIMITED_GAP = 2e-3
+_PATIENCE = 8  # steps without a gain
 
 
-def solve(problem: Problem) -> Solution:
+def solve(problem: Problem, steps: int = 30) -> Solution:
+    """Under a memory limit, the search takes at most `steps`."""
+    if problem.memory and problem.nodes:
+        return _within_limit(problem, steps)
     tables = Tables()
     reduction = Reduction(problem, tables)
     core = reduction.core
     if len(core.nodes) > _TIE_ABOVE:
         tied, classes = tie(core, tables)
         inner = Reduction(tied, tables)
-        by_class = inner.expand(_search(inner.core))
-        labels = _improve(core, [by_class[c] for c in classes])
+        found, gap = _search(inner.core)
+        by_class = inner.expand(found)
+        start = [by_class[c] for c in classes]
+        labels = _improve(core, list(start))
+        gap = max(gap - core.cost(start) + core.cost(labels), 0)
     else:
-        labels = _search(core)
+        labels, gap = _search(core)
     labels = reduction.expand(labels)
-    return Solution(labels, problem.cost(labels))
+    cost = problem.cost(labels)
+    return Solution(labels, cost, cost - gap)
 
 
-def _search(problem: Problem) -> list[int]:
-    """Pass messages, and search exactly among the labels that they favour, until the bound is met or nothing gains."""
+def _within_limit(problem: Problem, steps: int) -> Solution:
+    from shardwright.solver.limited import Search  # Numba and SciPy take a second to load.
+
+    search, ranks = Search(problem), []
+    for best in islice(search, steps):
+        ranks.append(best.rank)
+        old = ranks[max(len(ranks) - _PATIENCE, 0)]
+        stale = len(ranks) > _PATIENCE and best.fits and not old[1] and best.cost > old[2] * (1 - _LIMITED_GAP)
+        if stale or search.is_within(_LIMITED_GAP):
+            break
+    return search.solution()
+
+
+def _search(problem: Problem) -> tuple[list[int], float]:
+    """Pass messages, and search exactly among the labels that they favour, until the bound is met or nothing gains.
+
+    Returns the labels, and how far their cost lies above the bound.
+    """
     if not problem.nodes:
-        return []
+        return [], 0.0
     messages, buckets = Messages(problem), Buckets(problem)
     best, stale = Solution([], np.inf), 0
     for sweeps in _SWEEPS:
@@ -58,7 +85,7 @@ def _search(problem: Problem) -> list[int]:
         best = min(best, Solution(labels, cost), key=lambda solution: solution.cost)
         if best.cost - bound <= _GAP * abs(best.cost) or stale == 2:
             break
-    return best.labels
+    return best.labels, max(best.cost - bound, 0)
 
 
 def _improve(problem: Problem, labels: list[int]) -> list[int]:
