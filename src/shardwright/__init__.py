@@ -3,9 +3,11 @@
 from shardwright.api.boundary import AUTO
 from shardwright.api.check import check
 from shardwright.api.compare import compare
+from shardwright.api.initialize import initialize
 from shardwright.api.jit import jit
+from shardwright.api.meshes import search
 from shardwright.api.partition import partition
-from shardwright.api.plan import Plan
+from shardwright.api.plan import Plan, load
 from shardwright.api.rules import check_rule, register_rule
 from shardwright.errors import FallbackWarning, ShardingError
 from shardwright.hardware import Hardware
@@ -24,7 +26,10 @@ __all__ = [
     "check",
     "check_rule",
     "compare",
+    "initialize",
     "jit",
+    "load",
     "partition",
     "register_rule",
+    "search",
 ]

@@ -5,18 +5,26 @@ from __future__ import annotations
 import os
 import sys
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 
 from shardwright.errors import ShardingError
 
+MAX_BYTES = 1 << 31
+
 
 def read(path: str) -> bytes:
     try:
-        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            large = path != "-" and os.path.getsize(path) > MAX_BYTES
+            content = b"" if large else file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ShardingError(
             f"Cannot read {path}: {error.strerror}. Give a readable file, or - for standard input."
         ) from None
+    if large or len(content) > MAX_BYTES:
+        raise ShardingError(f"{path} has more than {MAX_BYTES:,} bytes. Pass large constants as arguments instead.")
+    return content
 
 
 def write(path: str | os.PathLike[str], content: bytes) -> None:

@@ -12,6 +12,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 from shardwright.errors import ShardingError, suggestion
 from shardwright.sharding import Axes
@@ -56,6 +57,11 @@ class Hardware:
 
     def __hash__(self) -> int:
         return hash((self.flops_per_s, self.latency_s, frozenset(self._links)))
+
+    @staticmethod
+    def of(fields: Mapping[str, Any]) -> Hardware:
+        """From its fields as JSON has them, with a list for a pair."""
+        return Hardware(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()})  # type: ignore[arg-type]
 
     @staticmethod
     def preset(name: str) -> Hardware:

@@ -8,6 +8,7 @@ from jax.extend.backend import get_backend, get_compile_options
 
 from shardwright.formats.mlir import parse
 from shardwright.formats.read import read
+from shardwright.formats.write import write
 from shardwright.ir import Program, Region, Value
 from shardwright.ir.types import DTYPES, bits, is_complex, is_float, is_integer
 from shardwright.partitioner import partition as partitioner
@@ -98,6 +99,8 @@ class Forced:
             returns += body.returns
         program = Program(Region(shared, tuple(ops), tuple(returns)), "forced", self.program.functions)
         ins, outs = ([(v.type, Constraint.free(self.mesh, v.rank).sharding) for v in vs] for vs in (shared, returns))
-        results = Runner(program, self.mesh, mesh_of(**self.axes), "cpu", ins, outs, ()).run(args)
+        results = Runner("forced", lambda: write(program, self.mesh), mesh_of(**self.axes), "cpu", ins, outs, ()).run(
+            args
+        )
         count = len(self.program.body.returns)
         return [results[i * count : (i + 1) * count] for i in range(len(variants))]

@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from shardwright.api.agreement import difference
-from shardwright.api.jit import planned, raw
+from shardwright.api.jit import planned
 from shardwright.api.plan import Plan
 from shardwright.errors import ShardingError
+from shardwright.formats.write import write
 from shardwright.ir import Op, Program, Region, Value
 from shardwright.partitioner.partition import partition
 from shardwright.planner.choices import Choices, Picks, choices
@@ -20,7 +21,7 @@ from shardwright.report.names import title
 from shardwright.rules.options import Option, option
 from shardwright.rules.rule import unsplit
 from shardwright.runtime import private
-from shardwright.runtime.embed import Runner
+from shardwright.runtime.embed import Runner, raw
 from shardwright.runtime.uneven import UnevenArray
 
 # How many bytes of intermediate values one run hands out.
@@ -37,15 +38,15 @@ def check(step: Any, /, *args: Any, tolerance: float | None = None, **kwargs: An
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ShardingError("check runs the function, so it needs arrays and not their shapes.")
     leaves = [np.asarray(leaf) if isinstance(leaf, UnevenArray) else leaf for leaf in leaves]
-    arrays = raw([*plan._constants, *leaves])
-    got = _run(plan, plan._program, plan._ins, plan._outs, arrays)
-    for name, ours, theirs in zip(plan._names[1], got, _unsplit(plan, flat, leaves), strict=True):
+    arrays = raw([*plan._caller.constants, *leaves])
+    got = _run(plan, lambda: plan._body.text(False), plan._body.ins, plan._body.outs, arrays)
+    for name, ours, theirs in zip(plan._caller.results, got, _unsplit(plan, flat, leaves), strict=True):
         if error := difference(ours, theirs, tolerance):
             found = _first(
                 plan,
-                choices(plan._job.graph, Picks(plan._picks.options), plan._settings.hardware),
+                choices(plan._draft.job.graph, Picks(plan._draft.picks.options), plan._settings.hardware),
                 (),
-                plan._job.program.body.ops,
+                plan._draft.job.program.body.ops,
                 arrays,
                 tolerance,
             )
@@ -63,7 +64,7 @@ def check(step: Any, /, *args: Any, tolerance: float | None = None, **kwargs: An
 
 def _unsplit(plan: Plan, flat: Callable[..., Any], leaves: list[Any]) -> list[Any]:
     """A function that names the mesh must run on it. Without its constraints, every device then does all the work."""
-    mesh, ops = plan._settings.devices, plan._job.program.body.walk()
+    mesh, ops = plan._settings.devices, plan._draft.job.program.body.walk()
     alone = not any(op.attr("constraint") or op.name == "sdy.manual_computation" for op in ops)
     where = SingleDeviceSharding(mesh.local_devices[0]) if alone else NamedSharding(mesh, PartitionSpec())
     leaves = jax.device_put(leaves, where)
@@ -72,8 +73,8 @@ def _unsplit(plan: Plan, flat: Callable[..., Any], leaves: list[Any]) -> list[An
         return private.lower(traced, plan.platform, private.without_constraints()).compile()(*leaves)
 
 
-def _run(plan: Plan, program: Program, ins: Any, outs: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-    runner = Runner(program, plan.mesh, plan._settings.devices, plan.platform, ins, outs, ())
+def _run(plan: Plan, text: Callable[[], str], ins: Any, outs: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+    runner = Runner("checked", text, plan._settings.devices, plan.platform, ins, outs, ())
     return runner.run(runner.place(arrays))
 
 
@@ -81,7 +82,7 @@ def _first(
     plan: Plan, chosen: Choices, before: tuple[Op, ...], ops: Sequence[Op], arrays: list[Any], tolerance: float | None
 ) -> tuple[Op, float] | None:
     """Among `ops`, which run after `before`. The reference is the same program with nothing split."""
-    job, body = plan._job, plan._job.program.body
+    job, body = plan._draft.job, plan._draft.job.program.body
     whole = [
         option(s.kind.op, r, plan.mesh, ((),) * (len(r.loops) + 1)) for s in job.graph.sites for r in s.kind.rules[:1]
     ]
@@ -97,7 +98,7 @@ def _first(
         program = Program(Region(body.args, (*before, *ops), tuple(values)), "probe", job.program.functions)
         ins, outs = [(v.type, variant.made[v]) for v in body.args], zip(values, variant.results, strict=True)
         local = partition(program, variant, plan.mesh, plan._settings.hardware)
-        return _run(plan, local, ins, [(v.type, s) for v, s in outs], arrays)
+        return _run(plan, lambda: write(local, plan.mesh), ins, [(v.type, s) for v, s in outs], arrays)
 
     for batch in _batches(
         [(i, v) for i, op in enumerate(ops) for v in op.results if v in chosen.made and v.type.is_tensor]

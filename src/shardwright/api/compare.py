@@ -11,11 +11,12 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from shardwright.api.jit import planned, raw
+from shardwright.api.jit import planned
 from shardwright.errors import ShardingError
 from shardwright.report.compiled import memory, traffic
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
+from shardwright.runtime.embed import raw
 from shardwright.runtime.trace import shape_of
 
 
@@ -49,16 +50,16 @@ def compare(step: Any, /, *args: Any, timed: int = 0, **kwargs: Any) -> Comparis
     consumes a donated argument.
     """
     plan, flat, leaves = planned(step, args, kwargs)
-    runner, skipped = plan._runner, len(plan._constants)
+    runner, skipped = plan._runner, len(plan._caller.constants)
     if runner.odd_ins or runner.odd_outs:
         raise ShardingError("XLA cannot take uneven or partial shardings on the boundary. Compare with even ones.")
     if timed and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ShardingError("Only arrays can be timed, not their shapes. Pass arrays, or leave out `timed`.")
     ins: list[NamedSharding] = runner.in_shardings[skipped:]
-    donated = tuple(i - skipped for i in plan._donated)
+    donated = tuple(i - skipped for i in plan._body.donated)
 
     def ours(*leaves: Any) -> Any:
-        return tuple(runner.run(raw([*plan._constants, *leaves]), traced=True))
+        return tuple(runner.run(raw([*plan._caller.constants, *leaves]), traced=True))
 
     def theirs(*leaves: Any) -> Any:
         return tuple(raw(jax.tree.leaves(flat(*leaves))))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +12,15 @@ import jax
 from jax.sharding import NamedSharding
 
 from shardwright.api.boundary import PyTreeDef, constraint_of, path_text, spread
-from shardwright.api.pipeline import make_plan, without_collection
+from shardwright.api.cache import make_plan
+from shardwright.api.pipeline import Caller, without_collection
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.errors import ShardingError
 from shardwright.formats.read import read
 from shardwright.hardware import Hardware
-from shardwright.ir import Type
+from shardwright.ir import Source, Type
+from shardwright.runtime.embed import is_key, raw
 from shardwright.runtime.trace import shape_of, trace
 from shardwright.runtime.uneven import UnevenArray
 from shardwright.sharding import Constraint, Mesh
@@ -38,6 +41,7 @@ def jit(
     memory_limit: float | str | None = None,
     method: str = "search",
     strict: bool = False,
+    cache: str | os.PathLike[str] | None = None,
 ) -> Any:
     """As `jax.jit`, but Shardwright partitions the function, and XLA only compiles what each device runs.
 
@@ -53,8 +57,9 @@ def jit(
             `math.inf` lifts it.
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.
+        cache: a folder that keeps plans for later processes. By default $SHARDWRIGHT_CACHE, if that is set.
     """
-    settings = Settings(mesh, hardware, platform, memory_limit, method, strict)
+    settings = Settings(mesh, hardware, platform, memory_limit, method, strict, cache)
 
     def wrap(fun: Callable[..., Any]) -> Jitted:
         if not callable(fun):
@@ -114,15 +119,6 @@ def _is_uneven(value: Any) -> bool:
     return type(value) is UnevenArray
 
 
-def _is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def raw(arrays: Iterable[Any]) -> list[Any]:
-    """Random keys as the integers that a program sees."""
-    return [jax.random.key_data(x) if _is_key(x) else x for x in arrays]
-
-
 def planned(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Callable[..., Any], list[Any]]:
     """The plan of a call; and the user's function on flat arguments, with those arguments."""
     if isinstance(step, functools.partial):
@@ -171,7 +167,7 @@ class Jitted:
             return call(leaves)
         entry, arrays = self._entry(args, kwargs)
         plan, runner = entry.plan, entry.plan._runner
-        placed = runner.place(raw([*plan._constants, *arrays]))
+        placed = runner.place(raw([*plan._caller.constants, *arrays]))
         traced = any(isinstance(x, jax.core.Tracer) for x in placed)
         if (
             key
@@ -235,7 +231,7 @@ class Jitted:
         if (entry := self._entries.get(key)) is None:
             with without_collection():
                 entry = self._plan(tree, static, shapes, entries)
-            if not any(isinstance(constant, jax.core.Tracer) for constant in entry.plan._constants):
+            if not any(isinstance(constant, jax.core.Tracer) for constant in entry.plan._caller.constants):
                 self._entries[key] = entry
         return entry, leaves
 
@@ -267,11 +263,17 @@ class Jitted:
         ins = [Constraint.free(mesh, v.rank) for v in main.args[: len(constants)]]
         ins += _constraints(entries, main.args[len(constants) :], shapes, mesh)
         outs = _constraints(spread(self._out_shardings, out_tree, "out_shardings"), main.returns, outputs, mesh)
-        names = ["a closed-over array"] * len(constants) + self._argument_names(tree, static), _names("result", results)
-        plan = make_plan(found, ins, outs, [len(constants) + i for i in self._donated(tree, static)], settings, names)
-        plan._constants, plan._out_tree = constants, out_tree.unflatten
-        plan._in_tree = lambda leaves: tree.unflatten(leaves)[0]
-        return _Entry(plan, out_tree, {i: x.dtype for i, x in enumerate(outputs) if _is_key(x)}, flat)
+        names = ["a closed-over array"] * len(constants) + self._argument_names(tree, static)
+        caller = Caller(
+            names,
+            _names("result", results),
+            constants,
+            lambda xs: tree.unflatten(xs)[0],
+            out_tree.unflatten,
+            _home(self._fun),
+        )
+        plan = make_plan(found, ins, outs, [len(constants) + i for i in self._donated(tree, static)], settings, caller)
+        return _Entry(plan, out_tree, {i: x.dtype for i, x in enumerate(outputs) if is_key(x)}, flat)
 
     def _argument_names(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[str]:
         args, kwargs = tree.unflatten(range(tree.num_leaves))
@@ -305,3 +307,8 @@ def _constraints(entries: Sequence[Any], values: Sequence[Any], shapes: Sequence
         constraint_of(entry, root, path, v.type, mesh, len(s.shape))
         for (entry, root, path), v, s in zip(entries, values, shapes, strict=True)
     ]
+
+
+def _home(fun: Callable[..., Any]) -> Source:
+    code = getattr(inspect.unwrap(fun), "__code__", None)
+    return Source(code.co_filename, code.co_firstlineno) if code else Source()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from shardwright.api.boundary import constraint_of, spread
-from shardwright.api.pipeline import make_plan, without_collection
+from shardwright.api.cache import make_plan
+from shardwright.api.pipeline import without_collection
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.errors import ShardingError
@@ -31,6 +33,7 @@ def partition(
     memory_limit: float | str | None = None,
     method: str = "search",
     strict: bool = False,
+    cache: str | os.PathLike[str] | None = None,
     name: str = "<module>",
 ) -> Plan:
     """Plan a StableHLO module, given as text or bytecode, for a mesh.
@@ -45,7 +48,9 @@ def partition(
         )
     with without_collection():
         found = read(parse(module, name), None if mesh is None else Mesh.of(mesh), name)
-        settings = Settings(found.mesh if mesh is None else mesh, hardware, platform, memory_limit, method, strict)
+        settings = Settings(
+            found.mesh if mesh is None else mesh, hardware, platform, memory_limit, method, strict, cache
+        )
         main = found.functions[found.main]
         ins = _constraints(in_shardings, "in_shardings", main.args, found.in_shardings, found.mesh)
         outs = _constraints(out_shardings, "out_shardings", main.returns, found.out_shardings, found.mesh)

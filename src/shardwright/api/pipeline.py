@@ -1,38 +1,48 @@
-"""The way from a module that has been read to a plan."""
+"""The way from a program to a per-device program that fits the memory limit."""
 
 from __future__ import annotations
 
 import gc
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from shardwright.api.boundary import tied
-from shardwright.api.plan import Fallback, Plan
+from shardwright.api.draft import Draft
 from shardwright.api.settings import Settings
-from shardwright.errors import FallbackWarning, ShardingError
-from shardwright.formats.read import Module
-from shardwright.ir import Op, Program
-from shardwright.partitioner.pace import Pace
-from shardwright.partitioner.partition import partition
-from shardwright.planner.choices import Picks, choices
+from shardwright.errors import ShardingError
+from shardwright.ir import Op, Program, Source
+from shardwright.planner.choices import Picks
 from shardwright.planner.graph import Graph
+from shardwright.planner.memory import profile
 from shardwright.planner.propagate import propagate
 from shardwright.planner.search import Search
 from shardwright.progress import progress
-from shardwright.report.tables import printable, table
+from shardwright.report.explain import held_rows
+from shardwright.report.facts import Fallback
+from shardwright.report.names import title
+from shardwright.report.tables import printable
 from shardwright.report.units import size
-from shardwright.rewrite import prepare
 from shardwright.rules.local import tile_type
-from shardwright.sharding import Constraint
+from shardwright.sharding import Constraint, Mesh
 
-# What users call the arguments and the results.
-Names = tuple[list[str], list[str]]
+
+class Caller(NamedTuple):
+    """How the user sees the boundary: the leaves' names and trees. `constants` are passed ahead of the arguments."""
+
+    arguments: Sequence[str]
+    results: Sequence[str]
+    constants: Sequence[Any] = ()
+    in_tree: Callable[[list[Any]], Any] = tuple
+    out_tree: Callable[[list[Any]], Any] = tuple
+    home: Source = Source()  # the line of the function itself
+    callbacks: Sequence[Any] = ()
+
 
 _ATTEMPTS = 6
 _CLOSE = 0.05  # A plan that leaves less than this share of the limit is not worth another search.
-_HOPELESS = 0.9  # Arguments that take this share of the limit leave no room to work in.
+_LARGE = 3000  # Past so many sites, a search whose result would probably be thrown away is left out.
 
 
 @contextmanager
@@ -48,7 +58,7 @@ def without_collection() -> Iterator[None]:
 
 
 class Job:
-    """A program with its boundary, ready to be planned."""
+    """A program with its boundary, ready to be planned. `alike` pairs arguments with results that get one sharding."""
 
     def __init__(
         self,
@@ -57,79 +67,87 @@ class Job:
         outs: Sequence[Constraint],
         donated: Sequence[int],
         settings: Settings,
-        names: Names | None = None,
+        caller: Caller,
+        alike: dict[int, int] | None = None,
     ) -> None:
         if stray := [i for i in donated if i not in range(len(ins))]:
             raise ShardingError(f"Argument {stray[0]} is donated, but the program has {len(ins)}. Count them from 0.")
         self.program, self.ins, self.outs, self.settings = program, ins, outs, settings
         self.donated, body = sorted(set(donated)), program.body
-        self.names = names or ([f"argument {i}" for i in range(len(ins))], [f"result {i}" for i in range(len(outs))])
-        types = [v.type for v in body.args], [v.type for v in body.returns]
-        self.graph = Graph(body, tied(ins, outs, *types, self.donated))
+        self.caller, boundary = (
+            caller,
+            tied(ins, outs, [v.type for v in body.args], [v.type for v in body.returns], self.donated),
+        )
+        more = {i: r for i, r in (alike or {}).items() if i not in boundary.ties and r not in boundary.ties.values()}
+        self.graph = Graph(body, boundary._replace(ties=boundary.ties | more, kept=more))
         self.fallbacks = [Fallback(_title(s.op), s.op.location()) for s in self.graph.sites if s.kind.is_fallback]
 
-    def plan(self) -> Plan:
+    def on(self, mesh: Mesh) -> Job:
+        """The same program on another mesh, with a boundary that is left to the planner."""
+        if tied_to := next((op for op in self.program.body.walk() if _names_mesh(op)), None):
+            raise ShardingError(
+                f"{tied_to.location()}: the {title(tied_to)} belongs to one mesh. Leave it out to try others."
+            )
+        ins, outs = ([Constraint.free(mesh, len(c.sharding.dims)) for c in side] for side in (self.ins, self.outs))
+        return Job(self.program, ins, outs, self.donated, replace(self.settings, given_mesh=mesh), self.caller)
+
+    def plan(self) -> Draft:
         settings, limit = self.settings, self.settings.limit
         with progress(f"Planning {printable(self.program.name)} on {printable(settings.mesh)}") as say:
-            if settings.method == "search":
-                search = Search(self.graph, settings.mesh, settings.hardware, say)
-                picks = search.free()
-            else:
-                search, picks = None, Picks(propagate(self.graph, settings.mesh, *settings.method.split(":")[1:]))
-            if limit is None:
-                return self.built(picks)
-            tried = []
-            if not search or _least_held(self.graph, picks) < _HOPELESS * limit:
-                tried.append(plan := self.built(picks))
-                if (peak := plan._profile.peak) <= limit:
-                    # Left alone, the back end may run every gather at the start.
-                    gathered = sum(w.op.result.type.bytes for w in plan._work if w.op.name == "sw.all_gather")
-                    if peak + gathered <= limit:
-                        return plan
-                    tried = [self.built(picks, paced=True)]
-            if search and not (tried and tried[0]._profile.peak <= limit):
-                tried += self._squeezed(search, limit, say)
-        if fitting := [plan for plan in tried if plan._profile.peak <= limit]:
-            return min(fitting, key=lambda plan: plan.cost.seconds)
-        raise DoesNotFit(min(tried, key=lambda plan: plan._profile.peak), limit)
+            tried = list(self._attempts(say))
+        if fitting := [plan for plan in tried if limit is None or plan.profile.peak <= limit]:
+            return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda plan: plan.cost.seconds)
+        raise DoesNotFit(min(tried, key=lambda plan: plan.profile.peak), limit or 0)
 
-    def _squeezed(self, search: Search, limit: float, say: Callable[[str], None]) -> Iterator[Plan]:
-        """The solver counts memory more coarsely than the finished program does, so correct its limit by the miss."""
-        target, fitted = limit, False
+    def _attempts(self, say: Callable[[str], None]) -> Iterator[Draft]:
+        settings, limit, large = self.settings, self.settings.limit, len(self.graph.sites) > _LARGE
+        if settings.method != "search":
+            yield self._paced_if_tight(Picks(propagate(self.graph, settings.mesh, *settings.method.split(":")[1:])))
+            return
+        search = Search(self.graph, settings.mesh, settings.hardware, say)
+        if not (limit and large and self._may_bind(limit)):
+            yield (plan := self._paced_if_tight(search.free()))
+            if limit is None or plan.profile.peak <= limit:
+                return
+        # The solver counts memory more coarsely than the finished program does, so correct its limit by the miss.
+        assert limit
+        target, close = limit, _CLOSE * (3 if large else 1)
         for attempt in range(_ATTEMPTS):
             picks = search.within(target)
             say("writing the per-device program")
-            yield (plan := self.built(picks, paced=True))
-            spare = limit - plan._profile.peak
-            if fitted or (0 <= spare < _CLOSE * limit) or (spare < 0 and picks.peak > target * (1 + _CLOSE)):
+            yield (plan := self._paced_if_tight(picks) if picks.peak < limit / 2 else Draft(self, picks, paced=True))
+            spare = limit - plan.profile.peak
+            if spare < 0 and (target > limit or picks.peak > target * (1 + _CLOSE)):
                 return
-            fitted, last = spare >= 0, target
-            target = picks.peak + spare - limit * 0.01 * 2**attempt
-            if fitted and (attempt or target < last + _CLOSE * limit):
+            if spare < 0:
+                target = picks.peak + spare - limit * 0.01 * 2**attempt
+            elif attempt or spare < close * limit or picks.peak < target * (1 - _CLOSE):
                 return
+            else:
+                target = picks.peak + 0.6 * spare
 
-    def built(self, picks: Picks, paced: bool = False) -> Plan:
-        settings, body = self.settings, self.program.body
-        chosen = choices(self.graph, picks, settings.hardware)
-        ins = [(v.type, chosen.made[v]) for v in body.args]
-        outs = [(v.type, s) for v, s in zip(body.returns, chosen.results, strict=True)]
-        pace: Pace | None = None if not paced else "select" if settings.platform == "cpu" else "barrier"
-        local = partition(self.program, chosen, settings.mesh, settings.hardware, pace)
-        return Plan(local, self, picks, chosen, ins, outs)
+    def _may_bind(self, limit: float) -> bool:
+        """Whether the limit is passed if the arguments are split no more than promised, and all else evenly."""
+        args, whole = self.program.body.args, profile(self.program.body, self.graph.replaced).peak
+        promised = sum(tile_type(v.type, c.sharding).bytes for v, c in zip(args, self.ins, strict=True))
+        return promised + (whole - sum(v.type.bytes for v in args)) / self.settings.mesh.size > limit
 
-
-def _least_held(graph: Graph, picks: Picks) -> float:
-    """The arguments' tiles, which are held throughout."""
-    return sum(tile_type(v.type, picks.options[graph.makers[v][0]].results[0]).bytes for v in graph.body.args)
+    def _paced_if_tight(self, picks: Picks) -> Draft:
+        """Left alone, the back end may run every gather at the start."""
+        plan, limit = Draft(self, picks), self.settings.limit
+        if limit is None or plan.profile.peak > limit:
+            return plan
+        gathered = sum(op.result.type.bytes for op in plan.program.body.walk() if op.name == "sw.all_gather")
+        return plan if plan.profile.peak + gathered <= limit else Draft(self, picks, paced=True)
 
 
 class DoesNotFit(ShardingError):
-    def __init__(self, plan: Plan, limit: float) -> None:
-        self.peak = plan._profile.peak
-        rows = [(size(held.bytes), held.what) for held in plan._alive[:6]]
+    def __init__(self, plan: Draft, limit: float) -> None:
+        self.peak, self.job = plan.profile.peak, plan.job
+        rows = "\n".join(held_rows(plan.alive, 6))
         super().__init__(
             f"No plan was found that fits in {size(limit)} a device. The least peak found is {size(self.peak)}, and "
-            f"the largest values alive at that point are:\n\n{table(['bytes>', 'value'], rows)}\n\n"
+            f"the largest values alive at that point are:\n\n{rows}\n\n"
             "Raise memory_limit, add devices, leave more shardings to sw.AUTO, donate arguments, or use jax.checkpoint."
         )
 
@@ -137,23 +155,9 @@ class DoesNotFit(ShardingError):
         return ShardingError, self.args
 
 
-def make_plan(
-    module: Module,
-    ins: Sequence[Constraint],
-    outs: Sequence[Constraint],
-    donated: Sequence[int],
-    settings: Settings,
-    names: Names | None = None,
-) -> Plan:
-    job = Job(prepare(module.functions, module.main, module.name), ins, outs, donated, settings, names)
-    for fallback in dict.fromkeys(job.fallbacks):
-        if settings.strict:
-            raise ShardingError(f"{fallback}. Give it one with sw.register_rule, or plan without strict.")
-        warnings.warn_explicit(
-            str(fallback), FallbackWarning, fallback.source.file or module.name, fallback.source.line
-        )
-    return job.plan()
-
-
 def _title(op: Op) -> str:
     return f"the custom call {op.attr('call_target_name')}" if op.name == "stablehlo.custom_call" else op.name
+
+
+def _names_mesh(op: Op) -> bool:
+    return bool(op.attr("constraint") or op.attr("sw.hosted")) or op.name == "sdy.manual_computation"

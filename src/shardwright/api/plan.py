@@ -1,88 +1,35 @@
-"""A plan: the per-device program, its boundary, and what it costs."""
+"""A plan: the per-device program, its boundary, what it costs and why."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from shardwright import files
+from shardwright.api.advice import advise
+from shardwright.api.draft import Draft
+from shardwright.api.expect import failures
+from shardwright.api.pipeline import Caller
+from shardwright.api.stored import Stored, packed, unpacked
 from shardwright.errors import ShardingError
-from shardwright.formats.write import write
-from shardwright.ir import Program, Source
 from shardwright.ir.types import DTYPES
-from shardwright.planner.choices import Choices, Picks
-from shardwright.planner.cost import Work, work_of
-from shardwright.planner.memory import Profile, profile
-from shardwright.report.names import title
-from shardwright.runtime.embed import Port, Runner, is_plain
+from shardwright.report import explain, page
+from shardwright.report.facts import Advice, Collective, Cost, Fallback
+from shardwright.runtime.embed import Port, Runner, is_plain, raw
 from shardwright.sharding import Mesh
-
-if TYPE_CHECKING:
-    from shardwright.api.pipeline import Job
-
-
-@dataclass(frozen=True)
-class Cost:
-    """One call on the busiest device. `seconds` and `peak_memory` are modelled; `bytes` are those that it receives.
-
-    `gap` is the share of its cost by which the search may have missed the best plan that it could have found, by the
-    solver's lower bound. It is None after propagation.
-    """
-
-    seconds: float
-    bytes: float
-    flops: float
-    peak_memory: float
-    gap: float | None
-
-
-@dataclass(frozen=True)
-class Collective:
-    """`bytes` and the modelled `seconds` are those of the busiest device, over all `trips`."""
-
-    kind: str
-    axes: tuple[str, ...]
-    bytes: float
-    seconds: float
-    trips: int
-    source: Source
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """An op without a rule. Every device gathers its operands and runs all of it."""
-
-    op: str
-    source: Source
-
-    def __str__(self) -> str:
-        return f"{self.source}: {self.op} has no sharding rule, so every device gathers its operands and runs all of it"
-
-
-class Held(NamedTuple):
-    bytes: float
-    what: str
 
 
 class Plan:
-    """Made by `sw.partition` and by `sw.jit(...).plan`."""
+    """Made by `sw.partition`, `sw.jit(...).plan`, `sw.search` and `sw.load`."""
 
-    def __init__(
-        self, program: Program, job: Job, picks: Picks, chosen: Choices, ins: list[Port], outs: list[Port]
-    ) -> None:
-        self._program, self._job, self._choices, self._ins, self._outs = program, job, chosen, ins, outs
-        self._picks, self._names = picks, job.names
-        self._settings, self._donated, self.fallbacks = job.settings, job.donated, list(job.fallbacks)
-        # `jit` replaces these: its program also takes what the function closed over, and its boundary is trees.
-        self._constants: list[Any] = []
-        self._in_tree: Callable[[list[Any]], Any] = tuple
-        self._out_tree: Callable[[list[Any]], Any] = tuple
+    def __init__(self, body: Draft | Stored, caller: Caller, again: Callable[[], Draft] | None = None) -> None:
+        """A plan from the cache can be planned `again`, for what a file does not keep."""
+        self._body, self._caller, self._again, self._settings = body, caller, again, body.settings
 
     @property
     def mesh(self) -> Mesh:
@@ -95,84 +42,115 @@ class Plan:
     @property
     def in_shardings(self) -> Any:
         """Shaped like the tuple of arguments. Leaves are `NamedSharding`s, or `sw.Sharding`s where JAX has none."""
-        return self._in_tree(list(map(self._shown, self._ins[len(self._constants) :])))
+        return self._boundary(self._body)[0]
 
     @property
     def out_shardings(self) -> Any:
         """As `in_shardings`, shaped like the result."""
-        return self._out_tree(list(map(self._shown, self._outs)))
+        return self._boundary(self._body)[1]
+
+    def _boundary(self, body: Draft | Stored) -> tuple[Any, Any]:
+        ins, outs = (list(map(self._shown, ports)) for ports in (body.ins[len(self._caller.constants) :], body.outs))
+        return self._caller.in_tree(ins), self._caller.out_tree(outs)
 
     def _shown(self, port: Port) -> Any:
         type, sharding = port
         plain = is_plain(type, sharding) and all(axis.size == axis.full for axis in sharding.axes)
         return sharding.to_named(self._settings.shown_mesh) if plain else sharding
 
-    @cached_property
-    def _work(self) -> list[Work]:
-        return list(work_of(self._program.body, self._settings.hardware))
-
-    @cached_property
-    def _profile(self) -> Profile:
-        return profile(self._program.body, self._job.graph.ties)
-
-    @cached_property
-    def _alive(self) -> list[Held]:
-        """What is held at the peak, largest first, with the like values of repeated layers in one row."""
-        names, groups = dict(zip(self._program.body.args, self._names[0], strict=True)), defaultdict(list)
-        for value, op in self._profile.alive:
-            what = f"{title(op)} at {op.location()}" if op else names[value]
-            groups[what if op else re.sub(r"\[\d+\]", "[*]", what), value.type].append(what)
-        rows = [
-            Held(len(whats) * type.bytes, f"{len(whats)} x {type}: {what}" if whats[1:] else f"{type}: {whats[0]}")
-            for (what, type), whats in groups.items()
-        ]
-        return sorted(rows, key=lambda row: -row.bytes)
-
-    @cached_property
+    @property
     def cost(self) -> Cost:
-        return Cost(
-            seconds=sum(work.seconds(self._settings.hardware) for work in self._work),
-            bytes=sum(work.trips * work.received for work in self._work),
-            flops=sum(work.trips * work.flops for work in self._work),
-            peak_memory=self._profile.peak,
-            gap=self._picks.gap,
-        )
+        return self._body.cost
 
-    @cached_property
+    @property
     def collectives(self) -> list[Collective]:
         """In the program's order. Of a conditional's branches, only the costliest is listed."""
+        return self._body.collectives
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return list(self._body.fallbacks)
+
+    @property
+    def _can_plan_again(self) -> bool:
+        return bool(self._again) or isinstance(self._body, Draft)
+
+    @cached_property
+    def _draft(self) -> Draft:
+        if isinstance(self._body, Draft):
+            return self._body
+        if not self._again:
+            raise ShardingError("A plan from a file cannot be planned again. Ask the plan that was saved.")
+        return self._again()
+
+    @cached_property
+    def _advice(self) -> list[Advice]:
+        return advise(self._draft, self._boundary)
+
+    def advice(self) -> list[Advice]:
+        """The changes to constraints and boundary shardings that save most. It plans again up to six times."""
+        return list(self._advice)
+
+    def _heading(self) -> list[str]:
+        name = self._body.name.removeprefix("jit_")
         return [
-            Collective(
-                kind=work.kind,
-                axes=tuple(a.name if a.size == a.full else str(a) for a in work.axes),
-                bytes=work.trips * work.received,
-                seconds=work.seconds(self._settings.hardware),
-                trips=work.trips,
-                source=work.op.location(),
-            )
-            for work in self._work
-            if work.kind
+            f"{name} on {self.mesh}, for {self.platform}",
+            *explain.totals(self.cost, self.collectives, self._settings.limit),
         ]
+
+    def explain(self, *, rows: int = 5, advice: bool = True) -> str:
+        """One screen: totals, the `rows` costliest collectives and why, the memory peak, fallbacks and advice."""
+        advised = self.advice() if advice and self._can_plan_again else None
+        return explain.explain(self._heading(), self.collectives, self._body.alive, self.fallbacks, advised, rows)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file that needs no network."""
+        files.write(path, self._page().encode(errors="replace"))
+
+    def _page(self) -> str:
+        return page.page(self._heading(), self.mesh, self.collectives, self.fallbacks, self._body.details)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self._page())
+
+    def expect(
+        self,
+        *,
+        bytes: float | str | None = None,
+        memory: float | str | None = None,
+        collectives: int | None = None,
+        never: str | Iterable[str] = (),
+    ) -> None:
+        """Raise an `AssertionError` that shows the offenders, unless the plan keeps to these upper limits.
+
+        `never` names kinds of collective, as in "all_to_all", "all_gather over model" or "any over data".
+        """
+        if found := list(failures(self, bytes, memory, collectives, never)):
+            raise AssertionError("\n".join(found))
 
     def stablehlo(self) -> str:
         """The module that every device runs. Its arguments and results are tiles."""
-        return write(self._program, self.mesh, ([s for _, s in self._ins], [s for _, s in self._outs]))
+        return self._body.text(True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `sw.load`, whole or not at all. It holds the arrays that the function closed over."""
+        files.write(path, packed(self._body, self._caller))
 
     @cached_property
     def _runner(self) -> Runner:
+        body, settings = self._body, self._settings
         return Runner(
-            self._program, self.mesh, self._settings.devices, self.platform, self._ins, self._outs, self._donated
+            body.name, lambda: body.text(False), settings.devices, self.platform, body.ins, body.outs, body.donated
         )
 
     def run(self, *arrays: Any) -> list[Any]:
         """Run on whole arrays, one for each leaf of the arguments. Returns the leaves of the result."""
-        ports = self._ins[len(self._constants) :]
-        if len(arrays) != len(ports):
-            raise ShardingError(f"The plan takes {len(ports)} arrays and got {len(arrays)}. Pass each leaf, in order.")
-        for i, (array, (type, _)) in enumerate(zip(arrays, ports, strict=True)):
+        ports, given = self._body.ins[len(self._caller.constants) :], raw(arrays)
+        if len(given) != len(ports):
+            raise ShardingError(f"The plan takes {len(ports)} arrays and got {len(given)}. Pass each leaf, in order.")
+        for i, (array, (type, _)) in enumerate(zip(given, ports, strict=True)):
             dtype = array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype
-            wide = type.is_tensor and jax.dtypes.canonicalize_dtype(DTYPES[type.dtype]) != DTYPES[type.dtype]
-            if wide:
+            if type.is_tensor and jax.dtypes.canonicalize_dtype(DTYPES[type.dtype]) != DTYPES[type.dtype]:
                 raise ShardingError(
                     f'Argument {i} is {type}. Call jax.config.update("jax_enable_x64", True) to pass it.'
                 )
@@ -180,9 +158,18 @@ class Plan:
                 raise ShardingError(
                     f"Argument {i} is {dtype}{list(np.shape(array))}, but the plan is for {type}. Plan again for it."
                 )
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves([self._constants, arrays]))
-        return list(self._runner.run(self._runner.place([*self._constants, *arrays]), traced))
+        given = [*raw(self._caller.constants), *given]
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+        return list(self._runner.run(self._runner.place(given), traced))
 
     def __repr__(self) -> str:
         moved = f"{len(self.collectives)} collectives, {self.cost.bytes:,.0f} bytes"
         return f"Plan({self.mesh}: {moved}, {self.cost.seconds * 1e3:.3g} ms modelled)"
+
+
+def load(path: str | os.PathLike[str], *, mesh: jax.sharding.Mesh | None = None) -> Plan:
+    """Read what `Plan.save` wrote. It runs on `mesh`, or else on the first of `jax.devices()`.
+
+    A plan is a program: load only files that you would run.
+    """
+    return Plan(*unpacked(files.read(os.fspath(path)), os.fspath(path), mesh))

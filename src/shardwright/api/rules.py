@@ -9,7 +9,9 @@ from typing import Any
 import jax
 
 from shardwright.api.agreement import difference
+from shardwright.api.draft import Draft
 from shardwright.api.jit import jit
+from shardwright.api.plan import Plan
 from shardwright.errors import ShardingError
 from shardwright.planner.choices import Picks
 from shardwright.planner.propagate import propagate
@@ -49,14 +51,14 @@ def check_rule(function: Callable[..., Any], *args: Any, mesh: Any, tolerance: f
     Returns the number of options that were run. One that gives other values raises a `ShardingError`.
     """
     plan = jit(function, mesh=mesh, method="propagate", strict=True).plan(*args)
-    job, want, count = plan._job, jax.tree.leaves(jax.jit(function)(*args)), 0
+    job, want, count = plan._draft.job, jax.tree.leaves(jax.jit(function)(*args)), 0
     usual = propagate(job.graph, plan.mesh)
     for s, site in enumerate(job.graph.sites):
         if site.op.name != "stablehlo.custom_call":
             continue
         for option in options(site.kind.op, site.kind.rules[0], plan.mesh, plan.mesh.axes):
-            forced, count = job.built(Picks([*usual[:s], option, *usual[s + 1 :]])), count + 1
-            got = forced.run(*plan._constants, *jax.tree.leaves(args))
+            forced, count = Plan(Draft(job, Picks([*usual[:s], option, *usual[s + 1 :]])), job.caller), count + 1
+            got = forced.run(*jax.tree.leaves(args))
             if error := max(difference(*pair, tolerance) or 0 for pair in zip(got, want, strict=True)):
                 operands, results = (" and ".join(f'"{s}"' for s in side) for side in option[2:])
                 raise ShardingError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -19,13 +20,14 @@ from shardwright.report.units import parse_size
 from shardwright.sharding import Mesh
 
 METHODS = ("search", "propagate", *(f"propagate:{traversal}" for traversal in TRAVERSALS))
+MAX_AXES = 6
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
-def _bytes_of(limit: Any) -> float:
-    number = parse_size(limit) if isinstance(limit, str) else limit
-    if isinstance(number, bool) or not isinstance(number, Real) or not float(number) > 0:
-        raise ShardingError(f'memory_limit is {limit!r}. Give a positive number of bytes, or text such as "70GiB".')
+def bytes_of(given: Any, name: str = "memory_limit", zero: bool = False) -> float:
+    number = parse_size(given) if isinstance(given, str) else given
+    if isinstance(number, bool) or not isinstance(number, Real) or not (float(number) > 0 or (zero and number == 0)):
+        raise ShardingError(f'{name} is {given!r}. Give a positive number of bytes, or text such as "70GiB".')
     return float(number)
 
 
@@ -39,6 +41,7 @@ class Settings:
     memory_limit: Any
     method: str
     strict: bool
+    cache: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -48,12 +51,13 @@ class Settings:
         if self.given_platform not in (None, *PLATFORMS):
             raise ShardingError(f'platform is "{self.given_platform}". Use one of {", ".join(PLATFORMS)}.')
         if self.memory_limit is not None:
-            _bytes_of(self.memory_limit)
+            bytes_of(self.memory_limit)
         if not isinstance(self.given_hardware, Hardware | str | None):
             raise ShardingError(
                 f"hardware is {self.given_hardware!r}. Give a sw.Hardware, or one of {', '.join(PRESETS)}."
             )
-        axes = self.mesh.axes
+        if len(axes := self.mesh.axes) > MAX_AXES:
+            raise ShardingError(f"The mesh has {len(axes)} axes of size 2 or more. Merge some, to at most {MAX_AXES}.")
         if self.given_hardware is not None and axes:
             link_bytes_per_s(self.hardware, axes)
 
@@ -79,7 +83,7 @@ class Settings:
 
     @cached_property
     def limit(self) -> float | None:
-        limit = self.hardware.memory_bytes if self.memory_limit is None else _bytes_of(self.memory_limit)
+        limit = self.hardware.memory_bytes if self.memory_limit is None else bytes_of(self.memory_limit)
         return None if limit == math.inf else limit
 
     @cached_property

@@ -13,6 +13,7 @@ import typer
 
 from shardwright import files
 from shardwright.api.boundary import constraint_of
+from shardwright.api.meshes import rank
 from shardwright.cli import options as flags
 from shardwright.cli.options import console, print_json
 from shardwright.errors import ShardingError
@@ -20,7 +21,7 @@ from shardwright.formats.mlir import bytecode
 from shardwright.hardware import Hardware
 from shardwright.ir import Region, Type, Value
 from shardwright.planner.cost import work_of
-from shardwright.report.tables import table
+from shardwright.report.tables import printable, table
 from shardwright.report.units import duration, size
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.emit import reshard as emit_reshard
@@ -39,7 +40,7 @@ def main() -> None:
     try:
         app()
     except ShardingError as error:
-        console(stderr=True).print(f"error: {error}")
+        console(stderr=True).print("\n".join(map(printable, f"error: {error}".split("\n"))))
         sys.exit(1)
 
 
@@ -89,28 +90,25 @@ def partition(
     ins: flags.Ins = None,
     outs: flags.Outs = None,
     output: Annotated[
-        str | None, typer.Option("--output", "-o", help="Where to write; a name in .mlirbc gets bytecode.")
+        str | None,
+        typer.Option("--output", "-o", help="Where to write. A name in .mlirbc gets bytecode, one in .plan a plan."),
     ] = None,
     donate: flags.Donate = None,
     hardware: flags.HardwareFlag = "h100",
+    limit: flags.Limit = None,
     method: flags.Method = "search",
     strict: flags.Strict = False,
     json: flags.Json = False,
 ) -> None:
     """Write the program that each device runs. Without -o it goes to standard output."""
-    plan = flags.plan_file(file, mesh, ins, outs, donate, hardware, method, strict)
+    plan = flags.plan_file(file, mesh, ins, outs, donate, hardware, method, strict, limit)
     text, to_file = plan.stablehlo(), output not in (None, "-")
-    if to_file or not json:
+    if output and output.endswith(".plan"):
+        plan.save(output)
+    elif to_file or not json:
         files.write(output or "-", bytecode(text) if output and output.endswith(".mlirbc") else text.encode())
     if json:
-        report = {
-            "mesh": str(plan.mesh),
-            "in_shardings": [str(sharding) for _, sharding in plan._ins],
-            "out_shardings": [str(sharding) for _, sharding in plan._outs],
-            "cost": asdict(plan.cost),
-            "collectives": [asdict(c) | {"source": str(c.source)} for c in plan.collectives],
-            "fallbacks": [{"op": fallback.op, "source": str(fallback.source)} for fallback in plan.fallbacks],
-        }
+        report = flags.summary(plan)
         print_json(report if to_file else report | {"stablehlo": text})
         return
     groups = defaultdict(list)
@@ -165,3 +163,64 @@ def reshard(
         if rows
         else "Nothing moves."
     )
+
+
+@app.command(epilog="Example: shardwright search step.mlir --devices 64 --donate 0 --memory-limit 70GiB")
+def search(
+    file: flags.File,
+    devices: Annotated[int, typer.Option(min=1, help="How many devices the mesh has.")],
+    donate: flags.Donate = None,
+    hardware: flags.HardwareFlag = "h100",
+    limit: flags.Limit = None,
+    json: flags.Json = False,
+) -> None:
+    """Plan on several shapes of mesh, and rank them by modelled time."""
+    ranking = rank(
+        lambda mesh: flags.plan_file(file, str(mesh), None, None, donate, hardware, "search", False, limit),
+        devices,
+        hardware,
+    )
+    print_json([flags.summary(plan) for plan in ranking]) if json else console().print(repr(ranking))
+
+
+@app.command(epilog="Example: shardwright solve asplos-2025-iopddl-G.json.gz --seconds 30")
+def solve(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="The contest's JSON, also gzipped; - for standard input.")
+    ],
+    seconds: Annotated[float, typer.Option(min=0, help="How long to take in all, reading included.")] = 30,
+    json: flags.Json = False,
+) -> None:
+    """Solve a problem of the ASPLOS 2025 contest on intra-operator parallelism, and print the chosen strategies."""
+    from shardwright.cli.solve import run
+
+    answer = run(file, seconds)
+    print_json(answer) if json else print(answer["strategies"])
+
+
+@app.command(epilog='Example: shardwright explain model.mlir --mesh data=2,model=4 --in "data,_" --html plan.html')
+def explain(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="StableHLO, or a saved plan; - for standard input.")],
+    mesh: flags.MeshFlag = None,
+    ins: flags.Ins = None,
+    outs: flags.Outs = None,
+    donate: flags.Donate = None,
+    hardware: flags.HardwareFlag = "h100",
+    limit: flags.Limit = None,
+    method: flags.Method = "search",
+    rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
+    advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
+    html: Annotated[str | None, typer.Option(help="Also write a report to this file.")] = None,
+    json: flags.Json = False,
+) -> None:
+    """Say what a plan costs, why each collective is there, and what would save most."""
+    plan = flags.plan_file(file, mesh, ins, outs, donate, hardware, method, False, limit)
+    if html:
+        plan.report(html)
+    if json:
+        found = plan.advice() if advice and plan._can_plan_again else []
+        print_json(
+            flags.summary(plan) | {"advice": [{"text": a.text, "seconds": a.seconds, "bytes": a.bytes} for a in found]}
+        )
+    elif html != "-":
+        console().print(str(plan.explain(rows=rows, advice=advice)))

@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -13,14 +14,18 @@ from rich.console import Console
 
 from shardwright import files
 from shardwright.api.boundary import constraint_of
-from shardwright.api.pipeline import make_plan, without_collection
+from shardwright.api.cache import make_plan
+from shardwright.api.pipeline import without_collection
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
+from shardwright.api.stored import unpacked
 from shardwright.errors import FallbackWarning, ShardingError
+from shardwright.formats.container import MAGIC
 from shardwright.formats.mlir import parse
 from shardwright.formats.read import read
 from shardwright.hardware import PRESETS
 from shardwright.ir import Value
+from shardwright.report.tables import printable
 from shardwright.sharding import Constraint, Mesh
 
 _SHARDING = 'such as "data,_" or "auto". Repeat it in order, or start with a position, as in "3=data,_".'
@@ -37,6 +42,10 @@ Donate = Annotated[
     list[int] | None, typer.Option("--donate", help="The position of a donated argument. May be repeated.")
 ]
 HardwareFlag = Annotated[str, typer.Option("--hardware", help=f"One of {', '.join(PRESETS)}.")]
+Limit = Annotated[
+    str | None,
+    typer.Option("--memory-limit", help="What a device may hold, such as 70GiB or inf. By default its memory."),
+]
 Method = Annotated[str, typer.Option("--method", help="search, propagate, or propagate:ORDER.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse an op that has no rule.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
@@ -50,6 +59,17 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def summary(plan: Plan) -> dict[str, Any]:
+    return {
+        "mesh": str(plan.mesh),
+        "in_shardings": [str(sharding) for _, sharding in plan._body.ins],
+        "out_shardings": [str(sharding) for _, sharding in plan._body.outs],
+        "cost": asdict(plan.cost),
+        "collectives": [asdict(c) | {"source": str(c.source)} for c in plan.collectives],
+        "fallbacks": [{"op": fallback.op, "source": str(fallback.source)} for fallback in plan.fallbacks],
+    }
+
+
 def plan_file(
     file: str,
     mesh: str | None,
@@ -59,17 +79,24 @@ def plan_file(
     hardware: str,
     method: str,
     strict: bool,
+    limit: str | None,
 ) -> Plan:
     name = "<stdin>" if file == "-" else file
+    if (content := files.read(file)).startswith(MAGIC):
+        if mesh or ins or outs or donate or limit:
+            raise ShardingError(
+                f"{name} is a saved plan, so its mesh and shardings are settled. Leave those flags out."
+            )
+        return Plan(*unpacked(content, name))
     with without_collection(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
-        module = read(parse(files.read(file), name), Mesh.parse(mesh) if mesh is not None else None, name)
-        main, settings = module.functions[module.main], Settings(module.mesh, hardware, None, None, method, strict)
+        module = read(parse(content, name), Mesh.parse(mesh) if mesh is not None else None, name)
+        main, settings = module.functions[module.main], Settings(module.mesh, hardware, None, limit, method, strict)
         arguments = _boundary("--in", ins or [], main.args, module.in_shardings, module.mesh)
         results = _boundary("--out", outs or [], main.returns, module.out_shardings, module.mesh)
         plan = make_plan(module, arguments, results, donate or [], settings)
     for fallback in dict.fromkeys(plan.fallbacks):
-        console(stderr=True).print(f"warning: {fallback}")
+        console(stderr=True).print(printable(f"warning: {fallback}"))
     return plan
 
 

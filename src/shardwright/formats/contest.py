@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from shardwright.errors import ShardingError
+from shardwright.files import MAX_BYTES
 from shardwright.solver.problem import Memory, Problem
 
-MAX_BYTES = 1 << 31
 FORBIDDEN = 10**18  # The contest's way to write that a strategy or a pair must not be used.
 
 
@@ -24,7 +24,8 @@ class Instance:
     """`problem` has floats, for the solver. `price` and `peak` use the file's own integers."""
 
     def __init__(self, content: bytes, name: str) -> None:
-        self.name, self._arrays = name, dict[tuple[Any, ...], np.ndarray]()
+        self.name, self._arrays = name, dict[tuple[Any, ...], tuple[np.ndarray, int]]()
+        self.floor = 0  # what every answer costs at least. It is left out of `problem`, where it would drown the rest
         try:
             if content.startswith(b"\x1f\x8b"):
                 content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
@@ -57,12 +58,15 @@ class Instance:
     def _array(self, row: Any, where: str, i: int, shape: tuple[int, ...]) -> np.ndarray:
         """One array for equal rows, which is how the solver finds repetition."""
         try:
-            if (key := (shape, *row)) not in self._arrays:
+            if (key := (is_cost := where.endswith("costs"), shape, *row)) not in self._arrays:
                 if set(map(type, row)) != {int} or min(row) < 0:
                     raise TypeError
-                array = np.array(row, float).reshape(shape)
-                self._arrays[key] = np.where(array < FORBIDDEN, array, np.inf)
-            return self._arrays[key]
+                least = min(row) * is_cost
+                array = np.array([number - least for number in row] if least else row, float).reshape(shape)
+                self._arrays[key] = np.where(array < FORBIDDEN - least * (least < FORBIDDEN), array, np.inf), least
+            array, least = self._arrays[key]
+            self.floor += least
+            return array
         except (TypeError, ValueError, OverflowError):
             count = "one or more" if shape == (-1,) else int(np.prod(shape))
             raise self._refuse(f"{where}[{i}]", f"a list of {count} whole numbers, none negative") from None
@@ -81,7 +85,8 @@ class Instance:
                 isinstance(pair, list) and len(pair) == 2 and all(type(u) is int and 0 <= u < len(nodes) for u in pair)
             ):
                 raise self._refuse(f"edges.nodes[{i}]", f"two node numbers below {len(nodes)}")
-            edges.append((*pair, self._array(row, "edges.costs", i, nodes[pair[0]].shape + nodes[pair[1]].shape)))
+            u, v = pair
+            edges.append((u, v, self._array(row, "edges.costs", i, nodes[u].shape + nodes[v].shape)))
         limit = np.inf if self.limit is None else float(self.limit)
         starts, ends = np.unique(times, return_inverse=True)[1].reshape(-1, 2).T
         capped = {id(size): np.minimum(size, min(2 * limit + 1, FORBIDDEN)) for size in sizes}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
@@ -23,6 +24,9 @@ _PACKAGE = Path(__file__).parent.parent
 _PLUMBING = tuple(f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, _PACKAGE / "api", _PACKAGE / "runtime"))
 # Integer tensors up to this size, such as paddings and constant indices, are read as numbers too.
 _SMALL = 64
+MAX_BRACKETS = 400
+_NOT_CODE = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*|->|>=|<=')
+_BRACKETS = np.array([(chr(c) in "([{<") - (chr(c) in ")]}>") for c in range(256)], np.int8)
 
 
 def parse(source: str | bytes, name: str) -> ir.Module:
@@ -35,6 +39,7 @@ def parse(source: str | bytes, name: str) -> ir.Module:
             return ir.Module.parse(source, context)
         text = source.decode("utf-8-sig") if isinstance(source, bytes) else source.removeprefix("\ufeff")
         text = text.replace("\r\n", "\n")
+        _check_brackets(text, name)
         return ir.Module.parse(text, context)
     except UnicodeError as error:
         raise ShardingError(f"{name} is neither UTF-8 text nor MLIR bytecode. Save it as one of those.") from error
@@ -50,10 +55,20 @@ def parse(source: str | bytes, name: str) -> ir.Module:
             place = f"{name}, at the op from {found}"
         remedy = "Give a StableHLO module, as jax.jit(f).lower(...).as_text() prints it."
         raise ShardingError(f"{place}: {cause}{shown}\n{remedy}") from None
+    except ShardingError:
+        raise
     except ValueError as error:
         raise ShardingError(
             f"{name} is damaged, or from a newer StableHLO than this jaxlib reads. Export it again."
         ) from error
+
+
+def _check_brackets(text: str, name: str) -> None:
+    """MLIR's parser recurses, and would overflow the stack."""
+    code = np.frombuffer(_NOT_CODE.sub("", text).encode(errors="replace"), np.uint8)
+    steps = _BRACKETS[code]
+    if (steps[steps != 0].cumsum(dtype=np.int32) > MAX_BRACKETS).any():
+        raise ShardingError(f"{name} nests brackets more than {MAX_BRACKETS} deep. Flatten the program.")
 
 
 def bytecode(text: str) -> bytes:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +12,7 @@ from jax.extend.mlir import ir
 from shardwright.errors import ShardingError
 from shardwright.formats.mlir import attribute_of, complex_literal, source_of, type_of
 from shardwright.formats.sdy import Shardings, mesh_of
-from shardwright.ir import Attrs, Location, Op, Region, Type, Value
+from shardwright.ir import Attrs, Location, Op, Region, Source, Type, Value
 from shardwright.ir.attributes import symbols
 from shardwright.ir.types import is_complex
 from shardwright.reshard.device import WRITTEN_COLLECTIVES
@@ -26,6 +27,7 @@ _TAKE_TUPLES_APART = {
 }
 _PER_DEVICE = {*WRITTEN_COLLECTIVES, "stablehlo.partition_id"}
 _HINTS = {"sdy.propagation_barrier", "sdy.data_flow_edge", "sdy.sharding_group"}
+MAX_NESTING = 64
 HOSTED = "shardwright.hosted"
 _DROPPED = {HOSTED, "sdy.sharding", "mhlo.sharding"}
 
@@ -39,6 +41,8 @@ class Module(NamedTuple):
     main: str
     in_shardings: list[Constraint | None]
     out_shardings: list[Constraint | None]
+    home: Source
+    fingerprint: Callable[[], str | None]  # of its text and source lines; None if it refers to Python objects
 
 
 def read(module: ir.Module, mesh: Mesh | None, name: str, hosted: Sequence[Any] = ()) -> Module:
@@ -66,7 +70,12 @@ def read(module: ir.Module, mesh: Mesh | None, name: str, hosted: Sequence[Any] 
     ins = ins if len(ins) == len(body.args) else [None] * len(body.args)
     outs = outs if len(outs) == len(body.returns) else [None] * len(body.returns)
     title = module.operation.attributes.get("sym_name")
-    return Module(title.value if title else "main", mesh, reader.read, main, ins, outs)
+
+    def fingerprint() -> str | None:
+        text = name + module.operation.get_asm(enable_debug_info=True, assume_verified=True)
+        return None if hosted else hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+    return Module(title.value if title else "main", mesh, reader.read, main, ins, outs, reader.location(), fingerprint)
 
 
 def _leaves(trees: Iterable[Tree]) -> Iterator[Value]:
@@ -85,7 +94,7 @@ class _Reader:
         self.values: dict[ir.Value, Any] = {}
         self.types: dict[ir.Type, Type] = {}
         self.attributes: dict[ir.Attribute, Any] = {}
-        self.tuples = False
+        self.tuples, self.depth, self.deepest, self.heights = False, 0, 0, dict[str, int]()
 
     def function(self, name: str, manual: bool) -> Region:
         if name in self.calling:
@@ -94,8 +103,13 @@ class _Reader:
             if not len(self.functions[name].regions[0].blocks):
                 raise ShardingError(f"the function @{name} has no body. Define it in the module.")
             self.calling.append(name)
+            deepest, self.deepest = self.deepest, self.depth
             self.read[name] = self.region(self.functions[name].regions[0], manual)
+            self.heights[name], self.deepest = self.deepest - self.depth, deepest
             self.calling.pop()
+        self.deepest = max(self.deepest, self.depth + self.heights[name])
+        if self.deepest > MAX_NESTING:
+            raise ShardingError(f"regions and calls nest more than {MAX_NESTING} deep. Flatten the program.")
         return self.read[name]
 
     def boundary(self, function: ir.Operation, key: str) -> list[Constraint | None]:
@@ -126,12 +140,16 @@ class _Reader:
     def region(self, region: ir.Region, manual: bool) -> Region:
         if len(region.blocks) != 1:
             raise ShardingError("a region has several blocks. Use stablehlo.case and stablehlo.while for control flow.")
-        block, ops = region.blocks[0], list[Op]()
+        if (depth := self.depth + 1) > MAX_NESTING:
+            raise ShardingError(f"regions and calls nest more than {MAX_NESTING} deep. Flatten the program.")
+        block, ops, self.depth = region.blocks[0], list[Op](), depth
+        self.deepest = max(self.deepest, depth)
         args = tuple(_leaves(self.define(block.arguments)))
         for view in block.operations:
             op = view.operation
             name, operands = op.name, [self.values[operand] for operand in op.operands]
             if name in _RETURNS:
+                self.depth -= 1
                 return Region(args, tuple(ops), tuple(_leaves(operands)))
             self.location = partial(source_of, op.location, self.name)
             if name == "stablehlo.tuple":

@@ -34,11 +34,14 @@ class Pacer:
                 heavy, self.fresh = usable, set(op.results)
             elif not self.fresh.isdisjoint(op.operands):
                 self.fresh.update(op.results)
+                if usable and op.name == "stablehlo.reduce":  # It is later still, and small to keep alive.
+                    heavy = usable
             if usable and op.name in _SHRINKING:
                 moved = usable
         self.seen, self.latest = len(self.b.ops), heavy + moved if heavy else ()
 
-    def now(self, tile: Value) -> Value:
+    def now(self, tile: Value, other: int = 0) -> Value:
+        """`other` is a number that the tile is not known to equal."""
         b = self.b
         self._catch_up()
         if not self.latest or tile in self.fresh or tile.known is not None or not tile.type.is_tensor:
@@ -48,8 +51,16 @@ class Pacer:
             return b.emit("stablehlo.optimization_barrier", operands, [v.type for v in operands])[0]
         for late in self.latest:
             never = b.once(("never", late), partial(self._never, late))
-            tile = b.select(never, b.full(0, tile.type), tile)
+            tile = b.select(never, b.full(other, tile.type), tile)
         return tile
+
+    def filled(self, tile: Value) -> Value:
+        """A constant that is about to be written into, and so becomes a buffer."""
+        self._catch_up()
+        if tile.known is None or not tile.rank or not self.latest:
+            return tile
+        scalar = self.b.op("convert", (self.b.full(tile.known, tile.type.with_shape(())),), tile.type.with_shape(()))
+        return self.b.full(self.now(scalar, int(not tile.known)), tile.type)
 
     def _never(self, late: Value) -> Value:
         for dim in range(late.rank):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from shardwright.hardware import Hardware
 from shardwright.ir import Op, Program, Region, Value
 from shardwright.ir.types import identity
+from shardwright.partitioner.cause import Cause
 from shardwright.partitioner.pace import Pace, Pacer
 from shardwright.planner.choices import Choices
 from shardwright.reshard.device import DeviceBuilder
@@ -14,6 +15,8 @@ from shardwright.reshard.emit import reshard
 from shardwright.rules.local import lower, tile_type
 from shardwright.rules.options import Option, follow
 from shardwright.sharding import Mesh, Sharding
+
+_User = tuple[Op | None, str, int]  # the first three fields of a `Cause`
 
 
 def partition(program: Program, choices: Choices, mesh: Mesh, hardware: Hardware, pace: Pace | None = None) -> Program:
@@ -32,15 +35,17 @@ class _Scope:
         self.tiles: dict[Value, dict[Sharding, Value]] = {}
         self.pace, self.pacer = pace, pace and Pacer(b, pace)
 
-    def region(self, region: Region, wanted: Sequence[Sharding]) -> Region:
+    def region(self, region: Region, wanted: Sequence[Sharding], owner: Op | None = None) -> Region:
         b, options, made = self.b, self.choices.options, self.choices.made
         args = tuple(Value(tile_type(arg.type, made[arg])) for arg in region.args)
         self.define(region.args, args)
         lent = set() if self.outer else set(region.args)
         for op in region.ops:
-            b.location = op.location
+            b.location = Cause(op)
             if option := options.get(op):
-                operands = [self.tile(v, s) for v, s in zip(op.operands, option.operands, strict=True)]
+                operands = self.gather(op, "operand", op.operands, option.operands)
+                if self.pacer and op.name in ("stablehlo.scatter", "stablehlo.dynamic_update_slice"):
+                    operands[0] = self.pacer.filled(operands[0])
                 self.define(op.results, lower(b, op, option, operands))
             elif op.results and op.results[0] in self.choices.constants:
                 self.tiles[op.results[0]] = {}
@@ -48,10 +53,14 @@ class _Scope:
                 self.define(op.results, self.structure(op))
             for value, kept, tree in self.choices.stores.get(op, ()):
                 stays = (kept, made[value]) if value in lent else (kept,)
-                self.tiles[value] = {sharding: self.tile(value, sharding) for sharding in stays}
+                self.tiles[value] = dict(zip(stays, self.gather(op, "store", (value, value), stays), strict=False))
                 self.choices.sources[value] = tree
-        returns = tuple(self.tile(v, s) for v, s in zip(region.returns, wanted, strict=True))
+        b.location = Cause(owner)
+        returns = tuple(self.gather(owner, "return", region.returns, wanted))
         return Region(args, tuple(b.ops), returns)
+
+    def gather(self, op: Op | None, role: str, values: Sequence[Value], wanted: Sequence[Sharding]) -> list[Value]:
+        return [self.tile(v, s, (op, role, i)) for i, (v, s) in enumerate(zip(values, wanted, strict=False))]
 
     def define(self, values: Sequence[Value], tiles: Sequence[Value]) -> None:
         for value, tile in zip(values, tiles, strict=True):
@@ -60,21 +69,19 @@ class _Scope:
     def structure(self, op: Op) -> Sequence[Value]:
         """A loop, a branch or a barrier. Conditions are replicated, so that all devices go the same way."""
         shardings, whole = [self.choices.made[v] for v in op.results], [Sharding.replicated(self.b.mesh, 0)]
-        operands = [
-            self.tile(v, s)
-            for v, s in zip(op.operands, whole if op.name == "stablehlo.case" else shardings, strict=True)
-        ]
+        operands = self.gather(op, "operand", op.operands, whole if op.name == "stablehlo.case" else shardings)
         if self.pacer and not op.regions:
             return self.pacer.barrier(operands)
+        operands = list(map(self.pacer.filled, operands)) if self.pacer else operands
         wanted = [whole, shardings] if op.name == "stablehlo.while" else [shardings] * len(op.regions)
         regions = [
-            _Scope(self.b.nested(), self.choices, self.hardware, self.pace, self).region(r, w)
+            _Scope(self.b.nested(), self.choices, self.hardware, self.pace, self).region(r, w, op)
             for r, w in zip(op.regions, wanted, strict=True)
         ]
         types = [tile_type(v.type, s) for v, s in zip(op.results, shardings, strict=True)]
         return self.b.emit(op.name, operands, types, op.attrs, regions)
 
-    def tile(self, value: Value, sharding: Sharding) -> Value:
+    def tile(self, value: Value, sharding: Sharding, user: _User = (None, "operand", 0), shared: bool = False) -> Value:
         scope: _Scope | None = self
         while scope:
             if tile := scope.tiles.get(value, {}).get(sharding):
@@ -83,11 +90,12 @@ class _Scope:
         if value in self.choices.constants:
             return self.rebuild(value, sharding)
         source = self.choices.sources.get(value, {}).get(sharding, self.choices.made[value])
-        tile = self.tile(value, source)
+        tile, around = self.tile(value, source, user, True), self.b.location
+        self.b.location = Cause(*user, value, source, sharding, shared)
         if self.pacer and tile_type(value.type, sharding).size > tile.type.size:
             tile = self.pacer.now(tile)
         tile = reshard(self.b, tile, value.type, source, sharding, self.hardware)
-        self.tiles.setdefault(value, {})[sharding] = tile
+        self.tiles.setdefault(value, {})[sharding], self.b.location = tile, around
         return tile
 
     def rebuild(self, value: Value, sharding: Sharding) -> Value:

@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
 
 class Picks(NamedTuple):
-    """An option for each site. `gap` and `peak` are the solver's: its distance from its bound, and its count of bytes."""
+    """An option for each site. `gap` and `peak` are the solver's distance from its bound and its count of bytes."""
 
     options: Sequence[Option]
     stages: Mapping[Value, Sequence[Stage]] = {}

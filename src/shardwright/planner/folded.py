@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,25 @@ class Folded:
             (item.port[0], item.start, item.end, kind) for item, kind in zip(network.items, numbered(held), strict=True)
         ]
         self.items = np.array(columns, np.int64).reshape(-1, 4).T
+        self.tied_items, self.tied_sizes = self._tied_items()
+
+    def _tied_items(self) -> tuple[np.ndarray, list[tuple[int, int]]]:
+        """The items over classes; and for each of their kinds, the kind of `items` and how many of them it stands for.
+
+        If layers are labelled alike, memory changes evenly from one to the next. So of the moments at which the items
+        of one kind start, only the first and the last can be the peak.
+        """
+        nodes, starts, ends, kinds = self.items
+        by_time = np.argsort(starts, kind="stable")
+        edges = [order[np.unique(kinds[order], return_index=True)[1]] for order in (by_time, by_time[::-1])]
+        moments = np.unique(starts[np.concatenate(edges)] if len(self.firsts) < len(self.classes) else starts)
+        rows = np.stack([np.take(self.classes, nodes), *np.searchsorted(moments, [starts, ends]), kinds])
+        rows = rows[:, rows[1] < rows[2]]
+        _, first, counts = np.unique(
+            (rows[3] * len(moments) + rows[1]) * (len(moments) + 1) + rows[2], True, False, True
+        )
+        pairs = list(zip(rows[3, first].tolist(), counts.tolist(), strict=True))
+        return np.vstack([rows[:3, first], np.array(numbered(pairs), np.int64)]), list(dict.fromkeys(pairs))
 
 
 class Choice(NamedTuple):
@@ -57,6 +77,7 @@ class Round:
 
     def __init__(self, folded: Folded, menus: Menus, current: dict[int, Option]) -> None:
         self.folded, self.prices, self.network = folded, menus.prices, folded.network
+        self.is_early = bool(menus.hidden)
         nodes, sites = [self.network.nodes[first] for first in folded.firsts], self.network.graph.sites
         self.menus: dict[int, Menu] = {
             c: menus(sites[node.site], current.get(c)) for c, node in enumerate(nodes) if node.value is None
@@ -103,15 +124,13 @@ class Round:
                 self._tables[key] = np.where(same | copies, 0, np.inf)
         return self._tables[key]
 
-    def _memory(self, limit: float | None, nodes: np.ndarray) -> Memory | None:
-        if limit is None:
-            return None
+    @cached_property
+    def _sizes(self) -> list[np.ndarray]:
         sizes = []
         for port, type, extra in self.folded.held:
             size, copies = self.prices.tile_bytes(type, self.side(port), extra), self._copies(port[0])
             sizes.append(size if copies is None else size * copies)
-        _, starts, ends, kinds = self.folded.items
-        return Memory(nodes, starts, ends, kinds, sizes, limit)
+        return sizes
 
     def problem(self, limit: float | None) -> Problem:
         """Over classes."""
@@ -119,14 +138,19 @@ class Round:
         pairs = zip(self.seconds, folded.counts, strict=True)
         nodes = [s if n == 1 else scaled.setdefault((id(s), n), s * n) for s, n in pairs]
         edges = [(link[0][0], link[1][0], self._table(Link(*link), n)) for link, n in folded.links.items()]
-        return Problem(nodes, edges, self._memory(limit, np.take(folded.classes, folded.items[0])))
+        if limit is None:
+            return Problem(nodes, edges)
+        sizes = [self._sizes[kind] if n == 1 else self._sizes[kind] * n for kind, n in folded.tied_sizes]
+        return Problem(nodes, edges, Memory._make([*folded.tied_items, sizes, limit]))
 
     def unfolded(self, limit: float) -> Problem:
         """Over the network's own nodes."""
         folded, tables = self.folded, [self._table(Link(*link), 1) for link in self.folded.links]
         pairs = zip(self.network.links, folded.link_kinds, strict=True)
         edges = [(link.source[0], link.target[0], tables[kind]) for link, kind in pairs]
-        return Problem([self.seconds[c] for c in folded.classes], edges, self._memory(limit, folded.items[0]))
+        return Problem(
+            [self.seconds[c] for c in folded.classes], edges, Memory._make([*folded.items, self._sizes, limit])
+        )
 
     def options(self, labels: Sequence[int]) -> dict[int, Option]:
         return {c: menu.options[labels[c]] for c, menu in self.menus.items()}

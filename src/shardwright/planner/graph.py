@@ -7,7 +7,7 @@ stated as `sw.copy` ops that exist only here. Values made of constants alone are
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from shardwright.ir import Attrs, Location, Op, Region, Source, Value
@@ -22,11 +22,15 @@ Use = tuple[int, int]  # a site, and which of its operands
 
 
 class Boundary(NamedTuple):
-    """`ties` maps arguments to the results that must get the same sharding. Their constraints must be equal."""
+    """`ties` maps arguments to the results that must get the same sharding. Their constraints must be equal.
+
+    Such an argument is donated, and the result takes its place, unless it is one of those `kept`.
+    """
 
     arguments: Sequence[Constraint]
     results: Sequence[Constraint]
     ties: dict[int, int]
+    kept: Collection[int] = ()
 
 
 class Kind:
@@ -60,7 +64,7 @@ class Graph:
         self.uses: dict[Value, list[tuple[int, int]]] = defaultdict(list)
         self.trips: dict[Value, float] = {}
         self.anchors: dict[int, Sequence[Op | Region]] = {}  # the op, or the region's end, that takes a slot's operands
-        self.body, self.ties = body, boundary.ties
+        self.body, self.replaced = body, {i: r for i, r in boundary.ties.items() if i not in boundary.kept}
         self.constants: dict[Value, tuple[Op, Kind]] = {}
         self.kinds: dict[Hashable, Kind] = {}
         self._partial: set[Value] = set()

@@ -14,7 +14,7 @@ from shardwright.rules.elementwise import ELEMENTWISE
 _FOLDED = {
     f"stablehlo.{name}"
     for name in ("broadcast_in_dim", "iota", "reshape", "transpose", "slice", "pad", "dynamic_slice")
-}
+} | {"sw.view"}
 _FUSING = ELEMENTWISE | _FOLDED | {"stablehlo.reduce", "stablehlo.concatenate", "stablehlo.dynamic_update_slice"}
 
 
@@ -31,7 +31,7 @@ def profile(body: Region, ties: Mapping[int, int]) -> Profile:
     return _profile(body, body.args, {body.returns[r] for r in ties.values()})
 
 
-def _inputs(op: Op) -> Sequence[Value]:
+def inputs_of(op: Op) -> Sequence[Value]:
     return (
         [*op.operands, *(v for region in op.regions for v in region.captures())]
         if op.name in CONTROL_FLOW
@@ -39,12 +39,24 @@ def _inputs(op: Op) -> Sequence[Value]:
     )
 
 
-def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profile:
-    """`held` count throughout, and `placed` are written over them."""
-    inputs = [_inputs(op) for op in region.ops]
-    uses = Counter([v for values in inputs for v in dict.fromkeys(values)] + list(region.returns))
+def folded(region: Region) -> set[Value]:
+    """The values that hold nothing: they are another's buffer, or are computed again inside each of their users."""
+    inputs = [inputs_of(op) for op in region.ops]
+    uses = Counter([v for values in inputs for v in dict.fromkeys(values)])
     solid = {v for op, values in zip(region.ops, inputs, strict=True) if op.name not in _FUSING for v in values}
     solid.update(region.returns)
+    return {
+        v
+        for op in region.ops
+        for v in op.results
+        if op.name == "stablehlo.reshape"
+        or (v not in solid and (op.name in _FOLDED or (op.name in ELEMENTWISE and uses[v] == 1)))
+    }
+
+
+def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profile:
+    """`held` count throughout, and `placed` are written over them."""
+    inputs, empty = [inputs_of(op) for op in region.ops], folded(region)
     buffers: dict[Value, Collection[Value]] = {}
     born: dict[Value, int] = {}
     last: dict[Value, int] = {}
@@ -56,9 +68,7 @@ def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profi
                 buffers[v] = buffers.get(values[i], ())
             elif v in placed:
                 buffers[v] = ()
-            elif op.name == "stablehlo.reshape" or (
-                v not in solid and len(read) < 64 and (op.name in _FOLDED or (op.name in ELEMENTWISE and uses[v] == 1))
-            ):
+            elif v in empty and len(read) < 64:
                 buffers[v] = read
             else:
                 buffers[v], born[v], last[v] = (v,), time, time
@@ -77,6 +87,7 @@ def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profi
         curve.append(live + during)
         live += made[time] - freed[time]
     at = max(range(len(curve)), key=curve.__getitem__, default=0)
-    alive = [(v, region.ops[time]) for v, time in born.items() if time <= at <= last[v]]
+    alive: list[tuple[Value, Op | None]] = [(v, None) for v in held]
+    alive += [(v, region.ops[time]) for v, time in born.items() if time <= at <= last[v]]
     alive += inner[at].alive if at in inner else []
-    return Profile(max(curve, default=live), curve, [*((v, None) for v in held), *alive])  # type: ignore[list-item]
+    return Profile(max(curve, default=live), curve, alive)

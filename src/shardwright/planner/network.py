@@ -116,7 +116,7 @@ class Network:
     def _hold(self, timeline: Timeline, spans: dict[Value, list[Span]]) -> None:
         """Arguments and loop carries are held throughout, and the results that replace them take their place."""
         graph, items, body = self.graph, self.items, self.graph.body
-        held = {body.returns[r] for r in graph.ties.values()}
+        held = {body.returns[r] for r in graph.replaced.values()}
         regions = [(body, 0, timeline.end)]
         for op, end in timeline.ends.items():
             if op.name == "stablehlo.while":
@@ -129,7 +129,7 @@ class Network:
             type, source, maker = value.type, self.made(value), timeline.born[value][1]
             if maker and maker.name == "stablehlo.broadcast_in_dim" and len(parts) == 1:
                 continue
-            extra, time = value in held, parts[0].first
+            extra, time = value in held or value in timeline.folded, parts[0].first
             if maker:
                 items.append(Item(source, type, extra, time, time := time + 1))
             for i, (span, leg) in enumerate(zip(parts, self.legs[value], strict=True)):
@@ -142,6 +142,7 @@ class Network:
                         items.append(Item(source, type, extra, time, at))
                     if time <= at:
                         items.append(Item((self.node_of[site], ~k), type, extra, at, time := at + 1))
-                if time <= span.last:
-                    items.append(Item(source, type, extra, time, time := span.last + 1))
+                last = span.last if leg.store >= 0 else max(span.last, timeline.read.get(value, 0))
+                if time <= last:
+                    items.append(Item(source, type, extra, time, time := last + 1))
                 source = leg.store, 0

@@ -6,6 +6,7 @@ for each pattern of two shardings, whatever the shape and however the dimensions
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import lru_cache
@@ -136,15 +137,23 @@ def _lines(
     # A value that becomes partial is masked, which is a pass over its tile.
     mask = (not set(new[-1]) <= set(old[-1])) / count(sum(target.dims, ())) / hardware.memory_bytes_per_s
 
+    # Three axes have a hundred times the patterns of two, so their prices are found more roughly.
+    rough, sizes = len(kinds) > 2, set(mesh.sizes)
+    least = (
+        max(r for r in range(2, min(sizes) + 1) if r == 2 or all(r ** round(math.log(s, r)) == s for s in sizes))
+        if rough
+        else 2
+    )
+
     def line(latency: float) -> tuple[int, float]:
         machine = replace(hardware, bytes_per_s=links, latency_s=latency)
-        found = route(type, source, target, machine)
+        found = route(type, source, target, machine, least)
         return sum(step.kind != "slice" for step in found.steps), sum(
             s.seconds - latency * (s.kind != "slice") for s in found.steps
         )
 
     large = line(0.0)
-    small = line(100 * large[1]) if large[0] > 1 else large
+    small = line(100 * large[1]) if large[0] > 1 + rough else large
     return (
         large[0] * hardware.latency_s,
         large[1] / type.bytes + mask,

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwright.hardware import Hardware
 from shardwright.planner.choices import Picks, Stage
 from shardwright.planner.cost import OptionCosts
@@ -23,6 +25,8 @@ from shardwright.solver import Solution, solve
 _FEW_SITES = 12
 # Values that take less than this share of the limit, even whole, are left out of the solver's count of memory.
 _NEGLIGIBLE = 1e-4
+_SETTLED = 0.01  # In a large program, a round over two axes that gains less than this is the last.
+_STEPS = 24  # of the solver, under a limit
 
 
 class _Solved(NamedTuple):
@@ -38,6 +42,7 @@ class Search:
         self.graph, self.mesh, self.say = graph, mesh, say
         prices, costs = Prices(mesh, hardware), OptionCosts(mesh, hardware)
         self.menus = [Menus(prices, costs, free, hidden) for free, hidden in _rounds(graph, mesh)]
+        self._pairs = set(combinations(mesh.axes, 2))
         self._limited: _Solved | None = None
 
     def free(self) -> Picks:
@@ -56,7 +61,10 @@ class Search:
         if solution.fits and len(labels) > len(solution.labels):
             from shardwright.solver.limited import polish
 
-            labels = polish(whole, labels)  # Some layers may keep what not all of them can.
+            # Some layers may keep what not all of them can.
+            labels = polish(
+                whole, labels, [np.take(other, round.folded.classes).tolist() for other in solution.tempting]
+            )
         assert whole.memory
         return _picks(round, labels, solution._replace(cost=whole.cost(labels)), whole.memory.peak(labels))
 
@@ -68,15 +76,18 @@ class Search:
             # The axes that are still to come are trusted to split everything evenly.
             later = math.prod(axis.size for axis in self.mesh.axes if axis.name in menus.hidden)
             found = _solved(Round(folded, menus, current), limit and limit * later)
+            settled = best and not best.excess and found.solution.cost > best.solution.cost * (1 - _SETTLED)
             if not best or (found.excess, found.solution.cost) < (best.excess, best.solution.cost):
                 best, current = None if menus.hidden else found, found.round.options(found.solution.labels)
+            if settled and len(folded.firsts) < len(folded.classes) and menus.free in self._pairs:
+                break
         assert best
         return best
 
 
 def _solved(round: Round, limit: float | None) -> _Solved:
     problem = round.problem(limit)
-    solution = solve(problem)
+    solution = solve(problem, _STEPS // 3 if round.is_early else _STEPS)
     excess = problem.memory.peak(solution.labels) - problem.memory.limit if problem.memory else 0.0
     return _Solved(max(excess, 0), solution, round)
 
@@ -103,7 +114,7 @@ def _rounds(graph: Graph, mesh: Mesh) -> Iterator[tuple[Axes, frozenset[str]]]:
     else:
         for i, axis in enumerate(axes):
             yield (axis,), frozenset(later.name for later in axes[i + 1 :])
-        for pair in combinations(axes, 2):
+        for pair in reversed(list(combinations(axes, 2))):
             yield pair, frozenset()
     # An axis is worth cutting in two where a constraint does, or where it would straddle two factors of a reshape.
     majors = {

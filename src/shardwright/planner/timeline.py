@@ -8,6 +8,7 @@ from typing import NamedTuple
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.planner.graph import Graph, Use
+from shardwright.planner.memory import folded
 
 # A wait is long if so many ops pass, or so many that are heavy, as matmuls are.
 _LONG_OPS, _LONG_HEAVY = 64, 2
@@ -29,6 +30,8 @@ class Timeline:
         self.ends: dict[Op, int] = {}  # of loops and branches
         self.inside: dict[Op | Region, Op | None] = {}
         self.born: dict[Value, tuple[int, Op | None, Op | None]] = {}  # the time, the op, and the op around it
+        self.folded: set[Value] = set()
+        self.read: dict[Value, int] = {}  # when it is last read, also by way of folded values
         self._heavy = {site.op for site in graph.sites if site.kind.rules[0].flops}
         self._passed = [0]  # for each time, the heavy ops so far
         self._walk(graph.body, None)
@@ -50,13 +53,24 @@ class Timeline:
             for value in op.results:
                 self.born[value] = time, op, outer
         self.when[region], self.inside[region] = self._tick(), outer
+        self.folded |= folded(region)
+        self.read.update(dict.fromkeys(region.returns, self.when[region]))
+        for op in reversed(region.ops):
+            # One that waits long is stored after all, so that it can be resharded first.
+            self.folded -= {v for v in op.results if self._is_long(self.when[op], self.read.get(v, 0))}
+            later = [self.read.get(v, 0) for v in op.results if v in self.folded]
+            for value in op.operands:
+                self.read[value] = max(self.read.get(value, 0), self.when[op], *later)
+
+    def _is_long(self, start: int, end: int) -> bool:
+        return end - start > _LONG_OPS or self._passed[max(end - 1, 0)] - self._passed[start] >= _LONG_HEAVY
 
     def anchor(self, use: Use) -> Op | Region:
         anchors = self.graph.anchors.get(use[0])
         return anchors[use[1]] if anchors else self.graph.sites[use[0]].op
 
     def spans(self, value: Value, uses: list[Use]) -> list[Span]:
-        """The first span starts where the value is made, and may have no uses; an argument's starts at its first use."""
+        """The first span starts where the value is made, and may have no uses. An argument's starts at a use."""
         born, maker, home = self.born[value]
         events: list[tuple[int, Use | None, Op | Region | None]] = [(born, None, maker)] if maker else []
         nested = False
@@ -67,9 +81,9 @@ class Timeline:
                 anchor, time, nested = outer, self.ends[outer], True
             events.append((time, use, anchor))
         events.sort(key=lambda event: event[0])
-        passed, cuts = self._passed, [0]
+        cuts = [0]
         for i, ((before, _, _), (time, _, _)) in enumerate(pairwise(events), 1):
-            if not nested and (time - before > _LONG_OPS or passed[max(time - 1, 0)] - passed[before] >= _LONG_HEAVY):
+            if not nested and self._is_long(before, time):
                 cuts.append(i)
         parts = (events[start:stop] for start, stop in pairwise([*cuts, len(events)]))
         return [

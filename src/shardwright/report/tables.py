@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: object) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -36,8 +36,9 @@ Layout = tuple[Digit, ...]
 Move = tuple[str, Layout]
 
 
-def primes(number: int) -> list[int]:
-    factors, trial = [], 2
+def primes(number: int, least: int = 2) -> list[int]:
+    """If `number` is a power of `least`, that counts as a prime."""
+    factors, trial = [], least
     while number > 1:
         while number % trial:
             trial += 1
@@ -46,12 +47,14 @@ def primes(number: int) -> list[int]:
     return factors
 
 
-def atoms_of(source: Sharding, target: Sharding) -> Axes | None:
+def atoms_of(source: Sharding, target: Sharding, least: int = 2) -> Axes | None:
     """Prime parts of the mesh's axes from which both shardings can be put together, if there are any."""
     parts = cut_axes(source.mesh.axes, source.axes + target.axes)
     if parts is None:
         return None
-    return tuple(p.part(math.prod(fs[:i]), f) for p in parts for fs in [primes(p.size)] for i, f in enumerate(fs))
+    return tuple(
+        p.part(math.prod(fs[:i]), f) for p in parts for fs in [primes(p.size, least)] for i, f in enumerate(fs)
+    )
 
 
 def layout_of(sharding: Sharding, atoms: Axes) -> Layout:
@@ -71,7 +74,8 @@ def placed(layout: Layout) -> list[Digit]:
 class Moves:
     """The moves that can lead towards `goal`: a handful from each layout, whatever the size of the mesh."""
 
-    def __init__(self, atoms: Axes, shape: tuple[int, ...], goal: Layout) -> None:
+    def __init__(self, atoms: Axes, shape: tuple[int, ...], goal: Layout, links: list[float]) -> None:
+        self.slow = {i for i, link in enumerate(links) if link < max(links)}
         self.sizes, self.shape, self.goal, self.wanted = [atom.size for atom in atoms], shape, goal, placed(goal)
 
     def __call__(self, layout: Layout) -> Iterator[Move]:
@@ -99,6 +103,10 @@ class Moves:
             ("all_gather", {i: FREE for i in misplaced if self.goal[i] == FREE}),
             ("all_gather", dict.fromkeys(misplaced, FREE)),
         ]
+        if self.slow:  # What crosses the slow links should be as small as it gets.
+            fast = [i for i in partial if i not in self.slow]
+            moves.append(("reduce_scatter", self._park(layout, fast, self._settle(layout, fast))))
+            moves.append(("all_gather", {i: FREE for i in misplaced if i in self.slow and self.goal[i] == FREE}))
         yield from dict.fromkeys((kind, self._with(layout, changes)) for kind, changes in moves if changes)
         if misplaced and (permuted := self._permuted(layout)) != layout:
             yield "permute", permuted
@@ -146,7 +154,7 @@ class Moves:
             inside = [d for d in self.wanted if d.dim == span.dim and not d.pre % span.pre and not span.end % d.end]
             pre = span.pre
             for own in [*sorted(inside), Digit(span.dim, span.end, 1)]:
-                for size in primes(own.pre // pre) + primes(own.size):
+                for size in primes(own.pre // pre, min(self.sizes)) + primes(own.size, min(self.sizes)):
                     digits.append(Digit(span.dim, pre, size))
                     pre *= size
         result = [PARTIAL if digit == PARTIAL else FREE for digit in layout]

@@ -65,9 +65,12 @@ def common_shape(shape: tuple[int, ...], source: Sharding, target: Sharding) -> 
 
 
 @lru_cache(maxsize=1 << 14)
-def route(type: Type, source: Sharding, target: Sharding, hardware: Hardware) -> Route:
-    """If the two cut an axis in ways that do not nest, the route only gathers that axis: go on from its `end`."""
-    if (atoms := atoms_of(source, target)) is None:
+def route(type: Type, source: Sharding, target: Sharding, hardware: Hardware, least: int = 2) -> Route:
+    """If the two cut an axis in ways that do not nest, the route only gathers that axis: go on from its `end`.
+
+    Where every axis is a power of `least`, cutting them no finer makes the search quicker.
+    """
+    if (atoms := atoms_of(source, target, least)) is None:
         names = {a.name for a in source.mesh.axes if cut_axes([a], source.axes + target.axes) is None}
         dims = (() if any(axis.name in names for axis in axes) else axes for axes in source.dims)
         return route(type, source, Sharding.of(source.mesh, tuple(dims)), hardware)
@@ -84,8 +87,8 @@ def route(type: Type, source: Sharding, target: Sharding, hardware: Hardware) ->
 
 def _search(type: Type, atoms: Axes, start: Layout, goal: Layout, hardware: Hardware) -> tuple[Step, ...]:
     """A*, by (steps that hold too much, seconds)."""
-    total, moves = max(type.bytes, 1), Moves(atoms, type.shape, goal)
     links = [link_bytes_per_s(hardware, (atom,)) for atom in atoms]
+    total, moves = max(type.bytes, 1), Moves(atoms, type.shape, goal, links)
 
     def tile(layout: Layout) -> float:
         return total / math.prod([digit.size for digit in layout])

@@ -26,7 +26,22 @@ def dot(op: Op) -> Rule:
     plain = (("lhs_contracting_dimensions", (op.operands[0].rank - 1,)), ("rhs_contracting_dimensions", (0,)))
     left, right, result = _contraction(op, op.attr("dot_dimension_numbers", Struct("", plain)))
     flops = 2.0 * math.prod(loop.size for loop in {*left, *right})
-    return Rule([left, right], [result], masked=(0, 1), flops=flops, reads=(1, 1))
+    shared = [loop for loop in left if loop.reduction]
+    leading = (
+        len(shared) > 1
+        and left[: len(shared)] == right[: len(shared)] == shared
+        and len(result) == len({*left} ^ {*right})
+    )
+
+    def as_matrices(local: Local) -> Sequence[Value]:
+        """A weight's gradient. XLA would copy an operand transposed, unless it contracts over one dimension."""
+        b, n = local.b, len(shared)
+        x, y = (b.reshape(t, (math.prod(t.shape[:n]), math.prod(t.shape[n:]))) for t in local.tiles)
+        numbers = Struct("stablehlo.dot", tuple((f"{side}_contracting_dimensions", (0,)) for side in ("lhs", "rhs")))
+        (z,) = local.emit([x, y], [op.result.type.with_shape((x.shape[1], y.shape[1]))], dot_dimension_numbers=numbers)
+        return [b.reshape(z, local.types[0].shape)]
+
+    return Rule([left, right], [result], as_matrices if leading else None, masked=(0, 1), flops=flops, reads=(1, 1))
 
 
 @rule("chlo.ragged_dot")

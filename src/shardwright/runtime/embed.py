@@ -5,7 +5,7 @@ XLA compiles and runs it, and has nothing left to partition.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +19,7 @@ from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardwright.errors import ShardingError
-from shardwright.formats.write import write
-from shardwright.ir import Program, Type
+from shardwright.ir import Type
 from shardwright.ir.types import DTYPES, identity
 from shardwright.runtime import private
 from shardwright.runtime.uneven import UnevenArray
@@ -32,7 +31,7 @@ _per_device.multiple_results = True
 
 @_per_device.def_abstract_eval
 def _tiles(*_: Any, runner: Runner) -> list[Any]:
-    return [jax.core.ShapedArray(v.shape, DTYPES[v.dtype]) for v in runner.program.body.returns]
+    return [jax.core.ShapedArray(v.shape, DTYPES[v.dtype]) for v in runner.results]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> Sequence[ir.Value]:
@@ -42,22 +41,29 @@ def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> S
             f"The plan was made for {runner.platform}, and some ops are lowered differently for {outer.platforms[0]}. "
             f'Plan again with platform="{outer.platforms[0]}".'
         )
-    text = write(runner.program, runner.mesh)
+    text = runner.text()
     if '"CustomSPMDPartitioning"' in text:
         raise ShardingError(
             "The module calls a custom_partitioning function, whose body is in Python. Give sw.jit the function."
         )
     if '"lapack_' in text:
         private.load_lapack()
-    name = mlir.merge_mlir_modules(
-        outer.module, runner.program.name, ir.Module.parse(text), dst_symtab=outer.symbol_table
-    )
+    name = mlir.merge_mlir_modules(outer.module, runner.name, ir.Module.parse(text), dst_symtab=outer.symbol_table)
     return func.CallOp(outer.symbol_table[name].type.results, name, list(tiles)).results
 
 
 mlir.register_lowering(_per_device, _lower)
 
 Port = tuple[Type, Sharding]
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def raw(arrays: Iterable[Any]) -> list[Any]:
+    """Random keys as the integers that a program sees."""
+    return [jax.random.key_data(x) if is_key(x) else x for x in arrays]
 
 
 def is_plain(type: Type, sharding: Sharding) -> bool:
@@ -70,15 +76,16 @@ class Runner:
 
     def __init__(
         self,
-        program: Program,
-        mesh: Mesh,
+        name: str,
+        text: Callable[[], str],
         devices: jax.sharding.Mesh,
         platform: str,
         ins: list[Port],
         outs: list[Port],
         donated: Sequence[int],
     ) -> None:
-        self.program, self.mesh, self.platform, self.donated = program, mesh, platform, tuple(donated)
+        self.name, self.text, self.platform, self.donated, mesh = name, text, platform, tuple(donated), Mesh.of(devices)
+        self.args, self.results = ([t.with_shape(s.tile_shape(t.shape)) for t, s in ports] for ports in (ins, outs))
         # XLA replicates an empty array whatever it is asked, and JAX then cannot read it.
         self.ins, self.outs = ins, outs = [
             [(t, s if t.size else Sharding.replicated(mesh, t.rank)) for t, s in ports] for ports in (ins, outs)
@@ -110,8 +117,8 @@ class Runner:
         return NamedSharding(self.devices, PartitionSpec(*entries))
 
     def _body(self, *tiles: jax.Array) -> tuple[jax.Array, ...]:
-        given, args = iter(tiles), self.program.body.args
-        operands = [next(given).reshape(v.shape) if v.type.size else jnp.zeros(v.shape, DTYPES[v.dtype]) for v in args]
+        given, args = iter(tiles), self.args
+        operands = [next(given).reshape(v.shape) if v.size else jnp.zeros(v.shape, DTYPES[v.dtype]) for v in args]
         results = _per_device.bind(*operands, runner=self)
         return tuple(
             tile[None] if sharding.partial else tile if type.size else tile.reshape(type.shape)
@@ -131,7 +138,7 @@ class Runner:
         def run(*arrays: Any) -> tuple[jax.Array, ...]:
             return self._mapped(*arrays)
 
-        run.__name__ = self.program.name.removeprefix("jit_")
+        run.__name__ = self.name.removeprefix("jit_")
         shardings = {"in_shardings": tuple(self.in_shardings), "out_shardings": tuple(self.out_shardings)}
         return jax.jit(run, **shardings, donate_argnums=self.donated)  # type: ignore[call-overload]
 

@@ -8,6 +8,9 @@ from typing import Any
 import jax
 from jax._src import custom_partitioning, pjit
 from jax._src.interpreters import mlir
+from jax._src.lib import _jax
+
+_OLDEST_STABLEHLO = "1.15.0"
 
 
 def hoisted_constants(lowered: jax.stages.Lowered) -> list[Any]:
@@ -63,3 +66,8 @@ def sharding_rule(params: dict[str, Any], mesh: Any, op: Any) -> Any:
 def without_constraints() -> list[tuple[Any, Any]]:
     """Lowering rules that ignore `with_sharding_constraint` and `reshard`."""
     return [(primitive, lambda ctx, x, **_: [x]) for primitive in (pjit.sharding_constraint_p, pjit.reshard_p)]
+
+
+def portable(text: str) -> bytes:
+    """A module as a portable artifact, with CHLO ops spelt out, for the oldest jaxlib that we support."""
+    return _jax.mlir.serialize_portable_artifact(text, _OLDEST_STABLEHLO, True)

@@ -161,6 +161,11 @@ class Sharding:
         dims = ", ".join("*".join(map(str, axes)) or "_" for axes in self.dims) or "()"
         return dims + (f"; {self.reduction} {'*'.join(map(str, self.partial))}" if self.partial else "")
 
+    def _repr_html_(self) -> str:
+        from shardwright.report.tiles import tiles_html
+
+        return tiles_html(self)
+
     def __repr__(self) -> str:
         return f"Sharding.parse({str(self)!r}, {str(self.mesh)!r})"
 

@@ -25,13 +25,16 @@ class Search:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.shrunk = problem, Shrunk(without_oversized(problem))
         self.flat = Flat(self.shrunk.problem)
-        self.moves, self.bound = Moves(self.flat), -np.inf
+        self.moves, self.bound = Moves(self.flat), 0.0
+        self.overflowing: deque[State] = deque(maxlen=24)
         self.best = self.moves.state(np.zeros(len(self.flat.counts), np.int64))
 
     def solution(self) -> Solution:
         labels = self.shrunk.expand(self.best.labels.tolist())
-        cost = self.problem.cost(labels)
-        return Solution(labels, cost, min(self.bound, cost), self.best.fits and cost < np.inf)
+        cost, cheaper = self.problem.cost(labels), {s.rank: s for s in self.overflowing if s.cost < self.best.cost}
+        bargains = sorted(cheaper.values(), key=lambda s: (s.cost - self.best.cost) / s.rank[1])
+        tempting = [self.shrunk.expand(state.labels.tolist()) for state in bargains[:4]]
+        return Solution(labels, cost, min(self.bound, cost), self.best.fits and cost < np.inf, tempting)
 
     def is_within(self, gap: float) -> bool:
         """Whether the best labels are proved to cost at most this share more than any that fit."""
@@ -53,6 +56,8 @@ class Search:
             for _ in range(2):
                 labels = moves.propose(labels, rent, len(labels))
             state = relaxed = moves.state(labels)
+            if not state.fits:
+                self.overflowing.append(state)
             if not state.fits and values.any():
                 state = moves.fuse(state, self.best.labels, rent)
                 state = moves.repair(state, values, 6)
@@ -68,11 +73,13 @@ class Search:
             yield self.best
 
 
-def polish(problem: Problem, labels: Sequence[int], passes: int = 8) -> list[int]:
+def polish(problem: Problem, labels: Sequence[int], tempting: Sequence[Sequence[int]]) -> list[int]:
     """Spend the memory that `labels` leave, on a problem without loops."""
     flat = Flat(problem)
     moves = Moves(flat)
     best, rent = moves.state(np.array(labels, np.int64)), moves.rent(np.ones(len(flat.room)))
-    for _ in range(passes):
-        best = moves.fuse(best, moves.propose(best.labels, 0.0, moves.size()), rent)
+    for other in tempting:
+        best = moves.fuse(best, np.array(other, np.int64), rent)
+    for size in (4, 16, 8, 64):
+        best = moves.fuse(best, moves.propose(best.labels, 0.0, size), rent)
     return best.labels.tolist()

@@ -74,7 +74,7 @@ class Moves:
         return self.state(labels)
 
     def size(self) -> int:
-        return int(4 ** self.random.uniform(1, 5))
+        return int(4 ** self.random.uniform(0, 5))
 
     def repair(self, state: State, prices: np.ndarray, tries: int) -> State:
         """Raise the price of the moments that overflow until they do not."""

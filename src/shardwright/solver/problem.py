@@ -39,7 +39,7 @@ class Problem(NamedTuple):
     """A cost for each label of each node, and for each edge (u, v) a table with a row for each label of u.
 
     Edges may be parallel or loops. Pass equal arrays as the same object: that is how repetition is found. Under a
-    `memory`, an infinite cost forbids a label or a pair.
+    `memory`, no cost is negative, and an infinite cost forbids a label or a pair.
     """
 
     nodes: Sequence[np.ndarray]
@@ -54,13 +54,14 @@ class Problem(NamedTuple):
 class Solution(NamedTuple):
     """No labelling that fits costs less than `bound`; where nodes were tied, none that labels them alike.
 
-    If none was found that fits, `labels` is the one with the least peak.
+    If none was found that fits, `labels` is the one with the least peak. `tempting` are cheaper, but overflow.
     """
 
     labels: list[int]
     cost: float
     bound: float = 0.0
     fits: bool = True
+    tempting: Sequence[list[int]] = ()
 
 
 class Tables:

@@ -1,8 +1,8 @@
 """The steps of solving, in order. Budgets count iterations and ties break by order, so the result is deterministic.
 
 >>> same = 1.0 - np.eye(2)
->>> solve(Problem([np.array([0.0, 3.0]), np.array([0.5, 0.0])], [(0, 1, same)]))
-Solution(labels=[0, 0], cost=0.5, bound=0.5, fits=True)
+>>> solve(Problem([np.array([0.0, 3.0]), np.array([0.5, 0.0])], [(0, 1, same)]))[:3]
+([0, 0], 0.5, 0.5)
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ _TIE_ABOVE = 150  # nodes in the core
 _SWEEPS = (4, 8, 16, 32, 64, 128)  # between exact searches
 _ENTRIES = 1 << 15  # in one table of an exact search
 _GAP = 1e-4
-_LIMITED_GAP = 2e-3
-_PATIENCE = 8  # steps without a gain
+_LIMITED_GAP = 3e-3
+_PATIENCE = 6  # steps without a gain
 
 
 def solve(problem: Problem, steps: int = 30) -> Solution:
@@ -53,9 +53,9 @@ def _within_limit(problem: Problem, steps: int) -> Solution:
     search, ranks = Search(problem), []
     for best in islice(search, steps):
         ranks.append(best.rank)
-        old = ranks[max(len(ranks) - _PATIENCE, 0)]
-        stale = len(ranks) > _PATIENCE and best.fits and not old[1] and best.cost > old[2] * (1 - _LIMITED_GAP)
-        if stale or search.is_within(_LIMITED_GAP):
+        _, overflow, cost = ranks[max(len(ranks) - _PATIENCE, 0)]
+        gained = best.cost < cost * (1 - _LIMITED_GAP) or overflow if best.fits else best.rank[1] < overflow * 0.99
+        if (len(ranks) > _PATIENCE and not gained) or search.is_within(_LIMITED_GAP):
             break
     return search.solution()
 

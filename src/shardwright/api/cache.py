@@ -1,0 +1,86 @@
+"""Plan a module that has been read, by way of the disk cache if there is one.
+
+An entry is a plan file, named by a hash of all that the plan depends on. Files are replaced whole, so writers may race,
+and an entry that cannot be read is planned again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from shardwright import files
+from shardwright.api.draft import Draft
+from shardwright.api.pipeline import Caller, Job
+from shardwright.api.plan import Plan
+from shardwright.api.settings import Settings
+from shardwright.api.stored import packed, unpacked
+from shardwright.errors import FallbackWarning, ShardingError
+from shardwright.formats.read import Module
+from shardwright.report.facts import Fallback
+from shardwright.rewrite import prepare
+from shardwright.rules.custom import USER_RULES
+from shardwright.sharding import Constraint
+
+
+def make_plan(
+    module: Module,
+    ins: Sequence[Constraint],
+    outs: Sequence[Constraint],
+    donated: Sequence[int],
+    settings: Settings,
+    caller: Caller | None = None,
+) -> Plan:
+    caller = caller or Caller([f"argument {i}" for i in range(len(ins))], [f"result {i}" for i in range(len(outs))])
+    caller = caller._replace(home=caller.home if caller.home.file else module.home)
+
+    def draft(announce: Callable[[Sequence[Fallback]], object] = len) -> Draft:
+        job = Job(prepare(module.functions, module.main, module.name), ins, outs, donated, settings, caller)
+        announce(job.fallbacks)
+        return job.plan()
+
+    def announce(fallbacks: Sequence[Fallback]) -> None:
+        for fallback in dict.fromkeys(fallbacks):
+            if settings.strict:
+                raise ShardingError(f"{fallback}. Give it one with sw.register_rule, or plan without strict.")
+            warnings.warn_explicit(
+                str(fallback), FallbackWarning, fallback.source.file or module.name, fallback.source.line
+            )
+
+    folder = settings.cache or os.environ.get("SHARDWRIGHT_CACHE")
+    if not folder or not (program := module.fingerprint()):
+        return Plan(draft(announce), caller)
+    rules = {name: (f.operands, f.results, sorted(f.summed), sorted(f.whole)) for name, f in sorted(USER_RULES.items())}
+    boundary = [(c.sharding, sorted(c.open), c.barred) for c in (*ins, *outs)], sorted(donated), caller[:2], caller.home
+    machine = settings.mesh, settings.hardware, settings.platform, settings.limit, settings.method
+    key = hashlib.sha256(ascii((_code(), program, rules, boundary, machine)).encode()).hexdigest()
+    path = Path(folder).expanduser() / f"{key}.plan"
+    try:
+        stored = unpacked(files.read(str(path)), str(path), settings.given_mesh)[0]
+    except ShardingError:
+        made = draft(announce)
+    else:
+        announce(stored.fallbacks)
+        return Plan(stored, caller, draft)
+    try:
+        with suppress(OSError):  # Writing says what is wrong.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        files.write(path, packed(made, Caller(*caller[:2])))
+    except ShardingError as error:
+        warnings.warn(f"The plan was not cached. {error}", stacklevel=2)
+    return Plan(made, caller)
+
+
+@cache
+def _code() -> tuple[str, ...]:
+    """Our own source and not only its version, so that a checkout that is being edited gets no stale plan."""
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py")))
+    return hashlib.sha256(source).hexdigest(), jax.__version__, jaxlib.__version__

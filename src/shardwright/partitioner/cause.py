@@ -1,0 +1,28 @@
+"""Why the partitioner wrote an op. It stands where the op's location would, and gives that when called."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardwright.ir import Op, Source, Value
+from shardwright.sharding import Sharding
+
+
+@dataclass(slots=True, eq=False)
+class Cause:
+    """Part of the local program of `op`; or, with a `value`, its reshard from `source` to `target` on the way to `op`.
+
+    `role` says what `op` does with it: "operand", "return" (from a region of `op`, or as result `position` if that
+    is None), or "store" (the value is put away after `op`). A `shared` target serves other users too.
+    """
+
+    op: Op | None
+    role: str = "local"
+    position: int = 0
+    value: Value | None = None
+    source: Sharding | None = None
+    target: Sharding | None = None
+    shared: bool = False
+
+    def __call__(self) -> Source:
+        return self.op.location() if self.op else Source()

@@ -1,0 +1,189 @@
+"""Say, in the user's terms, why the partitioner wrote a collective."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from shardwright.hardware import Hardware
+from shardwright.ir import Op, Region, Source, Value
+from shardwright.partitioner.cause import Cause
+from shardwright.planner.choices import Choices
+from shardwright.planner.cost import work_of
+from shardwright.planner.graph import Graph
+from shardwright.report.names import title
+from shardwright.report.units import size
+from shardwright.reshard.device import DeviceBuilder
+from shardwright.reshard.route import route
+from shardwright.rules.local import lower, tile_type
+from shardwright.rules.options import Option, follow
+from shardwright.rules.rule import Window, loops_of
+from shardwright.sharding import Axes, Sharding, count
+
+_ALTERED = {"transpose": "transposed", "reshape": "reshaped", "convert": "converted", "broadcast_in_dim": "broadcast"}
+
+
+def place(source: Source) -> str:
+    return f"{os.path.basename(source.file)}:{source.line}" if source.file else str(source)
+
+
+def _over(axes: Axes) -> str:
+    return "*".join(map(str, axes))
+
+
+def _dimension(d: int, rank: int) -> str:
+    return ("its rows", "its columns")[d] if rank == 2 else "its elements" if rank == 1 else f"dimension {d}"
+
+
+def lies(sharding: Sharding) -> str:
+    """
+    >>> lies(Sharding.parse("x, _; sum y", "x=2, y=2"))
+    'with its rows split over x and as a partial sum over y'
+    """
+    rank = len(sharding.dims)
+    splits = [f"{_dimension(d, rank)} split over {_over(axes)}" for d, axes in enumerate(sharding.dims) if axes]
+    parts = [f"with {', '.join(splits)}"] * bool(splits)
+    parts += [f"as a partial {sharding.reduction} over {_over(sharding.partial)}"] * bool(sharding.partial)
+    return " and ".join(parts) or "whole"
+
+
+def _changes(source: Sharding, target: Sharding) -> str:
+    parts = [f"the finished {source.reduction}"] * (not set(source.partial) <= set(target.partial))
+    for d, (old, new) in enumerate(zip(source.dims, target.dims, strict=True)):
+        if old != new:
+            parts.append(f"{_dimension(d, len(source.dims))} {f'split over {_over(new)}' if new else 'whole'}")
+    return " and ".join(parts) or f"it {lies(target)}"
+
+
+class Reasons:
+    """`home` is the line of the function itself, for a reshard that no op has a part in."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        chosen: Choices,
+        hardware: Hardware,
+        names: Sequence[str],
+        results: Sequence[str],
+        home: Source,
+    ) -> None:
+        self.graph, self.chosen, self.hardware, self.results, self.home = graph, chosen, hardware, results, home
+        self.names = dict(zip(graph.body.args, names, strict=True))
+        self.fallbacks = {site.op for site in graph.sites if site.kind.is_fallback}
+        self._sources: dict[Op, Source] = {}
+        self._instead: dict[Hashable, str] = {}
+
+    def _maker(self, value: Value) -> Op:
+        return self.graph.sites[self.graph.makers[value][0]].op
+
+    def line(self, op: Op) -> Source:
+        if op not in self._sources:
+            self._sources[op] = op.location()
+        return self._sources[op]
+
+    def at(self, op: Op) -> str:
+        return f"the {title(op)} at {place(self.line(op))}"
+
+    def origin(self, value: Value) -> tuple[Value, list[str]]:
+        """The value that this one only relabels, and what was done to it since."""
+        done: list[str] = []
+        while value not in self.names:
+            op = self._maker(value)
+            altered = _ALTERED.get(op.name.removeprefix("stablehlo."))
+            layer = op.name == "stablehlo.dynamic_slice" and op.result.shape[:1] == (1,)
+            passed = op.name == "sw.copy" and len(op.operands) == 1 and not op.attr("constraint")
+            if not (altered or layer or passed) or op.operands[0] not in self.graph.makers:
+                break
+            value, done = op.operands[0], [altered or "sliced"] * (not passed) + done
+        return value, list(dict.fromkeys(done))
+
+    def name(self, value: Value) -> str:
+        root, done = self.origin(value)
+        name = self.names.get(root) or f"the result of {self.at(self._maker(root))}"
+        return f"{name} ({', '.join([*done, str(value.type)])})"
+
+    def source(self, cause: Cause) -> Source:
+        """The user's line, or else the line that made the value."""
+        ops = [cause.op] if cause.op and cause.role != "store" else []
+        if cause.value and cause.value not in self.names:
+            ops += [self._maker(cause.value), self._maker(self.origin(cause.value)[0])]
+        return next((found for op in [*ops, cause.op] if op and (found := self.line(op)).file), self.home)
+
+    def __call__(self, cause: Cause) -> str:
+        op, role, index, value, source, target = (
+            cause.op,
+            cause.role,
+            cause.position,
+            cause.value,
+            cause.source,
+            cause.target,
+        )
+        if value is None or source is None or target is None:
+            assert op
+            return self._local(op)
+        verb = "is held" if source != self.chosen.made[value] else "arrives" if value in self.names else "comes"
+        first, changes = f"{self.name(value)} {verb} {lies(source)}", _changes(source, target)
+        if role == "store":
+            return f"{first}, and to fit the memory limit it waits for its next use {lies(target)}"
+        user = self.at(op) if op else self.results[index]
+        if cause.shared:
+            return f"{first}; a copy {lies(target)} serves its users, {user} first"
+        if op is None:
+            return f"{first}, and it leaves as {user}, which has {changes}"
+        if role == "return" or op not in self.chosen.options:
+            return f"{first}, and {user} passes it on with {changes}"
+        if op in self.fallbacks:
+            return f"{first}, and {user} has no sharding rule, so it needs {changes}"
+        if op.attr("constraint") or op.name == "sdy.manual_computation":
+            return f"{first}, and {user} asks for {changes}"
+        return f"{first}, and {user} needs {changes}{self._otherwise(op, index, source)}"
+
+    def _otherwise(self, op: Op, index: int, source: Sharding) -> str:
+        """What it would take to run `op` on the operand as it is, with all around it unchanged."""
+        option = self.chosen.options[op]
+        if (key := (id(option), index, source)) not in self._instead:
+            self._instead[key] = "" if source.partial else self._compared(op, option, index, source)
+        return self._instead[key]
+
+    def _compared(self, op: Op, option: Option, index: int, source: Sharding) -> str:
+        rule, like = option.rule, self.graph.sites[self.graph.makers[op.results[0]][0]].kind.op if op.results else op
+        hints = zip((*rule.operands, *rule.results), option.operands + option.results, strict=True)
+        other = follow(like, rule, source.mesh, [(rule.operands[index], source), *hints])
+        if not other or other.operands[index] != source:
+            return ""
+        moved: dict[str, float] = defaultdict(float)
+        ends = [*zip(op.operands, option.operands, other.operands, strict=True)]
+        ends += zip(op.results, other.results, option.results, strict=True)
+        for i, (value, old, new) in enumerate(ends):
+            for step in (
+                route(value.type, old, new, self.hardware).steps if i != index and value in self.chosen.made else ()
+            ):
+                moved[step.kind] += step.bytes
+        if other.moves:
+            b = DeviceBuilder(source.mesh)
+            lower(
+                b, like, other, [Value(tile_type(v.type, s)) for v, s in zip(op.operands, other.operands, strict=True)]
+            )
+            for work in work_of(Region((), tuple(b.ops), ()), self.hardware):
+                moved[work.kind] += work.received
+        costs = [f"{kind.replace('_', '-')} {size(amount)}" for kind, amount in sorted(moved.items()) if amount]
+        devices = [math.prod(map(count, o.placement[:-1])) for o in (option, other)]
+        costs += [f"give each device {devices[0] / devices[1]:.3g} times the work"] * (devices[0] > devices[1])
+        contracts = any(axes and loop.reduction and not option.axes[loop] for loop, axes in other.axes.items())
+        how = "splitting the contraction" if contracts and rule.flops else "leaving it as it is"
+        return f"; {how} instead would {' and '.join(costs)}" if costs else ""
+
+    def _local(self, op: Op) -> str:
+        option = self.chosen.options.get(op)
+        if option is None or op.name == "sdy.manual_computation" or op.attr("sw.hosted"):
+            return f"it is written in {self.at(op)}"
+        for value, tensor, sharding in zip(op.operands, option.rule.operands, option.operands, strict=True):
+            for d, (index, axes) in enumerate(zip(tensor, sharding.dims, strict=True)):
+                if axes and any(loop.moves and option.axes.get(loop) for loop in loops_of(index)):
+                    name = self.name(value) if value in self.chosen.made else f"a constant ({value.type})"
+                    need = "needs elements from beyond each tile" if isinstance(index, Window) else "works along it"
+                    return f"{name} has {_dimension(d, value.rank)} split over {_over(axes)}, and {self.at(op)} {need}"
+        made = lies(option.results[0]) if option.results else "once"
+        return f"{self.at(op)} gives its result {made}, and its devices must exchange parts of it to agree"
