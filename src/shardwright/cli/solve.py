@@ -27,6 +27,7 @@ def run(file: str, seconds: float) -> dict[str, Any]:
         say(f"{len(instance.costs):,} nodes, {len(instance.pairs):,} edges")
         if not instance.costs:
             return {"strategies": [], "cost": 0, "bound": 0, "peak": 0}
+        seconds -= (time.monotonic() - start) / 3  # Pricing the answer and freeing the input take time too.
         search, shown, last = Search(instance.problem), None, time.monotonic()
     with suppress(KeyboardInterrupt):  # That ends the search, and the best so far is printed.
         for step, best in enumerate(search, 1):

@@ -84,7 +84,8 @@ class Reasons:
         return self._sources[op]
 
     def at(self, op: Op) -> str:
-        return f"the {title(op)} at {place(self.line(op))}"
+        line = self.line(op)
+        return f"the {'backward ' * ('transpose(jvp' in line.scope)}{title(op)} at {place(line)}"
 
     def origin(self, value: Value) -> tuple[Value, list[str]]:
         """The value that this one only relabels, and what was done to it since."""

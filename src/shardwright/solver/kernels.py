@@ -8,20 +8,28 @@ from __future__ import annotations
 from numba import njit
 from numpy import inf, ndarray
 
-kernel = njit(cache=True, error_model="numpy", _nrt=False)
+kernel = njit(cache=True, error_model="numpy", _nrt=False, fastmath={"nnan", "nsz"})
 
 
 @kernel
-def spread(
-    out: ndarray, to: int, n: int, costs: ndarray, at: int, k: int, tables: ndarray, t: int, a: int, b: int
-) -> None:
-    """For each of `n` labels, add to `out` the least that one of `k` labels costs together with it."""
+def spread(out: ndarray, costs: ndarray, tables: ndarray, t: int, a: int, b: int, least: ndarray) -> None:
+    """For each label of `out`, add the least that one of `costs` comes to together with it. `least` is scratch."""
+    n = len(out)
+    if b == 1:  # Either way, the inner loop runs along memory.
+        for j in range(n):
+            least[j] = inf
+        for i in range(len(costs)):
+            row, own = tables[t + i * a : t + i * a + n], costs[i]
+            for j in range(n):
+                least[j] = own + row[j] if own + row[j] < least[j] else least[j]
+        for j in range(n):
+            out[j] += least[j]
+        return
     for j in range(n):
-        least = inf
-        for i in range(k):
-            cost = costs[at + i] + tables[t + i * a + j * b]
-            least = cost if cost < least else least
-        out[to + j] += least
+        row, own = tables[t + j * b : t + j * b + len(costs)], inf
+        for i in range(len(costs)):
+            own = costs[i] + row[i] if costs[i] + row[i] < own else own
+        out[j] += own
 
 
 @kernel
@@ -44,12 +52,14 @@ def weigh(out: ndarray, first: ndarray, nodes: ndarray, items: ndarray, sizes: n
 
 
 @kernel
-def eliminate(costs: ndarray, first: ndarray, tables: ndarray, steps: ndarray, row: ndarray) -> None:
+def eliminate(costs: ndarray, first: ndarray, tables: ndarray, steps: ndarray, row: ndarray, spare: ndarray) -> None:
     for s in range(len(steps)):
         u, v, w, old, new = steps[s, 0], steps[s, 1], steps[s, 5], steps[s, 9], steps[s, 12]
         at, k, m = first[u], first[u + 1] - first[u], first[v + 1] - first[v]
         if w < 0:
-            spread(costs, first[v], m, costs, at, k, tables, steps[s, 2], steps[s, 3], steps[s, 4])
+            spread(
+                costs[first[v] : first[v + 1]], costs[at : at + k], tables, steps[s, 2], steps[s, 3], steps[s, 4], spare
+            )
             continue
         n = first[w + 1] - first[w]
         for j in range(m):
@@ -57,7 +67,7 @@ def eliminate(costs: ndarray, first: ndarray, tables: ndarray, steps: ndarray, r
                 row[i] = costs[at + i] + tables[steps[s, 2] + i * steps[s, 3] + j * steps[s, 4]]
             for i in range(n):
                 tables[new + j * n + i] = 0.0 if old < 0 else tables[old + j * steps[s, 10] + i * steps[s, 11]]
-            spread(tables, new + j * n, n, row, first[0], k, tables, steps[s, 6], steps[s, 7], steps[s, 8])
+            spread(tables[new + j * n : new + j * n + n], row[:k], tables, steps[s, 6], steps[s, 7], steps[s, 8], spare)
 
 
 @kernel
@@ -86,6 +96,7 @@ def sweep(
     slots: ndarray,
     belief: ndarray,
     row: ndarray,
+    spare: ndarray,
     direction: int,
 ) -> float:
     """One pass of TRW-S over the nodes `order`, which also labels them. Returns the lower bound.
@@ -118,7 +129,7 @@ def sweep(
                     row[i] = (belief[i] - least) / (ahead if ahead > behind else behind) - messages[slots[e, 0] + i]
                 for j in range(n):
                     messages[to + j] = 0.0
-                spread(messages, to, n, row, first[0], k, tables, links[e, 1], links[e, 2], links[e, 3])
+                spread(messages[to : to + n], row[:k], tables, links[e, 1], links[e, 2], links[e, 3], spare)
                 floor = inf
                 for j in range(n):
                     floor = messages[to + j] if messages[to + j] < floor else floor
@@ -139,6 +150,7 @@ def forests(
     links: ndarray,
     size: int,
     work: ndarray,
+    spare: ndarray,
 ) -> None:
     """Grow trees of up to `size` nodes that touch no other, and give each its best labels while the rest stay.
 
@@ -182,7 +194,7 @@ def forests(
         if e >= 0:
             v = links[e, 0]
             spread(
-                costs, first[v], first[v + 1] - first[v], costs, at, k, tables, links[e, 1], links[e, 2], links[e, 3]
+                costs[first[v] : first[v + 1]], costs[at : at + k], tables, links[e, 1], links[e, 2], links[e, 3], spare
             )
     for position in range(end):
         u = work[0, position]

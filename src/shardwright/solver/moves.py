@@ -30,7 +30,7 @@ class State(NamedTuple):
 
 class Moves:
     def __init__(self, flat: Flat) -> None:
-        self.flat, self.random = flat, np.random.default_rng(0)
+        self.flat, self.random, self.spare = flat, np.random.default_rng(0), np.zeros(flat.counts.max())
 
     def state(self, labels: np.ndarray) -> State:
         cost, excess = self.flat.cost(labels), self.flat.excess(labels)
@@ -45,7 +45,7 @@ class Moves:
     def propose(self, labels: np.ndarray, rent: np.ndarray | float, size: int) -> np.ndarray:
         flat, labels, work = self.flat, labels.copy(), np.zeros((3, len(labels)), np.int64)
         roots = self.random.permutation(len(labels))
-        kernels.forests(labels, flat.costs + rent, flat.first, flat.tables, roots, *flat.graph, size, work)
+        kernels.forests(labels, flat.costs + rent, flat.first, flat.tables, roots, *flat.graph, size, work, self.spare)
         return labels
 
     def fuse(self, state: State, other: np.ndarray, rent: np.ndarray) -> State:

@@ -19,7 +19,7 @@ class Relaxation:
         self.steps, length, left, self.starts, self.links = flat.elimination
         linked = np.diff(self.starts)[left] > 0
         self.core, self.alone, self.random = left[linked], left[~linked], np.random.default_rng(0)
-        self.belief, self.row = np.zeros((2, flat.counts.max()))
+        self.belief, self.row, self.spare = np.zeros((3, flat.counts.max()))
         self.tables = np.r_[flat.tables, np.zeros(length - len(flat.tables))]
         owners = np.repeat(np.arange(len(flat.counts)), np.diff(self.starts))
         incoming = np.r_[0, flat.counts[owners].cumsum()]
@@ -31,14 +31,14 @@ class Relaxation:
     def __call__(self, rent: np.ndarray, sweeps: int) -> tuple[np.ndarray, float]:
         """Labels that are good with `rent` added to the costs, and a bound on that sum."""
         first, costs = self.flat.first, self.flat.costs + rent
-        kernels.eliminate(costs, first, self.tables, self.steps, self.row)
+        kernels.eliminate(costs, first, self.tables, self.steps, self.row, self.spare)
         bound = self._sweep(self.alone, costs, self.messages, 1) + self._sweep(self.core, costs, self.messages, sweeps)
         self._decimate(costs.copy(), self.messages.copy())
         kernels.expand(self.labels, costs, first, self.tables, self.steps, self.row)
         return self.labels.copy(), bound
 
     def _sweep(self, nodes: np.ndarray, costs: np.ndarray, messages: np.ndarray, times: int) -> float:
-        graph, bound = (self.starts, self.links, messages, self.slots, self.belief, self.row), 0.0
+        graph, bound = (self.starts, self.links, messages, self.slots, self.belief, self.row, self.spare), 0.0
         for order, direction in [(nodes[::-1].copy(), -1), (nodes, 1)] * times:
             bound = kernels.sweep(self.labels, costs, self.flat.first, self.tables, order, *graph, direction)
         return bound
@@ -49,7 +49,7 @@ class Relaxation:
         first, degrees, done = self.flat.first, np.diff(self.starts), 0
         order = self.core[np.argsort(-degrees[self.core] * self.random.uniform(0.2, 1, len(self.core)))].tolist()
         while done < len(order):
-            for u in order[done : (done := 2 * done or 1)]:
+            for u in order[done : (done := 3 * done or 1)]:
                 own, at = costs[first[u] : first[u + 1]], self.slots[self.starts[u], 0]
                 label = (own + messages[at : at + degrees[u] * len(own)].reshape(-1, len(own)).sum(axis=0)).argmin()
                 own += self.flat.forbidden * (np.arange(len(own)) != label)
