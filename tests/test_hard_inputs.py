@@ -168,3 +168,9 @@ def test_a_constant_beside_partial_sums_counts_once():
 
 def test_a_program_whose_arguments_are_all_empty():
     checked(lambda x: x.T @ x, numbers(0, 4), mesh=X4, ins=P(), outs=ROWS)
+
+
+def test_a_slice_of_a_slice_that_starts_out_of_range():
+    x = numbers(8, 12)
+    step = sw.jit(lambda x, at: lax.dynamic_slice_in_dim(x, at, 3, 1)[:, 1:2], mesh=X4, in_shardings=(ROWS, P()))
+    assert_same(step(x, np.int32(12)), x[:, 10:11])

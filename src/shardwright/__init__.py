@@ -7,6 +7,7 @@ from shardwright.api.initialize import initialize
 from shardwright.api.jit import jit
 from shardwright.api.meshes import search
 from shardwright.api.partition import partition
+from shardwright.api.patterns import shardings_by_name
 from shardwright.api.plan import Plan, load
 from shardwright.api.rules import check_rule, register_rule
 from shardwright.errors import FallbackWarning, ShardingError
@@ -32,4 +33,5 @@ __all__ = [
     "partition",
     "register_rule",
     "search",
+    "shardings_by_name",
 ]

@@ -33,7 +33,7 @@ class Hardware:
 
     `bytes_per_s` is the one-way link bandwidth: a number, a dict with a number for each mesh axis, or a pair
     (inside a host, between hosts) together with `devices_per_host`. Hosts hold consecutive positions of the mesh.
-    `overlap` says that transfers can run during compute; no option depends on it yet.
+    `overlap` says that transfers can run during compute, which makes windowed matmuls pay.
     """
 
     flops_per_s: float
@@ -105,11 +105,25 @@ PRESETS: dict[str, tuple[Hardware, str]] = {
         "cuda",
     ),
     "tpu-v5e": (
-        Hardware(flops_per_s=197e12, bytes_per_s=45e9, latency_s=5e-6, memory_bytes_per_s=0.81e12, memory_bytes=16e9),
+        Hardware(
+            flops_per_s=197e12,
+            bytes_per_s=45e9,
+            latency_s=5e-6,
+            memory_bytes_per_s=0.81e12,
+            memory_bytes=16e9,
+            overlap=True,
+        ),
         "tpu",
     ),
     "tpu-v5p": (
-        Hardware(flops_per_s=459e12, bytes_per_s=90e9, latency_s=5e-6, memory_bytes_per_s=2.8e12, memory_bytes=96e9),
+        Hardware(
+            flops_per_s=459e12,
+            bytes_per_s=90e9,
+            latency_s=5e-6,
+            memory_bytes_per_s=2.8e12,
+            memory_bytes=96e9,
+            overlap=True,
+        ),
         "tpu",
     ),
     "cpu": (Hardware(flops_per_s=15e9, bytes_per_s=0.7e9, latency_s=100e-6, memory_bytes_per_s=2e9), "cpu"),

@@ -108,7 +108,7 @@ def test_an_argument_under_another_sharding_is_moved():
 def test_later_calls_plan_and_compile_nothing():
     step, compiled = jit(lambda a, b: a @ b, in_shardings=(P("x"), P())), []
     step.plan(x, w)
-    with mock.patch.object(sys.modules["shardwright.api.jit"], "make_plan", side_effect=AssertionError):
+    with mock.patch.object(sys.modules["shardwright.api.call"], "make_plan", side_effect=AssertionError):
         calls = [(x, w), (put(x, "x"), put(w))]
         for args in calls:
             step(*args)

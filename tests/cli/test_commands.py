@@ -5,8 +5,10 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import shardwright as sw
 from shardwright.cli.main import main
 from shardwright.formats.mlir import parse
 
@@ -104,5 +106,31 @@ def test_a_refusal_leaves_the_output_file_as_it_was(run, tmp_path):
 
 def test_version_and_help(run):
     assert run("--version")[1].startswith("shardwright 0.")
-    for command in ("demo", "partition", "reshard"):
+    for command in ("demo", "partition", "reshard", "explain", "search", "solve", "calibrate"):
         assert f"Example: shardwright {command}" in run(command, "--help")[1]
+
+
+def test_calibrate_writes_a_file_that_plans_take(tmp_path):
+    path = tmp_path / "machine.json"
+    subprocess.run([sys.executable, "-m", "shardwright", "calibrate", "--mesh", "x=2", "-o", path], check=True)
+    hardware = sw.Hardware(**json.loads(path.read_text())["hardware"])
+    text = jax.jit(lambda x: x).lower(np.ones(64, np.float32)).as_text()
+    plan = sw.partition(text, mesh={"x": 2}, in_shardings="x", out_shardings="_", hardware=path)
+    assert plan.collectives[0].seconds == pytest.approx(hardware.latency_s + 128 / hardware.bytes_per_s["x"])
+    path.write_text('{"version": 1}')
+    with pytest.raises(sw.ShardingError, match="no hardware file"):
+        sw.partition(text, mesh={"x": 2}, hardware=str(path))
+
+
+def test_explain_search_and_saved_plans_read_files_as_users_save_them(run, tmp_path):
+    text = "// größe\n\n" + jax.jit(lambda x: x @ x).lower(np.ones((4096, 4096), np.float32)).as_text()
+    flags, outputs = ["--mesh", "x=4", "--in", "x,_", "--out", "_,x"], []
+    for content in (text.encode(), b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()):
+        (path := tmp_path / "größe.mlir").write_bytes(content)
+        outputs.append([run("explain", str(path), *flags)[:2], run("search", str(path), "--devices", "4")[:2]])
+    assert outputs[0] == outputs[1]
+    (code, explained), (_, ranking) = outputs[0]
+    assert code == 0 and "größe.mlir:5" in explained and "x=2, y=2" in ranking
+    run("partition", str(path), *flags, "-o", str(tmp_path / "step.plan"))
+    assert explained.startswith(run("explain", str(tmp_path / "step.plan"), "--html", str(tmp_path / "p.html"))[1])
+    assert (tmp_path / "p.html").read_text().startswith("<!doctype html>")

@@ -75,6 +75,7 @@ case(
     numbers(9, 5, 4),
     numbers(4, 2, 2),
 )
+case("ring", lambda x, y: jnp.einsum("ik,kj->ij", x, y), numbers(6, 6), numbers(6, 6, seed=1))
 case("scale", lambda x, y: (x * 2 - y) / 4, a, b)
 case("select", lambda c, x, y: lax.select(c, x, y), np.True_, a, b)
 case("clamp", lambda x: lax.clamp(-1.0, x, 2.0), a)

@@ -74,7 +74,7 @@ def _unsplit(plan: Plan, flat: Callable[..., Any], leaves: list[Any]) -> list[An
 
 
 def _run(plan: Plan, text: Callable[[], str], ins: Any, outs: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-    runner = Runner("checked", text, plan._settings.devices, plan.platform, ins, outs, ())
+    runner = Runner("checked", text, plan._settings.devices, plan.platform, ins, outs, (), plan._caller.callbacks)
     return runner.run(runner.place(arrays))
 
 

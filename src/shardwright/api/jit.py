@@ -6,30 +6,32 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding
 
 from shardwright.api.boundary import PyTreeDef, constraint_of, path_text, spread
-from shardwright.api.cache import make_plan
-from shardwright.api.pipeline import Caller, without_collection
+from shardwright.api.call import Call, names
+from shardwright.api.pipeline import Caller
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
+from shardwright.api.transforms import bind
 from shardwright.errors import ShardingError
-from shardwright.formats.read import read
 from shardwright.hardware import Hardware
 from shardwright.ir import Source, Type
-from shardwright.runtime.embed import is_key, raw
-from shardwright.runtime.trace import shape_of, trace
+from shardwright.runtime import private
+from shardwright.runtime.embed import is_key
+from shardwright.runtime.trace import shape_of
 from shardwright.runtime.uneven import UnevenArray
-from shardwright.sharding import Constraint, Mesh
+from shardwright.sharding import Mesh, Sharding
 
 
 def jit(
     fun: Callable[..., Any] | None = None,
     *,
-    mesh: Any,
+    mesh: Any = None,
     in_shardings: Any = None,
     out_shardings: Any = None,
     static_argnums: int | Iterable[int] = (),
@@ -46,7 +48,8 @@ def jit(
     """As `jax.jit`, but Shardwright partitions the function, and XLA only compiles what each device runs.
 
     Args:
-        mesh: a `jax.sharding.Mesh`, or a dict of axis sizes, which runs on the first of `jax.devices()`.
+        mesh: a `jax.sharding.Mesh`, or a dict of axis sizes, which runs on the first of `jax.devices()`. By
+            default that of a `NamedSharding` among the shardings, of `jax.set_mesh`, or of an argument.
         in_shardings: a pytree prefix of the positional arguments that are not static. Its leaves are `PartitionSpec`,
             `NamedSharding`, `sw.Sharding` (or its text) or `sw.AUTO`. Where it is None, and for keyword arguments, an
             array that lies on the mesh keeps its sharding, and the planner chooses the rest.
@@ -108,13 +111,6 @@ class _Chosen(NamedTuple):
         return i in self.numbers or i - count in self.numbers
 
 
-class _Entry(NamedTuple):
-    plan: Plan
-    results: PyTreeDef
-    keys: dict[int, Any]  # the results that are random keys, and their kinds
-    flat: Callable[..., Any]  # the function, on the leaves of its arguments
-
-
 def _is_uneven(value: Any) -> bool:
     return type(value) is UnevenArray
 
@@ -125,8 +121,16 @@ def planned(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[P
         return planned(step.func, step.args + args, step.keywords | kwargs)
     if not isinstance(step, Jitted):
         raise ShardingError(f"Give what sw.jit returned, not a {type(step).__name__}.")
-    entry, leaves = step._entry(args, kwargs)
-    return entry.plan, entry.flat, leaves
+    call, leaves = step._call(args, kwargs)
+    return call.plan, call.original, leaves
+
+
+class _Method(functools.partial[Any]):
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        return self.func.plan(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self.func.lower(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
 
 class Jitted:
@@ -144,44 +148,65 @@ class Jitted:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._settings, self._static, self._donate = fun, settings, static, donate
         self._in_shardings, self._out_shardings = in_shardings, out_shardings
-        self._entries: dict[Hashable, _Entry] = {}
-        self._calls: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+        self._calls: dict[Hashable, Call] = {}
+        self._shortcuts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arrays or `ShapeDtypeStruct`s. Nothing is compiled or run."""
-        return self._entry(args, kwargs)[0].plan
+        return self._call(args, kwargs)[0].plan
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As `jax.jit(...).lower`. It needs no devices, unless the result is to be compiled."""
+        call, _ = self._call(args, kwargs)
+        (dynamic, _), plan, extra = self._split(args, kwargs), call.plan, len(call.constants)
+        runner = plan._runner_on(call.settings.shown_mesh)
+        if runner.odd_ins:
+            raise ShardingError(
+                "JAX cannot lower for an uneven or partial argument. Call the function, or run its plan."
+            )
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return call.out_tree.unflatten(call.run([*call.constants, *jax.tree.leaves((args, kwargs))], runner))
+
+        tree: PyTreeDef = jax.tree.structure(dynamic)
+        shardings = runner.in_shardings[len(runner.ins) - tree.num_leaves :]
+        args, kwargs = tree.unflatten(s.update(sharding=n) for s, n in zip(call.shapes[extra:], shardings, strict=True))
+        numbers, named = tree.unflatten(i + extra in call.donated for i in range(tree.num_leaves))
+        donated: dict[str, Any] = {
+            "donate_argnums": [i for i, flags in enumerate(numbers) if any(jax.tree.leaves(flags))],
+            "donate_argnames": [name for name, flags in named.items() if any(jax.tree.leaves(flags))],
+        }
+        run.__name__, outs = call.original.__name__, call.out_tree.unflatten(runner.out_shardings)
+        return (
+            jax.jit(run, out_shardings=outs, **donated)
+            .trace(*args, **kwargs)
+            .lower(lowering_platforms=(plan.platform,))
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         dynamic, static = self._split(args, kwargs)
         leaves, tree = jax.tree_util.tree_flatten(dynamic)
+        context = None if self._settings.given_mesh else jax.sharding.get_abstract_mesh()
         try:
             # Arrays that JAX made share their types and shardings, so most calls end here.
-            key: Hashable = (tree, static, *[(x.aval, x.sharding, x.committed) for x in leaves])
-            call = self._calls.get(key)
+            key: Hashable = (tree, static, context, *[(x.aval, x.sharding, x.committed) for x in leaves])
+            shortcut = self._shortcuts.get(key)
         except (AttributeError, TypeError, jax.errors.ConcretizationTypeError):
-            key = call = None
-        if call:
-            return call(leaves)
-        entry, arrays = self._entry(args, kwargs)
-        plan, runner = entry.plan, entry.plan._runner
-        placed = runner.place(raw([*plan._caller.constants, *arrays]))
-        traced = any(isinstance(x, jax.core.Tracer) for x in placed)
-        if (
-            key
-            and not traced
-            and len(placed) == len(leaves)
-            and all(a is b for a, b in zip(placed, leaves, strict=True))
-            and not entry.keys
-        ):
-            run, unflatten = runner.run, entry.results.unflatten
-            self._calls[key] = lambda leaves: unflatten(run(leaves))
-        results = runner.run(placed, traced)
-        return entry.results.unflatten(
-            [jax.random.wrap_key_data(x, dtype=entry.keys[i]) if i in entry.keys else x for i, x in enumerate(results)]
-        )
+            key = shortcut = None
+        if shortcut:
+            return shortcut(leaves)
+        call, arrays = self._call(args, kwargs)
+        arrays = [*call.constants, *arrays]
+        if private.is_tracing() and call.is_plain and not any(map(_is_uneven, arrays)):
+            return call.out_tree.unflatten(bind(call, arrays))
+        runner, unflatten = call.plan._runner, call.out_tree.unflatten
+        direct = key and not (call.keys or call.plan._caller.constants or runner.odd_ins or any(map(is_key, leaves)))
+        if direct and all(a is b for a, b in zip(runner.place(leaves), leaves, strict=True)):
+            self._shortcuts[key] = lambda leaves: unflatten(runner.run(leaves))
+        return unflatten(call.run(arrays))
 
     def _split(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -198,7 +223,7 @@ class Jitted:
         )
         return dynamic, tuple((where, type(value), value) for where, value in fixed.items())
 
-    def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, list[Any]]:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
         dynamic, static = self._split(args, kwargs)
         for where, kind, value in static:
             try:
@@ -221,34 +246,34 @@ class Jitted:
                 ) from None
         positional, named = tree.children()
         entries = spread(self._in_shardings, positional, "in_shardings") + spread(None, named, "kwargs")
-        entries = [(self._kept(leaf), *e[1:]) if e[0] is None else e for e, leaf in zip(entries, leaves, strict=True)]
-        key = (
-            tree,
-            static,
-            *((s.shape, s.dtype, s.weak_type, e[0]) for s, e in zip(shapes, entries, strict=True)),
-            jax.dtypes.canonicalize_dtype(float),
-        )
-        if (entry := self._entries.get(key)) is None:
-            with without_collection():
-                entry = self._plan(tree, static, shapes, entries)
-            if not any(isinstance(constant, jax.core.Tracer) for constant in entry.plan._caller.constants):
-                self._entries[key] = entry
-        return entry, leaves
+        mesh = self._settings.given_mesh or self._mesh(leaves)
+        entries = [(_kept(leaf, mesh), *e[1:]) if e[0] is None else e for e, leaf in zip(entries, leaves, strict=True)]
+        signature = [(s.shape, s.dtype, s.weak_type, e[0]) for s, e in zip(shapes, entries, strict=True)]
+        key = (tree, static, *signature, private.trace_settings(), None if self._settings.given_mesh else mesh)
+        if (call := self._calls.get(key)) is None:
+            settings = self._settings if self._settings.given_mesh else replace(self._settings, given_mesh=mesh)
+            caller = Caller(
+                self._argument_names(tree, static), (), (), lambda xs: tree.unflatten(xs)[0], home=_home(self._fun)
+            )
+            donated = self._donated(tree, static)
+            call = Call(self._flat(tree, static), shapes, entries, self._out_shardings, settings, caller, donated)
+            if not any(isinstance(constant, jax.core.Tracer) for constant in call.constants):
+                self._calls[key] = call
+        return call, leaves
 
-    def _kept(self, leaf: Any) -> Any:
-        """The sharding of an argument that lies on the mesh already."""
-        sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-        if not (_is_uneven(leaf) or isinstance(sharding, NamedSharding)) or not getattr(leaf, "committed", True):
-            return None
-        try:
-            constraint_of(sharding, "", (), Type(leaf.shape, "f32"), self._settings.mesh)
-        except ShardingError:
-            return None
-        return sharding
+    def _mesh(self, leaves: list[Any]) -> Any:
+        given = jax.tree.leaves([self._in_shardings, self._out_shardings])
+        meshes = [s.mesh for s in given if isinstance(s, NamedSharding | Sharding)] + [private.context_mesh()]
+        arrays = [x for x in leaves if not isinstance(x, jax.core.Tracer)]
+        meshes += [
+            x.sharding.mesh for x in arrays if isinstance(getattr(x, "sharding", None), NamedSharding | Sharding)
+        ]
+        meshes.append(jax.sharding.get_abstract_mesh())
+        if not (found := [mesh for mesh in meshes if not getattr(mesh, "empty", False)]):
+            raise ShardingError('sw.jit has no mesh. Give one, as in mesh={"data": 8}, or call it under jax.set_mesh.')
+        return found[0]
 
-    def _plan(self, tree: PyTreeDef, static: tuple[Any, ...], shapes: list[Any], entries: list[Any]) -> _Entry:
-        settings, mesh = self._settings, self._settings.mesh
-
+    def _flat(self, tree: PyTreeDef, static: tuple[Any, ...]) -> Callable[..., Any]:
         def flat(*leaves: Any) -> Any:
             args, kwargs = tree.unflatten(leaves)
             args = list(args)
@@ -257,23 +282,7 @@ class Jitted:
             return self._fun(*args, **kwargs)
 
         flat.__name__ = flat.__qualname__ = getattr(self._fun, "__name__", "function")
-        module, constants, results, hosted = trace(flat, shapes, settings.abstract_mesh, settings.platform)
-        found = read(module, mesh, flat.__name__, hosted)
-        main, (outputs, out_tree) = found.functions[found.main], jax.tree.flatten(results)
-        ins = [Constraint.free(mesh, v.rank) for v in main.args[: len(constants)]]
-        ins += _constraints(entries, main.args[len(constants) :], shapes, mesh)
-        outs = _constraints(spread(self._out_shardings, out_tree, "out_shardings"), main.returns, outputs, mesh)
-        names = ["a closed-over array"] * len(constants) + self._argument_names(tree, static)
-        caller = Caller(
-            names,
-            _names("result", results),
-            constants,
-            lambda xs: tree.unflatten(xs)[0],
-            out_tree.unflatten,
-            _home(self._fun),
-        )
-        plan = make_plan(found, ins, outs, [len(constants) + i for i in self._donated(tree, static)], settings, caller)
-        return _Entry(plan, out_tree, {i: x.dtype for i, x in enumerate(outputs) if is_key(x)}, flat)
+        return flat
 
     def _argument_names(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[str]:
         args, kwargs = tree.unflatten(range(tree.num_leaves))
@@ -286,7 +295,7 @@ class Jitted:
         except ValueError:  # Some built-in functions have no signature.
             known = {}
         roots = [known.get(i, f"args[{i}]") for i in range(len(args) + len(fixed)) if i not in fixed]
-        return [name for pair in (*zip(roots, args, strict=False), *sorted(kwargs.items())) for name in _names(*pair)]
+        return [name for pair in (*zip(roots, args, strict=False), *sorted(kwargs.items())) for name in names(*pair)]
 
     def _donated(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[int]:
         """Which leaves belong to donated arguments."""
@@ -298,15 +307,19 @@ class Jitted:
         return jax.tree.leaves([given, {name: arg for name, arg in kwargs.items() if name in self._donate.names}])
 
 
-def _names(root: str, tree: Any) -> list[str]:
-    return [path_text(root, path) for path, _ in jax.tree_util.tree_leaves_with_path(tree)]
-
-
-def _constraints(entries: Sequence[Any], values: Sequence[Any], shapes: Sequence[Any], mesh: Mesh) -> list[Constraint]:
-    return [
-        constraint_of(entry, root, path, v.type, mesh, len(s.shape))
-        for (entry, root, path), v, s in zip(entries, values, shapes, strict=True)
-    ]
+def _kept(leaf: Any, mesh: Any) -> Any:
+    """The sharding of an argument that lies on the mesh already."""
+    traced = isinstance(leaf, jax.core.Tracer)
+    sharding = jax.typeof(leaf).sharding if traced else getattr(leaf, "sharding", None)
+    if not (_is_uneven(leaf) or isinstance(sharding, NamedSharding)):
+        return None
+    if not (sharding.mesh.explicit_axes if traced else getattr(leaf, "committed", True)):  # type: ignore[union-attr]
+        return None
+    try:
+        constraint_of(sharding, "", (), Type(leaf.shape, "f32"), Mesh.of(mesh))
+    except ShardingError:
+        return None
+    return sharding
 
 
 def _home(fun: Callable[..., Any]) -> Source:

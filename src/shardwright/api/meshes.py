@@ -10,6 +10,7 @@ from shardwright.api.jit import jit
 from shardwright.api.pipeline import DoesNotFit, Job, without_collection
 from shardwright.api.plan import Plan
 from shardwright.errors import ShardingError
+from shardwright.formats.machine import hardware_of
 from shardwright.hardware import Hardware
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
@@ -55,7 +56,7 @@ def rank(plan_on: Callable[[Mesh], Plan], devices: int, hardware: Hardware | str
     if isinstance(devices, bool) or not isinstance(devices, int) or devices < 1:
         raise ShardingError(f"devices is {devices!r}. Give a whole number of 1 or more.")
     Mesh(("x",), (devices,))
-    machine = hardware if isinstance(hardware, Hardware) else Hardware.preset(hardware)
+    machine = hardware if isinstance(hardware, Hardware) else hardware_of(hardware)
     plans, misfits = [], {}
     job: Job | None = None
     for mesh in shapes(devices, machine.devices_per_host):

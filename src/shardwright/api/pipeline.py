@@ -38,6 +38,7 @@ class Caller(NamedTuple):
     out_tree: Callable[[list[Any]], Any] = tuple
     home: Source = Source()  # the line of the function itself
     callbacks: Sequence[Any] = ()
+    weak: Sequence[int] = ()  # the results that are weakly typed
 
 
 _ATTEMPTS = 6

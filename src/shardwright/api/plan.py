@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -138,9 +138,13 @@ class Plan:
 
     @cached_property
     def _runner(self) -> Runner:
-        body, settings = self._body, self._settings
+        return self._runner_on(self._settings.devices)
+
+    def _runner_on(self, devices: Any) -> Runner:
+        body, caller = self._body, self._caller
+        text = partial(body.text, False)
         return Runner(
-            body.name, lambda: body.text(False), settings.devices, self.platform, body.ins, body.outs, body.donated
+            body.name, text, devices, self.platform, body.ins, body.outs, body.donated, caller.callbacks, caller.weak
         )
 
     def run(self, *arrays: Any) -> list[Any]:

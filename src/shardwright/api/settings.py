@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
 from shardwright.errors import ShardingError, suggestion
+from shardwright.formats.machine import hardware_of
 from shardwright.hardware import PRESETS, Hardware, link_bytes_per_s
 from shardwright.planner.propagate import TRAVERSALS
 from shardwright.report.units import parse_size
@@ -52,10 +53,12 @@ class Settings:
             raise ShardingError(f'platform is "{self.given_platform}". Use one of {", ".join(PLATFORMS)}.')
         if self.memory_limit is not None:
             bytes_of(self.memory_limit)
-        if not isinstance(self.given_hardware, Hardware | str | None):
+        if not isinstance(self.given_hardware, Hardware | str | os.PathLike | None):
             raise ShardingError(
                 f"hardware is {self.given_hardware!r}. Give a sw.Hardware, or one of {', '.join(PRESETS)}."
             )
+        if self.given_mesh is None:  # It is found at each call.
+            return
         if len(axes := self.mesh.axes) > MAX_AXES:
             raise ShardingError(f"The mesh has {len(axes)} axes of size 2 or more. Merge some, to at most {MAX_AXES}.")
         if self.given_hardware is not None and axes:
@@ -75,7 +78,7 @@ class Settings:
         if isinstance(self.given_hardware, Hardware):
             return self.given_hardware
         if self.given_hardware is not None:
-            return Hardware.preset(self.given_hardware)
+            return hardware_of(self.given_hardware)
         if self.platform == "tpu":
             kind = "" if self.given_platform else self._device.device_kind
             return Hardware.preset("tpu-v5e" if "lite" in kind or kind.endswith("e") else "tpu-v5p")
@@ -90,7 +93,11 @@ class Settings:
     def platform(self) -> str:
         if self.given_platform:
             return self.given_platform
-        if isinstance(self.given_hardware, str) and not isinstance(self.given_mesh, jax.sharding.Mesh):
+        if (
+            isinstance(self.given_hardware, str)
+            and self.given_hardware in PRESETS
+            and not isinstance(self.given_mesh, jax.sharding.Mesh)
+        ):
             return PRESETS[self.given_hardware][1]
         device = self._device
         return (

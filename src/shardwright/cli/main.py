@@ -14,13 +14,15 @@ import typer
 from shardwright import files
 from shardwright.api.boundary import constraint_of
 from shardwright.api.meshes import rank
+from shardwright.api.settings import Settings
 from shardwright.cli import options as flags
 from shardwright.cli.options import console, print_json
 from shardwright.errors import ShardingError
+from shardwright.formats.machine import dumped, hardware_of
 from shardwright.formats.mlir import bytecode
-from shardwright.hardware import Hardware
 from shardwright.ir import Region, Type, Value
 from shardwright.planner.cost import work_of
+from shardwright.progress import progress
 from shardwright.report.tables import printable, table
 from shardwright.report.units import duration, size
 from shardwright.reshard.device import DeviceBuilder
@@ -134,7 +136,7 @@ def reshard(
     json: flags.Json = False,
 ) -> None:
     """Show the cheapest collectives between two shardings of a tensor."""
-    type, b, machine = Type.parse(tensor), DeviceBuilder(Mesh.parse(mesh)), Hardware.preset(hardware)
+    type, b, machine = Type.parse(tensor), DeviceBuilder(Mesh.parse(mesh)), hardware_of(hardware)
     old, new = (
         constraint_of(text, flag, (), type, b.mesh).sharding for flag, text in (("--from", source), ("--to", target))
     )
@@ -224,3 +226,29 @@ def explain(
         )
     elif html != "-":
         console().print(str(plan.explain(rows=rows, advice=advice)))
+
+
+@app.command(epilog="Example: shardwright calibrate --mesh data=2,model=4 -o machine.json")
+def calibrate(
+    mesh: Annotated[str | None, typer.Option(help="Axes and sizes. By default one axis, x, of all devices.")] = None,
+    output: Annotated[str, typer.Option("--output", "-o", help="Where to write; - for standard output.")] = "-",
+    cluster: Annotated[bool, typer.Option(help="Join the job's other processes first, as under Slurm.")] = False,
+) -> None:
+    """Measure compute, memory and each axis's links, and write a file that --hardware and hardware= take."""
+    import jax
+
+    from shardwright.runtime.calibrate import calibrate as measure
+
+    wanted = Mesh.parse(mesh) if mesh else None
+    if cluster:
+        try:
+            jax.distributed.initialize()
+        except (ValueError, RuntimeError) as error:
+            raise ShardingError(f"Cannot join a cluster: {error} Run under a launcher that JAX knows.") from None
+    elif wanted and wanted.size <= 256:
+        jax.config.update("jax_num_cpu_devices", wanted.size)
+    devices = Settings(wanted or {"x": jax.device_count()}, None, None, None, "search", False).devices
+    with progress("Measuring") as say:
+        found = measure(devices, say)
+    if jax.process_index() == 0:
+        files.write(output, dumped(found, devices.devices.flat[0].device_kind))

@@ -41,7 +41,9 @@ Outs = Annotated[
 Donate = Annotated[
     list[int] | None, typer.Option("--donate", help="The position of a donated argument. May be repeated.")
 ]
-HardwareFlag = Annotated[str, typer.Option("--hardware", help=f"One of {', '.join(PRESETS)}.")]
+HardwareFlag = Annotated[
+    str, typer.Option("--hardware", help=f"One of {', '.join(PRESETS)}, or a file from calibrate.")
+]
 Limit = Annotated[
     str | None,
     typer.Option("--memory-limit", help="What a device may hold, such as 70GiB or inf. By default its memory."),

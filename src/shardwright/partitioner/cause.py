@@ -23,6 +23,7 @@ class Cause:
     source: Sharding | None = None
     target: Sharding | None = None
     shared: bool = False
+    merged: int = 1  # how many small collectives it stands for. The other fields are the largest one's
 
     def __call__(self) -> Source:
         return self.op.location() if self.op else Source()

@@ -8,6 +8,7 @@ from shardwright.hardware import Hardware
 from shardwright.ir import Op, Program, Region, Value
 from shardwright.ir.types import identity
 from shardwright.partitioner.cause import Cause
+from shardwright.partitioner.merge import merge_small
 from shardwright.partitioner.pace import Pace, Pacer
 from shardwright.planner.choices import Choices
 from shardwright.reshard.device import DeviceBuilder
@@ -20,9 +21,10 @@ _User = tuple[Op | None, str, int]  # the first three fields of a `Cause`
 
 
 def partition(program: Program, choices: Choices, mesh: Mesh, hardware: Hardware, pace: Pace | None = None) -> Program:
-    """`hardware` only serves to find the routes of reshards. With `pace`, what would grow waits until it is needed."""
+    """`hardware` says which routes are cheap and what is small. With `pace`, a gather waits until it is needed."""
     scope = _Scope(DeviceBuilder(mesh), choices._replace(sources=dict(choices.sources)), hardware, pace, None)
-    return Program(scope.region(program.body, choices.results), program.name, program.functions)
+    body = merge_small(scope.region(program.body, choices.results), mesh, hardware)
+    return Program(body, program.name, program.functions)
 
 
 class _Scope:

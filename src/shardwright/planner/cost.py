@@ -11,6 +11,7 @@ from shardwright.ir import Op, Region, Value
 from shardwright.reshard.device import COLLECTIVES, WRITTEN_COLLECTIVES, DeviceBuilder
 from shardwright.rules.local import lower, tile_type
 from shardwright.rules.options import Option
+from shardwright.rules.ring import OVERLAPS
 from shardwright.rules.rule import Rule, rules_for
 from shardwright.sharding import Axes, Mesh, count, tile_size
 
@@ -29,7 +30,8 @@ class Work(NamedTuple):
     def seconds(self, hardware: Hardware) -> float:
         seconds = self.flops / hardware.flops_per_s + self.touched / hardware.memory_bytes_per_s
         if self.kind:
-            seconds += hardware.latency_s + self.received / link_bytes_per_s(hardware, self.axes)
+            hidden = self.op.attr(OVERLAPS, 0) / hardware.flops_per_s if hardware.overlap else 0
+            seconds += hardware.latency_s + max(self.received / link_bytes_per_s(hardware, self.axes) - hidden, 0)
         return self.trips * seconds
 
 

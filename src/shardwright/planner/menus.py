@@ -34,11 +34,14 @@ class Menus:
     def __call__(self, site: Site, current: Option | None) -> Menu:
         key = (site[1:], id(current))
         if (found := self._by_option.get(key)) is None:
-            bases = tuple(self._base(site.kind, rule, current) for rule in site.kind.rules)
+            bases = tuple(self._base(site.kind, rule, current) for rule in self._rules(site.kind))
             if (menu := self._by_base.get((site[1:], bases))) is None:
                 menu = self._by_base[site[1:], bases] = self._menu(site, bases)
             found = self._by_option[key] = menu
         return found
+
+    def _rules(self, kind: Kind) -> list[Rule]:
+        return [rule for rule in kind.rules if self.prices.hardware.overlap or not rule.overlaps]
 
     def _base(self, kind: Kind, rule: Rule, current: Option | None) -> Placement:
         if current and current.rule is not rule:
@@ -54,7 +57,7 @@ class Menus:
         else:
             found = [
                 o
-                for rule, base in zip(kind.rules, bases, strict=True)
+                for rule, base in zip(self._rules(kind), bases, strict=True)
                 for o in options(op, rule, self.mesh, self.free, site.passing, base)
             ]
             found = found or list(options(op, kind.rules[0], self.mesh, self.free, site.passing))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shardwright.ir import Op
+from shardwright.rules.custom import CALLBACK
 
 _TITLES = {
     "dot_general": "matmul",
@@ -23,6 +24,8 @@ _TITLES = {
 
 def title(op: Op) -> str:
     name = op.name.partition(".")[2]
+    if name == "custom_call" and CALLBACK in op.attr("call_target_name"):
+        return "host callback"
     if name == "custom_call":
         return f"custom call {op.attr('call_target_name')}"
     return "sharding constraint" if op.attr("constraint") else _TITLES.get(name, name.replace("_", " "))

@@ -113,6 +113,9 @@ class Reasons:
         return next((found for op in [*ops, cause.op] if op and (found := self.line(op)).file), self.home)
 
     def __call__(self, cause: Cause) -> str:
+        return f"{cause.merged} small ones travel as one. Of the largest: " * (cause.merged > 1) + self._single(cause)
+
+    def _single(self, cause: Cause) -> str:
         op, role, index, value, source, target = (
             cause.op,
             cause.role,
@@ -180,6 +183,8 @@ class Reasons:
         option = self.chosen.options.get(op)
         if option is None or op.name == "sdy.manual_computation" or op.attr("sw.hosted"):
             return f"it is written in {self.at(op)}"
+        if option.rule.overlaps:
+            return f"{self.at(op)} runs as a {option.rule.strategy}, to hide the transfer behind its compute"
         for value, tensor, sharding in zip(op.operands, option.rule.operands, option.operands, strict=True):
             for d, (index, axes) in enumerate(zip(tensor, sharding.dims, strict=True)):
                 if axes and any(loop.moves and option.axes.get(loop) for loop in loops_of(index)):

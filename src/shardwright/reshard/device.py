@@ -90,9 +90,9 @@ class DeviceBuilder(Builder):
         type = piece.with_dim(concat, piece.shape[concat] * count(axes))
         return self._move("sw.all_to_all", x, type, axes, split=split, concat=concat)
 
-    def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Value:
+    def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]], **attrs: object) -> Value:
         """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""
-        return self._move("sw.permute", x, x.type, axes, pairs=tuple(sorted(pairs)))
+        return self._move("sw.permute", x, x.type, axes, pairs=tuple(sorted(pairs)), **attrs)
 
     def _move(self, name: str, x: Value, type: Type, axes: Axes, **attrs: object) -> Value:
         if not axes:

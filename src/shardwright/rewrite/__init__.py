@@ -9,9 +9,10 @@ from shardwright.rewrite.prune import prune
 from shardwright.rewrite.simple import simplify
 from shardwright.rewrite.splits import split_weights
 from shardwright.rewrite.stencil import share_halos
+from shardwright.rewrite.turns import in_turn
 
 
 def prepare(functions: Mapping[str, Region], main: str, name: str) -> Program:
     program = inline(functions, main, name)
     body = prune(compose_views(share_halos(split_weights(simplify(program.body)))))
-    return Program(body, name, program.functions)
+    return Program(in_turn(body), name, program.functions)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.types import identity
+from shardwright.reshard.device import DeviceBuilder
 from shardwright.rules.local import Local
 from shardwright.rules.notation import Factors, from_sdy
 from shardwright.rules.options import Option
-from shardwright.rules.rule import Loop, Rule, parallel, rule
+from shardwright.rules.rule import Loop, Rule, parallel, rule, unsplit
+
+CALLBACK = "shardwright.callback."
 
 # Rules that users gave for their own call targets.
 USER_RULES: dict[str, Factors] = {}
@@ -49,6 +53,19 @@ def _traced_again(op: Op, kernel: Kernel) -> Rule:
 
     flops = float(max((v.type.size for v in op.operands), default=0))
     return Rule(operands, results, run, flops=flops, reads=[1] * len(operands), review=review)
+
+
+def _on_the_first_device(local: Local) -> Sequence[Value]:
+    """A host callback runs once, on whole values. The other devices are sent what it returns."""
+    b, op, axes = local.b, local.op, local.b.mesh.axes
+
+    def run(b: DeviceBuilder, first: bool) -> Sequence[Value]:
+        if first:
+            return b.emit(op.name, local.tiles, local.types, op.attrs)
+        return [b.full(0, type) for type in local.types]
+
+    turn, *results = b.by_tile(axes, [tile == 0 for tile in range(b.mesh.size)], run)
+    return [turn, *(b.all_reduce(result, axes, "sum") for result in results)]
 
 
 def _on_clean_tiles(local: Local) -> Sequence[Value]:
@@ -93,6 +110,8 @@ def triangular_solve(op: Op) -> Rule:
 @rule("stablehlo.custom_call")
 def custom_call(op: Op) -> list[Rule]:
     """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
+    if target_of(op).startswith(CALLBACK):
+        return [replace(unsplit(op), local=_on_the_first_device)]
     if kernel := op.attr("sw.hosted"):
         return [_traced_again(op, kernel)]
     target = target_of(op)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from shardwright.ir import Op, Struct, Value
 from shardwright.rules.local import Local
+from shardwright.rules.ring import windowed
 from shardwright.rules.rule import Index, Loop, Rule, parallel, rule
 
 
@@ -21,8 +22,9 @@ def _contraction(op: Op, numbers: Struct) -> tuple[list[Loop], list[Loop], list[
 
 
 @rule("stablehlo.dot_general", "stablehlo.dot")
-def dot(op: Op) -> Rule:
-    """Batch and free dimensions, for nothing; contracted ones leave a partial sum."""
+def dot(op: Op) -> list[Rule]:
+    """Batch and free dimensions, for nothing; contracted ones leave a partial sum. Where the hardware overlaps, a ring
+    can hide the gather of an operand or the reduction of the result."""
     plain = (("lhs_contracting_dimensions", (op.operands[0].rank - 1,)), ("rhs_contracting_dimensions", (0,)))
     left, right, result = _contraction(op, op.attr("dot_dimension_numbers", Struct("", plain)))
     flops = 2.0 * math.prod(loop.size for loop in {*left, *right})
@@ -41,7 +43,8 @@ def dot(op: Op) -> Rule:
         (z,) = local.emit([x, y], [op.result.type.with_shape((x.shape[1], y.shape[1]))], dot_dimension_numbers=numbers)
         return [b.reshape(z, local.types[0].shape)]
 
-    return Rule([left, right], [result], as_matrices if leading else None, masked=(0, 1), flops=flops, reads=(1, 1))
+    whole = Rule([left, right], [result], as_matrices if leading else None, masked=(0, 1), flops=flops, reads=(1, 1))
+    return [whole, *windowed(whole)] if op.name == "stablehlo.dot_general" else [whole]
 
 
 @rule("chlo.ragged_dot")

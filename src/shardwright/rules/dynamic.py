@@ -39,7 +39,8 @@ def dynamic_slice(op: Op) -> list[Rule]:
                     if line.is_identity(x.shape[d])
                     else exchange(b, tile, d, (), line, Need(0, line.size), seen.fill)
                 )
-                at[d] = start if start.dtype in ("i32", "i64") else signed(b, start)
+                # XLA would clamp it too, but forgets to where it merges this slice with the next.
+                at[d] = b.clamp(signed(b, start), 0, line.size - sizes[d])
                 continue
             start = b.clamp(signed(b, start), 0, line.size - sizes[d])
             if along is owners:

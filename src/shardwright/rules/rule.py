@@ -77,6 +77,7 @@ class Rule:
             suit an op that is fused with its producers.
         allows: a further test of an option, given the number of devices on each loop.
         pinned: the shardings of the operands and results, for an op that leaves no choice.
+        overlaps: whether it is only worth offering where transfers overlap with compute.
         review: gets each option, and may change its shardings, or refuse it with None.
     """
 
@@ -92,6 +93,7 @@ class Rule:
     writes: float = 1.0
     allows: Callable[[dict[Loop, int]], bool] | None = None
     pinned: tuple[Sequence[Sharding], Sequence[Sharding]] | None = None
+    overlaps: bool = False
     review: Callable[[Option], Option | None] | None = None
 
     @cached_property

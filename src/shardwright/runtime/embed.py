@@ -5,7 +5,7 @@ XLA compiles and runs it, and has nothing left to partition.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +15,15 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
-from jax.interpreters import mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardwright.errors import ShardingError
 from shardwright.ir import Type
 from shardwright.ir.types import DTYPES, identity
 from shardwright.runtime import private
+from shardwright.runtime.callbacks import Callback, attach
+from shardwright.runtime.cluster import agree
 from shardwright.runtime.uneven import UnevenArray
 from shardwright.sharding import Axes, Mesh, Sharding, count, cut_axes
 
@@ -29,9 +31,22 @@ _per_device = Primitive("shardwright")
 _per_device.multiple_results = True
 
 
-@_per_device.def_abstract_eval
-def _tiles(*_: Any, runner: Runner) -> list[Any]:
-    return [jax.core.ShapedArray(v.shape, DTYPES[v.dtype]) for v in runner.results]
+@_per_device.def_effectful_abstract_eval
+def _tiles(*_: Any, runner: Runner) -> tuple[list[Any], set[Any]]:
+    tiles = [
+        jax.core.ShapedArray(v.shape, DTYPES[v.dtype], weak_type=i in runner.weak) for i, v in enumerate(runner.results)
+    ]
+    return tiles, private.callback_effects() if runner.callbacks else set()
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise ShardingError(
+        "A plan that is run directly, or whose boundary is uneven or partial, cannot be differentiated or mapped. "
+        "Put grad or vmap inside the function that sw.jit gets."
+    )
+
+
+ad.primitive_jvps[_per_device] = batching.primitive_batchers[_per_device] = _refuse
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> Sequence[ir.Value]:
@@ -48,7 +63,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> S
         )
     if '"lapack_' in text:
         private.load_lapack()
+    if isinstance(runner.devices, jax.sharding.Mesh):
+        agree(runner.devices, runner.name, f"{[str(s) for _, s in runner.ins + runner.outs]}\n{text}")
     name = mlir.merge_mlir_modules(outer.module, runner.name, ir.Module.parse(text), dst_symtab=outer.symbol_table)
+    if runner.callbacks:
+        attach(ctx, outer.symbol_table[name].operation, runner.callbacks)
     return func.CallOp(outer.symbol_table[name].type.results, name, list(tiles)).results
 
 
@@ -72,18 +91,21 @@ def is_plain(type: Type, sharding: Sharding) -> bool:
 
 
 class Runner:
-    """Calls a per-device program on whole arrays."""
+    """Calls a per-device program on whole arrays. On an abstract mesh of `devices` it can only be lowered."""
 
     def __init__(
         self,
         name: str,
         text: Callable[[], str],
-        devices: jax.sharding.Mesh,
+        devices: Any,
         platform: str,
         ins: list[Port],
         outs: list[Port],
         donated: Sequence[int],
+        callbacks: Sequence[Callback] = (),
+        weak: Collection[int] = (),
     ) -> None:
+        self.callbacks, self.weak = callbacks, weak
         self.name, self.text, self.platform, self.donated, mesh = name, text, platform, tuple(donated), Mesh.of(devices)
         self.args, self.results = ([t.with_shape(s.tile_shape(t.shape)) for t, s in ports] for ports in (ins, outs))
         # XLA replicates an empty array whatever it is asked, and JAX then cannot read it.
@@ -101,6 +123,7 @@ class Runner:
         if any(part.size < part.full for part in parts):  # JAX has no sub-axes, so it gets a finer mesh.
             names = tuple(str(part) for part in parts)
             self.devices = jax.sharding.Mesh(devices.devices.reshape([part.size for part in parts]), names)
+        self.spans_processes = isinstance(devices, jax.sharding.Mesh) and devices.is_multi_process
         self.explicit = AxisType.Explicit in self.devices.axis_types
         self.in_shardings, self.out_shardings = ([self._named(s) for _, s in ports] for ports in (ins, outs))
         self.odd_ins, self.odd_outs = (
@@ -153,6 +176,8 @@ class Runner:
             concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
             if concrete and array.committed and array.sharding != named:
                 array = jax.device_put(array, named)
+            elif self.spans_processes and not isinstance(array, jax.Array):  # Every process has all of it.
+                array = jax.make_array_from_callback(np.shape(array), named, np.asarray(array).__getitem__)
             placed.append(array)
         return placed
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import custom_partitioning, pjit
+from jax._src import callback, core, custom_partitioning, debugging, distributed, pjit
+from jax._src import mesh as meshes
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 
@@ -71,3 +72,43 @@ def without_constraints() -> list[tuple[Any, Any]]:
 def portable(text: str) -> bytes:
     """A module as a portable artifact, with CHLO ops spelt out, for the oldest jaxlib that we support."""
     return _jax.mlir.serialize_portable_artifact(text, _OLDEST_STABLEHLO, True)
+
+
+def callback_primitives() -> list[Any]:
+    return [debugging.debug_callback_p, debugging.debug_print_p, callback.io_callback_p, callback.pure_callback_p]
+
+
+def callback_effects() -> set[Any]:
+    """An effect that every transformation lets through, and that `jax.effects_barrier` waits for."""
+    return {debugging.debug_effect}
+
+
+def cluster() -> Any:
+    """The client of `jax.distributed`'s store of keys and values."""
+    return distributed.global_state.client
+
+
+def calls_back(traced: jax.stages.Traced) -> bool:
+    kinds = debugging.DebugEffect, debugging.OrderedDebugEffect, callback.IOEffect, callback.OrderedIOEffect
+    return any(isinstance(effect, kinds) for effect in traced.jaxpr.effects)
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def context_mesh() -> Any:
+    """That of `jax.set_mesh`, also inside `jax.jit`."""
+    return meshes.get_concrete_mesh()
+
+
+def trace_settings() -> tuple[Any, ...]:
+    """The settings under which a function traces to another program."""
+    names = (
+        "enable_x64",
+        "default_matmul_precision",
+        "threefry_partitionable",
+        "default_prng_impl",
+        "numpy_dtype_promotion",
+    )
+    return tuple(getattr(jax.config, f"jax_{name}") for name in names)

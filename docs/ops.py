@@ -1,0 +1,37 @@
+"""Write docs/ops.md from the rules' docstrings: python docs/ops.py"""
+
+import inspect
+from collections import defaultdict
+from pathlib import Path
+
+import shardwright.rules  # noqa: F401
+from shardwright.rules.rule import REGISTRY
+
+ARRIVE_AS = {"sw.view": "slice, pad, reverse", "sw.fft": "fft", "sw.copy": "sharding constraints, optimization_barrier"}
+
+TEXT = """# Ops
+
+Which dimensions of each StableHLO op can be split, and at what price. "For nothing" means that nothing moves. Any
+dimension may be uneven. `python docs/ops.py` writes this page from the rules.
+
+| op | what can be split |
+|---|---|
+{rows}
+
+`while`, `case` and `if` are planned with their bodies; their conditions are replicated, so all devices go the same way.
+Calls and composites are inlined. Chains of slices, pads, reversals and rolls are composed before anything moves.
+Partial sums pass through linear ops and loop carries. Any other op is a *fallback*: every device gathers its operands
+and runs all of it. [Rules of your own](rules.md) prevent that.
+"""
+
+
+def page():
+    names = defaultdict(list)
+    for name, maker in REGISTRY.items():
+        names[maker].append(ARRIVE_AS.get(name, name.removeprefix("stablehlo.")))
+    rows = [(", ".join(ops), " ".join(inspect.getdoc(maker).split("\n\n")[0].split())) for maker, ops in names.items()]
+    return TEXT.format(rows="\n".join(f"| {ops} | {text} |" for ops, text in sorted(rows)))
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(page())

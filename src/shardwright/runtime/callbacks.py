@@ -1,0 +1,76 @@
+"""Host callbacks. Each crosses the planner as a custom call, and JAX lowers it for real where the plan is embedded.
+
+The call's first operand and result are its *turn*: a number that is handed from one callback to the next, so that they
+run in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from shardwright.formats.read import HOSTED
+from shardwright.rules.custom import CALLBACK
+from shardwright.runtime import private
+
+_TURN = jax.core.ShapedArray((), np.dtype("int32"))
+
+
+class Callback(NamedTuple):
+    function: Callable[..., Sequence[Any]]
+    operands: tuple[Any, ...]
+    results: tuple[Any, ...]
+
+    def staged(self, *arrays: Any) -> list[Any]:
+        def call(turn: Any, *values: Any) -> list[Any]:
+            return [turn, *self.function(*values)]
+
+        return io_callback(call, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (_TURN, *self.results)], *arrays)
+
+
+class Callbacks:
+    """The lowering rules for one module, and the callbacks that they met. Those are added to `hosted` too."""
+
+    def __init__(self, hosted: list[Any]) -> None:
+        self.found, self.hosted = list[Callback](), hosted
+        self.rules = [(primitive, partial(self._stand_in, primitive)) for primitive in private.callback_primitives()]
+
+    def _stand_in(self, primitive: Any, ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params: Any) -> Any:
+        ins, outs = ([jax.core.ShapedArray(a.shape, a.dtype) for a in side] for side in (ctx.avals_in, ctx.avals_out))  # type: ignore[union-attr]
+        op = stablehlo.CustomCallOp(
+            [private.ir_type(ctx, aval) for aval in (_TURN, *outs)],
+            [mlir.ir_constant(np.int32(0)), *operands],
+            call_target_name=ir.StringAttr.get(f"{CALLBACK}{len(self.found)}"),
+            has_side_effect=ir.BoolAttr.get(True),
+        )
+        op.attributes[HOSTED] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self.hosted))
+        self.found.append(Callback(partial(primitive.impl, **params), tuple(ins), tuple(outs)))
+        self.hosted.append(self.found[-1])
+        ctx.set_tokens_out(ctx.tokens_in)
+        return list(op.results)[1:]
+
+
+def attach(ctx: mlir.LoweringRuleContext, function: ir.Operation, callbacks: Sequence[Callback]) -> None:
+    """Replace the custom calls in `function` by JAX's own."""
+    pending = [function]
+    for op in pending:
+        pending += [inner.operation for region in op.regions for block in region.blocks for inner in block.operations]
+    for op in [op for op in pending if op.name == "stablehlo.custom_call"]:
+        if (target := op.attributes["call_target_name"].value).startswith(CALLBACK):
+            callback = callbacks[int(target.removeprefix(CALLBACK))]
+            inner = ctx.replace(
+                avals_in=(_TURN, *callback.operands), avals_out=(_TURN, *callback.results), tokens_out=None
+            )
+            with ir.InsertionPoint(op):
+                results = mlir.lower_fun(callback.staged)(inner, *op.operands)
+            for old, new in zip(op.results, results, strict=True):
+                old.replace_all_uses_with(new)
+            op.erase()
