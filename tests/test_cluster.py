@@ -41,7 +41,7 @@ def losses(*flags):
 
 
 def test_training_matches_one_process_and_resumes_on_another_mesh(tmp_path):
-    example = runpy.run_path(SCRIPT)
+    example = runpy.run_path(str(SCRIPT))
     model, want = example["MODEL"], []
     state, step = (model.init(0), jax.tree.map(np.zeros_like, model.init(0))), jax.jit(model.step)
     for i in range(6):

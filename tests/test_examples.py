@@ -22,7 +22,7 @@ EXAMPLES = {
 def test_an_example_runs(command, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", command.split())
-    runpy.run_path(ROOT / "examples" / f"{sys.argv[0]}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / f"{sys.argv[0]}.py"), run_name="__main__")
     assert EXAMPLES[command] in capsys.readouterr().out
 
 

@@ -76,6 +76,15 @@ case(
     numbers(4, 2, 2),
 )
 case("ring", lambda x, y: jnp.einsum("ik,kj->ij", x, y), numbers(6, 6), numbers(6, 6, seed=1))
+SCAN = """%r = "chlo.scan"(%0, %1) <{dimension = 0 : i64, is_associative = true, is_reverse = REVERSE,
+    operandSegmentSizes = array<i32: 1, 1>, resultSegmentSizes = array<i32: 1, 1>}> ({
+    ^bb0(%p: tensor<6xf32>, %q: tensor<6xf32>): %s = stablehlo.add %p, %q : tensor<6xf32>
+    stablehlo.return %s, %s : tensor<6xf32>, tensor<6xf32>
+    }) : (tensor<5x6xf32>, tensor<6xf32>) -> (tensor<5x6xf32>, tensor<6xf32>)"""
+for flag in ("false", "true"):
+    CASES[f"scan, reverse {flag}"] = partial(
+        module, SCAN.replace("REVERSE", flag), [spelled(a), spelled(b[0])], a, b[0]
+    )
 case("scale", lambda x, y: (x * 2 - y) / 4, a, b)
 case("select", lambda c, x, y: lax.select(c, x, y), np.True_, a, b)
 case("clamp", lambda x: lax.clamp(-1.0, x, 2.0), a)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardwright.api.agreement import difference
 from shardwright.api.jit import planned
@@ -66,7 +66,7 @@ def _unsplit(plan: Plan, flat: Callable[..., Any], leaves: list[Any]) -> list[An
     """A function that names the mesh must run on it. Without its constraints, every device then does all the work."""
     mesh, ops = plan._settings.devices, plan._draft.job.program.body.walk()
     alone = not any(op.attr("constraint") or op.name == "sdy.manual_computation" for op in ops)
-    where = SingleDeviceSharding(mesh.local_devices[0]) if alone else NamedSharding(mesh, PartitionSpec())
+    where = mesh.local_devices[0] if alone else NamedSharding(mesh, PartitionSpec())
     leaves = jax.device_put(leaves, where)
     with jax.set_mesh(None if alone else mesh):
         traced = jax.jit(lambda *leaves: raw(jax.tree.leaves(flat(*leaves)))).trace(*leaves)

@@ -88,7 +88,12 @@ class DeviceBuilder(Builder):
     def all_to_all(self, x: Value, axes: Axes, split: int, concat: int) -> Value:
         piece = x.type.with_dim(split, x.shape[split] // count(axes))
         type = piece.with_dim(concat, piece.shape[concat] * count(axes))
-        return self._move("sw.all_to_all", x, type, axes, split=split, concat=concat)
+        if 1 not in piece.shape or x.rank == 1:
+            return self._move("sw.all_to_all", x, type, axes, split=split, concat=concat)
+        # XLA's CPU back end may give pieces with a dimension of size 1 different layouts, and then refuses them.
+        parts = self.reshape(x, (*x.shape[:split], count(axes), *piece.shape[split:]))
+        flat = self.all_to_all(self.reshape(self.move_dim(parts, split, 0), (x.type.size,)), axes, 0, 0)
+        return self.reshape(self.move_dim(self.reshape(flat, (count(axes), *piece.shape)), 0, concat), type.shape)
 
     def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]], **attrs: object) -> Value:
         """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""

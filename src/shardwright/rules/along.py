@@ -52,6 +52,34 @@ def cumulative(op: Op) -> Rule | None:
     return Rule([loops, []], [loops], scan, reads=(2,))
 
 
+@rule("chlo.scan")
+def running_sum(op: Op) -> list[Rule]:
+    """A cumulative sum, as JAX lowers it for GPUs: other dimensions, for nothing; the summed one for a row a device."""
+    (body,), dim, backward = op.regions, op.attr("dimension"), op.attr("is_reverse")
+    adds = [inner.name for inner in body.ops] == ["stablehlo.add"] and set(body.ops[0].operands) == set(body.args)
+    if len(op.operands) != 2 or not adds or body.returns != body.ops[0].results * 2:
+        return []
+    loops = [Loop(n, moves=d == dim) for d, n in enumerate(op.operands[0].shape)]
+    others = [d for d in range(len(loops)) if d != dim]
+
+    def scan(local: Local) -> Sequence[Value]:
+        b, (tile, init), axes = local.b, local.tiles, local.axes(loops[dim])
+        step = b.region([init.type] * 2, lambda b, x, y: [b.binary("add", x, y)] * 2)
+        operands = (b.mask_padding(tile, dim, axes, loops[dim].size, 0), b.full(0, init.type) if axes else init)
+        sums, last = b.emit(op.name, operands, local.types, op.attrs_with(scan_dim_size=None), (step,))
+        if not axes:
+            return sums, last
+        totals = b.stack(last, axes)
+        counted = b.compare(b.positions((), totals.shape[0]), "GT" if backward else "LT", b.axis_index(axes))
+        before, every = (
+            b.add(init, b.reduce_with(x, (0,), "sum")) for x in (b.select_along(0, counted, totals, 0), totals)
+        )
+        return b.add(sums, b.broadcast(before, sums.shape, others)), every
+
+    tensors = [loops, [loops[d] for d in others]]
+    return [Rule(tensors, tensors, scan, reads=(2,))]
+
+
 _PICK = Struct("stablehlo.gather", ())
 
 

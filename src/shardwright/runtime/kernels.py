@@ -158,8 +158,12 @@ class _Partitioned(_Kernel):
 
         def ours(tree: Any, prefix: Any, avals: Sequence[Any]) -> tuple[Sharding, ...]:
             whole = jax.tree.broadcast(prefix, tree.unflatten(avals))
+            # A spec may be longer than its array's rank, as those of cuDNN's attention are.
             pairs = zip(jax.tree.leaves(whole), avals, strict=True)
-            return tuple(Sharding.from_spec(named.spec, mesh).with_rank(aval.ndim) for named, aval in pairs)
+            return tuple(
+                Sharding.from_spec(PartitionSpec(*named.spec[: aval.ndim]), mesh).with_rank(aval.ndim)
+                for named, aval in pairs
+            )
 
         ins = trees[0].unflatten(list(map(described, self.ins, option.operands)))
         outs = trees[1].unflatten(list(map(described, self.outs, option.results)))
