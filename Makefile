@@ -11,7 +11,7 @@ test: $(VENV)/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --dist loadfile
+	$(BIN)/pytest -q -rs -n auto --dist loadfile
 
 bench: $(VENV)/.runs
 	$(BIN)/python benchmarks/run.py

@@ -126,5 +126,5 @@ PRESETS: dict[str, tuple[Hardware, str]] = {
         ),
         "tpu",
     ),
-    "cpu": (Hardware(flops_per_s=15e9, bytes_per_s=0.7e9, latency_s=100e-6, memory_bytes_per_s=2e9), "cpu"),
+    "cpu": (Hardware(flops_per_s=11e9, bytes_per_s=1.1e9, latency_s=0.26e-3, memory_bytes_per_s=3.3e9), "cpu"),
 }

@@ -41,14 +41,14 @@ def _seconds(mesh: jax.sharding.Mesh, step: Callable[[Any], Any], shape: tuple[i
 
 
 def calibrate(mesh: jax.sharding.Mesh, say: Callable[[str], object]) -> Hardware:
-    """Compute is a square matmul, in f32 on CPUs and else in bf16. Memory is an elementwise pass, counted as the cost
-    model counts it: by the bytes written. A link is a reduce-scatter and an all-gather, of a small and a large tile."""
+    """Compute is a square matmul, in f32 on CPUs and else in bf16. Memory is an elementwise pass, read and written.
+    A link is a reduce-scatter and an all-gather, of a small and a large tile."""
     device = mesh.local_devices[0]
     side, elements, dtype = (512, 1 << 21, "float32") if device.platform == "cpu" else (8192, 1 << 26, "bfloat16")
     say("compute")
     flops = 2 * side**3 / _seconds(mesh, lambda x: jnp.tanh(x @ x), (side, side), dtype)
     say("memory")
-    memory = 4 * elements / _seconds(mesh, lambda x: x[::-1] * 0.5 + 1, (elements,), "float32")
+    memory = 8 * elements / _seconds(mesh, lambda x: x * 0.5 + 1, (elements,), "float32")
     links, latencies = {}, []
     for name, n in mesh.shape.items():
         if n > 1:
