@@ -15,6 +15,8 @@ from shardwright.rules.ring import OVERLAPS
 from shardwright.rules.rule import Rule, rules_for
 from shardwright.sharding import Axes, Mesh, count, tile_size
 
+COPY = 4  # What a transposing copy counts, in passes over the tile: it reads and writes, at half speed.
+
 
 class Work(NamedTuple):
     """What one op of a per-device program does on each of its `trips`."""
@@ -39,6 +41,13 @@ def _touched(rule: Rule, operands: list[float], results: list[float]) -> float:
     return sum(share * size for share, size in zip(rule.reads, operands, strict=False)) + rule.writes * sum(results)
 
 
+def _copied(op: Op) -> float:
+    """Collectives work along the leading dimension. For any other, the tile is copied transposed."""
+    larger = max(op.operands + op.results, key=lambda value: value.type.size)
+    dims = {op.attr(name, 0) for name in ("dim", "split", "concat")}
+    return COPY * larger.type.bytes * sum(math.prod(larger.shape[:dim]) > 1 for dim in dims)
+
+
 def work_of(
     region: Region, hardware: Hardware, trips: int = 1, seen: dict[Hashable, tuple[float, float]] | None = None
 ) -> Iterator[Work]:
@@ -48,7 +57,7 @@ def work_of(
         if kind := COLLECTIVES.get(op.name) or WRITTEN_COLLECTIVES.get(op.name):
             if axes := op.attr("axes") or op.attr("sw.axes"):
                 size, members = sum(v.type.bytes for v in op.operands), op.attr("sw.members") or count(axes)
-                yield Work(op, trips, 0, 0, received_bytes(kind, size, members), kind, axes)
+                yield Work(op, trips, 0, _copied(op), received_bytes(kind, size, members), kind, axes)
         elif op.name == "stablehlo.while":
             for inner in op.regions:
                 yield from work_of(inner, hardware, trips * op.attr("sw.trips", 1), seen)
@@ -92,5 +101,5 @@ class OptionCosts:
         b = DeviceBuilder(self.mesh)
         lower(b, op, option, [Value(type) for type in operands])
         works = work_of(Region((), tuple(b.ops), ()), hardware, 1, self._work)
-        seconds = sum(work._replace(touched=0).seconds(hardware) for work in works if work.flops or not work.touched)
+        seconds = sum(work._replace(touched=0).seconds(hardware) for work in works if work.flops or work.kind)
         return seconds + (touched + sum(results) / 2) / hardware.memory_bytes_per_s

@@ -17,6 +17,7 @@ import numpy as np
 from shardwright.hardware import Hardware, link_bytes_per_s
 from shardwright.ir import Type
 from shardwright.ir.types import bits
+from shardwright.planner.cost import COPY
 from shardwright.reshard.route import route
 from shardwright.sharding import Axes, Mesh, Sharding, count, cut_axes
 
@@ -28,8 +29,9 @@ class Side(NamedTuple):
     index: np.ndarray  # type: ignore[assignment]
 
 
-# The latency and the seconds a byte of the route that suits large tensors, then of the one that suits small ones.
-Lines = tuple[float, float, float, float]
+# The latency and the seconds a byte of the route that suits large tensors, then of the one that suits small ones;
+# and how many collectives the first has.
+Lines = tuple[float, float, float, float, int]
 
 
 class Prices:
@@ -88,7 +90,17 @@ class Prices:
             for tiles in (old, new):  # Where the two pad differently, the ends of the tiles are exchanged.
                 drift = np.minimum(common / tiles, common + (-shape // tiles) * tiles) * (tiles > 1) * tiles / common
                 extra += (drift > 0).sum(-1) * self.hardware.latency_s + drift.sum(-1) * size / tiles.prod(-1) / link
+        extra = extra + self._copies(type, sources, targets) * (lines[4] > 0)
         return np.minimum(lines[0] + lines[1] * size, lines[2] + lines[3] * size) + extra
+
+    def _copies(self, type: Type, sources: tuple[int, ...], targets: tuple[int, ...]) -> np.ndarray | float:
+        """Collectives work along the leading dimension. For any other, the tile is copied transposed."""
+        inner = next((d + 1 for d, size in enumerate(type.shape) if size > 1), type.rank)
+        if inner == type.rank:
+            return 0.0
+        old, new = self._tiles(sources)[:, None], self._tiles(targets)[None]
+        passes = COPY * np.minimum((old != new)[..., inner:].sum(axis=-1), 2)
+        return passes * type.bytes / np.minimum(old.prod(-1), new.prod(-1)) / self.hardware.memory_bytes_per_s
 
     def _tiles(self, numbers: tuple[int, ...]) -> np.ndarray:
         if numbers not in self._counts:
@@ -111,7 +123,8 @@ class Prices:
         used = [axis for pair in pairs for axes in pair for axis in axes]
         parts = cut_axes(self.mesh.axes, used)
         if parts is None:  # Such shardings meet only at the boundary. Take the worst case.
-            return (2 * self.hardware.latency_s, 2 / link_bytes_per_s(self.hardware, self.mesh.axes)) * 2
+            latency, rate = 2 * self.hardware.latency_s, 2 / link_bytes_per_s(self.hardware, self.mesh.axes)
+            return latency, rate, latency, rate, 2
         if len(parts) > len(self.mesh.axes):
             pairs = [(cut_axes(old, parts) or (), cut_axes(new, parts) or ()) for old, new in pairs]
         kinds = {part: (part.size, link_bytes_per_s(self.hardware, (part,))) for part in parts}
@@ -159,4 +172,5 @@ def _lines(
         large[1] / type.bytes + mask,
         small[0] * hardware.latency_s,
         small[1] / type.bytes + mask,
+        large[0],
     )

@@ -103,8 +103,15 @@ def top_k(op: Op) -> Rule:
         else:
             least = b.full(identity("max", x.dtype) or 0, Type((), x.dtype))
         values, indices = best(local, b.mask_padding(tile, last, axes, along.size, least), min(k, n))
-        indices = b.all_gather(b.add(indices, b.offset(axes, n)), axes, last)
-        values, chosen = best(local, b.all_gather(values, axes, last), k)
+        indices = b.add(indices, b.offset(axes, n))
+        if bits(x.dtype) == 32:  # Both travel in one collective.
+            pair = [b.reshape(v, (1, *v.shape)) for v in (b.op("bitcast_convert", (values,), indices.type), indices)]
+            both = b.all_gather(b.concatenate(pair, 0), axes, last + 1)
+            pattern, indices = (b.reshape(b.slice(both, 0, i, i + 1), both.shape[1:]) for i in range(2))
+            values = b.op("bitcast_convert", (pattern,), Type(pattern.shape, x.dtype))
+        else:
+            values, indices = (b.all_gather(v, axes, last) for v in (values, indices))
+        values, chosen = best(local, values, k)
         rows = tuple(range(last))
         numbers = _PICK.changed(
             collapsed_slice_dims=(last,),
