@@ -192,7 +192,13 @@ class Jitted:
         context = None if self._settings.given_mesh else jax.sharding.get_abstract_mesh()
         try:
             # Arrays that JAX made share their types and shardings, so most calls end here.
-            key: Hashable = (tree, static, context, *[(x.aval, x.sharding, x.committed) for x in leaves])
+            key: Hashable = (
+                tree,
+                static,
+                context,
+                private.trace_settings(),
+                *[(x.aval, x.sharding, x.committed) for x in leaves],
+            )
             shortcut = self._shortcuts.get(key)
         except (AttributeError, TypeError, jax.errors.ConcretizationTypeError):
             key = shortcut = None

@@ -106,11 +106,6 @@ class Rule:
         found = dict.fromkeys(loop for index in self.indices for loop in loops_of(index))
         return tuple(loop for loop in found if loop.size > 1 and not loop.whole)
 
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether the local op is the op itself, on tiles as they come."""
-        return not (self.local or self.masked or any(isinstance(index, Window) for index in self.indices))
-
 
 def parallel(shape: Iterable[int]) -> list[Loop]:
     return [Loop(size) for size in shape]

@@ -6,11 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import callback, core, custom_partitioning, debugging, distributed, pjit
+from jax._src import callback, config, core, custom_partitioning, debugging, distributed, pjit
 from jax._src import mesh as meshes
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 
+_TRACE_SETTINGS = (
+    config.enable_x64,
+    config.default_matmul_precision,
+    config.threefry_partitionable,
+    config.default_prng_impl,
+    config.numpy_dtype_promotion,
+)
 _OLDEST_STABLEHLO = "1.15.0"
 
 
@@ -104,11 +111,4 @@ def context_mesh() -> Any:
 
 def trace_settings() -> tuple[Any, ...]:
     """The settings under which a function traces to another program."""
-    names = (
-        "enable_x64",
-        "default_matmul_precision",
-        "threefry_partitionable",
-        "default_prng_impl",
-        "numpy_dtype_promotion",
-    )
-    return tuple(getattr(jax.config, f"jax_{name}") for name in names)
+    return tuple([setting.value for setting in _TRACE_SETTINGS])
