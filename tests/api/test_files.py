@@ -122,3 +122,13 @@ def test_writers_may_race_for_one_entry(tmp_path):
             pool.map(lambda _: sw.partition(text, mesh={"x": 4}, in_shardings=P("x"), cache=tmp_path), range(8))
         )
     assert {plan.cost for plan in plans} == {sw.load(entry).cost for entry in tmp_path.iterdir()} == {plans[0].cost}
+
+
+def test_ops_that_older_jax_lacks_are_spelt_out(tmp_path):
+    def draw(seed):
+        return jax.random.normal(jax.random.key(seed), (64,))
+
+    sw.jit(draw, mesh={"x": 4}, out_shardings=P("x")).plan(3).save(tmp_path / "plan")
+    plan = sw.load(tmp_path / "plan")
+    assert_same(plan.run(np.int32(3)), [draw(3)])
+    assert "stablehlo.fma" not in plan.stablehlo()

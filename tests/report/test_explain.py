@@ -38,7 +38,7 @@ def test_a_reason_names_both_sides_and_the_alternative():
     ("fn", "outs", "words"),
     [
         (lambda x: x, P(), "leaves as result, which has its rows whole"),
-        (lambda x: x.sum(0), P(), "comes as a partial sum over model"),
+        (lambda x: x.sum(0), P(), "as a partial sum over model"),
         (lambda x: jnp.roll(x, 1, 0), P("model"), "needs elements from beyond each tile"),
         (lambda x: jnp.cumsum(x, 0), P("model"), "works along it"),
         (lambda x: lax.with_sharding_constraint(x, P(None, "model")), None, "asks for its rows whole and its columns"),

@@ -2,6 +2,7 @@
 
 import jax
 import pytest
+from jax.extend.mlir.dialects import stablehlo
 from support import assert_same
 from support.cases import CASES, elementwise
 from support.forced import Forced, on_one_device
@@ -39,6 +40,8 @@ def test_every_option_gives_the_unsharded_result(name):
 def test_every_elementwise_op(name):
     if name == "chlo.mulhi" and jax.__version_info__ < (0, 11):
         pytest.skip("this XLA cannot compile mulhi for several devices")
+    if name.split(".")[1] in ("exp2", "fma", "log2") and not hasattr(stablehlo, name.split(".")[1]):
+        pytest.skip("this StableHLO has no such op")
     check(*elementwise(name), x=4)
 
 

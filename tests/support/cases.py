@@ -289,6 +289,7 @@ def elementwise(name):
         "imag": ("", "tensor<5xf32>", waves(5)),
         "select": ("", "tensor<5xf32>", x > 0.6, x, y),
         "clamp": ("", "tensor<5xf32>", x, y, x + 1),
+        "fma": ("", "tensor<5xf32>", x, y, x + 1),
         "reduce_precision": ("{exponent_bits = 5 : i32, mantissa_bits = 3 : i32}", "tensor<5xf32>", x),
     }
     binary = re.fullmatch(

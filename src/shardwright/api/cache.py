@@ -73,7 +73,7 @@ def make_plan(
     try:
         with suppress(OSError):  # Writing says what is wrong.
             path.parent.mkdir(parents=True, exist_ok=True)
-        files.write(path, packed(made, Caller(*caller[:2])))
+        files.write(path, packed(made, Caller(*caller[:2]), for_older=False))
     except ShardingError as error:
         warnings.warn(f"The plan was not cached. {error}", stacklevel=2)
     return Plan(made, caller)

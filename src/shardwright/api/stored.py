@@ -23,8 +23,8 @@ from shardwright.hardware import Hardware
 from shardwright.ir import Source, Type
 from shardwright.ir.types import DTYPES
 from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, Tensor
-from shardwright.runtime import private
 from shardwright.runtime.embed import Port, raw
+from shardwright.runtime.portable import portable
 from shardwright.sharding import Mesh, Sharding
 
 
@@ -72,7 +72,7 @@ def _tree(shape: Any) -> Callable[[list[Any]], Any]:
     return lambda leaves: filled(shape, leaves)
 
 
-def packed(body: Draft | Stored, caller: Caller) -> bytes:
+def packed(body: Draft | Stored, caller: Caller, for_older: bool = True) -> bytes:
     settings, text, count = body.settings, body.text(True), len(body.ins) - len(caller.constants)
     if caller.callbacks:
         raise ShardingError(
@@ -97,7 +97,7 @@ def packed(body: Draft | Stored, caller: Caller) -> bytes:
         "details": body.details,
     }
     constants = [np.asarray(constant).tobytes() for constant in raw(caller.constants)]
-    return container.pack([json.dumps(facts, default=float).encode(), private.portable(text), *constants])
+    return container.pack([json.dumps(facts, default=float).encode(), portable(text, for_older), *constants])
 
 
 def unpacked(content: bytes, name: str, devices: Any = None) -> tuple[Stored, Caller]:

@@ -13,7 +13,7 @@ from shardwright.rules.rule import Rule, parallel, rule, unsplit
 _STABLEHLO = """abs add and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide exponential
 exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply negate not or popcnt power
 real reduce_precision remainder round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
-shift_right_logical sign sine sqrt subtract tan tanh xor"""
+shift_right_logical sign sine sqrt subtract tan tanh xor exp2 fma log2"""
 _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
 lgamma mulhi next_after polygamma sinh square tan zeta"""
 ELEMENTWISE = frozenset([*(f"stablehlo.{n}" for n in _STABLEHLO.split()), *(f"chlo.{n}" for n in _CHLO.split())])

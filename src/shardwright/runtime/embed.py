@@ -5,6 +5,7 @@ XLA compiles and runs it, and has nothing left to partition.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -57,11 +58,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> S
             f'Plan again with platform="{outer.platforms[0]}".'
         )
     text = runner.text()
-    if '"CustomSPMDPartitioning"' in text:
+    if re.search('[@"]CustomSPMDPartitioning', text):
         raise ShardingError(
             "The module calls a custom_partitioning function, whose body is in Python. Give sw.jit the function."
         )
-    if '"lapack_' in text:
+    if "lapack_" in text:
         private.load_lapack()
     if isinstance(runner.devices, jax.sharding.Mesh):
         agree(runner.devices, runner.name, f"{[str(s) for _, s in runner.ins + runner.outs]}\n{text}")

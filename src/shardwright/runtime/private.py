@@ -18,7 +18,6 @@ _TRACE_SETTINGS = (
     config.default_prng_impl,
     config.numpy_dtype_promotion,
 )
-_OLDEST_STABLEHLO = "1.15.0"
 
 
 def hoisted_constants(lowered: jax.stages.Lowered) -> list[Any]:
@@ -76,9 +75,9 @@ def without_constraints() -> list[tuple[Any, Any]]:
     return [(primitive, lambda ctx, x, **_: [x]) for primitive in (pjit.sharding_constraint_p, pjit.reshard_p)]
 
 
-def portable(text: str) -> bytes:
-    """A module as a portable artifact, with CHLO ops spelt out, for the oldest jaxlib that we support."""
-    return _jax.mlir.serialize_portable_artifact(text, _OLDEST_STABLEHLO, True)
+def artifact(text: str, version: str) -> bytes:
+    """A module as a portable artifact, with CHLO ops spelt out."""
+    return _jax.mlir.serialize_portable_artifact(text, version, True)
 
 
 def callback_primitives() -> list[Any]:
