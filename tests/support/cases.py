@@ -85,6 +85,13 @@ for flag in ("false", "true"):
     CASES[f"scan, reverse {flag}"] = partial(
         module, SCAN.replace("REVERSE", flag), [spelled(a), spelled(b[0])], a, b[0]
     )
+case(
+    "dynamic slice of padding",
+    lambda x, i, j: lax.dynamic_slice(jnp.pad(x, ((0, 0), (4, 0)), constant_values=1), (i, j), (3, 5)),
+    a,
+    np.int32(1),
+    np.int32(2),
+)
 case("scale", lambda x, y: (x * 2 - y) / 4, a, b)
 case("select", lambda c, x, y: lax.select(c, x, y), np.True_, a, b)
 case("clamp", lambda x: lax.clamp(-1.0, x, 2.0), a)

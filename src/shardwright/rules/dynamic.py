@@ -31,7 +31,8 @@ def dynamic_slice(op: Op) -> list[Rule]:
 
     def take(local: Local, along: dict[int, Loop]) -> Sequence[Value]:
         b, tile, at = local.b, local.tiles[0], {}
-        for d in cut:
+        # Whole dimensions go first: what fills their gaps must not land in the zeros around a split one.
+        for d in sorted(cut, key=lambda d: bool(local.axes(along[d]))):
             axes, line, start = local.axes(along[d]), seen.lines[d], local.tiles[1 + d]
             if not axes:
                 tile = (
