@@ -33,7 +33,7 @@ def load(auto, name):
     return auto.from_pretrained(name, dtype=torch.float32).eval()
 
 
-def assert_logits_and_gradients_match(model, x):
+def assert_logits_and_gradients_match(model, x, tolerance=5e-3):
     function, parameters = from_module(model)
 
     def loss(parameters, x):
@@ -47,7 +47,7 @@ def assert_logits_and_gradients_match(model, x):
     largest = max(float(p.grad.abs().max()) for p in model.parameters())
     for name, parameter in model.named_parameters():
         scale = float(parameter.grad.abs().max()) + 1e-3 * largest
-        np.testing.assert_allclose(gradients[name], parameter.grad, rtol=0, atol=5e-3 * scale, err_msg=name)
+        np.testing.assert_allclose(gradients[name], parameter.grad, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
 LANGUAGE = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -72,7 +72,10 @@ def test_a_language_model_matches_pytorch(name):
 
 @pytest.mark.parametrize("name", ["resnet", pytest.param("microsoft/resnet-50", marks=pretrained)])
 def test_a_resnet_matches_pytorch(name):
-    assert_logits_and_gradients_match(load(transformers.AutoModelForImageClassification, name), normal(2, 3, 64, 64))
+    """In 64 bits: in 32, rounding puts a few of its million ReLUs on the other side of zero, and gradients jump."""
+    model = load(transformers.AutoModelForImageClassification, name).double()
+    with jax.enable_x64():
+        assert_logits_and_gradients_match(model, normal(2, 3, 64, 64).astype(float), 1e-6)
 
 
 def test_dropout_follows_its_key():
