@@ -1,12 +1,14 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 from support import SLOW_LINKS, SPLITTING, mesh_of, numbers
 
 import shardwright as sw
+from shardwright.formats.write import write
 from shardwright.ir import Program, Region, Type, Value
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.emit import reshard
@@ -50,7 +52,9 @@ def test_any_sharding_becomes_any_other(axes):
             end = Sharding.replicated(mesh, len(shape))
             moved = reshard(b, moved, type, target, end, SLOW_LINKS)
         program = Program(Region((tile,), tuple(b.ops), (moved,)))
-        runner = Runner(program, mesh, mesh_of(**axes), "cpu", [(type, source)], [(type, end)], ())
+        runner = Runner(
+            "reshard", partial(write, program, mesh), mesh_of(**axes), "cpu", [(type, source)], [(type, end)], ()
+        )
         array = spread(rng, shape, source)
         (result,) = runner.run(runner.place([array]))
         np.testing.assert_array_equal(result, np.asarray(array), f"{type}: {source} -> {target}")
