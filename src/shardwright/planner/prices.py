@@ -96,7 +96,9 @@ class Prices:
     def _copies(self, type: Type, sources: tuple[int, ...], targets: tuple[int, ...]) -> np.ndarray | float:
         """Collectives work along the leading dimension. For any other, the tile is copied transposed."""
         inner = next((d + 1 for d, size in enumerate(type.shape) if size > 1), type.rank)
-        if inner == type.rank:
+        link = max((link_bytes_per_s(self.hardware, (axis,)) for axis in self.mesh.axes), default=0)
+        # Where a copy takes less than half as long as the transfer, avoiding it is not worth moving more bytes.
+        if inner == type.rank or self.hardware.memory_bytes_per_s > 2 * COPY * link:
             return 0.0
         old, new = self._tiles(sources)[:, None], self._tiles(targets)[None]
         passes = COPY * np.minimum((old != new)[..., inner:].sum(axis=-1), 2)
