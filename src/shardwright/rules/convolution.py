@@ -83,6 +83,10 @@ def convolution(op: Op) -> Rule:
                     return [b.full(0, local.types[0])]
                 tile, filter = b.slice(tile, at, front, tile.shape[at] - back), b.slice(filter, dim, 0, size)
                 edges.append((low + front * step, high + back * step))
+            # XLA's CPU kernel for a filter's gradient is slow with padding, and joining the halos makes a copy anyway.
+            for i, at in enumerate(lhs.spatial if any(map(local.axes, windows)) else ()):
+                if padding[i].dilation == 1 and real[i] > local.types[0].shape[out.spatial[i]]:
+                    tile, edges[i] = b.pad(tile, at, *edges[i]), (0, 0)
             numbers = op.attr("dimension_numbers")
             if max(real, default=1) == 1:
                 # Inside a region, XLA's CPU back end makes this a dot that takes input and result to be ordered alike.
