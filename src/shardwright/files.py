@@ -43,3 +43,10 @@ def write(path: str | os.PathLike[str], content: bytes) -> None:
                 draft.unlink(missing_ok=True)
     except OSError as error:
         raise ShardingError(f"Cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None
+
+
+def text_of(content: bytes, name: str) -> str:
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError:
+        raise ShardingError(f"{name} is not UTF-8 text. Save it as that; mlir-opt prints bytecode as text.") from None

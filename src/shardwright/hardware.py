@@ -78,6 +78,10 @@ class Hardware:
         return tuple(links.values()) if isinstance(links, Mapping) else links if isinstance(links, tuple) else (links,)
 
 
+class GridHardware(Hardware):
+    """A machine that is programmed in MLIR's Shard dialect. Its collectives take whole axes, and none permutes."""
+
+
 def link_bytes_per_s(hardware: Hardware, axes: Axes) -> float:
     """The bandwidth of a ring over `axes`, which is that of its slowest link."""
     links = hardware.bytes_per_s

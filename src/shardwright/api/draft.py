@@ -48,8 +48,7 @@ class Draft:
 
     def text(self, alone: bool) -> str:
         """A module that stands `alone` records its mesh, its shardings and every source line."""
-        boundary = [s for _, s in self.ins], [s for _, s in self.outs]
-        return write(self.program, self.settings.mesh, boundary if alone else None)
+        return write(self.program, self.settings.mesh, (self.ins, self.outs) if alone else None)
 
     @cached_property
     def work(self) -> list[Work]:

@@ -24,7 +24,7 @@ from shardwright.report.facts import Fallback
 from shardwright.report.names import title
 from shardwright.report.tables import printable
 from shardwright.report.units import size
-from shardwright.rules.local import tile_type
+from shardwright.reshard.device import tile_type
 from shardwright.sharding import Constraint, Mesh
 
 

@@ -15,6 +15,7 @@ from shardwright import files
 from shardwright.api.boundary import constraint_of
 from shardwright.api.meshes import rank
 from shardwright.api.settings import Settings
+from shardwright.cli import opt, run
 from shardwright.cli import options as flags
 from shardwright.cli.options import console, print_json
 from shardwright.errors import ShardingError
@@ -23,7 +24,7 @@ from shardwright.formats.mlir import bytecode
 from shardwright.ir import Region, Type, Value
 from shardwright.planner.cost import work_of
 from shardwright.progress import progress
-from shardwright.report.tables import printable, table
+from shardwright.report.tables import table
 from shardwright.report.units import duration, size
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.emit import reshard as emit_reshard
@@ -42,7 +43,7 @@ def main() -> None:
     try:
         app()
     except ShardingError as error:
-        console(stderr=True).print("\n".join(map(printable, f"error: {error}".split("\n"))))
+        flags.tell("error", error)
         sys.exit(1)
 
 
@@ -245,10 +246,14 @@ def calibrate(
             jax.distributed.initialize()
         except (ValueError, RuntimeError) as error:
             raise ShardingError(f"Cannot join a cluster: {error} Run under a launcher that JAX knows.") from None
-    elif wanted and wanted.size <= 256:
-        jax.config.update("jax_num_cpu_devices", wanted.size)
+    elif wanted:
+        flags.make_devices(wanted.size)
     devices = Settings(wanted or {"x": jax.device_count()}, None, None, None, "search", False).devices
     with progress("Measuring") as say:
         found = measure(devices, say)
     if jax.process_index() == 0:
         files.write(output, dumped(found, devices.devices.flat[0].device_kind))
+
+
+app.command(cls=opt.OptCommand, epilog=opt.EPILOG)(opt.opt)
+app.command(epilog=run.EPILOG)(run.run)

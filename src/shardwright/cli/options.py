@@ -6,9 +6,11 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
+import jax
 import typer
 from rich.console import Console
 
@@ -72,19 +74,43 @@ def summary(plan: Plan) -> dict[str, Any]:
     }
 
 
-def plan_file(
-    file: str,
+def name_of(file: str) -> str:
+    return "<stdin>" if file == "-" else file
+
+
+def tell(severity: str, message: object) -> None:
+    console(stderr=True).print("\n".join(map(printable, f"{severity}: {message}".split("\n"))))
+
+
+def make_devices(size: int) -> None:
+    """As CPU devices, unless JAX has started already."""
+    with suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", min(size, 256))
+
+
+def settings_to_run(mesh: Mesh) -> Settings:
+    make_devices(mesh.size)
+    return Settings(mesh, None, None, None, "search", False)
+
+
+def plan_file(file: str, *flags: Any) -> Plan:
+    return plan_of(files.read(file), name_of(file), *flags)
+
+
+def plan_of(
+    content: bytes,
+    name: str,
     mesh: str | None,
     ins: list[str] | None,
     outs: list[str] | None,
     donate: list[int] | None,
-    hardware: str,
+    hardware: str | None,
     method: str,
     strict: bool,
     limit: str | None,
 ) -> Plan:
-    name = "<stdin>" if file == "-" else file
-    if (content := files.read(file)).startswith(MAGIC):
+    """Without `hardware` it is for running here, and then a module that names no mesh runs on one device."""
+    if content.startswith(MAGIC):
         if mesh or ins or outs or donate or limit:
             raise ShardingError(
                 f"{name} is a saved plan, so its mesh and shardings are settled. Leave those flags out."
@@ -92,13 +118,17 @@ def plan_file(
         return Plan(*unpacked(content, name))
     with without_collection(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
-        module = read(parse(content, name), Mesh.parse(mesh) if mesh is not None else None, name)
-        main, settings = module.functions[module.main], Settings(module.mesh, hardware, None, limit, method, strict)
+        given, alone = Mesh.parse(mesh) if mesh is not None else None, None if hardware else Mesh.of({"x": 1})
+        module = read(parse(content, name), given, name, otherwise=alone)
+        settings = (
+            Settings(module.mesh, hardware, None, limit, method, strict) if hardware else settings_to_run(module.mesh)
+        )
+        main = module.functions[module.main]
         arguments = _boundary("--in", ins or [], main.args, module.in_shardings, module.mesh)
         results = _boundary("--out", outs or [], main.returns, module.out_shardings, module.mesh)
         plan = make_plan(module, arguments, results, donate or [], settings)
     for fallback in dict.fromkeys(plan.fallbacks):
-        console(stderr=True).print(printable(f"warning: {fallback}"))
+        tell("warning", fallback)
     return plan
 
 

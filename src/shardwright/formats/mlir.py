@@ -33,7 +33,7 @@ def parse(source: str | bytes, name: str) -> ir.Module:
     """Parse and verify text, bytecode or a portable artifact. `name` stands for it in messages."""
     context = make_ir_context()
     try:
-        if isinstance(source, bytes) and source.startswith(_BYTECODE):
+        if isinstance(source, bytes) and is_bytecode(source):
             if b"StableHLO_v" in source[:32]:
                 return stablehlo.deserialize_portable_artifact(context, source)
             return ir.Module.parse(source, context)
@@ -61,6 +61,10 @@ def parse(source: str | bytes, name: str) -> ir.Module:
         raise ShardingError(
             f"{name} is damaged, or from a newer StableHLO than this jaxlib reads. Export it again."
         ) from error
+
+
+def is_bytecode(content: bytes) -> bool:
+    return content.startswith(_BYTECODE)
 
 
 def _check_brackets(text: str, name: str) -> None:

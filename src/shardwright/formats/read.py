@@ -45,8 +45,10 @@ class Module(NamedTuple):
     fingerprint: Callable[[], str | None]  # of its text and source lines; None if it refers to Python objects
 
 
-def read(module: ir.Module, mesh: Mesh | None, name: str, hosted: Sequence[Any] = ()) -> Module:
-    """Without `mesh`, the module's own is taken. `name` stands for the module in messages.
+def read(
+    module: ir.Module, mesh: Mesh | None, name: str, hosted: Sequence[Any] = (), otherwise: Mesh | None = None
+) -> Module:
+    """Without `mesh`, the module's own is taken, or else `otherwise`. `name` stands for the module in messages.
 
     A custom call may refer to one of the Python objects `hosted` by its number, and gets it as `sw.hosted`.
     """
@@ -56,7 +58,7 @@ def read(module: ir.Module, mesh: Mesh | None, name: str, hosted: Sequence[Any] 
     public = [n for n, op in functions.items() if "private" not in str(op.attributes.get("sym_visibility"))]
     if "main" not in functions and len(public) != 1:
         raise ShardingError(f"{name} has no function named main. Give the function to partition that name.")
-    if not (mesh := mesh or next(filter(None, meshes.values()), None)):
+    if not (mesh := mesh or next(filter(None, meshes.values()), otherwise)):
         raise ShardingError(f'{name} declares no mesh. Give one, such as "data=2,model=4".')
     main = "main" if "main" in functions else public[0]
     reader = _Reader(functions, Shardings(mesh, meshes), name, hosted)

@@ -15,8 +15,10 @@ _GLOBAL = ("use_global_device_ids", "unit")
 # The ops that a profile of the running program names, and so the ones worth the time to find a source line for.
 _PROFILED = {*COLLECTIVES, "stablehlo.dot_general", "stablehlo.convolution", "stablehlo.custom_call"}
 
+Ports = Sequence[tuple[Type, Sharding]]
 
-def write(program: Program, mesh: Mesh, boundary: tuple[Sequence[Sharding], Sequence[Sharding]] | None = None) -> str:
+
+def write(program: Program, mesh: Mesh, boundary: tuple[Ports, Ports] | None = None) -> str:
     """With `boundary`, the module stands alone: it records its mesh, its shardings and every op's source line."""
     writer = _Writer(mesh, every_line=boundary is not None)
     attrs = f"mhlo.num_partitions = {mesh.size} : i32, mhlo.num_replicas = 1 : i32"
@@ -72,12 +74,12 @@ class _Writer:
             names.append(name)
         return names
 
-    def function(self, head: str, body: Region, boundary: tuple[Sequence[Sharding], Sequence[Sharding]] | None) -> None:
+    def function(self, head: str, body: Region, boundary: tuple[Ports, Ports] | None) -> None:
         args, results = ([spelled(v.type) for v in values] for values in (body.args, body.returns))
-        for types, shardings in zip((args, results), boundary or (), strict=False):
-            types[:] = [
-                f"{t} {{shardwright.sharding = {string(str(s))}}}" for t, s in zip(types, shardings, strict=True)
-            ]
+        for types, ports in zip((args, results), boundary or (), strict=False):
+            for i, (whole, sharding) in enumerate(ports):
+                shape = "" if sharding.is_even(whole.shape) else f", shardwright.shape = {_attribute(whole.shape)}"
+                types[i] += f" {{shardwright.sharding = {string(str(sharding))}{shape}}}"
         named = ", ".join(f"{name}: {type}" for name, type in zip(self.define(body.args), args, strict=True))
         self.lines.append(f"  func.func {head}({named}) -> ({', '.join(results)}) {{")
         self.block(body, "    ", "func.return")

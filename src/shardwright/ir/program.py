@@ -150,3 +150,11 @@ class Program:
     body: Region
     name: str = "main"
     functions: tuple[tuple[str, Region], ...] = ()
+
+
+def everything(op: Op) -> Iterator[Op]:
+    """`op`, and every op in any region inside it."""
+    yield op
+    for region in op.regions:
+        for inner in region.ops:
+            yield from everything(inner) if inner.regions else (inner,)

@@ -25,6 +25,7 @@ _NUMPY_NAMES = {
     **{f"i{bits}": f"int{bits}" for bits in (2, 4, 8, 16, 32, 64)},
     **{f"ui{bits}": f"uint{bits}" for bits in (2, 4, 8, 16, 32, 64)},
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "index": "int64",
     "bf16": "bfloat16",
     "complex<f32>": "complex64",
     "complex<f64>": "complex128",
@@ -34,14 +35,16 @@ _NUMPY_NAMES = {
 }
 DTYPES = {name: np.dtype(getattr(ml_dtypes, spelled, spelled)) for name, spelled in _NUMPY_NAMES.items()}
 
+# An extent that only the running program knows, which MLIR writes as "?". Planning takes it for a long one.
+DYNAMIC = (1 << 31) - 1
+
 
 @cache
 def bits(dtype: str) -> int:
     if dtype not in DTYPES:
         return 0
-    return (
-        8 if dtype == "i1" else DTYPES[dtype].itemsize * 8 if is_complex(dtype) else int(re.findall(r"\d+", dtype)[0])
-    )
+    whole_bytes = dtype in ("i1", "index") or is_complex(dtype)
+    return DTYPES[dtype].itemsize * 8 if whole_bytes else int(re.findall(r"\d+", dtype)[0])
 
 
 def is_float(dtype: str) -> bool:
@@ -76,10 +79,23 @@ def identity(reduction: str, dtype: str) -> Scalar | None:
 
 
 class Type(NamedTuple):
-    """A tensor of static shape. A token or a tuple has no dimensions, and its whole spelling as `dtype`."""
+    """A tensor. A token or a tuple has no dimensions, and its whole spelling as `dtype`.
+
+    MLIR's other dialects also have vectors, buffers and scalars: `form` spells the type around its shape and `dtype`.
+    """
 
     shape: tuple[int, ...]
     dtype: str
+    form: str = "tensor<{}>"
+
+    @staticmethod
+    def scalar(dtype: str) -> Type:
+        return Type((), dtype, "{}")
+
+    @property
+    def kind(self) -> str:
+        """Such as "tensor", "vector" or "memref". A scalar has none."""
+        return self.form.partition("<")[0].strip("{}")
 
     @staticmethod
     def parse(text: str) -> Type:
@@ -105,10 +121,13 @@ class Type(NamedTuple):
         return self.dtype in DTYPES
 
     def with_shape(self, shape: Iterable[int]) -> Type:
-        return Type(tuple(shape), self.dtype)
+        return Type(tuple(shape), self.dtype, self.form)
 
     def with_dim(self, dim: int, size: int) -> Type:
-        return Type(replaced(self.shape, dim, size), self.dtype)
+        return Type(replaced(self.shape, dim, size), self.dtype, self.form)
+
+    def with_dtype(self, dtype: str) -> Type:
+        return Type(self.shape, dtype, self.form)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]" if self.is_tensor else self.dtype

@@ -13,16 +13,27 @@ from shardwright.partitioner.pace import Pace, Pacer
 from shardwright.planner.choices import Choices
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.emit import reshard
-from shardwright.rules.local import lower, tile_type
+from shardwright.rules.local import lower
 from shardwright.rules.options import Option, follow
+from shardwright.rules.rule import Rule
 from shardwright.sharding import Mesh, Sharding
 
 _User = tuple[Op | None, str, int]  # the first three fields of a `Cause`
 
 
-def partition(program: Program, choices: Choices, mesh: Mesh, hardware: Hardware, pace: Pace | None = None) -> Program:
-    """`hardware` says which routes are cheap and what is small. With `pace`, a gather waits until it is needed."""
-    scope = _Scope(DeviceBuilder(mesh), choices._replace(sources=dict(choices.sources)), hardware, pace, None)
+def partition(
+    program: Program,
+    choices: Choices,
+    mesh: Mesh,
+    hardware: Hardware,
+    pace: Pace | None = None,
+    b: DeviceBuilder | None = None,
+) -> Program:
+    """`hardware` says which routes are cheap and what is small. With `pace`, a gather waits until it is needed.
+
+    The builder `b` decides how tiles are cut and in which dialect they move. By default that is StableHLO.
+    """
+    scope = _Scope(b or DeviceBuilder(mesh), choices._replace(sources=dict(choices.sources)), hardware, pace, None)
     body = merge_small(scope.region(program.body, choices.results), mesh, hardware)
     return Program(body, program.name, program.functions)
 
@@ -39,7 +50,7 @@ class _Scope:
 
     def region(self, region: Region, wanted: Sequence[Sharding], owner: Op | None = None) -> Region:
         b, options, made = self.b, self.choices.options, self.choices.made
-        args = tuple(Value(tile_type(arg.type, made[arg])) for arg in region.args)
+        args = tuple(Value(b.tile_type(arg.type, made[arg])) for arg in region.args)
         self.define(region.args, args)
         lent = set() if self.outer else set(region.args)
         for op in region.ops:
@@ -80,7 +91,7 @@ class _Scope:
             _Scope(self.b.nested(), self.choices, self.hardware, self.pace, self).region(r, w, op)
             for r, w in zip(op.regions, wanted, strict=True)
         ]
-        types = [tile_type(v.type, s) for v, s in zip(op.results, shardings, strict=True)]
+        types = [self.b.tile_type(v.type, s) for v, s in zip(op.results, shardings, strict=True)]
         return self.b.emit(op.name, operands, types, op.attrs, regions)
 
     def tile(self, value: Value, sharding: Sharding, user: _User = (None, "operand", 0), shared: bool = False) -> Value:
@@ -94,7 +105,7 @@ class _Scope:
         source = self.choices.sources.get(value, {}).get(sharding, self.choices.made[value])
         tile, around = self.tile(value, source, user, True), self.b.location
         self.b.location = Cause(*user, value, source, sharding, shared)
-        if self.pacer and tile_type(value.type, sharding).size > tile.type.size:
+        if self.pacer and self.b.tile_type(value.type, sharding).size > tile.type.size:
             tile = self.pacer.now(tile)
         tile = reshard(self.b, tile, value.type, source, sharding, self.hardware)
         self.tiles.setdefault(value, {})[sharding], self.b.location = tile, around
@@ -105,7 +116,7 @@ class _Scope:
         if value.known is not None and (
             not sharding.partial or value.known == identity(sharding.reduction, value.dtype)
         ):
-            return self.b.full(value.known, tile_type(value.type, sharding))
+            return self.b.full(value.known, self.b.tile_type(value.type, sharding))
         home = self
         while home.outer and value not in home.tiles:
             home = home.outer
@@ -115,7 +126,8 @@ class _Scope:
         pending = [(value, sharding)]
         while pending:
             wanted, target = pending[-1]
-            op, option = self.choices.constants[wanted][0], self.option(wanted, target)
+            op, rule = self.choices.constants[wanted]
+            option = rebuilding(op, rule, target)
             operands = list(zip(op.operands, option.operands, strict=True))
             missing = [(v, s) for v, s in operands if v.known is None and v in self.tiles and s not in self.tiles[v]]
             if missing:
@@ -129,14 +141,14 @@ class _Scope:
                 )
         return self.tiles[value][sharding]
 
-    def option(self, value: Value, target: Sharding) -> Option:
-        """An option for a constant's op that needs no communication, and whose result can be sliced to `target`."""
-        (op, rule), mesh = self.choices.constants[value], self.b.mesh
-        for hints in ([(rule.results[0], target)], []):
-            option = follow(op, rule, mesh, hints)
-            assert option
-            dims = zip(option.results[0].dims, target.dims, value.shape, strict=True)
-            if not option.moves and all(not own or own == wanted for own, wanted, _ in dims):
-                break
+
+def rebuilding(op: Op, rule: Rule, target: Sharding) -> Option:
+    """An option for a constant's op that needs no communication, and whose result can be sliced to `target`."""
+    for hints in ([(rule.results[0], target)], []):
+        option = follow(op, rule, target.mesh, hints)
         assert option
-        return option
+        dims = zip(option.results[0].dims, target.dims, strict=True)
+        if not option.moves and all(not own or own == wanted for own, wanted in dims):
+            break
+    assert option
+    return option

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from shardwright.hardware import Hardware, link_bytes_per_s, received_bytes
 from shardwright.ir import Op, Region, Value
-from shardwright.reshard.device import COLLECTIVES, WRITTEN_COLLECTIVES, DeviceBuilder
-from shardwright.rules.local import lower, tile_type
+from shardwright.reshard.device import COLLECTIVES, WRITTEN_COLLECTIVES, DeviceBuilder, tile_type
+from shardwright.rules.local import lower
 from shardwright.rules.options import Option
 from shardwright.rules.ring import OVERLAPS
 from shardwright.rules.rule import Rule, rules_for
@@ -85,10 +85,10 @@ class OptionCosts:
         links = [link_bytes_per_s(self.hardware, axes) for axes in option.placement if axes] if moves else ()
         key = (option.rule, *map(count, option.placement), *links)
         if op.name == "sw.copy" or key not in self._seconds:
-            self._seconds[key] = self._price(op, option, moves)
+            self._seconds[key] = self.price(op, option, moves)
         return self._seconds[key]
 
-    def _price(self, op: Op, option: Option, moves: bool) -> float:
+    def price(self, op: Op, option: Option, moves: bool) -> float:
         rule, hardware = option.rule, self.hardware
         operands = [tile_type(v.type, s) for v, s in zip(op.operands, option.operands, strict=True)]
         results = [tile_type(v.type, s).bytes for v, s in zip(op.results, option.results, strict=True)]

@@ -31,6 +31,7 @@ class Boundary(NamedTuple):
     results: Sequence[Constraint]
     ties: dict[int, int]
     kept: Collection[int] = ()
+    even: bool = True  # whether what the planner chooses there must be even
 
 
 class Kind:
@@ -77,11 +78,11 @@ class Graph:
         for i, (arg, constraint) in enumerate(zip(body.args, boundary.arguments, strict=True)):
             tied = [boundary.ties[i]] if i in boundary.ties else []
             self.exits.update(dict.fromkeys(tied, len(self.sites)))
-            self._slot([body.returns[r] for r in tied], [body], [arg], 1.0, _on_boundary(constraint))
+            self._slot([body.returns[r] for r in tied], [body], [arg], 1.0, _on_boundary(constraint, boundary))
         for r, (value, constraint) in enumerate(zip(body.returns, boundary.results, strict=True)):
             if r not in self.exits:
                 self.exits[r] = len(self.sites)
-                self._slot([value], [body], [], 1.0, _on_boundary(constraint))
+                self._slot([value], [body], [], 1.0, _on_boundary(constraint, boundary))
 
     def _kind(self, op: Op) -> Kind:
         key = op.signature()
@@ -157,5 +158,5 @@ class Graph:
         self.sites.append(Site(op, kind, trips, passing, tiles))
 
 
-def _on_boundary(constraint: Constraint) -> Attrs:
-    return ("constraint", constraint), ("boundary", True)
+def _on_boundary(constraint: Constraint, boundary: Boundary) -> Attrs:
+    return ("constraint", constraint), ("boundary", boundary.even)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.hardware import Hardware
+from shardwright.hardware import GridHardware, Hardware
 from shardwright.planner.choices import Picks, Stage
 from shardwright.planner.cost import OptionCosts
 from shardwright.planner.folded import Folded, Round
@@ -38,10 +38,18 @@ class _Solved(NamedTuple):
 class Search:
     """`say` is told what the search is doing."""
 
-    def __init__(self, graph: Graph, mesh: Mesh, hardware: Hardware, say: Callable[[str], object] = str) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: Mesh,
+        hardware: Hardware,
+        say: Callable[[str], object] = str,
+        costs: OptionCosts | None = None,
+    ) -> None:
         self.graph, self.mesh, self.say = graph, mesh, say
-        prices, costs = Prices(mesh, hardware), OptionCosts(mesh, hardware)
-        self.menus = [Menus(prices, costs, free, hidden) for free, hidden in _rounds(graph, mesh)]
+        prices, costs = Prices(mesh, hardware), costs or OptionCosts(mesh, hardware)
+        rounds = _rounds(graph, mesh, not isinstance(hardware, GridHardware))
+        self.menus = [Menus(prices, costs, free, hidden) for free, hidden in rounds]
         self._pairs = set(combinations(mesh.axes, 2))
         self._limited: _Solved | None = None
 
@@ -106,7 +114,7 @@ def _picks(round: Round, labels: Sequence[int], solution: Solution, peak: float)
     return Picks(options, stages, max(1 - solution.bound / solution.cost, 0) if solution.cost else 0.0, peak)
 
 
-def _rounds(graph: Graph, mesh: Mesh) -> Iterator[tuple[Axes, frozenset[str]]]:
+def _rounds(graph: Graph, mesh: Mesh, sub_axes: bool) -> Iterator[tuple[Axes, frozenset[str]]]:
     """The axes that each round places, and the names of those that are not yet planned."""
     axes = mesh.axes
     if len(axes) <= 2 or (len(axes) == 3 and len(graph.sites) <= _FEW_SITES):
@@ -121,7 +129,7 @@ def _rounds(graph: Graph, mesh: Mesh) -> Iterator[tuple[Axes, frozenset[str]]]:
         i[0].size for kind in graph.kinds.values() for i in kind.rules[0].indices if isinstance(i, tuple) and len(i) > 1
     }
     promised = {axis for kind in graph.kinds.values() if kind.constraint for axis in kind.constraint.sharding.axes}
-    for axis in axes:
+    for axis in axes if sub_axes else ():
         cuts = {end for a in promised if a.name == axis.name for end in (a.pre, a.pre * a.size)} | majors
         for cut in sorted(cut for cut in cuts if 1 < cut < axis.size and axis.size % cut == 0):
             yield cut_axes([axis], [axis.part(1, cut)]) or (), frozenset()

@@ -15,9 +15,9 @@ from shardwright.planner.cost import work_of
 from shardwright.planner.graph import Graph
 from shardwright.report.names import title
 from shardwright.report.units import size
-from shardwright.reshard.device import DeviceBuilder
+from shardwright.reshard.device import DeviceBuilder, tile_type
 from shardwright.reshard.route import route
-from shardwright.rules.local import lower, tile_type
+from shardwright.rules.local import lower
 from shardwright.rules.options import Option, follow
 from shardwright.rules.rule import Window, loops_of
 from shardwright.sharding import Axes, Sharding, count

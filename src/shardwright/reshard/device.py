@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 from shardwright.ir import Builder, Dense, Type, Value
 from shardwright.ir.builder import Operand
 from shardwright.ir.types import bits, identity, is_complex, is_float, is_integer
-from shardwright.sharding import Axes, Mesh, count, merge_axes
+from shardwright.sharding import Axes, Mesh, Sharding, count, merge_axes, tile_size
 
 COLLECTIVES = {f"sw.{kind}": kind for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute")}
 # Those that users wrote themselves, inside a `shard_map`. They pass through as they are.
@@ -23,10 +23,17 @@ INDEX = Type((), "i32")
 Kind = TypeVar("Kind", bound=Hashable)
 
 
+def tile_type(type: Type, sharding: Sharding) -> Type:
+    return Type(tuple(map(tile_size, type.shape, sharding.dims)), type.dtype, type.form)
+
+
 class DeviceBuilder(Builder):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self.mesh = mesh
+
+    def tile_type(self, type: Type, sharding: Sharding) -> Type:
+        return tile_type(type, sharding)
 
     def axis_index(self, axes: Axes) -> Value:
         """Which of the `count(axes)` tiles this device holds."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import singledispatch
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from shardwright.reshard.route import Step, route
 from shardwright.sharding import Axes, Sharding, count, cut_axes
 
 
+@singledispatch
 def reshard(b: DeviceBuilder, x: Value, type: Type, source: Sharding, target: Sharding, hardware: Hardware) -> Value:
-    """From a tile of a tensor of `type` under `source` to its tile under `target`."""
+    """From a tile of a tensor of `type` under `source` to its tile under `target`. Another kind of builder,
+    with other tiles and collectives, registers its own way."""
     if source == target:
         return x
     if not type.size:

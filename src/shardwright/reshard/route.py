@@ -15,9 +15,10 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardwright.hardware import Hardware, link_bytes_per_s, received_bytes
+from shardwright.hardware import GridHardware, Hardware, link_bytes_per_s, received_bytes
 from shardwright.ir import Type
 from shardwright.reshard.moves import FREE, PARTIAL, Layout, Moves, atoms_of, layout_of
+from shardwright.reshard.plain import PlainMoves
 from shardwright.sharding import Axes, Sharding, count, cut_axes, merge_axes
 
 
@@ -70,7 +71,8 @@ def route(type: Type, source: Sharding, target: Sharding, hardware: Hardware, le
 
     Where every axis is a power of `least`, cutting them no finer makes the search quicker.
     """
-    if (atoms := atoms_of(source, target, least)) is None:
+    atoms = source.mesh.axes if isinstance(hardware, GridHardware) else atoms_of(source, target, least)
+    if atoms is None:
         names = {a.name for a in source.mesh.axes if cut_axes([a], source.axes + target.axes) is None}
         dims = (() if any(axis.name in names for axis in axes) else axes for axes in source.dims)
         return route(type, source, Sharding.of(source.mesh, tuple(dims)), hardware)
@@ -88,7 +90,8 @@ def route(type: Type, source: Sharding, target: Sharding, hardware: Hardware, le
 def _search(type: Type, atoms: Axes, start: Layout, goal: Layout, hardware: Hardware) -> tuple[Step, ...]:
     """A*, by (steps that hold too much, seconds)."""
     links = [link_bytes_per_s(hardware, (atom,)) for atom in atoms]
-    total, moves = max(type.bytes, 1), Moves(atoms, type.shape, goal, links)
+    offered = PlainMoves if isinstance(hardware, GridHardware) else Moves
+    total, moves = max(type.bytes, 1), offered(atoms, type.shape, goal, links)
 
     def tile(layout: Layout) -> float:
         return total / math.prod([digit.size for digit in layout])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from shardwright.ir import Dense, Op, Value
 from shardwright.ir.types import is_float
 from shardwright.rules.local import Local
-from shardwright.rules.rule import Rule, parallel, rule, unsplit
+from shardwright.rules.rule import Loop, Rule, parallel, rule, unsplit
 
 _STABLEHLO = """abs add and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide exponential
 exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply negate not or popcnt power
@@ -42,7 +42,8 @@ def _linear(op: Op) -> Sequence[int]:
 @rule("sw.copy")
 def copy(op: Op) -> Rule:
     """Every dimension, for nothing."""
-    loops = parallel((op.operands + op.results)[0].shape)
+    type = (op.operands + op.results)[0].type
+    loops = [Loop(size, whole=type.kind != "tensor") for size in type.shape]
     operands, results = [loops] * len(op.operands), [loops] * len(op.results)
     return Rule(operands, results, lambda local: local.tiles, linear=range(len(operands)), writes=0.05)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import singledispatch
 from typing import Any, NamedTuple
 
 from shardwright.ir import Op, Type, Value
@@ -12,7 +13,7 @@ from shardwright.reshard.exchange import Need, exchange
 from shardwright.reshard.view import Line
 from shardwright.rules.options import Option
 from shardwright.rules.rule import Index, Loop, Window, loops_of
-from shardwright.sharding import Axes, Sharding, tile_size
+from shardwright.sharding import Axes, tile_size
 
 
 class Padding(NamedTuple):
@@ -28,7 +29,7 @@ class Local:
 
     def __init__(self, b: DeviceBuilder, op: Op, option: Option, tiles: Sequence[Value]) -> None:
         self.b, self.op, self.option, self.tiles = b, op, option, list(tiles)
-        self.types = [tile_type(v.type, s) for v, s in zip(op.results, option.results, strict=True)]
+        self.types = [b.tile_type(v.type, s) for v, s in zip(op.results, option.results, strict=True)]
         self.padding: dict[Window, Padding] = {}
         self._axes = option.axes
 
@@ -47,10 +48,6 @@ class Local:
         return self.b.emit(op.name, operands, types or self.types, op.attrs_with(**attrs), op.regions)
 
 
-def tile_type(type: Type, sharding: Sharding) -> Type:
-    return Type(tuple(map(tile_size, type.shape, sharding.dims)), type.dtype)
-
-
 def lower(b: DeviceBuilder, op: Op, option: Option, tiles: Sequence[Value]) -> Sequence[Value]:
     """The results' tiles, from the operands' tiles under `option`."""
     rule, local = option.rule, Local(b, op, option, tiles)
@@ -63,17 +60,14 @@ def lower(b: DeviceBuilder, op: Op, option: Option, tiles: Sequence[Value]) -> S
         windows = [(dim, index) for dim, index in enumerate(tensor) if isinstance(index, Window)]
         # What shrinks a tile goes first, so that less is sent along the other dimensions.
         for dim, window in sorted(windows, key=lambda pair: pair[1].view.size / max(op.operands[i].shape[pair[0]], 1)):
-            local.tiles[i] = _fetch(local, i, dim, window)
+            local.tiles[i] = fetch(b, local, i, dim, window)
     return rule.local(local) if rule.local else local.emit()
 
 
-def _fetch(local: Local, operand: int, dim: int, window: Window) -> Value:
-    b, x, axes, (view, low, high) = (
-        local.b,
-        local.tiles[operand],
-        local.axes(window),
-        (window.view, window.low, window.high),
-    )
+@singledispatch
+def fetch(b: DeviceBuilder, local: Local, operand: int, dim: int, window: Window) -> Value:
+    """What this device's trips read of a windowed dimension."""
+    x, axes, view, low, high = local.tiles[operand], local.axes(window), window.view, window.low, window.high
     fill = window.fill(local) if callable(window.fill) else window.fill
     if not axes:
         local.padding[window] = Padding(low, high, window.dilation)

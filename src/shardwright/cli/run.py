@@ -1,0 +1,97 @@
+"""`shardwright run`: run a module or a saved plan on the arrays of a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+import typer
+
+from shardwright import files
+from shardwright.cli import options as flags
+from shardwright.errors import ShardingError, suggestion
+from shardwright.formats import arrays
+from shardwright.formats.container import MAGIC
+from shardwright.formats.mlir import is_bytecode, parse
+from shardwright.formats.partitioned import partitioned
+from shardwright.ir import Op
+from shardwright.ir.program import everything
+from shardwright.runtime.embed import Runner
+
+EPILOG = "Example: shardwright run out.mlir --inputs in.npz --output out.npz"
+_STABLEHLO = re.compile(rb'(?m)^(?:[^/\n]*?[\s"](?:stablehlo|chlo|sdy)\.\w|[^/\n]*?\bmhlo\.|\W*HloModule\b)')
+
+
+def run(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="MLIR, StableHLO, HLO or a plan; - for standard input.")],
+    inputs: Annotated[str | None, typer.Option(help="A .npz file with the whole arguments, in order.")] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="A .npz file for the results. Without it they are printed.")
+    ] = None,
+    function: Annotated[str | None, typer.Option(help="Which function. By default main, or the only one.")] = None,
+    extents: Annotated[
+        list[int] | None, typer.Option("--extent", min=1, help="The size of a grid's dynamic axis. May be repeated.")
+    ] = None,
+    per_device: Annotated[bool, typer.Option("--per-device", help="Arrays are the devices' tiles, stacked.")] = False,
+    mesh: flags.MeshFlag = None,
+    ins: flags.Ins = None,
+    outs: flags.Outs = None,
+) -> None:
+    """Run a module, partitioned or not, on JAX's devices. CPU devices are made as needed."""
+    name, content = flags.name_of(file), files.read(file)
+    if content.startswith(MAGIC) or is_bytecode(content) or _STABLEHLO.search(content) or mesh:
+        if function or extents or per_device:
+            raise ShardingError("--function, --extent and --per-device are for the Shard dialect. Leave them out.")
+        with jax.enable_x64():
+            results = _stablehlo(content, name, inputs, mesh, ins, outs)
+    else:
+        results = _dialect(files.text_of(content, name), name, inputs, function, extents or [], per_device)
+    if output:
+        arrays.save(output, results)
+    for i, x in enumerate([] if output else results):
+        print(f"result {i}, {x.dtype}{list(x.shape)}:\n{x}")
+
+
+def _stablehlo(
+    content: bytes, name: str, inputs: str | None, mesh: str | None, ins: list[str] | None, outs: list[str] | None
+) -> list[np.ndarray]:
+    if b"shardwright.mesh" in content and not content.startswith(MAGIC):
+        text, own, ports = partitioned(parse(content, name))
+        devices = flags.settings_to_run(own).devices
+        runner = Runner("main", lambda: text, devices, flags.settings_to_run(own).platform, *ports, ())
+        return list(map(np.asarray, runner.run(runner.place(arrays.load(inputs, [type for type, _ in ports[0]])))))
+    plan = flags.plan_of(content, name, mesh, ins, outs, None, None, "search", False, None)
+    flags.make_devices(plan.mesh.size)
+    types = [type for type, _ in plan._body.ins[len(plan._caller.constants) :]]
+    return list(map(np.asarray, plan.run(*arrays.load(inputs, types))))
+
+
+def entry(functions: Mapping[str, Op], wanted: str | None, name: str) -> Op:
+    called = {op.attr("callee") for function in functions.values() for op in everything(function)}
+    roots = [key for key, op in functions.items() if key not in called and op.attr("sym_visibility") != "private"]
+    key = wanted.removeprefix("@") if wanted else "main" if "main" in functions or len(roots) != 1 else roots[0]
+    if key not in functions:
+        known = ", ".join(list(functions)[:8]) or "none with a body"
+        raise ShardingError(
+            f"{name} has no function @{key}. Choose one with --function: it has {known}.{suggestion(key, functions)}"
+        )
+    return functions[key]
+
+
+def _dialect(
+    text: str, name: str, inputs: str | None, function: str | None, extents: list[int], per_device: bool
+) -> list[Any]:
+    from shardwright.asm.places import Document
+    from shardwright.dialects import load
+    from shardwright.dialects.control import symbols
+    from shardwright.interpret.whole import Run
+
+    named = symbols(load(Document(name, text)).module)
+    chosen = entry({key: op for key, op in named.items() if op.name == "func.func" and op.regions}, function, name)
+    program = Run(named, chosen, extents)
+    flags.make_devices(program.size)
+    stacked = [type.with_shape((program.size, *type.shape)) for type in chosen.attr("function_type").inputs]
+    return program(arrays.load(inputs, stacked if per_device else [type for _, type in program.ins]), per_device)
