@@ -1,19 +1,23 @@
 """Shardwright turns a tensor program written for one device into the program that each device of a mesh runs."""
 
-from shardwright.api.boundary import AUTO
-from shardwright.api.check import check
-from shardwright.api.compare import compare
-from shardwright.api.initialize import initialize
-from shardwright.api.jit import jit
-from shardwright.api.meshes import search
-from shardwright.api.partition import partition
-from shardwright.api.patterns import shardings_by_name
-from shardwright.api.plan import Plan, load
-from shardwright.api.rules import check_rule, register_rule
-from shardwright.errors import FallbackWarning, ShardingError
-from shardwright.hardware import Hardware
-from shardwright.runtime.uneven import UnevenArray
-from shardwright.sharding import Mesh, Sharding
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardwright.api.boundary import AUTO
+    from shardwright.api.check import check
+    from shardwright.api.compare import compare
+    from shardwright.api.initialize import initialize
+    from shardwright.api.jit import jit
+    from shardwright.api.meshes import search
+    from shardwright.api.partition import partition
+    from shardwright.api.patterns import shardings_by_name
+    from shardwright.api.plan import Plan, load
+    from shardwright.api.rules import check_rule, register_rule
+    from shardwright.errors import FallbackWarning, ShardingError
+    from shardwright.hardware import Hardware
+    from shardwright.runtime.uneven import UnevenArray
+    from shardwright.sharding import Mesh, Sharding
 
 __all__ = [
     "AUTO",
@@ -35,3 +39,36 @@ __all__ = [
     "search",
     "shardings_by_name",
 ]
+
+# Each is imported on first use, so that a command that needs no JAX does not wait for it.
+_HOMES = {
+    "AUTO": "api.boundary",
+    "check": "api.check",
+    "compare": "api.compare",
+    "initialize": "api.initialize",
+    "jit": "api.jit",
+    "search": "api.meshes",
+    "partition": "api.partition",
+    "shardings_by_name": "api.patterns",
+    "Plan": "api.plan",
+    "load": "api.plan",
+    "check_rule": "api.rules",
+    "register_rule": "api.rules",
+    "FallbackWarning": "errors",
+    "ShardingError": "errors",
+    "Hardware": "hardware",
+    "UnevenArray": "runtime.uneven",
+    "Mesh": "sharding",
+    "Sharding": "sharding",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
+    globals()[name] = found = getattr(import_module(f"shardwright.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

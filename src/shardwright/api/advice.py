@@ -9,9 +9,10 @@ from typing import Any
 
 from shardwright.api.boundary import tied
 from shardwright.api.draft import Draft, cause_of
-from shardwright.api.pipeline import DoesNotFit, Job, without_collection
-from shardwright.ir import Op, Region, Source
-from shardwright.ir.program import CONTROL_FLOW
+from shardwright.api.pipeline import DoesNotFit, Job
+from shardwright.collector import without_collection
+from shardwright.ir import Op, Source
+from shardwright.ir.program import with_constraints
 from shardwright.report.facts import Advice, pattern
 from shardwright.report.reasons import place
 from shardwright.sharding import Constraint, Sharding
@@ -70,7 +71,7 @@ def _suspects(draft: Draft) -> Iterator[Promise]:
 
 def _lifted(job: Job, kind: str, key: Any) -> Job:
     if kind == "constraint":
-        program = replace(job.program, body=_without(job.program.body, key))
+        program = replace(job.program, body=with_constraints(job.program.body, lambda op: _line(op) != key))
         return Job(program, job.ins, job.outs, job.donated, job.settings, job.caller)
     ins, outs, body, mesh = list(job.ins), list(job.outs), job.program.body, job.settings.mesh
     # An argument and the result that looks like its next value change together, or a loop would reshard between steps.
@@ -93,15 +94,6 @@ def _path(argument: str, result: str) -> bool:
     """Whether an argument lies in a tree, at a place that the result's name ends in."""
     path = argument[min((i for i, c in enumerate(argument) if c in "[."), default=len(argument)) :]
     return bool(path) and result.endswith(path)
-
-
-def _without(region: Region, line: Source) -> Region:
-    def changed(op: Op) -> Op:
-        if op.name in CONTROL_FLOW:
-            return op.with_regions(_without(inner, line) for inner in op.regions)
-        return replace(op, attrs=()) if op.attr("constraint") and _line(op) == line else op
-
-    return Region(region.args, tuple(map(changed, region.ops)), region.returns)
 
 
 def _spec(sharding: Sharding) -> str:

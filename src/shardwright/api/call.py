@@ -12,9 +12,10 @@ from jax.sharding import AxisType, PartitionSpec
 
 from shardwright.api.boundary import constraint_of, path_text, spread
 from shardwright.api.cache import make_plan
-from shardwright.api.pipeline import Caller, without_collection
+from shardwright.api.pipeline import Caller
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
+from shardwright.collector import without_collection
 from shardwright.ir import Type
 from shardwright.runtime.embed import Runner, is_key, is_plain, raw
 from shardwright.runtime.trace import lower, shape_of, stage

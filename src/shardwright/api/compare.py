@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding
 
 from shardwright.api.jit import planned
@@ -17,7 +16,7 @@ from shardwright.errors import ShardingError
 from shardwright.report.compiled import memory, traffic
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
-from shardwright.runtime.embed import raw
+from shardwright.runtime.embed import put, raw
 from shardwright.runtime.trace import shape_of
 
 
@@ -71,7 +70,7 @@ def compare(step: Any, /, *args: Any, timed: int = 0, **kwargs: Any) -> Comparis
         lowered = [function.lower(*map(shape_of, leaves)) for function in functions]
         compiled = [program.compile() for program in lowered]
     times: list[list[float]] = [[], []]
-    placed = list(map(_placed, leaves, ins)) if timed else []
+    placed = list(map(put, leaves, ins)) if timed else []
     for _ in range(timed and timed + 1):
         for program, taken in zip(compiled, times, strict=True):
             given = jax.block_until_ready([x.copy() if i in donated else x for i, x in enumerate(placed)])
@@ -83,9 +82,3 @@ def compare(step: Any, /, *args: Any, timed: int = 0, **kwargs: Any) -> Comparis
         moved, counts = traffic(text, plan.mesh.size)
         readings.append(Reading(moved, dict(counts), memory(program), statistics.median(taken[1:]) if timed else None))
     return Comparison(*readings)
-
-
-def _placed(array: Any, sharding: NamedSharding) -> jax.Array:
-    if isinstance(array, jax.Array):
-        return jax.device_put(array, sharding)
-    return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)

@@ -7,8 +7,9 @@ from typing import Any
 
 from shardwright.api.boundary import AUTO
 from shardwright.api.jit import jit
-from shardwright.api.pipeline import DoesNotFit, Job, without_collection
+from shardwright.api.pipeline import DoesNotFit, Job
 from shardwright.api.plan import Plan
+from shardwright.collector import without_collection
 from shardwright.errors import ShardingError
 from shardwright.formats.machine import hardware_of
 from shardwright.hardware import Hardware
@@ -34,7 +35,7 @@ class Ranking(list[Plan]):
 
 
 def shapes(devices: int, per_host: int | None) -> Iterator[Mesh]:
-    """Meshes of up to three axes. Where there are hosts, the last axis or two lie inside one, on the fast links.
+    """Meshes of up to three axes. Where there are hosts, the last axis lies inside one, on the fast links.
 
     >>> print(*shapes(32, 8), sep="; ")
     x=4, y=8; x=8, y=4; x=16, y=2; x=2, y=2, z=8

@@ -10,9 +10,9 @@ import jax
 
 from shardwright.api.boundary import constraint_of, spread
 from shardwright.api.cache import make_plan
-from shardwright.api.pipeline import without_collection
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
+from shardwright.collector import without_collection
 from shardwright.errors import ShardingError
 from shardwright.formats.mlir import parse
 from shardwright.formats.read import read

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,18 +42,6 @@ class Caller(NamedTuple):
 _ATTEMPTS = 6
 _CLOSE = 0.05  # A plan that leaves less than this share of the limit is not worth another search.
 _LARGE = 3000  # Past so many sites, a search whose result would probably be thrown away is left out.
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Tracing and planning make millions of objects that stay alive, and the cycle collector would scan them often."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Job:

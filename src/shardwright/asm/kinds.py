@@ -12,7 +12,7 @@ from shardwright.formats.write import string
 from shardwright.ir import Dense
 
 if TYPE_CHECKING:
-    from shardwright.asm.parser import Reader
+    from shardwright.asm.tokens import Cursor
 
 _UNKNOWN = -(1 << 63)  # MLIR's mark for an entry of a list that an operand gives. We have None there.
 
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     `starts` matches the first token of the custom form. A value that is read as None is the default, and is dropped.
     """
 
-    parse: Callable[[Reader], Any]
+    parse: Callable[[Cursor], Any]
     show: Callable[[Any], str]
     read: Callable[[str], Any]
     write: Callable[[Any], str]
@@ -67,11 +67,11 @@ def _rows(text: str) -> tuple[tuple[int, ...], ...]:
     return tuple(map(_row, re.findall(r"\[.*?\]", rows)))
 
 
-def _parse_row(reader: Reader) -> tuple[int, ...]:
+def _parse_row(reader: Cursor) -> tuple[int, ...]:
     return tuple(reader.listed("[", reader.integer))
 
 
-def _parse_rows(reader: Reader) -> tuple[tuple[int, ...], ...]:
+def _parse_rows(reader: Cursor) -> tuple[tuple[int, ...], ...]:
     return tuple(reader.listed("[", lambda: _parse_row(reader)))
 
 
@@ -102,7 +102,7 @@ def word(generic: str, words: str, custom: str = "{}") -> Kind:
         need(found in known, f"expected one of {', '.join(known)}, but found {found}.")
         return found
 
-    def parse(reader: Reader) -> str:
+    def parse(reader: Cursor) -> str:
         angled = reader.accept("<")
         found = checked(unquoted(reader.take()))
         if angled:
@@ -133,7 +133,7 @@ def _extents(text: str) -> tuple[int | None, ...]:
     return tuple(None if n == _UNKNOWN else n for n in _row(text))
 
 
-def _parse_extents(reader: Reader) -> tuple[int | None, ...]:
+def _parse_extents(reader: Cursor) -> tuple[int | None, ...]:
     found = re.findall(r"[-\d]+|\?", reader.scan(r"(?:(?:-?\d{1,18}|\?)(?:\s*x\s*(?:-?\d{1,18}|\?))*|\[\])?"))
     return tuple(None if n == "?" else int(n) for n in found)
 

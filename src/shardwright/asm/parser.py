@@ -1,4 +1,4 @@
-"""Read MLIR's text into our IR. xDSL reads the tokens, types and attributes, and each op's `Syntax` says their order.
+"""Read MLIR's text into our IR. Each op's `Syntax` says in which order its parts come.
 
 An attribute that the op does not declare stays text, with aliases written out. Locations in the text are dropped.
 """
@@ -6,139 +6,29 @@ An attribute that the op does not declare stays text, with aliases written out. 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import UnitAttr
-from xdsl.parser import AttrParser, ParserState
 from xdsl.utils.exceptions import DiagnosticException, ParseError
-from xdsl.utils.lexer import Input
-from xdsl.utils.mlir_lexer import MLIRLexer
 
 from shardwright.asm.kinds import KINDS, unquoted
-from shardwright.asm.literals import spell, type_of
+from shardwright.asm.literals import spell
 from shardwright.asm.places import Diagnostic, Document, Invalid, Place, need
 from shardwright.asm.syntax import OUTS, PIECES, SYNTAX, Element, Parts, Syntax
+from shardwright.asm.tokens import Cursor
 from shardwright.errors import suggestion
-from shardwright.formats.read import MAX_NESTING
 from shardwright.ir import Op, Region, Type, Value
+from shardwright.ir.program import MAX_NESTING
 
-T = TypeVar("T")
 RESOURCES = "sw.resources"
-MAX_ALIAS = 1 << 24
-_CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
-_PLAIN_TYPE = re.compile(r"(?:tensor|vector|memref)<(?:[\d?]+x)*(?:[if](?:16|32|64)|index|i8|i1)>|(?:[if]32|index)\b")
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_UNTIDY = re.compile(rf"({_STRING})|([#!][\w$]+)(?![\w$.<])|(?:\s|//[^\n]*)++")
-_SPACING = re.compile(rf"({_STRING}|[<>=]=)| ?([,=]) ?|(?<=[<(\[]) | (?=[>)\]])")
 
 
-class Reader(AttrParser):
+class Reader(Cursor):
     def __init__(self, document: Document) -> None:
-        lexer = MLIRLexer(Input(document.text, document.name))
-        super().__init__(ParserState(lexer), Context(allow_unregistered=True))
-        self.document, self.depth = document, 0
-        self.aliases: dict[str, str] = {}
+        super().__init__(document)
         self.values: dict[str, Sequence[Value]] = {}
         self.defined: list[str] = []
         self.dialects: set[str] = set()
-
-    @property
-    def peek(self) -> str:
-        span = self._parser_state.current_token.span
-        return self.document.text[span.start : span.end]
-
-    def take(self) -> str:
-        need(text := self.peek, "the text ends too early. Close every bracket.")
-        self._consume_token()
-        return text
-
-    def accept(self, text: str) -> bool:
-        if found := self.peek == text:
-            self._consume_token()
-        return found
-
-    def require(self, text: str) -> None:
-        if not self.accept(text):
-            raise self.unexpected(f"'{text}'")
-
-    def unexpected(self, wanted: str) -> Diagnostic:
-        found = f"'{self.peek[:40]}'" if self.peek else "the end of the text"
-        return Diagnostic(Place(self.document, self.pos), f"expected {wanted}, but found {found}.")
-
-    def scan(self, pattern: str) -> str:
-        """Text that is not made of tokens."""
-        if not (found := re.compile(pattern).match(self.document.text, self.pos)):
-            raise self.unexpected("a well-formed attribute")
-        self._resume_from(found.end())
-        return found[0]
-
-    def integer(self) -> int:
-        return self.parse_integer(allow_boolean=False)
-
-    def several(self, item: Callable[[], T]) -> list[T]:
-        items = [item()]
-        while self.accept(","):
-            items.append(item())
-        return items
-
-    def listed(self, opener: str, item: Callable[[], T]) -> list[T]:
-        self.require(opener)
-        items = [] if self.peek == _CLOSERS[opener] else self.several(item)
-        self.require(_CLOSERS[opener])
-        return items
-
-    def _parse_builtin_dense_attr(self) -> Any:
-        """Only skipped here: xDSL would write out every element of a repeated one."""
-        self.scan(r"<[^<>]*>")
-        self.require(":")
-        self.type()
-        return UnitAttr()
-
-    _parse_builtin_dense_resource_attr = _parse_builtin_dense_attr
-
-    def _since(self, start: int) -> str:
-        def tidy(found: re.Match[str]) -> str:
-            return found[1] or (self.aliases.get(found[2], found[2]) if found[2] else " ")
-
-        text = _UNTIDY.sub(tidy, self.document.text[start : self.pos]).strip()
-        need(len(text) - (self.pos - start) < MAX_ALIAS, f"aliases add more than {MAX_ALIAS:,} characters. Use fewer.")
-        return _spaced(text) if len(text) < 4096 else text
-
-    def attribute(self) -> str:
-        start = self.pos
-        self.parse_attribute()
-        return self._since(start)
-
-    def type(self) -> Type:
-        start = self.pos
-        if plain := _PLAIN_TYPE.match(self.document.text, start):
-            self._resume_from(plain.end())
-            return type_of(plain[0])
-        self.parse_type()
-        return type_of(self._since(start).replace("!mesh.", "!shard."))
-
-    def types(self) -> list[Type]:
-        return self.listed("(", self.type) if self.peek == "(" else self.several(self.type)
-
-    def signature(self) -> tuple[list[Type], list[Type]]:
-        inputs = self.listed("(", self.type)
-        self.require("->")
-        return inputs, self.listed("(", self.type) if self.peek == "(" else [self.type()]
-
-    def dictionary(self) -> list[tuple[str, str]]:
-        def entry() -> tuple[str, str]:
-            key = unquoted(self.take())
-            if not self.accept("="):
-                return key, ""
-            # TOSA writes its enumerations as bare words.
-            return key, f"#tosa.{'resize_' * (key == 'mode')}{key}<{self.take()}>" if _is_word(
-                self.peek
-            ) else self.attribute()
-
-        return self.listed("{", entry) if self.peek == "{" else []
+        self.depth = 0
 
     def attributes(self, syntax: Syntax | None, parts: Parts) -> None:
         names = {shown: name for name, shown in syntax.renamed.items()} if syntax else {}
@@ -154,9 +44,10 @@ class Reader(AttrParser):
             raise self.unexpected("an operand")
         if name not in self.values:
             raise Diagnostic(Place(self.document, self.pos), f"{name} is not defined here. Define it before its use.")
-        self._consume_token()
+        self.take()
         number = int(self.take()[1:]) if self.peek[:1] == "#" and self.peek[1:].isdecimal() else 0
-        need(number < len(self.values[name]), f"{name} has no result {number}. Count from 0.")
+        if number >= len(self.values[name]):
+            raise Invalid(f"{name} has no result {number}. Count from 0.")
         return self.values[name][number]
 
     def name(self) -> str:
@@ -170,13 +61,6 @@ class Reader(AttrParser):
         value = Value(self.type())
         self.location()
         return name, value
-
-    def location(self) -> None:
-        if self.accept("loc"):
-            self.require("(")
-            depth = 1
-            while depth:
-                depth += {"(": 1, ")": -1}.get(self.take(), 0)
 
     def define(self, name: str, values: Sequence[Value]) -> None:
         if name in self.values:
@@ -231,7 +115,7 @@ class Reader(AttrParser):
         return op
 
     def _custom(self, place: Place) -> Op:
-        if not re.match(r"[a-zA-Z_]", self.peek):
+        if not self.peek[:1].isalpha():
             raise self.unexpected("an op")
         name, parts = self.take(), Parts()
         syntax = SYNTAX.get(name) or SYNTAX.get(f"func.{name}") or SYNTAX.get(f"builtin.{name}")
@@ -245,9 +129,9 @@ class Reader(AttrParser):
         operands = tuple([v for key in syntax.groups for v in parts.groups.get(key, ())])
         if "outs" in syntax.groups:
             parts.attrs[OUTS] = len(parts.groups.get("outs", ()))
-        op = Op(syntax.name, operands, (), tuple(parts.attrs.items()))
-        types = parts.types or (syntax.infer(op) if syntax.infer else ())
-        return self._made(syntax, operands, types, parts, place)
+        if syntax.infer and not parts.types:
+            parts.types = syntax.infer(Op(syntax.name, operands, (), tuple(parts.attrs.items())))
+        return self._made(syntax, operands, parts.types, parts, place)
 
     def _generic(self, place: Place) -> Op:
         name, parts = unquoted(self.take()), Parts()
@@ -271,7 +155,8 @@ class Reader(AttrParser):
         sizes = parts.attrs.pop("operandSegmentSizes", ())
         if "outs" in syntax.groups:
             parts.attrs[OUTS] = sizes[-1] if sizes else len(operands) // 2 if name == "linalg.reduce" else 1
-        return self._made(syntax, tuple(operands), types, parts, place)
+        syntax.split(op := self._made(syntax, tuple(operands), types, parts, place))
+        return op
 
     def _made(
         self, syntax: Syntax, operands: tuple[Value, ...], types: Sequence[Type], parts: Parts, place: Place
@@ -281,10 +166,10 @@ class Reader(AttrParser):
         )
         op = Op(syntax.name, operands, tuple(map(Value, types)), attrs, tuple(parts.regions), place)
         for name in syntax.required:
-            need(name in parts.attrs, f"{op.name} lacks its attribute {syntax.renamed.get(name, name)}. Add it.")
+            if name not in parts.attrs:
+                raise Invalid(f"{op.name} lacks its attribute {syntax.renamed.get(name, name)}. Add it.")
         if syntax.results not in (None, len(types)):
             raise Invalid(f"{op.name} has {syntax.results} results, not {len(types)}.")
-        syntax.split(op)
         return op
 
     def agree(self, values: Sequence[Value], types: Sequence[Type]) -> None:
@@ -346,25 +231,12 @@ class Reader(AttrParser):
             elif name[0] in "#!":
                 self.take()
                 self.require("=")
-                if self.peek == "loc":
-                    self.location()
-                    continue
-                start = self.pos
-                self.attribute_aliases[name], self.aliases[name] = self.parse_attribute(), self._since(start)
+                self.location() if self.peek == "loc" else self.attribute(name)
             else:
                 ops.append(self.op())
         if len(ops) == 1 and ops[0].name == "builtin.module":
             return Op(ops[0].name, (), (), ops[0].attrs + resources, ops[0].regions, ops[0].location)
         return Op("builtin.module", (), (), resources, (Region((), tuple(ops), ()),), Place(self.document, 0))
-
-
-def _is_word(token: str) -> bool:
-    return token.isupper() and token.isidentifier()
-
-
-@lru_cache(maxsize=4096)
-def _spaced(text: str) -> str:
-    return _SPACING.sub(lambda m: m[1] or {",": ", ", "=": " = ", None: ""}[m[2]], text)
 
 
 def parse(document: Document) -> tuple[Op, set[str]]:

@@ -11,7 +11,7 @@ Anything else stands for itself. A kind that ends in ! marks an attribute that a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Scope(NamedTuple):
     symbols: Mapping[str, Op]
     makers: dict[Value, Op]
     around: tuple[Op, ...]
+    checked: set[Hashable]  # what a verifier need not look at again
 
 
 @dataclass

@@ -1,49 +1,48 @@
-"""The commands. Each prints a refusal as one message, and exits with 1."""
+"""The `shardwright` command. It prints a refusal as one message, and exits with 1."""
 
 from __future__ import annotations
 
-import math
 import sys
-from collections import defaultdict
-from dataclasses import asdict
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from shardwright import files
-from shardwright.api.boundary import constraint_of
-from shardwright.api.meshes import rank
-from shardwright.api.settings import Settings
-from shardwright.cli import opt, run
-from shardwright.cli import options as flags
-from shardwright.cli.options import console, print_json
+from shardwright.cli.options import tell
 from shardwright.errors import ShardingError
-from shardwright.formats.machine import dumped, hardware_of
-from shardwright.formats.mlir import bytecode
-from shardwright.ir import Region, Type, Value
-from shardwright.planner.cost import work_of
-from shardwright.progress import progress
-from shardwright.report.tables import table
-from shardwright.report.units import duration, size
-from shardwright.reshard.device import DeviceBuilder
-from shardwright.reshard.emit import reshard as emit_reshard
-from shardwright.sharding import Mesh
 
-app = typer.Typer(
-    help="Turn a tensor program written for one device into the program that each device of a mesh runs.",
-    epilog="Example: shardwright demo",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+# The module of each command, and an example. Only the one that is called is imported.
+_COMMANDS = {
+    "demo": ("tools", "--steps 10"),
+    "partition": ("programs", 'model.mlir --mesh data=2,model=4 --in "data,_" --in "_,model" -o out.mlir'),
+    "explain": ("programs", 'model.mlir --mesh data=2,model=4 --in "data,_" --html plan.html'),
+    "search": ("programs", "step.mlir --devices 64 --donate 0 --memory-limit 70GiB"),
+    "reshard": ("tools", '"f32[1024,512]" --mesh x=4,y=2 --from "x,y" --to "y,x"'),
+    "calibrate": ("tools", "--mesh data=2,model=4 -o machine.json"),
+    "solve": ("tools", "asplos-2025-iopddl-G.json.gz --seconds 30"),
+    "opt": ("opt", "model.mlir --sharding-propagation --shard-partition -o out.mlir"),
+    "run": ("run", "out.mlir --inputs in.npz --output out.npz"),
+}
 
 
 def main() -> None:
+    app = typer.Typer(
+        help="Turn a tensor program written for one device into the program that each device of a mesh runs.",
+        epilog="Example: shardwright demo",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(_root)
+    for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
+        module, example = import_module(f"shardwright.cli.{_COMMANDS[name][0]}"), _COMMANDS[name][1]
+        epilog = f"{getattr(module, 'NOTES', '')}Example: shardwright {name} {example}"
+        app.command(cls=getattr(module, "Command", None), epilog=epilog)(getattr(module, name))
     try:
         app()
     except ShardingError as error:
-        flags.tell("error", error)
+        tell("error", error)
         sys.exit(1)
 
 
@@ -53,207 +52,7 @@ def _version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
 ) -> None:
     pass
-
-
-@app.command(epilog="Example: shardwright demo --steps 10")
-def demo(
-    steps: Annotated[int, typer.Option(min=1, max=1000, help="Training steps.")] = 6, json: flags.Json = False
-) -> None:
-    """Train a small Llama on 8 CPU devices, and compare its traffic with XLA's."""
-    from shardwright.cli.demo import AXES, MODEL, Demo
-
-    run, out, losses = Demo(), console(stderr=json), []
-    out.print(f"A Llama of {MODEL.layers} layers on 8 CPU devices ({Mesh.of(AXES)}), annotated only on its boundary.\n")
-    out.print("step  Shardwright  one device", style="bold")
-    for step, (loss, expected) in enumerate(run.losses(steps), 1):
-        out.print(f"{step:4} {loss:12.5f} {expected:11.5f}")
-        losses.append({"shardwright": loss, "one_device": expected})
-    both = run.comparison()
-    out.print(f"\nOne step on one device of the mesh, read off the two compiled programs:\n\n{both}")
-    out.print(f"\nShardwright moves {both.shardwright.bytes / both.xla.bytes:.2f} of XLA's bytes.")
-    if json:
-        print_json({"losses": losses, **asdict(both)})
-    if not all(math.isclose(*pair.values(), rel_tol=1e-2, abs_tol=1e-3) for pair in losses):
-        raise ShardingError(
-            "The losses differ from those on one device. That is a fault in Shardwright: please report it."
-        )
-
-
-@app.command(
-    epilog='Example: shardwright partition model.mlir --mesh data=2,model=4 --in "data,_" --in "_,model" -o out.mlir'
-)
-def partition(
-    file: flags.File,
-    mesh: flags.MeshFlag = None,
-    ins: flags.Ins = None,
-    outs: flags.Outs = None,
-    output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", help="Where to write. A name in .mlirbc gets bytecode, one in .plan a plan."),
-    ] = None,
-    donate: flags.Donate = None,
-    hardware: flags.HardwareFlag = "h100",
-    limit: flags.Limit = None,
-    method: flags.Method = "search",
-    strict: flags.Strict = False,
-    json: flags.Json = False,
-) -> None:
-    """Write the program that each device runs. Without -o it goes to standard output."""
-    plan = flags.plan_file(file, mesh, ins, outs, donate, hardware, method, strict, limit)
-    text, to_file = plan.stablehlo(), output not in (None, "-")
-    if output and output.endswith(".plan"):
-        plan.save(output)
-    elif to_file or not json:
-        files.write(output or "-", bytecode(text) if output and output.endswith(".mlirbc") else text.encode())
-    if json:
-        report = flags.summary(plan)
-        print_json(report if to_file else report | {"stablehlo": text})
-        return
-    groups = defaultdict(list)
-    for collective in plan.collectives:
-        groups[collective.kind, "*".join(collective.axes)].append(collective)
-    rows = [(*key, sum(c.trips for c in group), size(sum(c.bytes for c in group))) for key, group in groups.items()]
-    out, cost = console(stderr=not to_file), plan.cost
-    if rows:
-        out.print(table(["collective", "over", "count>", "bytes>"], rows))
-    out.print(
-        f"Each of {plan.mesh.size} devices receives {size(cost.bytes)}. "
-        f"Modelled on {hardware}: {duration(cost.seconds)}, {size(cost.peak_memory)} held."
-    )
-
-
-@app.command(epilog='Example: shardwright reshard "f32[1024,512]" --mesh x=4,y=2 --from "x,y" --to "y,x"')
-def reshard(
-    tensor: Annotated[str, typer.Argument(help='An element type and a shape, such as "f32[1024,512]".')],
-    mesh: Annotated[str, typer.Option(help="Axes and sizes, such as x=4,y=2.")],
-    source: Annotated[str, typer.Option("--from", help='A sharding, such as "x,_" or "x,_; sum y".')],
-    target: Annotated[str, typer.Option("--to", help='A sharding, such as "_,x*y".')],
-    hardware: flags.HardwareFlag = "h100",
-    json: flags.Json = False,
-) -> None:
-    """Show the cheapest collectives between two shardings of a tensor."""
-    type, b, machine = Type.parse(tensor), DeviceBuilder(Mesh.parse(mesh)), hardware_of(hardware)
-    old, new = (
-        constraint_of(text, flag, (), type, b.mesh).sharding for flag, text in (("--from", source), ("--to", target))
-    )
-    tile = Value(type.with_shape(old.tile_shape(type.shape)))
-    last = emit_reshard(b, tile, type, old, new, machine)
-    steps = [work for work in work_of(Region((), tuple(b.ops), ()), machine) if work.kind]
-    rows = [(s.kind, [str(a) for a in s.axes], str(s.op.operands[0].type), s.received) for s in steps]
-    total, seconds = sum(step.received for step in steps), sum(step.seconds(machine) for step in steps)
-    if json:
-        print_json(
-            {
-                "steps": [dict(zip(("kind", "axes", "operand", "bytes"), row, strict=True)) for row in rows],
-                "bytes": total,
-                "seconds": seconds,
-            }
-        )
-        return
-    out = console()
-    out.print(f'{type} from "{old}" (tiles of {tile.type}) to "{new}" (tiles of {last.type})')
-    if rows:
-        out.print(
-            table(["step", "over", "operand", "bytes>"], [(k, "*".join(axes), t, size(n)) for k, axes, t, n in rows])
-        )
-    out.print(
-        f"Each device receives {size(total)}. Modelled on {hardware}: {duration(seconds)}."
-        if rows
-        else "Nothing moves."
-    )
-
-
-@app.command(epilog="Example: shardwright search step.mlir --devices 64 --donate 0 --memory-limit 70GiB")
-def search(
-    file: flags.File,
-    devices: Annotated[int, typer.Option(min=1, help="How many devices the mesh has.")],
-    donate: flags.Donate = None,
-    hardware: flags.HardwareFlag = "h100",
-    limit: flags.Limit = None,
-    json: flags.Json = False,
-) -> None:
-    """Plan on several shapes of mesh, and rank them by modelled time."""
-    ranking = rank(
-        lambda mesh: flags.plan_file(file, str(mesh), None, None, donate, hardware, "search", False, limit),
-        devices,
-        hardware,
-    )
-    print_json([flags.summary(plan) for plan in ranking]) if json else console().print(repr(ranking))
-
-
-@app.command(epilog="Example: shardwright solve asplos-2025-iopddl-G.json.gz --seconds 30")
-def solve(
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="The contest's JSON, also gzipped; - for standard input.")
-    ],
-    seconds: Annotated[float, typer.Option(min=0, help="How long to take in all, reading included.")] = 30,
-    json: flags.Json = False,
-) -> None:
-    """Solve a problem of the ASPLOS 2025 contest on intra-operator parallelism, and print the chosen strategies."""
-    from shardwright.cli.solve import run
-
-    answer = run(file, seconds)
-    print_json(answer) if json else print(answer["strategies"])
-
-
-@app.command(epilog='Example: shardwright explain model.mlir --mesh data=2,model=4 --in "data,_" --html plan.html')
-def explain(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="StableHLO, or a saved plan; - for standard input.")],
-    mesh: flags.MeshFlag = None,
-    ins: flags.Ins = None,
-    outs: flags.Outs = None,
-    donate: flags.Donate = None,
-    hardware: flags.HardwareFlag = "h100",
-    limit: flags.Limit = None,
-    method: flags.Method = "search",
-    rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
-    advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
-    html: Annotated[str | None, typer.Option(help="Also write a report to this file.")] = None,
-    json: flags.Json = False,
-) -> None:
-    """Say what a plan costs, why each collective is there, and what would save most."""
-    plan = flags.plan_file(file, mesh, ins, outs, donate, hardware, method, False, limit)
-    if html:
-        plan.report(html)
-    if json:
-        found = plan.advice() if advice and plan._can_plan_again else []
-        print_json(
-            flags.summary(plan) | {"advice": [{"text": a.text, "seconds": a.seconds, "bytes": a.bytes} for a in found]}
-        )
-    elif html != "-":
-        console().print(str(plan.explain(rows=rows, advice=advice)))
-
-
-@app.command(epilog="Example: shardwright calibrate --mesh data=2,model=4 -o machine.json")
-def calibrate(
-    mesh: Annotated[str | None, typer.Option(help="Axes and sizes. By default one axis, x, of all devices.")] = None,
-    output: Annotated[str, typer.Option("--output", "-o", help="Where to write; - for standard output.")] = "-",
-    cluster: Annotated[bool, typer.Option(help="Join the job's other processes first, as under Slurm.")] = False,
-) -> None:
-    """Measure compute, memory and each axis's links, and write a file that --hardware and hardware= take."""
-    import jax
-
-    from shardwright.runtime.calibrate import calibrate as measure
-
-    wanted = Mesh.parse(mesh) if mesh else None
-    if cluster:
-        try:
-            jax.distributed.initialize()
-        except (ValueError, RuntimeError) as error:
-            raise ShardingError(f"Cannot join a cluster: {error} Run under a launcher that JAX knows.") from None
-    elif wanted:
-        flags.make_devices(wanted.size)
-    devices = Settings(wanted or {"x": jax.device_count()}, None, None, None, "search", False).devices
-    with progress("Measuring") as say:
-        found = measure(devices, say)
-    if jax.process_index() == 0:
-        files.write(output, dumped(found, devices.devices.flat[0].device_kind))
-
-
-app.command(cls=opt.OptCommand, epilog=opt.EPILOG)(opt.opt)
-app.command(epilog=run.EPILOG)(run.run)

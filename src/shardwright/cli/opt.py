@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from shardwright import files
-from shardwright.api.pipeline import without_collection
+from shardwright.asm.expected import mismatches
+from shardwright.asm.places import Diagnostic, Document
 from shardwright.cli import options as flags
 from shardwright.cli.pipeline import ALIASES, PASSES, Pass, apply, parse_pipeline
+from shardwright.collector import without_collection
+from shardwright.dialects import dump, load
 from shardwright.errors import ShardingError
 from shardwright.formats.machine import hardware_of
 
-if TYPE_CHECKING:
-    from shardwright.asm.places import Document
-
-EPILOG = "\n\n".join(
-    [
-        "Passes, which run in the order given:",
-        *(f"--{name}: {text}" for name, text in PASSES.items()),
-        "Example: shardwright opt model.mlir --sharding-propagation --shard-partition -o out.mlir",
-    ]
-)
+NOTES = "Passes run in the order given.\n\n" + "".join(f"--{name}: {text}.\n\n" for name, text in PASSES.items())
 _MARKER = "// -----"
 
 
-class OptCommand(TyperCommand):
+class Command(TyperCommand):
     """MLIR's flags may have one dash, and its passes are flags whose order counts."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -43,8 +37,6 @@ class OptCommand(TyperCommand):
 
 
 def _chunks(name: str, text: str, split: bool) -> Iterator[Document]:
-    from shardwright.asm.places import Document
-
     skipped = 0
     for chunk in re.split(rf"(?m)^[ \t]*{_MARKER}[ \t]*$", text) if split else [text]:
         yield Document(name, chunk, skipped)
@@ -71,10 +63,6 @@ def opt(
     _: Annotated[bool, typer.Option("--allow-unregistered-dialect", "--mlir-print-local-scope", hidden=True)] = False,
 ) -> None:
     """Run passes on MLIR's Shard dialect, as mlir-opt does."""
-    from shardwright.asm.expected import mismatches
-    from shardwright.asm.places import Diagnostic
-    from shardwright.dialects import dump, load
-
     if spelling not in (None, "shard", "mesh"):
         raise ShardingError(f'--spelling is "{spelling}". Use shard or mesh.')
     passes: Sequence[Pass] = [found for text in pipelines or () for found in parse_pipeline(text)]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shardwright.errors import ShardingError, suggestion
+from shardwright.grid.passes import planned
+from shardwright.grid.simplify import simplified
 from shardwright.hardware import Hardware
 from shardwright.ir import Op
 from shardwright.planner.propagate import TRAVERSALS
@@ -58,9 +60,6 @@ def parse_pipeline(text: str) -> list[Pass]:
 
 
 def apply(module: Op, passes: Sequence[Pass], hardware: Hardware, warn: Callable[[ShardingError], object]) -> Op:
-    from shardwright.grid.passes import planned
-    from shardwright.grid.simplify import simplified
-
     pending = list(passes)
     while pending:
         name, traversal = pending.pop(0)

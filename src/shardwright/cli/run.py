@@ -11,17 +11,21 @@ import numpy as np
 import typer
 
 from shardwright import files
+from shardwright.asm.places import Document
 from shardwright.cli import options as flags
+from shardwright.cli import planned
+from shardwright.dialects import load
+from shardwright.dialects.control import symbols
 from shardwright.errors import ShardingError, suggestion
 from shardwright.formats import arrays
 from shardwright.formats.container import MAGIC
 from shardwright.formats.mlir import is_bytecode, parse
 from shardwright.formats.partitioned import partitioned
+from shardwright.interpret.whole import Run
 from shardwright.ir import Op
 from shardwright.ir.program import everything
 from shardwright.runtime.embed import Runner
 
-EPILOG = "Example: shardwright run out.mlir --inputs in.npz --output out.npz"
 _STABLEHLO = re.compile(rb'(?m)^(?:[^/\n]*?[\s"](?:stablehlo|chlo|sdy)\.\w|[^/\n]*?\bmhlo\.|\W*HloModule\b)')
 
 
@@ -60,11 +64,11 @@ def _stablehlo(
 ) -> list[np.ndarray]:
     if b"shardwright.mesh" in content and not content.startswith(MAGIC):
         text, own, ports = partitioned(parse(content, name))
-        devices = flags.settings_to_run(own).devices
-        runner = Runner("main", lambda: text, devices, flags.settings_to_run(own).platform, *ports, ())
+        devices = planned.settings_to_run(own).devices
+        runner = Runner("main", lambda: text, devices, planned.settings_to_run(own).platform, *ports, ())
         return list(map(np.asarray, runner.run(runner.place(arrays.load(inputs, [type for type, _ in ports[0]])))))
-    plan = flags.plan_of(content, name, mesh, ins, outs, None, None, "search", False, None)
-    flags.make_devices(plan.mesh.size)
+    plan = planned.plan_of(content, name, mesh, ins, outs, None, None, "search", False, None)
+    planned.make_devices(plan.mesh.size)
     types = [type for type, _ in plan._body.ins[len(plan._caller.constants) :]]
     return list(map(np.asarray, plan.run(*arrays.load(inputs, types))))
 
@@ -84,14 +88,9 @@ def entry(functions: Mapping[str, Op], wanted: str | None, name: str) -> Op:
 def _dialect(
     text: str, name: str, inputs: str | None, function: str | None, extents: list[int], per_device: bool
 ) -> list[Any]:
-    from shardwright.asm.places import Document
-    from shardwright.dialects import load
-    from shardwright.dialects.control import symbols
-    from shardwright.interpret.whole import Run
-
     named = symbols(load(Document(name, text)).module)
     chosen = entry({key: op for key, op in named.items() if op.name == "func.func" and op.regions}, function, name)
     program = Run(named, chosen, extents)
-    flags.make_devices(program.size)
+    planned.make_devices(program.size)
     stacked = [type.with_shape((program.size, *type.shape)) for type in chosen.attr("function_type").inputs]
     return program(arrays.load(inputs, stacked if per_device else [type for _, type in program.ins]), per_device)

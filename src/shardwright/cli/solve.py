@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardwright import files
-from shardwright.api.pipeline import without_collection
+from shardwright.collector import without_collection
 from shardwright.errors import ShardingError
 from shardwright.formats.contest import Instance
 from shardwright.solver.limited import Search

@@ -21,7 +21,7 @@ class Loaded(NamedTuple):
 def load(document: Document) -> Loaded:
     """Parse and verify."""
     module, prefixes = parse(document)
-    verify(module, Scope({}, {}, ()))
+    verify(module, Scope({}, {}, (), set()))
     return Loaded(module, "mesh" if "mesh" in prefixes else "shard")
 
 
@@ -41,7 +41,7 @@ def verify(op: Op, scope: Scope) -> None:
             raise refusal(op, f"{op.name}: {error}") from None
     for region in op.regions:
         symbols = {**scope.symbols, **control.symbols(op)} if op.name.endswith(".module") else scope.symbols
-        inner = Scope(symbols, scope.makers, (*scope.around, op))
+        inner = scope._replace(symbols=symbols, around=(*scope.around, op))
         for child in region.ops:
             verify(child, inner)
     for result in op.results:

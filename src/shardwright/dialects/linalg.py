@@ -24,7 +24,10 @@ def _tensors(op: Op) -> list[Type]:
     return [out.type for out in group(op, "outs") if out.type.kind == "tensor"]
 
 
-def _verify(op: Op, _: Scope) -> None:
+def _verify(op: Op, scope: Scope) -> None:
+    if (signature := op.signature()) in scope.checked:
+        return
+    scope.checked.add(signature)
     found = structure(op)
     need(len(found.maps) == len(op.operands), f"it has {len(op.operands)} operands and {len(found.maps)} maps.")
     for i, (exprs, value) in enumerate(zip(found.maps, op.operands, strict=True)):

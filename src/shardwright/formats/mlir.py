@@ -75,6 +75,13 @@ def _check_brackets(text: str, name: str) -> None:
         raise ShardingError(f"{name} nests brackets more than {MAX_BRACKETS} deep. Flatten the program.")
 
 
+def ops_named(root: ir.Operation, name: str) -> list[ir.Operation]:
+    pending = [root]
+    for op in pending:
+        pending += [inner.operation for region in op.regions for block in region.blocks for inner in block.operations]
+    return [op for op in pending if op.name == name]
+
+
 def bytecode(text: str) -> bytes:
     buffer = io.BytesIO()
     ir.Module.parse(text, make_ir_context()).operation.write_bytecode(buffer)

@@ -14,6 +14,7 @@ from shardwright.formats.mlir import attribute_of, complex_literal, source_of, t
 from shardwright.formats.sdy import Shardings, mesh_of
 from shardwright.ir import Attrs, Location, Op, Region, Source, Type, Value
 from shardwright.ir.attributes import symbols
+from shardwright.ir.program import MAX_NESTING
 from shardwright.ir.types import is_complex
 from shardwright.reshard.device import WRITTEN_COLLECTIVES
 from shardwright.sharding import Constraint, Mesh
@@ -27,7 +28,6 @@ _TAKE_TUPLES_APART = {
 }
 _PER_DEVICE = {*WRITTEN_COLLECTIVES, "stablehlo.partition_id"}
 _HINTS = {"sdy.propagation_barrier", "sdy.data_flow_edge", "sdy.sharding_group"}
-MAX_NESTING = 64
 HOSTED = "shardwright.hosted"
 _DROPPED = {HOSTED, "sdy.sharding", "mhlo.sharding"}
 

@@ -51,7 +51,11 @@ class _Annotator:
 
     def use(self, b: GridBuilder, value: Value, sharding: Sharding, returned: bool = False) -> Value:
         x, said = self.names.get(value) or self.names[value, sharding.reduced()], self.said.get(value)
-        enough = said and (returned or said.attr(FOR_USERS)) and said.attr("constraint").sharding == sharding
+        enough = (
+            said
+            and (returned or said.attr(FOR_USERS))
+            and said.attr("constraint").sharding in (sharding, sharding.reduced())
+        )
         return x if enough else self.tag(b, x, sharding, True)
 
     def define(self, b: GridBuilder, values: Sequence[Value], made: Sequence[Value]) -> None:

@@ -14,12 +14,11 @@ from shardwright.asm.places import at, need, refusal
 from shardwright.asm.syntax import mixed
 from shardwright.dialects.shard import COLLECTIVES
 from shardwright.dialects.structured import CAPTURES
-from shardwright.formats.read import MAX_NESTING
 from shardwright.grid.layout import Layout
 from shardwright.grid.rules.boundary import PORTS
 from shardwright.grid.rules.tensor import DIM
 from shardwright.ir import Attrs, Op, Region, Value
-from shardwright.ir.program import everything
+from shardwright.ir.program import MAX_NESTING, everything
 from shardwright.ir.types import DYNAMIC
 from shardwright.rewrite.inline import MAX_OPS
 from shardwright.sharding import Constraint, Mesh

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from shardwright.asm.places import at, need, refusal
 from shardwright.dialects.control import symbols
 from shardwright.errors import ShardingError
-from shardwright.formats.read import MAX_NESTING
 from shardwright.grid.annotate import annotated
 from shardwright.grid.function import Planned
 from shardwright.grid.lift import Ports
 from shardwright.hardware import Hardware
 from shardwright.ir import Op, Region
-from shardwright.ir.program import everything
+from shardwright.ir.program import MAX_NESTING, everything
 
 
 def planned(

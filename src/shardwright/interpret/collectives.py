@@ -1,6 +1,6 @@
 """Run all devices, and between them every collective of the Shard dialect.
 
-What the dialect leaves undefined, such as the result of `gather` off its root, holds zeros.
+Collectives pass through the host. What the dialect leaves undefined, such as `gather` off its root, holds zeros.
 """
 
 from __future__ import annotations
@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from shardwright.asm.literals import numpy_type
@@ -26,32 +24,32 @@ _COMBINE = {"sum": "add", "average": "add", "product": "multiply", "max": "maxim
 
 def combined(parts: Sequence[Any], kind: str) -> Any:
     need(kind != "generic", "a generic reduction does not say how to combine. Name another kind.")
-    total = reduce(getattr(jnp, _COMBINE.get(kind, kind)), parts)
+    total = reduce(getattr(np, _COMBINE.get(kind, kind)), parts)
     return total / len(parts) if kind == "average" else total
 
 
 def _pieces(x: Any, n: int, dim: int) -> list[Any]:
     need(x.shape[dim] % n == 0, f"{n} devices cannot share an extent of {x.shape[dim]} equally. Give one that divides.")
-    return jnp.split(x, n, dim)
+    return np.split(x, n, dim)
 
 
 def _among(op: Op, xs: Sequence[Any], root: int) -> list[Any]:
-    """What each member of a group gets. Their operands `xs` are all on one device."""
+    """What each member of a group gets."""
     name, n = op.name.removeprefix("shard."), len(xs)
     shapes = sorted({x.shape for x in xs})
     need(len(shapes) == 1, f"it needs equal pieces, not {shapes[0]} and {shapes[-1]}. Give extents that divide.")
     if name == "all_to_all":
         pieces = [_pieces(x, n, op.attr("split_axis")) for x in xs]
-        return [jnp.concatenate(row, op.attr("concat_axis")) for row in zip(*pieces, strict=True)]
+        return [np.concatenate(row, op.attr("concat_axis")) for row in zip(*pieces, strict=True)]
     if "gather" in name:
-        whole = jnp.concatenate(xs, op.attr("gather_axis"))
+        whole = np.concatenate(xs, op.attr("gather_axis"))
     elif "reduce" in name:
         whole = combined([x.astype(numpy_type(op.result.dtype)) for x in xs], op.attr("reduction", "sum"))
     else:
         whole = xs[root]
     if "scatter" in name:
         return _pieces(whole, n, op.attr("scatter_axis"))
-    return [whole if i == root or name not in ("gather", "reduce") else jnp.zeros_like(whole) for i in range(n)]
+    return [whole if i == root or name not in ("gather", "reduce") else np.zeros_like(whole) for i in range(n)]
 
 
 class Cluster:
@@ -65,7 +63,8 @@ class Cluster:
         while ready:
             for i, answer in ready.items():
                 try:
-                    self.waiting[i] = programs[i].send(answer)
+                    op, operands = programs[i].send(answer)
+                    self.waiting[i] = op, list(map(np.asarray, operands))
                 except StopIteration as end:
                     results[i] = end.value
             ready = {}
@@ -119,31 +118,27 @@ class Cluster:
                 (k - op.attr("offset")) % len(xs) if op.attr("rotate") else k - op.attr("offset")
                 for k in range(len(xs))
             ]
-            return {m: xs[k] if 0 <= k < len(xs) else jnp.zeros_like(x) for m, k in zip(group, sources, strict=True)}
+            return {m: xs[k] if 0 <= k < len(xs) else np.zeros_like(x) for m, k in zip(group, sources, strict=True)}
         roots = {self._peer(op, member, "root") for member in group} if op.attr("root") else {0}
         need(len(roots) == 1, "the devices of a group name different roots. Give all the same.")
-        return dict(zip(group, _among(op, jax.device_put(xs, self.devices[i].home), roots.pop()), strict=True))
+        return dict(zip(group, _among(op, xs, roots.pop()), strict=True))
 
     def _halos(self, op: Op, group: Sequence[int]) -> dict[int, Any]:
         """One dimension after another, so that corners are filled too."""
         given = {i: self.waiting[i][1][0] for i in group}
-        tiles = {i: jax.device_put(x.copy(), self.devices[i].home) for i, x in given.items()}
+        tiles = dict(given)
         sizes = list(map(int, fields(*self.waiting[group[0]])["static_halo_sizes"]))
         split = [(dim, axes) for dim, axes in enumerate(op.attr("split_axes")) if axes]
         for (dim, axes), low, high in zip(split, sizes[::2], sizes[1::2], strict=False):
-            parts = {i: jnp.split(x, [low, x.shape[dim] - high], dim) for i, x in tiles.items()}
+            parts = {i: np.split(x, [low, x.shape[dim] - high], dim) for i, x in tiles.items()}
+            cores = {i: core for i, (_, core, _) in parts.items()}
             for i, (before, core, after) in parts.items():
-                row, home = self._group(op, i, axes), self.devices[i].home
-                need(
-                    len(row) == 1 or max(low, high) <= core.shape[dim], "a halo is wider than a tile. Make it narrower."
-                )
-                if (k := row.index(i)) > 0:
-                    before = jnp.split(parts[row[k - 1]][1], [max(parts[row[k - 1]][1].shape[dim] - low, 0)], dim)[1]
-                if k + 1 < len(row):
-                    after = jax.lax.slice_in_dim(
-                        parts[row[k + 1]][1], 0, min(high, parts[row[k + 1]][1].shape[dim]), axis=dim
-                    )
-                tiles[i] = jnp.concatenate(jax.device_put([before, core, after], home), dim)
+                k = (row := self._group(op, i, axes)).index(i)
+                wide = len(row) == 1 or all(max(low, high) <= cores[j].shape[dim] for j in row)
+                need(wide, "a halo is wider than a tile. Make it narrower.")
+                before = np.take(cores[row[k - 1]], range(-low, 0), dim) if k else before
+                after = np.take(cores[row[k + 1]], range(high), dim) if k + 1 < len(row) else after
+                tiles[i] = np.concatenate([before, core, after], dim)
         for i in group if op.result.type.kind == "memref" else ():
             given[i][...], tiles[i] = tiles[i], given[i]
         return tiles

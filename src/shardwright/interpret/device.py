@@ -1,4 +1,7 @@
-"""What one device does between collectives. Tensors are JAX arrays on that device, and scalars stay on the host."""
+"""What one device does between collectives. Tensors are JAX arrays, and are computed on that device.
+
+Scalars stay on the host, and so does the work of ops that only rearrange: XLA would compile each for each shape.
+"""
 
 from __future__ import annotations
 
@@ -66,6 +69,12 @@ def _window(shape: Sequence[int], given: Mapping[str, Any]) -> tuple[slice, ...]
     return tuple(slices)
 
 
+def _with(x: np.ndarray, at: Any, part: Any) -> np.ndarray:
+    changed = x.copy()
+    changed[at] = part
+    return changed
+
+
 def _index(shape: Sequence[int], indices: Sequence[Any]) -> tuple[int, ...]:
     at = tuple(_ints(indices))
     need(all(0 <= i < n for i, n in zip(at, shape, strict=True)), f"{list(at)} is outside the shape {list(shape)}.")
@@ -106,12 +115,12 @@ class Device(Thread):
                 results = [compute(jnp if op.result.type.kind else np, op, *operands)]
             elif op.name in STRUCTURED or op.name == "linalg.softmax":
                 results = self.linalg(op, operands)
-            elif dialect == "tosa" and name in tosa.OPS:
-                results = [tosa.OPS[name](op, *operands)]
+            elif dialect == "tosa" and (function := tosa.function(op)):
+                results = [function(*operands)]
             elif dialect == "shard":
                 results = self.query(op, name, operands)
             elif dialect in ("tensor", "memref") and op.name in SYNTAX:
-                results = [self.tensor(op, name, fields(op, operands))][: len(op.results)]
+                results = [self.tensor(op, name, fields(op, list(map(np.asarray, operands))))][: len(op.results)]
             else:
                 raise Invalid("this op cannot be run. Lower it to linalg, tensor, arith, math and scf first.")
             return [self.held(x, value.type) for x, value in zip(results, op.results, strict=True)]
@@ -130,7 +139,7 @@ class Device(Thread):
         (region,) = op.regions
         values = {v: self.values[v] for v in region.captures()}
         values.update(zip(region.args, np.indices(shape, sparse=True), strict=True))
-        return jnp.broadcast_to(elementwise(region, values)[0], shape)
+        return np.broadcast_to(elementwise(region, values)[0], shape)
 
     def tensor(self, op: Op, name: str, given: dict[str, Any]) -> Any:
         x, type = given.get("x", given.get("tensor")), op.results[0].type if op.results else Type((), "")
@@ -138,7 +147,7 @@ class Device(Thread):
             case "empty" | "alloc" | "alloca":
                 return np.zeros(_sized(type, given["sizes"]), numpy_type(type.dtype))
             case "splat":
-                return jnp.full(_sized(type, given["sizes"]), x)
+                return np.full(_sized(type, given["sizes"]), x)
             case "generate":
                 return self.generated(op, _sized(type, given["sizes"]))
             case "from_elements":
@@ -150,9 +159,9 @@ class Device(Thread):
             case "dim":
                 return np.int64(x.shape[_index([x.ndim], [given["dim"]])[0]])
             case "extract" | "load":
-                return np.array(np.asarray(x)[_index(x.shape, given["indices"])])
+                return np.array(x[_index(x.shape, given["indices"])])
             case "insert":
-                return given["tensor"].at[_index(given["tensor"].shape, given["indices"])].set(x)
+                return _with(given["tensor"], _index(given["tensor"].shape, given["indices"]), x)
             case "store":
                 given["tensor"][_index(given["tensor"].shape, given["indices"])] = x
                 return None
@@ -160,7 +169,7 @@ class Device(Thread):
                 given["into"][...] = x
                 return None
             case "concat":
-                return jnp.concatenate(given["inputs"], op.attr("dim"))
+                return np.concatenate(given["inputs"], op.attr("dim"))
             case "reshape":
                 return x.reshape(_ints(given["shape"]))
             case "expand_shape":
@@ -171,14 +180,14 @@ class Device(Thread):
                 part = x[_window(x.shape, given)]
                 return part.reshape([part.shape[d] for d in kept_dims(op.attr("static_sizes"), type.shape)])
             case "insert_slice":
-                return (
-                    given["into"].at[_window(given["into"].shape, given)].set(x.reshape(_ints(given["static_sizes"])))
+                return _with(
+                    given["into"], _window(given["into"].shape, given), x.reshape(_ints(given["static_sizes"]))
                 )
             case "pad":
                 lows, highs = _ints(given["static_low"]), _ints(given["static_high"])
                 need(min([0, *lows, *highs]) == 0, "its padding is negative. Use tensor.extract_slice for that.")
                 filled = self.generated(op, list(map(sum, zip(lows, x.shape, highs, strict=True))))
-                return filled.at[tuple(slice(low, low + n) for low, n in zip(lows, x.shape, strict=True))].set(x)
+                return _with(filled, tuple(slice(low, low + n) for low, n in zip(lows, x.shape, strict=True)), x)
         raise Invalid("this op cannot be run. Lower it first.")
 
     def query(self, op: Op, name: str, operands: Sequence[Any]) -> list[Any]:

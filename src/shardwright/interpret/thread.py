@@ -8,8 +8,8 @@ from typing import Any
 
 from shardwright.asm.places import Diagnostic, need, refusal
 from shardwright.errors import ShardingError
-from shardwright.formats.read import MAX_NESTING
 from shardwright.ir import Op, Region, Value
+from shardwright.ir.program import MAX_NESTING
 
 Request = tuple[Op, Sequence[Any]]
 Steps = Generator[Request, Sequence[Any], list[Any]]

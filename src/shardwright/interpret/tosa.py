@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -74,7 +75,7 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *args: function(*args)
 
 
-OPS: dict[str, Callable[..., Any]] = {
+_OPS: dict[str, Callable[..., Any]] = {
     **{name: _plain(getattr(jnp, name)) for name in _SAME.split()},
     **{f"reduce_{name}": _reduce for name in REDUCTIONS},
     **dict.fromkeys(("intdiv", "int_div"), lambda _, x, y: FUNCTIONS["divsi"](jnp, x, y)),
@@ -105,3 +106,11 @@ OPS: dict[str, Callable[..., Any]] = {
     "pad": lambda _, x, pads, fill: jnp.pad(x, pads.reshape(-1, 2).tolist(), constant_values=fill.reshape(())),
     **dict.fromkeys(("const", "const_shape"), lambda op: array(op.attr("values") or op.attr("value"))),
 }
+_SHAPED = ("transpose", "slice", "tile", "pad")  # whose operands decide the result's shape
+
+
+@lru_cache(maxsize=1024)
+def function(op: Op) -> Callable[..., Any] | None:
+    name = op.name.removeprefix("tosa.")
+    found = partial(_OPS[name], op) if name in _OPS else None
+    return jax.jit(found) if found and op.operands and name not in _SHAPED else found

@@ -7,12 +7,13 @@ results. The regions of `while` and `case` may use values from around them; all 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from shardwright.ir.attributes import Attrs
 from shardwright.ir.types import Scalar, Type
 
+MAX_NESTING = 64  # of regions and calls
 CONTROL_FLOW = frozenset({"stablehlo.while", "stablehlo.case"})
 
 
@@ -158,3 +159,14 @@ def everything(op: Op) -> Iterator[Op]:
     for region in op.regions:
         for inner in region.ops:
             yield from everything(inner) if inner.regions else (inner,)
+
+
+def with_constraints(region: Region, kept: Callable[[Op], object]) -> Region:
+    """The region with only the sharding constraints that are `kept`."""
+
+    def changed(op: Op) -> Op:
+        if op.attr("constraint") and not kept(op):
+            return replace(op, attrs=(("constraint", None),))
+        return op.with_regions(with_constraints(inner, kept) for inner in op.regions) if op.regions else op
+
+    return Region(region.args, tuple(map(changed, region.ops)), region.returns)

@@ -46,6 +46,7 @@ class _Scope:
     ) -> None:
         self.b, self.choices, self.hardware, self.outer = b, choices, hardware, outer
         self.tiles: dict[Value, dict[Sharding, Value]] = {}
+        self.rebuilds: dict[tuple[Rule, Sharding], Option] = {}
         self.pace, self.pacer = pace, pace and Pacer(b, pace)
 
     def region(self, region: Region, wanted: Sequence[Sharding], owner: Op | None = None) -> Region:
@@ -127,7 +128,9 @@ class _Scope:
         while pending:
             wanted, target = pending[-1]
             op, rule = self.choices.constants[wanted]
-            option = rebuilding(op, rule, target)
+            if (rule, target) not in self.rebuilds:
+                self.rebuilds[rule, target] = rebuilding(op, rule, target)
+            option = self.rebuilds[rule, target]
             operands = list(zip(op.operands, option.operands, strict=True))
             missing = [(v, s) for v, s in operands if v.known is None and v in self.tiles and s not in self.tiles[v]]
             if missing:

@@ -17,6 +17,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from shardwright.formats.mlir import ops_named
 from shardwright.formats.read import HOSTED
 from shardwright.rules.custom import CALLBACK
 from shardwright.runtime import private
@@ -60,10 +61,7 @@ class Callbacks:
 
 def attach(ctx: mlir.LoweringRuleContext, function: ir.Operation, callbacks: Sequence[Callback]) -> None:
     """Replace the custom calls in `function` by JAX's own."""
-    pending = [function]
-    for op in pending:
-        pending += [inner.operation for region in op.regions for block in region.blocks for inner in block.operations]
-    for op in [op for op in pending if op.name == "stablehlo.custom_call"]:
+    for op in ops_named(function, "stablehlo.custom_call"):
         if (target := op.attributes["call_target_name"].value).startswith(CALLBACK):
             callback = callbacks[int(target.removeprefix(CALLBACK))]
             inner = ctx.replace(

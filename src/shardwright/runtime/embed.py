@@ -86,6 +86,13 @@ def raw(arrays: Iterable[Any]) -> list[Any]:
     return [jax.random.key_data(x) if is_key(x) else x for x in arrays]
 
 
+def put(array: Any, sharding: NamedSharding) -> jax.Array:
+    """What is no `jax.Array`, every process has all of."""
+    if isinstance(array, jax.Array):
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
+
+
 def is_plain(type: Type, sharding: Sharding) -> bool:
     """Whether a `jax.Array` can hold it."""
     return not sharding.partial and sharding.is_even(type.shape)
@@ -175,11 +182,10 @@ class Runner:
             elif isinstance(array, UnevenArray) or not is_plain(type, sharding):
                 array = _padded(array, type, sharding)
             concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-            if concrete and array.committed and array.sharding != named:
-                array = jax.device_put(array, named)
-            elif self.spans_processes and not isinstance(array, jax.Array):  # Every process has all of it.
-                array = jax.make_array_from_callback(np.shape(array), named, np.asarray(array).__getitem__)
-            placed.append(array)
+            astray = concrete and array.committed and array.sharding != named
+            placed.append(
+                put(array, named) if astray or (self.spans_processes and not isinstance(array, jax.Array)) else array
+            )
         return placed
 
     def run(self, placed: Sequence[Any], traced: bool = False) -> Sequence[Any]:

@@ -6,7 +6,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from shardwright.errors import ShardingError
-from shardwright.formats.mlir import parse
+from shardwright.formats.mlir import ops_named, parse
 from shardwright.runtime import private
 
 OLDEST = "1.15.0"  # The oldest jaxlib that we support reads this StableHLO.
@@ -17,10 +17,7 @@ def portable(text: str, for_older: bool) -> bytes:
     if not for_older:
         return current
     module = parse(current, "the plan")
-    pending = [module.operation]
-    for op in pending:
-        pending += [inner.operation for region in op.regions for block in region.blocks for inner in block.operations]
-    for op in [op for op in pending if op.name == "stablehlo.fma"]:  # The oldest has none.
+    for op in ops_named(module.operation, "stablehlo.fma"):  # The oldest has none.
         with module.context, ir.InsertionPoint(op), op.location:
             x, y, z = op.operands
             op.result.replace_all_uses_with(stablehlo.add(stablehlo.multiply(x, y), z))

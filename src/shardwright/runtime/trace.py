@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from shardwright.errors import ShardingError
 from shardwright.formats.read import Module, read
 from shardwright.ir import Op, Region
+from shardwright.ir.program import with_constraints
 from shardwright.runtime import private
 from shardwright.runtime.callbacks import Callbacks
 from shardwright.runtime.kernels import Kernels
@@ -84,19 +84,13 @@ def lower(
     made = tuple(Op("stablehlo.create_token", (), (arg,)) for arg in main.args[:tokens])
     functions[module.main] = Region(main.args[tokens:], made + main.ops, main.returns[tokens:])
     if AxisType.Explicit in staged.mesh.axis_types:
-        functions = {name: _without_inferred(body) for name, body in functions.items()}
+        functions = {name: with_constraints(body, _is_asked_for) for name, body in functions.items()}
     return module._replace(functions=functions), private.hoisted_constants(lowered), callbacks.found
 
 
-def _without_inferred(region: Region) -> Region:
+def _is_asked_for(op: Op) -> bool:
     """Under explicit axes JAX constrains every result. Only what the user asked for is a promise."""
-
-    def changed(op: Op) -> Op:
-        if op.attr("constraint") and not op.location().scope.endswith(("reshard", "sharding_constraint")):
-            return replace(op, attrs=(("constraint", None),))
-        return op.with_regions(map(_without_inferred, op.regions)) if op.regions else op
-
-    return Region(region.args, tuple(map(changed, region.ops)), region.returns)
+    return op.location().scope.endswith(("reshard", "sharding_constraint"))
 
 
 def shape_of(value: Any) -> jax.ShapeDtypeStruct:
