@@ -1,6 +1,6 @@
-"""Our figures beside XLA's, measured in one run. docs/benchmarks.md gives the method and the targets.
+"""Our figures beside our peers', measured in one run. docs/benchmarks.md gives the method and the targets.
 
-python benchmarks/run.py [traffic] [time] [planning] [limits] [calls] [ranking] [cluster]
+python benchmarks/run.py [traffic] [time] [planning] [limits] [calls] [ranking] [cluster] [chain]
 """
 
 import os
@@ -15,6 +15,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+from dialects import chain
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from workloads import SMALL_LLAMA, llama, workloads
@@ -178,7 +179,9 @@ def ranking():
     print(f"Spearman {spearmanr(*zip(*pairs, strict=True)).statistic:.2f} over {len(pairs)} different plans")
 
 
-SUITES = {"time": timed} | {suite.__name__: suite for suite in (traffic, planning, limits, calls, ranking, cluster)}
+SUITES = {"time": timed} | {
+    suite.__name__: suite for suite in (traffic, planning, limits, calls, ranking, cluster, chain)
+}
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from pathlib import Path
 
+import shardwright.grid.rules
 import shardwright.rules  # noqa: F401
 from shardwright.rules.rule import REGISTRY
 
@@ -11,26 +12,41 @@ ARRIVE_AS = {"sw.view": "slice, pad, reverse", "sw.fft": "fft", "sw.copy": "shar
 
 TEXT = """# Ops
 
-Which dimensions of each StableHLO op can be split, and at what price. "For nothing" means that nothing moves. Any
-dimension may be uneven. `python docs/ops.py` writes this page from the rules.
+Which dimensions of each op can be split, and at what price. "For nothing" means that nothing moves. Any dimension may be
+uneven. `python docs/ops.py` writes this page from the rules.
+
+## StableHLO
 
 | op | what can be split |
 |---|---|
-{rows}
+{}
 
 `while`, `case` and `if` are planned with their bodies; their conditions are replicated, so all devices go the same way.
 Calls and composites are inlined. Chains of slices, pads, reversals and rolls are composed before anything moves.
 Partial sums pass through linear ops and loop carries. Any other op is a *fallback*: every device gathers its operands
 and runs all of it. [Rules of your own](rules.md) prevent that.
+
+## Under [the Shard dialect](shard-dialect.md)
+
+| op | what can be split |
+|---|---|
+{}
+
+`scf.for` and `scf.if` are planned with their bodies. Any other op on tensors is a fallback.
 """
 
 
-def page():
+def table(package):
     names = defaultdict(list)
     for name, maker in REGISTRY.items():
-        names[maker].append(ARRIVE_AS.get(name, name.removeprefix("stablehlo.")))
+        if maker.__module__.startswith(package) and name != "sw.halos":
+            names[maker].append(ARRIVE_AS.get(name, name.removeprefix("stablehlo.")))
     rows = [(", ".join(ops), " ".join(inspect.getdoc(maker).split("\n\n")[0].split())) for maker, ops in names.items()]
-    return TEXT.format(rows="\n".join(f"| {ops} | {text} |" for ops, text in sorted(rows)))
+    return "\n".join(f"| {ops} | {text} |" for ops, text in sorted(rows))
+
+
+def page():
+    return TEXT.format(table("shardwright.rules"), table("shardwright.grid"))
 
 
 if __name__ == "__main__":

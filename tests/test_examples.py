@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -38,6 +40,17 @@ def test_a_page_runs_and_prints_what_it_shows(page, monkeypatch, tmp_path):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, "model.py", "exec"), names)
         assert not shown or printed.getvalue().split() == shown.split()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda p: p.name)
+def test_a_pages_commands_print_what_it_shows(page, tmp_path):
+    text, path = page.read_text(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for content, name in re.findall(r"```mlir\n(// (\S+)\n.*?)```", text, re.DOTALL):
+        (tmp_path / name).write_text(content)
+    for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ |```).*\n)*)", text):
+        printed = subprocess.check_output(command, shell=True, cwd=tmp_path, env=os.environ | {"PATH": path}, text=True)
+        assert printed.split() == shown.split()
 
 
 def test_the_list_of_ops_is_up_to_date():

@@ -1,4 +1,3 @@
-import io
 import json
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import shardwright as sw
-from shardwright.cli.main import main
 from shardwright.formats.mlir import parse
 
 SHAPE = jax.ShapeDtypeStruct((4096, 4096), "float32")
@@ -17,20 +15,9 @@ MODEL = jax.jit(jnp.matmul).lower(SHAPE, SHAPE).as_text()
 SPLIT = ["--mesh", "data=2,model=4", "--in", "data,model", "--in", "model,_", "--out", "data,model"]
 
 
-@pytest.fixture
-def run(monkeypatch, capfd, tmp_path):
-    """Runs a command in a folder that holds model.mlir. Returns its exit status and both outputs."""
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(autouse=True)
+def model(tmp_path):
     (tmp_path / "model.mlir").write_text(MODEL)
-
-    def run(*args, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["shardwright", *args])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capfd.readouterr()
-
-    return run
 
 
 def test_the_demo_learns_agrees_and_moves_less_than_xla(tmp_path):

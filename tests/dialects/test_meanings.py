@@ -50,7 +50,14 @@ def described(text):
     found = structured.structure(op)
     terms = [linear(expr) for exprs in found.maps for expr in exprs]
     loops = sorted((kind, [t.get(d, 0) for t in terms]) for d, kind in enumerate(found.reductions))
-    return loops, [o.name for o in found.body.ops if o.operands]
+    makers = {inner.result: inner for inner in found.body.ops}
+
+    def tree(value):
+        if value in makers and makers[value].operands:
+            return makers[value].name, *map(tree, makers[value].operands)
+        return (*found.body.args, value).index(value)
+
+    return loops, tree(found.body.returns[0])
 
 
 def test_named_linalg_ops_have_the_maps_and_bodies_that_mlir_gives_them():

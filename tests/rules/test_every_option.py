@@ -53,5 +53,6 @@ def test_the_cases_use_every_rule_and_strategy():
         for site, menu in zip(forced.graph.sites, forced.menus, strict=True):
             offered |= {(site.op.name, rule.strategy) for rule in site.kind.rules}
             used |= {(site.op.name, option.rule.strategy) for option in menu}
-    assert set(REGISTRY) - ELEMENTWISE - WITHOUT_DIMENSIONS <= names
+    own = {name for name, maker in REGISTRY.items() if maker.__module__.startswith("shardwright.rules")}
+    assert own - ELEMENTWISE - WITHOUT_DIMENSIONS <= names
     assert offered == used

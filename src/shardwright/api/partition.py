@@ -36,11 +36,12 @@ def partition(
     cache: str | os.PathLike[str] | None = None,
     name: str = "<module>",
 ) -> Plan:
-    """Plan a StableHLO module, given as text or bytecode, for a mesh.
+    """Plan a StableHLO module, given as text or bytecode, or HLO text, for a mesh.
 
     `in_shardings` and `out_shardings` are lists with an entry for each argument and result, or one entry for all. Where
-    they are None, the module's `sdy` annotations hold, and the planner chooses the rest; so too for `mesh`. `name`
-    stands for the module in messages and source lines. The other arguments are as in `jit`.
+    they are None, the module's `sdy` or `mhlo.sharding` annotations hold, and the planner chooses the rest; so too
+    for `mesh`. `name` stands for the module in messages and source lines.
+    The other arguments are as in `jit`.
     """
     if not isinstance(module, str | bytes):
         raise ShardingError(

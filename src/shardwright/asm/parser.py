@@ -224,7 +224,7 @@ class Reader(Cursor):
         return self.peek[:1] == ("%" if first.role == "operands" else "{")
 
     def module(self) -> Op:
-        ops, resources = [], ()
+        ops, resources = [], tuple[tuple[str, str], ...]()
         while name := self.peek:
             if name == "{-#":
                 resources = ((RESOURCES, self.scan(r"(?s).*?#-\}")),)

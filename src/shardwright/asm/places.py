@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwright.errors import ShardingError
@@ -18,7 +19,8 @@ class Document(NamedTuple):
     skipped: int = 0
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Place:
     """An op's location."""
 
     document: Document

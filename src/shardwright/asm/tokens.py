@@ -31,6 +31,11 @@ _TOKEN = re.compile(
 _ELEMENTS = re.compile(r"<[^<>]*>")
 
 
+class _Lexer(MLIRLexer):
+    # xDSL's own takes exponential time on a string that is not closed.
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9a-fA-F]{2})*+"')
+
+
 class _Attributes(AttrParser):
     def _parse_builtin_dense_attr(self) -> Any:
         """Only skipped here: xDSL would write out every element of a repeated one."""
@@ -48,7 +53,7 @@ class Cursor:
     """`peek` is the next token, and starts at `pos`."""
 
     def __init__(self, document: Document) -> None:
-        lexer = MLIRLexer(Input(document.text, document.name))
+        lexer = _Lexer(Input(document.text, document.name))
         self.xdsl = _Attributes(ParserState(lexer), Context(allow_unregistered=True))
         self.document, self.text, self.aliases = document, document.text, dict[str, str]()
         self.seek(0)

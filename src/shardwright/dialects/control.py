@@ -51,7 +51,7 @@ def _parse_signature(reader: Reader, parts: Parts) -> None:
         reader.location()
         return found
 
-    args, results = reader.listed("(", lambda: port(True)), []
+    args, results = reader.listed("(", lambda: port(True)), list[tuple[str, Value, Attrs]]()
     if reader.accept("->"):
         results = reader.listed("(", lambda: port(False)) if reader.peek == "(" else [("", Value(reader.type()), ())]
     parts.args = [(name, value) for name, value, _ in args if name] or (None if args else [])

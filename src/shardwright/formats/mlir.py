@@ -15,6 +15,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
 
 from shardwright.errors import ShardingError
+from shardwright.formats.hlo import converted, is_hlo
 from shardwright.ir import Dense, Source, Struct, Type
 from shardwright.ir.types import DTYPES, is_integer
 
@@ -30,7 +31,7 @@ _BRACKETS = np.array([(chr(c) in "([{<") - (chr(c) in ")]}>") for c in range(256
 
 
 def parse(source: str | bytes, name: str) -> ir.Module:
-    """Parse and verify text, bytecode or a portable artifact. `name` stands for it in messages."""
+    """Parse and verify text, bytecode, a portable artifact or HLO text. `name` stands for it in messages."""
     context = make_ir_context()
     try:
         if isinstance(source, bytes) and is_bytecode(source):
@@ -40,7 +41,7 @@ def parse(source: str | bytes, name: str) -> ir.Module:
         text = source.decode("utf-8-sig") if isinstance(source, bytes) else source.removeprefix("\ufeff")
         text = text.replace("\r\n", "\n")
         _check_brackets(text, name)
-        return ir.Module.parse(text, context)
+        return ir.Module.parse(converted(text, name) if is_hlo(text) else text, context)
     except UnicodeError as error:
         raise ShardingError(f"{name} is neither UTF-8 text nor MLIR bytecode. Save it as one of those.") from error
     except ir.MLIRError as error:

@@ -1,8 +1,9 @@
-"""Read a StableHLO module into our IR, with tuples taken apart and Shardy's annotations as constraints."""
+"""Read a StableHLO module into our IR, with tuples taken apart and Shardy's and XLA's annotations as constraints."""
 
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jax.extend.mlir import ir
 
 from shardwright.errors import ShardingError
+from shardwright.formats import hlo
 from shardwright.formats.mlir import attribute_of, complex_literal, source_of, type_of
 from shardwright.formats.sdy import Shardings, mesh_of
 from shardwright.ir import Attrs, Location, Op, Region, Source, Type, Value
@@ -18,6 +20,7 @@ from shardwright.ir.program import MAX_NESTING
 from shardwright.ir.types import is_complex
 from shardwright.reshard.device import WRITTEN_COLLECTIVES
 from shardwright.sharding import Constraint, Mesh
+from shardwright.xla.hlo import HloSharding
 
 Tree: TypeAlias = "Value | list[Tree]"
 
@@ -58,19 +61,23 @@ def read(
     public = [n for n, op in functions.items() if "private" not in str(op.attributes.get("sym_visibility"))]
     if "main" not in functions and len(public) != 1:
         raise ShardingError(f"{name} has no function named main. Give the function to partition that name.")
-    if not (mesh := mesh or next(filter(None, meshes.values()), otherwise)):
+    mesh = mesh or next(filter(None, meshes.values()), None)
+    if not (
+        mesh := mesh or hlo.mesh_in(module.operation.get_asm(large_elements_limit=0, assume_verified=True)) or otherwise
+    ):
         raise ShardingError(f'{name} declares no mesh. Give one, such as "data=2,model=4".')
     main = "main" if "main" in functions else public[0]
     reader = _Reader(functions, Shardings(mesh, meshes), name, hosted)
     try:
         body = reader.function(main, manual=False)
         reader.location = partial(source_of, functions[main].location, name)
-        ins, outs = (reader.boundary(functions[main], key) for key in ("arg_attrs", "res_attrs"))
+        ins, outs = (
+            reader.boundary(functions[main], "arg_attrs", body.args),
+            reader.boundary(functions[main], "res_attrs", body.returns),
+        )
     except ShardingError as error:
         place = reader.location()
         raise ShardingError(f"{place if place.file else name}: {error}") from None
-    ins = ins if len(ins) == len(body.args) else [None] * len(body.args)
-    outs = outs if len(outs) == len(body.returns) else [None] * len(body.returns)
     title = module.operation.attributes.get("sym_name")
 
     def fingerprint() -> str | None:
@@ -114,12 +121,23 @@ class _Reader:
             raise ShardingError(f"regions and calls nest more than {MAX_NESTING} deep. Flatten the program.")
         return self.read[name]
 
-    def boundary(self, function: ir.Operation, key: str) -> list[Constraint | None]:
+    def boundary(self, function: ir.Operation, key: str, values: Sequence[Value]) -> list[Constraint | None]:
         entries = [ir.DictAttr(entry) for entry in function.attributes.get(key) or ()]
-        for entry in entries:
-            if "mhlo.sharding" in entry and entry["mhlo.sharding"].value not in ("", "{replicated}"):
-                raise ShardingError("the boundary has an mhlo.sharding. Export with jax_use_shardy_partitioner on.")
-        return [self.shardings.constraint(e["sdy.sharding"]) if "sdy.sharding" in e else None for e in entries]
+        texts = [entry["mhlo.sharding"].value if "mhlo.sharding" in entry else "" for entry in entries]
+        found = self.from_hlo([leaf for text in texts for leaf in hlo.leaves(text)], values)
+        for i, entry in enumerate(entries if len(entries) == len(values) else ()):
+            found[i] = self.shardings.constraint(entry["sdy.sharding"]) if "sdy.sharding" in entry else found[i]
+        return found
+
+    def from_hlo(
+        self, shardings: Sequence[HloSharding], values: Sequence[Value], open: frozenset[int] = frozenset()
+    ) -> list[Constraint | None]:
+        if len(shardings) != len(values):
+            if any(s.kind in ("tiled", "named") for s in shardings):
+                raise ShardingError(f"there are {len(shardings)} shardings for {len(values)} tensors. Give one each.")
+            return [None] * len(values)
+        pairs, mesh = zip(shardings, values, strict=True), self.shardings.mesh
+        return [hlo.constraint(s, mesh, v.rank, open) if v.type.is_tensor else None for s, v in pairs]
 
     def type(self, type: ir.Type) -> Type:
         if (found := self.types.get(type)) is None:
@@ -173,6 +191,13 @@ class _Reader:
             )
         if name in ("sdy.sharding_constraint", "sdy.reshard"):
             name, attrs = "sw.copy", (("constraint", self.shardings.constraint(attributes["sharding"])),)
+        elif name == "stablehlo.custom_call" and attributes["call_target_name"].value == "Sharding":
+            said = re.search(r"unspecified_dims=\[([\d, ]*)\]", str(attributes.get("backend_config")))
+            open = frozenset(map(int, re.findall(r"\d+", said[1] if said else "")))
+            shardings = hlo.leaves(
+                attributes["mhlo.sharding"].value if "mhlo.sharding" in attributes and not manual else ""
+            )
+            name, attrs = "sw.copy", (("constraint", self.from_hlo(shardings, operands[:1], open)[0]),)
         elif name == "sdy.manual_computation":
             if manual:
                 raise ShardingError("one shard_map lies inside another. Merge them into one over all their axes.")
@@ -185,9 +210,10 @@ class _Reader:
         elif len(attributes):
             attrs = tuple([(key, self.attribute(value)) for key, value in attributes.items() if key not in _DROPPED])
             if len(attrs) < len(attributes) and not manual:
-                if "mhlo.sharding" in attributes and attributes["mhlo.sharding"].value.startswith("{devices"):
-                    raise ShardingError("an op has an mhlo.sharding. Export with jax_use_shardy_partitioner on.")
                 promised = "sdy.sharding" in attributes and self.shardings.per_value(attributes["sdy.sharding"])
+                if not promised and "mhlo.sharding" in attributes and "maximal" not in str(attributes["mhlo.sharding"]):
+                    tensors = list(_leaves(self.fresh(result.type) for result in op.results))
+                    promised = self.from_hlo(hlo.leaves(attributes["mhlo.sharding"].value), tensors)
             if name in ("func.call", "stablehlo.composite", "stablehlo.custom_call"):
                 for key in ("callee", "decomposition", "called_computations"):
                     for callee in symbols(dict(attrs).get(key, "")):
@@ -211,10 +237,16 @@ class _Reader:
             ops.append(Op(name, tuple(packed), tuple(wholes), attrs, regions, location))
             for whole, tree, value in zip(wholes, results, op.results, strict=True):
                 self.unpack(whole, tree, value.type, ops)
-        for value, constraint in zip(op.results, promised or (), strict=False):
-            if constraint and isinstance(made := self.values[value], Value):
-                self.values[value] = kept = Value(made.type)
-                ops.append(Op("sw.copy", (made,), (kept,), (("constraint", constraint),), (), location))
+        kept = iter(promised or ())
+        for value in op.results if promised else ():
+            self.values[value] = self.constrained(self.values[value], kept, ops)
+
+    def constrained(self, tree: Tree, constraints: Iterator[Constraint | None], ops: list[Op]) -> Tree:
+        if isinstance(tree, list):
+            return [self.constrained(part, constraints, ops) for part in tree]
+        if constraint := next(constraints, None):
+            ops.append(Op("sw.copy", (tree,), (Value(tree.type),), (("constraint", constraint),), (), self.location))
+        return ops[-1].result if constraint else tree
 
     def attribute(self, attribute: ir.Attribute) -> Any:
         if (found := self.attributes.get(attribute)) is None:

@@ -142,7 +142,8 @@ class Device(Thread):
         return np.broadcast_to(elementwise(region, values)[0], shape)
 
     def tensor(self, op: Op, name: str, given: dict[str, Any]) -> Any:
-        x, type = given.get("x", given.get("tensor")), op.results[0].type if op.results else Type((), "")
+        x: Any = given.get("x", given.get("tensor"))
+        type = op.results[0].type if op.results else Type((), "")
         match name:
             case "empty" | "alloc" | "alloca":
                 return np.zeros(_sized(type, given["sizes"]), numpy_type(type.dtype))

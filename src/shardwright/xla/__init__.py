@@ -1,0 +1,26 @@
+"""XLA's HloSharding, and the utilities that XLA and TensorFlow have for it. docs/hlo-sharding.md describes them."""
+
+from shardwright.xla.cores import core_types, join_outputs, split_inputs, validate
+from shardwright.xla.hlo import HloSharding
+from shardwright.xla.through import gather, reshape, reverse, scatter, transpose
+from shardwright.xla.tilings import common, group, is_more_specific, merge, refines, replicate, ungroup
+
+__all__ = [
+    "HloSharding",
+    "common",
+    "core_types",
+    "gather",
+    "group",
+    "is_more_specific",
+    "join_outputs",
+    "merge",
+    "refines",
+    "replicate",
+    "reshape",
+    "reverse",
+    "scatter",
+    "split_inputs",
+    "transpose",
+    "ungroup",
+    "validate",
+]

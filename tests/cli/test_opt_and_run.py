@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from support import numbers
+from support.mlir import collectives, expanded, function
+
+BODY = "%r0 = linalg.matmul ins(%a, %b : <5x6>, <6x3>) outs(%c : <5x3>) -> <5x3>"
+MODULE = expanded(function("2x2", ["<5x6>", "<6x3>", "<5x3>"], BODY, ["<5x3>"], ["[[0], [1]]"]))
+A, B, C = numbers(5, 6), numbers(6, 3), numbers(5, 3)
+RUN = ["--inputs", "in.npz", "--output", "out.npz"]
+
+
+def written():
+    return list(np.load("out.npz").values())
+
+
+@pytest.mark.parametrize(
+    "passes",
+    [
+        ["--sharding-propagation", "--shard-partition"],
+        ["-sharding-propagation=traversal=forward", "-shard-partition", "-mlir-print-op-generic"],
+        ["--pass-pipeline=builtin.module(func.func(sharding-propagation{traversal=backward}, shard-partition))"],
+        ["--shard-plan", "--pass-pipeline", "builtin.module(shard-partition,shard-simplify)", "--spelling", "mesh"],
+    ],
+)
+def test_opt_then_run(run, passes):
+    Path("in.mlir").write_bytes(b"\xef\xbb\xbf" + MODULE.replace("\n", "\r\n").encode())
+    assert run("opt", "in.mlir", *passes, "-o", "out.mlir") == (0, "", "")
+    assert run("opt", "-", *passes, stdin=MODULE)[1] == Path("out.mlir").read_text()
+    assert collectives(Path("out.mlir").read_text())
+    np.savez("in.npz", z=A, y=B.astype(float), x=C)
+    for name in ("in.mlir", "out.mlir"):
+        assert run("run", name, *RUN) == (0, "", "")
+        np.testing.assert_array_equal(written(), [A @ B + C])
+
+
+def test_opt_does_not_import_jax():
+    script = "import sys, shardwright.cli.opt; sys.exit('jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_split_input_and_expected_diagnostics(run):
+    bad = MODULE.replace("[[0], [1]]", "[[0], [7]]")
+    code, out, err = run("opt", "--split-input-file", stdin=f"{MODULE}\n// -----\n{bad}")
+    assert (
+        code == 1 and out.count("func.func") == 1 and err.startswith("error: <stdin>:12:8: shard.sharding: @g has no")
+    )
+    assert run("opt", "--split-input-file", "-o", "out.mlir", stdin=f"{MODULE}\n// -----\n{bad}")[0] == 1
+    assert not Path("out.mlir").exists()
+    for comment in ("expected-error@+1 {{has no axis 7}}", "expected-error-re @below {{no axis {{[0-9]}}.}}"):
+        expecting = bad.replace("%a_s =", f"// {comment}\n%a_s =")
+        assert run("opt", "-split-input-file", "-verify-diagnostics", stdin=f"{MODULE}\n// -----\n{expecting}")[0] == 0
+    code, _, err = run("opt", "--verify-diagnostics", stdin=f"// expected-error {{{{nothing}}}}\n{bad}")
+    assert code == 1 and '"nothing" was not produced' in err and "unexpected error" in err
+
+
+@pytest.mark.parametrize("name", ["model.mlir", "device.mlir", "device.mlirbc", "model.plan"])
+def test_running_stablehlo_and_plans(run, name):
+    Path("model.mlir").write_text(jax.jit(lambda a, b: a @ b).lower(A, B).as_text())
+    if name != "model.mlir":
+        flags = ["--mesh", "x=2,y=2", "--in", "x,y", "--out", "x,y", "--hardware", "cpu"]
+        assert run("partition", "model.mlir", *flags, "-o", name)[0] == 0
+    np.savez("in.npz", A, B)
+    assert run("run", name, *RUN) == (0, "", "")
+    np.testing.assert_array_equal(written(), [A @ B])
+
+
+@pytest.mark.parametrize(
+    "args, cause",
+    [
+        (["opt", "in.mlir", "--shard-partitoin"], 'Did you mean "shard-partition"'),
+        (["opt", "in.mlir", "--sharding-propagation=traversal=up"], "Use one of forward"),
+        (["opt", "in.mlir", "--pass-pipeline=func.func(shard-partition"], "Cannot read the pipeline"),
+        (["opt", "in.npz"], "not UTF-8 text"),
+        (["run", "in.mlir"], "takes 3 arguments, and there are no --inputs"),
+        (["run", "in.mlir", "--inputs", "in.mlir"], "not a file of arrays"),
+        (["run", "in.mlir", *RUN], "Array 1 of in.npz is float32[5, 6], but the program takes f32[6,3]"),
+        (["run", "in.mlir", "--function", "ff"], "has no function @ff"),
+    ],
+)
+def test_a_refusal(run, args, cause):
+    Path("in.mlir").write_text(MODULE)
+    np.savez("in.npz", A, A, C)
+    code, out, err = run(*args)
+    assert (code, out) == (1, "") and cause in err and not Path("out.npz").exists()
