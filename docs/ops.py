@@ -12,8 +12,8 @@ ARRIVE_AS = {"sw.view": "slice, pad, reverse", "sw.fft": "fft", "sw.copy": "shar
 
 TEXT = """# Ops
 
-Which dimensions of each op can be split, and at what price. "For nothing" means that nothing moves. Any dimension may be
-uneven. `python docs/ops.py` writes this page from the rules.
+Which dimensions of each op can be split, and at what price. "For nothing" means that nothing moves. Any dimension may
+be uneven. `python docs/ops.py` writes this page from the rules.
 
 ## StableHLO
 

@@ -32,7 +32,7 @@ def drawn(rng):
         rng.sample(range(len(sizes)), len(sizes)),
         rng.choices(["replicated", "manual", "unreduced"], k=3),
     )
-    devices = rng.choice([f"<={sizes}T({str(order)[1:-1]})", str(rng.sample(range(n), n))[1:-1]])
+    devices = rng.choice([f"<={[*sizes, 1]}T({str([*order, len(order)])[1:-1]})", str(rng.sample(range(n), n))[1:-1]])
     last = rng.choice(["", "last_tile_dim_replicate", f"last_tile_dims={{{','.join(subgroups[: len(tiles) - 1])}}}"])
     return f"{{devices={tiles}{devices} {last}}}" if n > 1 and "{}" not in last else drawn(rng)
 

@@ -43,6 +43,8 @@ def spell(type: Type) -> str:
 
 
 def numpy_type(dtype: str) -> np.dtype:
+    """tf32 is held, and computed, as f32."""
+    dtype = "f32" if dtype == "tf32" else dtype.replace("si", "i")
     need(dtype in DTYPES, f"{dtype} has no type in NumPy. Use a float, an integer of 8 to 64 bits, i1 or index.")
     return DTYPES[dtype]
 

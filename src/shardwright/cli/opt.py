@@ -18,6 +18,7 @@ from shardwright.collector import without_collection
 from shardwright.dialects import dump, load
 from shardwright.errors import ShardingError
 from shardwright.formats.machine import hardware_of
+from shardwright.tiles.verify import verify
 
 NOTES = "Passes run in the order given.\n\n" + "".join(f"--{name}: {text}.\n\n" for name, text in PASSES.items())
 _MARKER = "// -----"
@@ -59,10 +60,12 @@ def opt(
     spelling: Annotated[
         str | None, typer.Option(help="shard as in LLVM 22, or mesh as in 20 and 21. By default that of the input.")
     ] = None,
+    chip: flags.Chip = None,
+    older: Annotated[bool, typer.Option("--sg-map", help="Verify XeGPU by the rules of the era of sg_map.")] = False,
     hardware: flags.HardwareFlag = "h100",
     _: Annotated[bool, typer.Option("--allow-unregistered-dialect", "--mlir-print-local-scope", hidden=True)] = False,
 ) -> None:
-    """Run passes on MLIR's Shard dialect, as mlir-opt does."""
+    """Run passes on MLIR's Shard and XeGPU dialects, as mlir-opt does."""
     if spelling not in (None, "shard", "mesh"):
         raise ShardingError(f'--spelling is "{spelling}". Use shard or mesh.')
     passes: Sequence[Pass] = [found for text in pipelines or () for found in parse_pipeline(text)]
@@ -72,7 +75,10 @@ def opt(
         try:
             with without_collection():
                 module, own = load(document)
-                module = apply(module, passes, machine, lambda warning, found=found: found.append(("warning", warning)))  # type: ignore[misc]
+                verify(module, chip, older)
+                module = apply(
+                    module, passes, machine, lambda warning, found=found: found.append(("warning", warning)), chip
+                )  # type: ignore[misc]
                 written.append(dump(module, spelling or own, generic))
         except Diagnostic as error:
             found.append(("error", error))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -33,6 +33,10 @@ Limit = Annotated[
 ]
 Method = Annotated[str, typer.Option("--method", help="search, propagate, or propagate:ORDER.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse an op that has no rule.")]
+Chip = Annotated[
+    Literal["pvc", "bmg", "arc"] | None,
+    typer.Option(help="Refuse XeGPU that this chip cannot run. By default the target."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from shardwright.errors import ShardingError, suggestion
@@ -12,20 +13,33 @@ from shardwright.grid.simplify import simplified
 from shardwright.hardware import Hardware
 from shardwright.ir import Op
 from shardwright.planner.propagate import TRAVERSALS
+from shardwright.tiles.layout import LEVELS
+from shardwright.tiles.passes import on_kernels, propagated, to_instructions, to_lanes, to_subgroups
 
 PASSES = {
     "sharding-propagation": f"annotate every tensor; takes traversal={'|'.join(TRAVERSALS)}",
     "shard-plan": "the same, but by the cost search",
     "shard-partition": "write the function that each device runs",
     "shard-simplify": "merge all-reduces, fold queries of the grid, drop empty collectives",
+    "xegpu-propagate-layout": "give every vector of a kernel a layout; takes layout-kind=subgroup|inst|lane",
+    "xegpu-wg-to-sg-distribute": "from a workgroup's program to a subgroup's",
+    "xegpu-blocking": "cut vectors into the blocks of inst_data",
+    "xegpu-subgroup-distribute": "from a subgroup's program to a lane's",
 }
 ALIASES = {"mesh-spmdization": "shard-partition"}
+# The one option that a pass has, and its values. The last is the default.
+_OPTIONS = {"sharding-propagation": ("traversal", TRAVERSALS), "xegpu-propagate-layout": ("layout-kind", tuple(LEVELS))}
+_ON_KERNELS = {
+    "xegpu-wg-to-sg-distribute": to_subgroups,
+    "xegpu-blocking": to_instructions,
+    "xegpu-subgroup-distribute": to_lanes,
+}
 _ANCHORS = ("builtin.module", "func.func", "gpu.module", "gpu.func", "any")
 
 
 class Pass(NamedTuple):
     name: str
-    traversal: str = TRAVERSALS[-1]
+    option: str = ""
 
     @staticmethod
     def of(name: str, options: str) -> Pass:
@@ -34,14 +48,15 @@ class Pass(NamedTuple):
             raise ShardingError(
                 f"There is no pass {name}. Use {', '.join(PASSES)}, or pipe through mlir-opt.{suggestion(name, PASSES)}"
             )
+        own, values = _OPTIONS.get(found.name, ("", ("",)))
+        value = values[-1]
         for option in options.strip("{}'\"").split():
             key, _, value = option.partition("=")
-            if (found.name, key) != ("sharding-propagation", "traversal"):
+            if key != own:
                 raise ShardingError(f"{name} has no option {key}. Leave it out.")
-            if value not in TRAVERSALS:
-                raise ShardingError(f'traversal is "{value}". Use one of {", ".join(TRAVERSALS)}.')
-            found = found._replace(traversal=value)
-        return found
+            if value not in values:
+                raise ShardingError(f'{key} is "{value}". Use one of {", ".join(values)}.')
+        return found._replace(option=value)
 
 
 def parse_pipeline(text: str) -> list[Pass]:
@@ -59,16 +74,24 @@ def parse_pipeline(text: str) -> list[Pass]:
     return passes
 
 
-def apply(module: Op, passes: Sequence[Pass], hardware: Hardware, warn: Callable[[ShardingError], object]) -> Op:
+def apply(
+    module: Op,
+    passes: Sequence[Pass],
+    hardware: Hardware,
+    warn: Callable[[ShardingError], object],
+    chip: str | None = None,
+) -> Op:
     pending = list(passes)
     while pending:
-        name, traversal = pending.pop(0)
-        if name == "shard-simplify":
+        name, option = pending.pop(0)
+        if name.startswith("xegpu"):
+            module = on_kernels(module, _ON_KERNELS.get(name) or partial(propagated, kind=option), chip)
+        elif name == "shard-simplify":
             module = simplified(module)
         elif name == "shard-partition":
             module = planned(module, "forward-backward", True, hardware, warn)
         else:
             # Annotations that the next pass would only read again are not written.
             partition = pending[:1] == [Pass("shard-partition")] and bool(pending.pop(0))
-            module = planned(module, "search" if name == "shard-plan" else traversal, partition, hardware, warn)
+            module = planned(module, "search" if name == "shard-plan" else option, partition, hardware, warn)
     return module

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import numpy as np
@@ -25,6 +25,9 @@ from shardwright.interpret.whole import Run
 from shardwright.ir import Op
 from shardwright.ir.program import everything
 from shardwright.runtime.embed import Runner
+from shardwright.tiles.kernel import argument_types
+from shardwright.tiles.launch import kernels, launched
+from shardwright.tiles.verify import verify
 
 _STABLEHLO = re.compile(rb'(?m)^(?:[^/\n]*?[\s"](?:stablehlo|chlo|sdy)\.\w|[^/\n]*?\bmhlo\.|\W*HloModule\b)')
 
@@ -40,11 +43,19 @@ def run(
         list[int] | None, typer.Option("--extent", min=1, help="The size of a grid's dynamic axis. May be repeated.")
     ] = None,
     per_device: Annotated[bool, typer.Option("--per-device", help="Arrays are the devices' tiles, stacked.")] = False,
+    backend: Annotated[Literal["numpy", "opencl"], typer.Option(help="What runs an XeGPU kernel.")] = "numpy",
+    workgroups: Annotated[
+        str | None, typer.Option(help="How many run a kernel, such as 4,2. By default its own.")
+    ] = None,
+    subgroups: Annotated[
+        int | None, typer.Option(min=1, help="How many each has. By default the kernel's own.")
+    ] = None,
+    chip: flags.Chip = None,
     mesh: flags.MeshFlag = None,
     ins: flags.Ins = None,
     outs: flags.Outs = None,
 ) -> None:
-    """Run a module, partitioned or not, on JAX's devices. CPU devices are made as needed."""
+    """Run a module, partitioned or not, on JAX's devices; or an XeGPU kernel, at any level."""
     name, content = flags.name_of(file), files.read(file)
     if content.startswith(MAGIC) or is_bytecode(content) or _STABLEHLO.search(content) or mesh:
         if function or extents or per_device:
@@ -52,7 +63,16 @@ def run(
         with jax.enable_x64():
             results = _stablehlo(content, name, inputs, mesh, ins, outs)
     else:
-        results = _dialect(files.text_of(content, name), name, inputs, function, extents or [], per_device)
+        module = load(Document(name, files.text_of(content, name))).module
+        if (found := kernels(module)) and (not function or function.removeprefix("@") in found):
+            verify(module, chip)
+            kernel = entry(found, function, name)
+            given = arrays.load(inputs, argument_types(kernel))
+            results = launched(module, kernel, given, backend, _workgroups(workgroups), subgroups, chip)
+        elif backend != "numpy" or workgroups or subgroups:
+            raise ShardingError(f"{name} has no kernel. Leave --backend, --workgroups and --subgroups out.")
+        else:
+            results = _on_grid(module, name, inputs, function, extents or [], per_device)
     if output:
         arrays.save(output, results)
     for i, x in enumerate([] if output else results):
@@ -85,12 +105,18 @@ def entry(functions: Mapping[str, Op], wanted: str | None, name: str) -> Op:
     return functions[key]
 
 
-def _dialect(
-    text: str, name: str, inputs: str | None, function: str | None, extents: list[int], per_device: bool
+def _on_grid(
+    module: Op, name: str, inputs: str | None, function: str | None, extents: list[int], per_device: bool
 ) -> list[Any]:
-    named = symbols(load(Document(name, text)).module)
+    named = symbols(module)
     chosen = entry({key: op for key, op in named.items() if op.name == "func.func" and op.regions}, function, name)
     program = Run(named, chosen, extents)
     planned.make_devices(program.size)
     stacked = [type.with_shape((program.size, *type.shape)) for type in chosen.attr("function_type").inputs]
     return program(arrays.load(inputs, stacked if per_device else [type for _, type in program.ins]), per_device)
+
+
+def _workgroups(text: str | None) -> tuple[int, ...]:
+    if text is not None and not re.fullmatch(r"[1-9]\d{0,5}([,x][1-9]\d{0,5}){0,2}", text):
+        raise ShardingError(f'--workgroups is "{text}". Give one to three positive numbers, such as 4,2.')
+    return tuple(map(int, re.findall(r"\d+", text or "")))

@@ -82,6 +82,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _CASTS = "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui index_cast index_castui"
 _UNSIGNED = "divui remui ceildivui shrui maxui minui extui uitofp index_castui ctlz cttz ctpop"
+UNSIGNED = frozenset(_UNSIGNED.split())
 FUNCTIONS |= dict.fromkeys(_CASTS.split(), lambda _, x: x)
 _ORDERS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
@@ -113,7 +114,7 @@ def compute(xp: Any, op: Op, *args: Any) -> Any:
     if name in ("cmpi", "cmpf"):
         return _compare(xp, op.attr("predicate"), name == "cmpf", *args)
     need(op.attr("roundingmode") in (None, "to_nearest_even"), "only to_nearest_even can be run. Use that rounding.")
-    view = unsigned if name in _UNSIGNED.split() else signed
+    view = unsigned if name in UNSIGNED else signed
     result = FUNCTIONS[name](xp, *(x if is_float(v.dtype) else view(x) for x, v in zip(args, op.operands, strict=True)))
     if name == "fptoui":
         result = result.astype(f"u{dtype.itemsize}")

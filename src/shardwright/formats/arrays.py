@@ -16,7 +16,7 @@ from shardwright.ir.types import DTYPES, DYNAMIC, is_float
 
 
 def load(path: str | None, types: Sequence[Type]) -> list[np.ndarray]:
-    """An array for each of `types`, converted to it. A type that is no tensor of known rank takes any array."""
+    """An array for each of `types`, converted to it. A pointer's takes any shape."""
     arrays, content = [], io.BytesIO(files.read(path) if path else b"")
     try:
         with zipfile.ZipFile(content, "r" if path else "w") as archive:
@@ -34,14 +34,14 @@ def load(path: str | None, types: Sequence[Type]) -> list[np.ndarray]:
 
 
 def _converted(x: np.ndarray, type: Type, name: str) -> np.ndarray:
-    dtype = DTYPES.get(type.dtype)
+    dtype = DTYPES.get({"tf32": "f32"}.get(type.dtype, type.dtype))
     if dtype is None:
         return x
     if x.dtype.kind == "V" and x.dtype.itemsize == dtype.itemsize:  # That is how NumPy saves bfloat16.
         x = x.view(dtype)
     wide = np.float64 if is_float(type.dtype) else np.int64 if dtype.kind in "uV" else dtype
     shaped = x.ndim == type.rank and all(n in (size, DYNAMIC) for size, n in zip(x.shape, type.shape, strict=True))
-    if not shaped or not np.can_cast(x.dtype, wide, "same_kind"):
+    if not (shaped or type.form == "*") or not np.can_cast(x.dtype, wide, "same_kind"):
         wanted = str(type).replace(str(DYNAMIC), "?")
         raise ShardingError(f"{name} is {x.dtype}{list(x.shape)}, but the program takes {wanted}. Save one like that.")
     return x.astype(dtype)

@@ -5,43 +5,22 @@ A tile has exactly its elements, so its extent is dynamic where devices differ, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
+from shardwright.asm.builder import Extent, OpBuilder
 from shardwright.asm.literals import INDEX, literal
 from shardwright.asm.places import need
-from shardwright.asm.syntax import assembled
 from shardwright.dialects.shard import SHARDING
 from shardwright.grid.layout import SPELLED, Cuts, Grids, Layout, balanced, grid_axes, lengths
 from shardwright.hardware import received_bytes
-from shardwright.ir import Builder, Op, Region, Scalar, Type, Value
+from shardwright.ir import Op, Scalar, Type, Value
 from shardwright.ir.types import DYNAMIC, identity
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.sharding import Axes, Mesh, Sharding, count
 
-Extent = int | Value
-
 
 def static(extent: Extent) -> int:
     return extent if isinstance(extent, int) else DYNAMIC
-
-
-class OpBuilder(Builder):
-    """Ops of MLIR's own dialects, by the names in their `Syntax`."""
-
-    def put(self, name: str, type: Type, regions: Iterable[Region] = (), /, **given: Any) -> Value:
-        operands, attrs = assembled(name, given)
-        return self.emit(name, operands, (type,), attrs, regions)[0]
-
-    def number(self, value: Extent | Scalar, type: Type = INDEX) -> Value:
-        if isinstance(value, Value):
-            return value
-        return self.once((value, type), lambda: self.put("arith.constant", type, value=literal(value, type)))
-
-    def arithmetic(self, name: str, x: Extent, y: Extent) -> Value:
-        if y == {"addi": 0, "muli": 1, "divui": 1}.get(name):
-            return self.number(x)
-        return self.once((name, x, y), lambda: self.put(f"arith.{name}", INDEX, x=self.number(x), y=self.number(y)))
 
 
 class GridBuilder(OpBuilder, DeviceBuilder):
@@ -186,7 +165,7 @@ class GridBuilder(OpBuilder, DeviceBuilder):
         if not axes or reduction in ("max", "min", "and", "or") or x.known == neutral:
             return x
         need(neutral is not None, f"{x.dtype} cannot be a partial {reduction}. Use a float or an integer.")
-        first = self.put("arith.cmpi", Type.scalar("i1"), predicate="eq", x=self.axis_index(axes), y=self.number(0))
+        first = self.test("eq", self.axis_index(axes), 0)
         nothing = self.repeated(self.number(neutral or 0, Type.scalar(x.dtype)), self.extents(x))
         return self.put("arith.select", x.type, condition=first, x=x, y=self.as_type(nothing, x.type))
 

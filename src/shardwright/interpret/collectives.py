@@ -15,8 +15,8 @@ import numpy as np
 
 from shardwright.asm.literals import numpy_type
 from shardwright.asm.places import at, need, refusal
-from shardwright.interpret.device import Device, fields, members_of
-from shardwright.interpret.thread import Request, Steps
+from shardwright.interpret.device import Device, members_of
+from shardwright.interpret.thread import Request, Steps, fields
 from shardwright.ir import Op
 
 _COMBINE = {"sum": "add", "average": "add", "product": "multiply", "max": "maximum", "min": "minimum"}

@@ -24,7 +24,7 @@ from shardwright.dialects.tensor import kept_dims
 from shardwright.grid.layout import Layout, lengths, mesh_of
 from shardwright.interpret import tosa
 from shardwright.interpret.loops import compiled, elementwise
-from shardwright.interpret.thread import Thread
+from shardwright.interpret.thread import Thread, fields
 from shardwright.ir import Op, Type
 from shardwright.ir.types import DYNAMIC
 
@@ -33,19 +33,6 @@ Shapes = Mapping[str, Sequence[int]]  # of the grids
 
 def fits(shape: Sequence[int], type: Type) -> bool:
     return len(shape) == type.rank and all(n in (size, DYNAMIC) for size, n in zip(shape, type.shape, strict=True))
-
-
-def fields(op: Op, operands: Sequence[Any]) -> dict[str, Any]:
-    """The operands by group, with the numbers of a list such as `[0, %i]` filled in."""
-    syntax, values = SYNTAX[op.name], dict(zip(op.operands, operands, strict=True))
-    found: dict[str, Any] = {}
-    for name, group in syntax.split(op).items():
-        given = [values[v] for v in group]
-        if syntax.groups[name] == "mixed":
-            rest = iter(given)
-            given = [next(rest) if entry is None else entry for entry in op.attr(name, ())]
-        found[name] = given[0] if syntax.groups[name] == "one" else given
-    return found
 
 
 def _ints(values: Sequence[Any]) -> list[int]:
@@ -90,9 +77,6 @@ class Device(Thread):
         super().__init__(functions)
         self.grids, self.index, self.home = grids, number, home
         self.shardings: dict[Any, Layout] = {}
-
-    def counter(self, op: Op, number: int) -> Any:
-        return np.array(number, numpy_type(op.operands[0].dtype))
 
     def coordinates(self, grid: str) -> list[int]:
         return _ints(np.unravel_index(self.index % math.prod(self.grids[grid]), self.grids[grid]))

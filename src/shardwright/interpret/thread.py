@@ -6,7 +6,11 @@ from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
+from shardwright.asm.literals import numpy_type
 from shardwright.asm.places import Diagnostic, need, refusal
+from shardwright.asm.syntax import SYNTAX
 from shardwright.errors import ShardingError
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.program import MAX_NESTING
@@ -14,6 +18,19 @@ from shardwright.ir.program import MAX_NESTING
 Request = tuple[Op, Sequence[Any]]
 Steps = Generator[Request, Sequence[Any], list[Any]]
 Handler = Callable[..., Any]
+
+
+def fields(op: Op, operands: Sequence[Any]) -> dict[str, Any]:
+    """The operands by group, with the numbers of a list such as `[0, %i]` filled in."""
+    syntax, values = SYNTAX[op.name], dict(zip(op.operands, operands, strict=True))
+    found: dict[str, Any] = {}
+    for name, group in syntax.split(op).items():
+        given = [values[v] for v in group]
+        if syntax.groups[name] == "mixed":
+            rest = iter(given)
+            given = [next(rest) if entry is None else entry for entry in op.attr(name, ())]
+        found[name] = given[0] if syntax.groups[name] == "one" else given
+    return found
 
 
 @lru_cache(maxsize=256)
@@ -36,13 +53,6 @@ class Thread:
     def evaluate(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         raise NotImplementedError
 
-    def counter(self, op: Op, number: int) -> Any:
-        """The value that the body of the loop `op` gets."""
-        raise NotImplementedError
-
-    def number(self, value: Any) -> int:
-        return int(value)
-
     def region(self, region: Region, args: Sequence[Any]) -> Steps:
         self.values.update(zip(region.args, args, strict=True))
         finished = _finished(region)
@@ -60,7 +70,7 @@ class Thread:
                 raise
             except ShardingError as error:
                 raise refusal(op, f"{op.name}: {error}") from None
-            except (ValueError, TypeError, IndexError, KeyError, MemoryError) as error:
+            except (ValueError, TypeError, IndexError, KeyError, AttributeError, MemoryError) as error:
                 cause = str(error).partition("\n")[0][:200]
                 raise refusal(op, f"{op.name} cannot run on these operands: {cause}. Check their shapes.") from error
             for value in finished.get(op, ()):
@@ -69,14 +79,16 @@ class Thread:
 
     def control(self, op: Op, operands: Sequence[Any]) -> Steps:
         if op.name == "scf.if":
-            taken = op.regions[0 if self.number(operands[0]) else 1 :]
+            taken = op.regions[0 if int(operands[0]) else 1 :]
             return (yield from self.region(taken[0], ())) if taken else []
         if op.name == "scf.for":
-            low, high, step = (self.number(x) for x in operands[:3])
+            low, high, step = (int(x) for x in operands[:3])
             need(step > 0, f"its step is {step}. Make it positive.")
             carries = list(operands[3:])
             for i in range(low, high, step):
-                carries = yield from self.region(op.regions[0], [self.counter(op, i), *carries])
+                carries = yield from self.region(
+                    op.regions[0], [np.array(i, numpy_type(op.operands[0].dtype)), *carries]
+                )
             return carries
         callee = self.functions[op.attr("callee")]
         need(callee.regions, f"@{op.attr('callee')} has no body. Define it in the module.")

@@ -48,7 +48,7 @@ def bits(dtype: str) -> int:
 
 
 def is_float(dtype: str) -> bool:
-    return dtype.startswith(("f", "bf"))
+    return dtype.startswith(("f", "bf", "tf"))
 
 
 def is_complex(dtype: str) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 
 from xdsl.ir.affine import AffineDimExpr, AffineExpr
 
+from shardwright.asm.builder import Extent
 from shardwright.asm.literals import INDEX, linear
 from shardwright.dialects.linalg import STRUCTURED
 from shardwright.dialects.structured import Structure, combiners, structure
-from shardwright.grid.builder import Extent, GridBuilder
+from shardwright.grid.builder import GridBuilder
 from shardwright.grid.rules.common import and_whole, builder
 from shardwright.ir import Op, Region, Type, Value
 from shardwright.ir.program import everything

@@ -1,0 +1,1 @@
+"""OpenCL C from a lane's program, and running it."""

@@ -1,0 +1,44 @@
+"""Find a module's kernels, and run one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwright.ir import Op
+from shardwright.ir.program import everything
+from shardwright.tiles import chips
+from shardwright.tiles.kernel import Launch, is_kernel
+from shardwright.tiles.passes import on_kernels, to_lanes
+from shardwright.tiles.simulate import simulate
+
+
+def kernels(module: Op) -> dict[str, Op]:
+    functions = (op for op in everything(module) if op.name.endswith(".func") and op.regions)
+    return {op.attr("sym_name"): op for op in functions if is_kernel(op)}
+
+
+def launched(
+    module: Op,
+    kernel: Op,
+    arrays: Sequence[np.ndarray],
+    backend: str = "numpy",
+    workgroups: tuple[int, ...] = (),
+    subgroups: int | None = None,
+    chip: str | None = None,
+) -> list[np.ndarray]:
+    """The kernel's buffers afterwards. For OpenCL it is first distributed to lanes."""
+    home = next(op for op in everything(module) if op.regions and kernel in op.regions[0].ops)
+    chip = chip or chips.of(home)
+    width = chips.LANES.get(chip or "", 16)
+    if backend == "opencl":
+        from shardwright.opencl.runtime import Compiled
+
+        kernel = on_kernels(kernel, to_lanes, chip)
+        compiled = Compiled(kernel, Launch.of(kernel, workgroups, subgroups, width), arrays)
+        compiled.run()
+        return compiled.results()
+    launch = Launch.of(kernel, workgroups, subgroups, width)
+    functions = {op.attr("sym_name"): op for op in home.regions[0].ops if op.name.endswith(".func")}
+    return simulate(kernel, functions, arrays, launch, launch.lanes if launch.lanes > 1 else width)

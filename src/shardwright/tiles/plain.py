@@ -1,0 +1,162 @@
+"""Bring a kernel into the form that the passes expect, without changing what it does.
+
+Descriptors no longer move: each access has its own offsets, and a loop carries those. A load gives one block of two
+dimensions, and a gather takes its buffer directly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardwright.asm.builder import Extent
+from shardwright.asm.places import need
+from shardwright.asm.syntax import SYNTAX, assembled, group, mixed
+from shardwright.dialects.vector import vector
+from shardwright.ir import Op, Value
+from shardwright.tiles.descriptors import TENSOR_DESC, descriptor, descriptor_of, order_of, width
+from shardwright.tiles.infer import transposed
+from shardwright.tiles.kernel import RESULT
+from shardwright.tiles.layout import Layout
+from shardwright.tiles.rewriter import KernelBuilder, Rewriter
+
+
+class Plain(Rewriter):
+    """A descriptor's parts are its offsets, and its base is the descriptor without any, or a gather's buffer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bases: dict[Value, Value] = {}
+        self.numbers: dict[Value, Extent] = {}
+        self.blocks: dict[Value, list[Value]] = {}  # of a load with array_length
+        self.unpacked: dict[Value, Value] = {}
+
+    def enter(self, b: KernelBuilder, args: Sequence[Value]) -> tuple[Value, ...]:
+        super().enter(b, args)
+        for arg in args:
+            if arg.type.kind == TENSOR_DESC:
+                own = descriptor(arg.type)
+                need(not own.scattered and own.array_length == 1, "make this descriptor inside the kernel.")
+                self.bases[arg], self.parts[arg] = arg, self.offsets(b, [0] * arg.rank)
+        return tuple(args)
+
+    def offsets(self, b: KernelBuilder, extents: Sequence[Extent]) -> list[Value]:
+        values = list(map(b.number, extents))
+        self.numbers.update(zip(values, extents, strict=True))
+        return values
+
+    def carried(self, b: KernelBuilder, value: Value, like: Value) -> list[Value]:
+        if value in self.bases:
+            same = self.bases.setdefault(like, self.bases[value]) is self.bases[value]
+            need(same, "a descriptor comes from different buffers here. Make it outside, and move it by offsets.")
+        return self.parts[value]
+
+    def alike(self, result: Value, carry: Value) -> None:
+        self.bases |= {result: self.bases[carry]} if carry in self.bases else {}
+
+    def other(self, b: KernelBuilder, op: Op) -> None:
+        need(
+            self.bases.keys().isdisjoint(op.operands),
+            "it takes a descriptor, which cannot be distributed. Pass its buffer.",
+        )
+        self.parts.update(
+            (old, [new]) for old, new in zip(op.results, b.again(op, map(self.one, op.operands)), strict=True)
+        )
+
+    def given(self, op: Op) -> dict[str, Any]:
+        own = op.with_operands(map(self.one, op.operands))
+        groups = SYNTAX[op.name].groups
+        return dict(op.attrs) | {k: mixed(own, k) if kind == "mixed" else group(own, k) for k, kind in groups.items()}
+
+    def xegpu_create_nd_tdesc(self, b: KernelBuilder, op: Op) -> None:
+        given, rank = {k: v for k, v in self.given(op).items() if v != []}, op.result.rank
+        offsets = given.pop("const_offsets", [0] * rank)
+        given |= {"const_offsets": offsets[:-rank] + [0] * rank} if offsets[:-rank] else {}
+        self.bases[op.result] = b.put(op.name, descriptor(op.result.type)._replace(array_length=1).type, **given)
+        self.parts[op.result] = self.offsets(b, offsets[-rank:])
+
+    def corner(self, b: KernelBuilder, op: Op) -> list[Extent]:
+        (source,), own = group(op, "source"), self.given(op)["const_offsets"]
+        old = [self.numbers.get(x, x) for x in self.parts[source]]
+        return [b.folded("addi", x, y) for x, y in zip(old, own or [0] * len(old), strict=True)]
+
+    def xegpu_update_nd_offset(self, b: KernelBuilder, op: Op) -> None:
+        self.bases[op.result], self.parts[op.result] = self.bases[op.operands[0]], self.offsets(b, self.corner(b, op))
+
+    def xegpu_store_nd(self, b: KernelBuilder, op: Op) -> None:
+        b.do(
+            op.name,
+            **self.given(op) | {"source": self.bases[group(op, "source")[0]], "const_offsets": self.corner(b, op)},
+        )
+
+    xegpu_prefetch_nd = xegpu_store_nd
+
+    def xegpu_load_nd(self, b: KernelBuilder, op: Op) -> None:
+        own, type, corner = descriptor(op.operands[0].type), op.result.type, self.corner(b, op)
+        shape, blocks = [own.shape[d] for d in order_of(op, len(own.shape))], []
+        said = [op.attr("layout"), op.attr(RESULT) and Layout.parse(op.attr(RESULT))]
+        said.append(own.layout and transposed(own.layout, order_of(op, len(shape))))
+        layout = next((found for found in said if found and found.rank == len(shape)), None)
+        given = dict(op.attrs_with(packed=None, layout=layout, **{RESULT: None}), source=self.bases[op.operands[0]])
+        for i in range(own.array_length):
+            at = [*corner[:-1], b.folded("addi", corner[-1], i * own.shape[-1])]
+            blocks.append(x := b.put(op.name, type.with_shape(shape), **given | {"const_offsets": at}))
+            if op.attr("packed"):
+                rows = b.put("vector.shape_cast", type.with_shape((type.shape[-3], type.shape[-1], shape[1])), x=x)
+                blocks[-1] = b.put("vector.transpose", type.with_shape(type.shape[-3:]), x=rows, permutation=(0, 2, 1))
+                self.unpacked[blocks[-1]] = x
+        result = blocks[0] if len(blocks) == 1 else b.number(0, type)
+        for i, block in enumerate(blocks if len(blocks) > 1 else ()):
+            result = b.put("vector.insert", type, x=block, into=result, static_position=[i])
+        self.parts[op.result], self.blocks[result] = [result], blocks if len(blocks) > 1 else []
+
+    def vector_extract(self, b: KernelBuilder, op: Op) -> None:
+        blocks, position = self.blocks.get(self.one(op.operands[0])), op.attr("static_position")
+        if blocks and len(position) == 1 and position[0] is not None:
+            self.parts[op.result] = [blocks[position[0]]]
+        else:
+            self.other(b, op)
+
+    def xegpu_dpas(self, b: KernelBuilder, op: Op) -> None:
+        a, x, *acc = map(self.one, op.operands)
+        if x.rank == 3 and x not in self.unpacked:
+            (k, n, v), dtype = x.shape, x.dtype
+            rows = b.put("vector.transpose", vector((k, v, n), dtype), x=x, permutation=(0, 2, 1))
+            x = b.put("vector.shape_cast", vector((k * v, n), dtype), x=rows)
+        self.parts[op.result] = list(b.again(op, (a, self.unpacked.get(x, x), *acc)))
+
+    def xegpu_create_tdesc(self, b: KernelBuilder, op: Op) -> None:
+        self.bases[op.result], self.parts[op.result] = self.one(op.operands[0]), self.parts[op.operands[1]]
+
+    def xegpu_update_offset(self, b: KernelBuilder, op: Op) -> None:
+        x, y = map(self.one, op.operands)
+        self.bases[op.result], self.parts[op.result] = (
+            self.bases[op.operands[0]],
+            [b.put("arith.addi", x.type, x=x, y=y)],
+        )
+
+    def xegpu_load(self, b: KernelBuilder, op: Op) -> None:
+        (source,), given = group(op, "source"), self.given(op)
+        if own := descriptor_of(op):
+            given |= {
+                "source": self.bases[source],
+                "offsets": self.one(source),
+                "layout": op.attr("layout", own.layout),
+            }
+            if op.name == "xegpu.atomic_rmw":
+                type = own._replace(layout=None).type
+                given["source"] = b.put(
+                    "xegpu.create_tdesc", type, source=given["source"], offsets=given.pop("offsets")
+                )
+            elif op.name == "xegpu.prefetch":
+                given |= {
+                    "offset_align_byte": None if self.bases[source].rank else width(own.dtype) // 8,
+                    "layout": None,
+                }
+            elif own.chunk_size > 1:
+                given["chunk_size"] = own.chunk_size
+        operands, attrs = assembled(op.name, given)
+        made = b.emit(op.name, operands, [v.type for v in op.results], attrs)
+        self.parts.update((old, [new]) for old, new in zip(op.results, made, strict=True))
+
+    xegpu_store = xegpu_prefetch = xegpu_atomic_rmw = xegpu_load
