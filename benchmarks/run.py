@@ -1,6 +1,6 @@
 """Our figures beside our peers', measured in one run. docs/benchmarks.md gives the method and the targets.
 
-python benchmarks/run.py [traffic] [time] [planning] [limits] [calls] [ranking] [cluster] [chain]
+python benchmarks/run.py [traffic] [time] [planning] [limits] [calls] [ranking] [cluster] [chain] [gemm]
 """
 
 import os
@@ -18,6 +18,7 @@ import numpy as np
 from dialects import chain
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from kernels import gemm
 from workloads import SMALL_LLAMA, llama, workloads
 
 import shardwright as sw
@@ -180,7 +181,7 @@ def ranking():
 
 
 SUITES = {"time": timed} | {
-    suite.__name__: suite for suite in (traffic, planning, limits, calls, ranking, cluster, chain)
+    suite.__name__: suite for suite in (traffic, planning, limits, calls, ranking, cluster, chain, gemm)
 }
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 EXAMPLES = {
     **dict.fromkeys(["heat", "unet", "experts", "embeddings"], "Shardwright"),
     **dict.fromkeys(["flax_linen", "flax_nnx", "equinox_model"], "The loss fell"),
+    "mesh_and_kernel": "The product is right",
     "llama3 405B 2": "Costliest collectives",
 }
 

@@ -87,3 +87,16 @@ def test_a_refusal(run, args, cause):
     np.savez("in.npz", A, A, C)
     code, out, err = run(*args)
     assert (code, out) == (1, "") and cause in err and not Path("out.npz").exists()
+
+
+def test_a_kernel_for_a_chip_and_its_picture(run):
+    text = (Path(__file__).parent.parent.parent / "examples" / "xegpu" / "transpose.mlir").read_text()
+    code, _, err = run("opt", "--chip", "arc", stdin=text)
+    assert code == 1 and "the layout has 16 lanes, and a subgroup of arc has 8" in err
+    np.savez("in.npz", numbers(64, 16), numbers(16, 64))
+    assert run("run", "-", *RUN, stdin=run("opt", "--xegpu-subgroup-distribute", stdin=text)[1])[0] == 0
+    np.testing.assert_array_equal(written()[1], numbers(64, 16).T)
+    assert run("layout", "sg_layout = [2, 2]", "--shape", "4x4", "--svg", "a.svg") == (0, "", "")
+    assert Path("a.svg").read_text().count("<rect") == 16
+    code, _, err = run("layout", "sg_layout = [3, 2]", "--shape", "4x4")
+    assert code == 1 and "must divide the tile, [4, 4]" in err

@@ -8,7 +8,7 @@ import pytest
 import shardwright as sw
 from shardwright.asm.places import Document
 from shardwright.dialects import load
-from shardwright.opencl.runtime import queue
+from shardwright.opencl.runtime import opened
 from shardwright.tiles.launch import kernels, launched
 from shardwright.tiles.verify import verify
 from support.mlir import opt
@@ -17,7 +17,7 @@ PASSES = ["xegpu-wg-to-sg-distribute", "xegpu-blocking", "xegpu-subgroup-distrib
 
 
 def spelled(text):
-    """`V<8x16>` is a vector of f32, `M<...>` a memref, `D<...>` a descriptor, `L<...>` a layout and `S<...>` a scatter."""
+    """`V<8x16>` is a vector of f32, M a memref, D a descriptor and L a layout. S and B are a descriptor's encodings."""
     names = {"V": "vector", "M": "memref", "D": "!xegpu.tensor_desc", "L": "#xegpu.layout"}
     names |= {"S": "#xegpu.scatter_tdesc_attr", "B": "#xegpu.block_tdesc_attr"}
     text = re.sub(r"\b([VMD]<[\dx]*\d)(?=[,>])", r"\1xf32", text)
@@ -35,7 +35,7 @@ def checked(text, **how):
 
 def needs_opencl():
     try:
-        queue()
+        opened()
     except sw.ShardingError as error:
         pytest.skip(str(error))
 

@@ -22,6 +22,7 @@ _COMMANDS = {
     "calibrate": ("tools", "--mesh data=2,model=4 -o machine.json"),
     "solve": ("tools", "asplos-2025-iopddl-G.json.gz --seconds 30"),
     "opt": ("opt", "model.mlir --sharding-propagation --shard-partition -o out.mlir"),
+    "layout": ("layout", '"lane_layout = [2, 8], lane_data = [1, 2]" --shape 4x16 --svg lanes.svg'),
     "run": ("run", "out.mlir --inputs in.npz --output out.npz"),
 }
 

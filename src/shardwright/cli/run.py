@@ -25,7 +25,7 @@ from shardwright.interpret.whole import Run
 from shardwright.ir import Op
 from shardwright.ir.program import everything
 from shardwright.runtime.embed import Runner
-from shardwright.tiles.kernel import argument_types
+from shardwright.tiles.kernel import argument_types, is_uncounted
 from shardwright.tiles.launch import kernels, launched
 from shardwright.tiles.verify import verify
 
@@ -67,6 +67,8 @@ def run(
         if (found := kernels(module)) and (not function or function.removeprefix("@") in found):
             verify(module, chip)
             kernel = entry(found, function, name)
+            if not subgroups and is_uncounted(kernel):
+                flags.tell("warning", "The kernel asks for its subgroup, and only one runs it. Give --subgroups.")
             given = arrays.load(inputs, argument_types(kernel))
             results = launched(module, kernel, given, backend, _workgroups(workgroups), subgroups, chip)
         elif backend != "numpy" or workgroups or subgroups:

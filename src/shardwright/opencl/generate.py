@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -81,9 +82,11 @@ class _Generator:
         self.c.line("")
         buffers = [f"__global char *restrict {arg.name}" for arg in args if isinstance(arg, Buffer)]
         head = f"__attribute__((intel_reqd_sub_group_size({lanes})))\n"
-        head += f"__attribute__((reqd_work_group_size({lanes * self.launch.subgroups}, 1, 1)))\n"
+        # A subgroup is a row of the workgroup: the compiler does not know that get_sub_group_id is uniform.
+        head += f"__attribute__((reqd_work_group_size({lanes}, {self.launch.subgroups}, 1)))\n"
         head += f"__kernel void run({', '.join([*buffers, '__global int *restrict fault'])}) {{"
-        lines = [PRELUDE, head, *self.c.heading, "  const long lane = get_sub_group_local_id();", *self.c.lines, "}"]
+        lines = [PRELUDE, head, *self.c.heading, "  const long lane = get_sub_group_local_id();", "  int failed = 0;"]
+        lines += [*self.c.lines, "  if (failed) *fault = failed;", "}"]
         return Generated("\n".join(lines), self.c.faults, self.c.writes)
 
     def constant(self, x: np.ndarray, type: Type) -> np.ndarray:
@@ -117,7 +120,7 @@ class _Generator:
             return self.access(op, xs)
         axis, subgroup = (
             "xyz".find(op.attr("dimension", "x")),
-            Term("(long)get_sub_group_id()", False, 0, launch.subgroups - 1),
+            Term("(long)get_local_id(1)", False, 0, launch.subgroups - 1),
         )
         known = {
             "block_id": Term(f"(long)get_group_id({axis})", False, 0, launch.workgroups[axis] - 1),
@@ -281,10 +284,13 @@ class _Generator:
             window, table, found = _moved(source, given["const_offsets"]), block_places(op), []
             corner = _moved(window, [self.c.by_lane(row[:, 0] - row[0, 0], lane) for row in table]).offsets
             start = Term.of(sum(i * n for i, n in zip(corner, window.strides, strict=True)))
+            last = Term.of(sum((size - 1) * n for size, n in zip(window.shape, window.strides, strict=True)))
             for slot in table[:, 0].T:
                 at = _moved(window._replace(offsets=corner), slot).offsets
                 tests = [test for i, n in zip(at, window.shape, strict=True) for test in i.inside(n)]
                 index = start + sum(int(i) * n for i, n in zip(slot, window.strides[-len(slot) :], strict=True))
+                if all(n.low >= 0 for n in window.strides):  # It is only used where the tests hold.
+                    index = replace(index, low=max(index.low, 0), high=min(index.high, last.high))
                 found.append(Place(window.buffer, index, *((tests, ()) if own.boundary_check else ((), tests))))
             return found
         buffer, offsets = source[:2] if own else (self.buffer(source), given["offsets"][0])
@@ -315,7 +321,7 @@ class _Generator:
         if (
             op.name != "xegpu.load_nd"
             or places[0].buffer.name in c.written
-            or any(p.wanted or p.inside for p in places)
+            or any(c.may_fail(place, type.dtype) for place in places)
         ):
             return _terms((c.let(type.dtype, c.load(op, place, type.dtype)) for place in places), type.shape)
         # It is read where it is used.

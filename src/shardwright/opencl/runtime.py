@@ -20,7 +20,8 @@ from shardwright.tiles.kernel import Launch, argument_types
 
 
 @cache
-def queue() -> Any:
+def opened() -> tuple[Any, Any]:
+    """A context, which must be kept alive, and its queue."""
     # Intel's runtime from PyPI does not register itself.
     if (installed := Path(sys.prefix, "lib", "libintelocl.so")).exists():
         os.environ.setdefault("OCL_ICD_VENDORS", str(installed))
@@ -34,7 +35,7 @@ def queue() -> Any:
         devices = []
     for device in devices:
         if {"cl_intel_required_subgroup_size", "cl_khr_subgroup_shuffle"} <= set(device.extensions.split()):
-            return cl.CommandQueue(cl.Context([device]))
+            return (context := cl.Context([device])), cl.CommandQueue(context)
     raise ShardingError(
         "No OpenCL device has sub-groups of a given size. For the CPU, pip install intel-opencl-rt intel-cmplr-lib-rt."
     )
@@ -46,26 +47,26 @@ def built(text: str) -> Any:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        return cl.Kernel(cl.Program(queue().context, text).build("-cl-std=CL3.0"), "run")
+        return cl.Kernel(cl.Program(opened()[0], text).build("-cl-std=CL3.0"), "run")
 
 
 class Compiled:
     """A lane's program, with its buffers on the device. They start as `arrays`."""
 
     def __init__(self, kernel: Op, launch: Launch, arrays: Sequence[np.ndarray]) -> None:
-        self.generated, self.queue, self.op = generate(kernel, launch, arrays), queue(), kernel
+        self.generated, (context, self.queue), self.op = generate(kernel, launch, arrays), opened(), kernel
         import pyopencl as cl
 
         pairs = zip(arrays, argument_types(kernel), strict=True)
         self.arrays = [np.array(x, order="C") for x, type in pairs if type.kind in ("memref", "*")] + [
             np.zeros(1, "i4")
         ]
-        threads = launch.subgroups * launch.lanes
-        self.sizes = (launch.workgroups[0] * threads, *launch.workgroups[1:]), (threads, 1, 1)
+        local = launch.lanes, launch.subgroups, 1
+        self.sizes = tuple(np.multiply(launch.workgroups, local).tolist()), local
         try:
             self.kernel = built(self.generated.text)
-            contents = (x.tobytes() or b"\0" for x in self.arrays)
-            self.buffers = [cl.Buffer(self.queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=c) for c in contents]
+            contents = (x.tobytes() or bytes(8) for x in self.arrays)
+            self.buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=c) for c in contents]
         except cl.Error as error:
             raise refusal(kernel, f"OpenCL cannot build this kernel: {error!s:.600}") from None
 

@@ -14,9 +14,18 @@ from shardwright.ir import Op
 from shardwright.ir.types import is_float
 from shardwright.tiles.descriptors import width
 
-# Narrow floats are computed as float and rounded after each op, so that no extension is needed.
+# Narrow floats are computed as float and rounded after each op.
 PRELUDE = """\
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define load_f16(p, i) (float)(p)[i]
+#define store_f16(p, i, x) (p)[i] = (half)(x)
+#define round_f16(x) (float)(half)(x)
+#else
+#define load_f16(p, i) vload_half(i, p)
+#define store_f16(p, i, x) vstore_half(x, i, p)
 float round_f16(float x) { ushort h; vstore_half(x, 0, (half *)&h); return vload_half(0, (half *)&h); }
+#endif
 ushort to_bf16(float x) { uint u = as_uint(x); return isnan(x) ? 0x7FC0 : (u + 0x7FFF + (u >> 16 & 1)) >> 16; }
 float from_bf16(ushort h) { return as_float((uint)h << 16); }
 float round_bf16(float x) { return from_bf16(to_bf16(x)); }
@@ -57,6 +66,8 @@ class Term:
 
     def __add__(self, value: Any) -> Term:
         other = Term.of(value)
+        if self.low == self.high == 0:
+            return other
         return (
             self
             if other.low == other.high == 0
@@ -119,9 +130,9 @@ _OPS = {
     "negf": "-{0}",
     "select": "{0} ? {1} : {2}",
 }
-_CALLS = """absf=fabs absi=abs maxnumf=fmax minnumf=fmin remf=fmod powf=pow roundeven=rint ctlz=clz cttz=ctz ctpop=popcount
-clampf=clamp fpowi=pown acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 floor
-fma isfinite isinf isnan isnormal log log10 log1p log2 round rsqrt sin sinh sqrt tan tanh trunc"""
+_CALLS = """absf=fabs absi=abs maxnumf=fmax minnumf=fmin remf=fmod powf=pow roundeven=rint ctlz=clz cttz=ctz
+ctpop=popcount clampf=clamp fpowi=pown acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp
+exp2 expm1 floor fma isfinite isinf isnan isnormal log log10 log1p log2 round rsqrt sin sinh sqrt tan tanh trunc"""
 _FUNCTIONS = {pair.partition("=")[0]: pair.rpartition("=")[2] for pair in _CALLS.split()}
 _ORDERS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -153,12 +164,9 @@ def expression(op: Op, args: list[Term]) -> str:
     elif name == "cmpi":
         text = f"{xs[0]} {_ORDERS[predicate[-2:]]} {xs[1]}"
     elif name == "cmpf":
-        order = (
-            f"{xs[0]} {_ORDERS[predicate[1:]]} {xs[1]}"
-            if predicate[1:] in _ORDERS
-            else int(predicate in ("true", "ord"))
-        )
-        text = f"isunordered({xs[0]}, {xs[1]}) ? {int(predicate[0] in 'ut')} : {order}"
+        sign = _ORDERS.get(predicate[1:])
+        order = f" {sign} ".join(xs) if sign else int(predicate in ("true", "ord"))
+        text = f"isunordered({', '.join(xs)}) ? {int(predicate[0] in 'ut')} : {order}"
     elif name == "bitcast" and width(dtype) >= 32:
         text = f"as_{ctype(dtype)}({xs[0]})"
     elif name == "fptoui":

@@ -45,6 +45,7 @@ class Source:
         self.lines, self.heading, self.indent, self.names = list[str](), list[str](), "  ", 0
         self.lanes, self.lane, self.written = lanes, Term("lane", True, 0, lanes - 1), written
         self.writes: set[str] = set()
+        self.tables: dict[str, str] = {}
         self.faults: list[Op] = []
         self.parted, self.unsettled = 0, False  # how deep lanes have parted; whether they must meet before they go on
         self.steps: list[tuple[int, str]] = []
@@ -92,31 +93,51 @@ class Source:
     def pick(self, dtype: str, terms: Sequence[Term], index: Term) -> Term:
         if index.low == index.high and 0 <= index.low < len(terms):
             return terms[int(index.low)]
-        self.line(f"{ctype(dtype)} {(name := self.name())}[] = {{{', '.join(map(str, terms))}}};")
+        name, entries = self.name(), f"[] = {{{', '.join(map(str, terms))}}};"
+        if any(t.low != t.high for t in terms):
+            self.line(f"{ctype(dtype)} {name}{entries}")
+        elif self.tables.setdefault(entries, name) is name:
+            self.heading.append(f"  __constant long {name}{entries}")
+        name = self.tables.get(entries, name)
         ends, varies = (min(t.low for t in terms), max(t.high for t in terms)), any(t.varies for t in (index, *terms))
         at = f"clamp((long){index}, 0L, {len(terms) - 1}L)" if index.inside(len(terms)) else index
         return self.let(dtype, Term(f"{name}[{at}]", varies, *ends))
 
-    def guarded(self, op: Op, place: Place, dtype: str, access: Callable[[str, Term], str]) -> str:
-        """An expression that makes the access if it may, and else gives zero."""
+    def located(self, op: Op, place: Place, dtype: str) -> tuple[str, Term, Term | None]:
+        """A pointer, an index, and whether to access it, if that is in doubt. Branches would slow the compiler."""
         buffer, size = place.buffer, numpy_type(dtype).itemsize
         stored = {"f16": "half", "bf16": "ushort"}.get(dtype) or ctype(dtype)
-        index = place.index + buffer.offset // size
-        text = access(f"(({buffer.space} {stored} *){buffer.name})", index)
+        index, allowed = place.index + buffer.offset // size, list(place.wanted)
         if tests := [*place.inside, *index.inside(buffer.bytes // size)]:
             self.faults += [op] * (op not in self.faults)
-            text = f"({' && '.join(tests)} ? {text} : (*fault = {self.faults.index(op) + 1}, 0))"
+            allowed.append(str(inside := self.all_of(tests)))
+            self.line(f"failed = {self.all_of([*place.wanted, f'!{inside}'])} ? {self.faults.index(op) + 1} : failed;")
         self.unsettled |= buffer.name in self.written
-        return f"({' && '.join(place.wanted)} ? {text} : 0)" if place.wanted else text
+        return f"(({buffer.space} {stored} *){buffer.name})", index, self.all_of(allowed) if allowed else None
+
+    def may_fail(self, place: Place, dtype: str) -> bool:
+        size = numpy_type(dtype).itemsize
+        return bool(
+            place.wanted
+            or place.inside
+            or (place.index + place.buffer.offset // size).inside(place.buffer.bytes // size)
+        )
+
+    def all_of(self, tests: Sequence[str]) -> Term:
+        return self.let("i32", " & ".join(f"({test})" for test in tests))
 
     def load(self, op: Op, place: Place, dtype: str) -> str:
-        form = {"f16": "vload_half({1}, {0})", "bf16": "from_bf16({0}[{1}])"}.get(dtype, "{0}[{1}]")
-        return self.guarded(op, place, dtype, form.format)
+        form = {"f16": "load_f16({0}, {1})", "bf16": "from_bf16({0}[{1}])"}.get(dtype, "{0}[{1}]")
+        pointer, index, allowed = self.located(op, place, dtype)
+        if not allowed:
+            return form.format(pointer, index)
+        return f"({allowed} ? {self.let(dtype, form.format(pointer, f'{allowed} * {index}'))} : 0)"
 
     def store(self, op: Op, place: Place, dtype: str, x: Term) -> None:
-        form = {"f16": f"(vstore_half({x}, {{1}}, {{0}}), 0)", "bf16": f"({{0}}[{{1}}] = to_bf16({x}))"}
+        form = {"f16": "store_f16({0}, {1}, {2})", "bf16": "{0}[{1}] = to_bf16({2})"}.get(dtype, "{0}[{1}] = {2}")
+        pointer, index, allowed = self.located(op, place, dtype)
         self.writes.add(place.buffer.name)
-        self.line(f"(void){self.guarded(op, place, dtype, form.get(dtype, f'({{0}}[{{1}}] = {x})').format)};")
+        self.line(f"{f'if ({allowed}) ' if allowed else ''}{form.format(pointer, index, x)};")
 
     def update(self, op: Op, place: Place, dtype: str, combined: Callable[[Term], str]) -> Term:
         """An atomic one, by compare and exchange. Gives what was there before."""
@@ -124,11 +145,9 @@ class Source:
         type, word, space, name = ctype(dtype), "int" if width(dtype) == 32 else "long", place.buffer.space, self.name()
         self.writes.add(place.buffer.name)
         self.line(f"{type} {name} = 0;")
-        self.line(f"volatile {space} {word} *{name}_at = 0;")
-        self.line(
-            f"(void){self.guarded(op, place, dtype, lambda p, i: f'({name}_at = ({space} {word} *)({p} + {i}), 0)')};"
-        )
-        with self.block(f"while ({name}_at)", True):
+        pointer, index, allowed = self.located(op, place, dtype)
+        self.line(f"volatile {space} {word} *{name}_at = ({space} {word} *)({pointer} + {index});")
+        with self.block(f"while ({allowed or 1})", True):
             self.line(f"{word} old = *{name}_at;")
             self.line(f"{name} = as_{type}(old);")
             self.line(f"if (atom_cmpxchg({name}_at, old, as_{word}({combined(Term(name, True))})) == old) break;")

@@ -29,7 +29,7 @@ def check(op: Op, chip: str | None) -> None:
     if not chip:
         return
     lanes, own = LANES[chip], descriptor_of(op)
-    layouts = [descriptor(v.type).layout for v in op.results if v.type.kind == TENSOR_DESC]
+    layouts = [descriptor(v.type).layout for v in op.results + op.operands if v.type.kind == TENSOR_DESC]
     for layout in layouts + [value for _, value in op.attrs if isinstance(value, Layout)]:
         if layout and layout.lane_layout:
             need(layout.lanes == lanes, f"the layout has {layout.lanes} lanes, and a subgroup of {chip} has {lanes}.")

@@ -52,6 +52,12 @@ def lanes_shown(function: Op, default: int = 16) -> int | None:
     return counts.pop() if counts else noted(function, "lane") or (default if marked else None)
 
 
+def is_uncounted(function: Op) -> bool:
+    """Whether it tells subgroups apart without saying how many there are."""
+    counted = noted(function, "subgroup") or function.attr("known_block_size")
+    return not counted and any(op.name == "gpu.subgroup_id" for op in everything(function))
+
+
 class Launch(NamedTuple):
     """`lanes` is 1 for code in which a thread stands for a whole subgroup, and `subgroups` likewise."""
 

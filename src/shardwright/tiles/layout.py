@@ -22,6 +22,7 @@ from shardwright.tiles.levels import Level, Shape
 # The fields of each level: the grid of its owners, and a block's shape.
 LEVELS = {"subgroup": ("sg_layout", "sg_data"), "inst": ("", "inst_data"), "lane": ("lane_layout", "lane_data")}
 _FIELDS = ("sg_layout", "sg_data", "inst_data", "lane_layout", "lane_data", "order")
+MAX_OWNERS = 1 << 10
 _OLDER = {"wi_layout": "lane_layout", "wi_data": "lane_data"}
 _LIST = r"\[\s*(-?\d{1,9}(?:\s*,\s*-?\d{1,9})*)\s*\]"
 
@@ -67,6 +68,8 @@ class Layout:
                 )
             if name != "order" and min(value) < 1:
                 raise ShardingError(f"{name} is {list(value)}. Give positive numbers.")
+        if max(self.subgroups, self.lanes) > MAX_OWNERS:
+            raise ShardingError(f"the layout has too many subgroups or lanes. Use at most {MAX_OWNERS:,} of each.")
         if self.order and sorted(self.order) != list(range(rank)):
             raise ShardingError(f"order is {list(self.order)}. Give each of 0 to {rank - 1} once.")
         if len(set(self.sliced) & set(range(rank))) < len(self.sliced):

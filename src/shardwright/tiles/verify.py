@@ -334,9 +334,11 @@ def _access_matrix(op: Op, _: bool) -> None:
     need("block" in fields or (value.rank == 2 and not layout), "subgroup_block_io needs a matrix with blocks.")
     need(strides[1] == 1 or (value.rank == 2 and not layout), "subgroup_block_io needs a matrix in row-major order.")
     if layout and layout.lane_layout and value.rank == 2:
-        need(set(layout.lane_data) <= {1}, "subgroup_block_io needs lane_data of 1, so that the lanes are contiguous.")
-        blocks = [size if n > 1 else 1 for size, n in zip(fields["block"], layout.lane_layout, strict=False)]
-        expect("lanes", layout.lane_layout, (1, blocks[-1]), f"a row of the matrix's block {list(fields['block'])}")
+        need(layout.lane_data[:1] <= (1,), "subgroup_block_io needs lane_data of 1 row, whose elements are contiguous.")
+        expect("lanes", layout.lane_layout, fields["block"], "that of the matrix's blocks")
+        need(
+            layout.lane_layout[0] == 1, "subgroup_block_io needs its lanes along a row, where elements are contiguous."
+        )
 
 
 def _barrier(op: Op, _: bool) -> None:
