@@ -192,3 +192,21 @@ def test_writes_that_a_barrier_orders_are_no_race():
     np.testing.assert_array_equal(run(kernel("%A: M<16>", body, TWO), numbers(16))[0], 1)
     with pytest.raises(sw.ShardingError, match="two owners"):
         run(kernel("%A: M<16>", body.replace("gpu.barrier", ""), TWO), numbers(16))
+
+
+@both
+def test_a_dpas_that_feeds_another_under_a_condition_from_memory(backend):
+    body = """%c0 = arith.constant 0 : index
+    %d = xegpu.create_nd_tdesc %A : M<16x16> -> D<8x16>
+    %e = xegpu.create_nd_tdesc %A : M<16x16> -> D<16x16>
+    %x = xegpu.load_nd %d[0, 0] : D<8x16> -> V<8x16>
+    %y = xegpu.load_nd %e[0, 0] : D<16x16> -> V<16x16>
+    %twice = memref.load %F[%c0] : M<1xi1>
+    %r = scf.if %twice -> V<8x16> {
+      %p = xegpu.dpas %x, %y : V<8x16>, V<16x16> -> V<8x16>
+      %q = xegpu.dpas %p, %y : V<8x16>, V<16x16> -> V<8x16>
+      scf.yield %q : V<8x16>
+    } else { scf.yield %x : V<8x16> }
+    xegpu.store_nd %r, %d[8, 0] : V<8x16>, D<8x16>"""
+    x, text = numbers(16, 16), levels(kernel("%A: M<16x16>, %F: M<1xi1>", body))[-1]
+    np.testing.assert_array_equal(run(text, x, [True], backend=backend)[0][8:], x[:8] @ x @ x)

@@ -71,18 +71,17 @@ def opt(
     passes: Sequence[Pass] = [found for text in pipelines or () for found in parse_pipeline(text)]
     name, machine, written, failed = flags.name_of(file), hardware_of(hardware), [], False
     for document in _chunks(name, files.text_of(files.read(file), name), split):
-        found: list[tuple[str, Any]] = []
+        found, warnings = list[tuple[str, Any]](), list[ShardingError]()
         try:
             with without_collection():
                 module, own = load(document)
                 verify(module, chip, older)
-                module = apply(
-                    module, passes, machine, lambda warning, found=found: found.append(("warning", warning)), chip
-                )  # type: ignore[misc]
+                module = apply(module, passes, machine, warnings.append, chip)
                 written.append(dump(module, spelling or own, generic))
         except Diagnostic as error:
             found.append(("error", error))
             written.append("")
+        found[:0] = [("warning", warning) for warning in warnings]
         for severity, diagnostic in [("error", d) for d in mismatches(document, found)] if expecting else found:
             flags.tell(severity, diagnostic)
             failed |= severity == "error"

@@ -38,7 +38,9 @@ def run(
     output: Annotated[
         str | None, typer.Option("--output", "-o", help="A .npz file for the results. Without it they are printed.")
     ] = None,
-    function: Annotated[str | None, typer.Option(help="Which function. By default main, or the only one.")] = None,
+    function: Annotated[
+        str | None, typer.Option(help="Which function. By default main, or the first that none calls.")
+    ] = None,
     extents: Annotated[
         list[int] | None, typer.Option("--extent", min=1, help="The size of a grid's dynamic axis. May be repeated.")
     ] = None,
@@ -98,7 +100,7 @@ def _stablehlo(
 def entry(functions: Mapping[str, Op], wanted: str | None, name: str) -> Op:
     called = {op.attr("callee") for function in functions.values() for op in everything(function)}
     roots = [key for key, op in functions.items() if key not in called and op.attr("sym_visibility") != "private"]
-    key = wanted.removeprefix("@") if wanted else "main" if "main" in functions or len(roots) != 1 else roots[0]
+    key = wanted.removeprefix("@") if wanted else "main" if "main" in functions or not roots else roots[0]
     if key not in functions:
         known = ", ".join(list(functions)[:8]) or "none with a body"
         raise ShardingError(

@@ -9,7 +9,7 @@ f32[3,2] 1
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
 from typing import Any, Self
 
 from shardwright.ir.attributes import Attrs, Dense
@@ -34,7 +34,7 @@ class Builder:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.location: Location = Source
-        self._made: dict[Hashable, Value] = {}
+        self._made: MutableMapping[Hashable, Value] = {}
 
     def nested(self) -> Self:
         """A builder for a region inside this one."""

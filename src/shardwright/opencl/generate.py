@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -21,21 +20,13 @@ from shardwright.dialects.vector import MOVING, combiner, moved
 from shardwright.interpret.thread import fields
 from shardwright.ir import Op, Region, Type, Value
 from shardwright.ir.types import DYNAMIC, is_float
+from shardwright.opencl.places import Window, buffer_of, places, scalar, shifted, term_array
 from shardwright.opencl.scalars import PRELUDE, Term, constant, ctype, expression, rounded
-from shardwright.opencl.source import Buffer, Place, Source
-from shardwright.tiles.descriptors import block_places, chunk_of, descriptor_of, is_shared, matrix_offset, value_of
+from shardwright.opencl.source import Buffer, Source
+from shardwright.tiles.descriptors import is_shared, value_of
 from shardwright.tiles.kernel import Launch, argument_types
 from shardwright.tiles.levels import native
 from shardwright.tiles.thread import ACCESSES, HINTS, strides_of
-
-
-class Window(NamedTuple):
-    """A descriptor. A scattered one has no shape."""
-
-    buffer: Buffer
-    offsets: np.ndarray
-    shape: Sequence[Term] = ()
-    strides: Sequence[Term] = ()
 
 
 class Generated(NamedTuple):
@@ -48,16 +39,14 @@ class Generated(NamedTuple):
 
 def generate(kernel: Op, launch: Launch, arrays: Sequence[np.ndarray]) -> Generated:
     """For buffers of the shapes of `arrays`, and for their scalars."""
-    first = _Generator(launch, ()).kernel(kernel, arrays)
-    return _Generator(launch, first.written).kernel(kernel, arrays)
-
-
-def _terms(values: Any, shape: Sequence[int]) -> np.ndarray:
-    return np.array(list(values), object).reshape(shape)
-
-
-def _scalar(x: Any) -> Term:
-    return Term.of(x.item() if isinstance(x, np.ndarray) else x)
+    # Each round assumes what the one before found: which buffers change, and which carries differ between lanes.
+    written, varying = set[str](), set[Value]()
+    while True:
+        generator = _Generator(launch, written, set(varying))
+        found = generator.kernel(kernel, arrays)
+        if (found.written, generator.varying) == (written, varying):
+            return found
+        written, varying = found.written, generator.varying
 
 
 def _combining(kind: str, dtype: str) -> Op:
@@ -66,7 +55,8 @@ def _combining(kind: str, dtype: str) -> Op:
 
 
 class _Generator:
-    def __init__(self, launch: Launch, written: Any) -> None:
+    def __init__(self, launch: Launch, written: set[str], varying: set[Value]) -> None:
+        self.varying = varying
         self.launch, self.c, self.values = launch, Source(launch.lanes, written), dict[Value, Any]()
         self.elsewhere: dict[Term, Callable[[int], str]] = {}  # how to read what another lane loaded
         self.turns: dict[Term, int] = {}
@@ -90,7 +80,7 @@ class _Generator:
         return Generated("\n".join(lines), self.c.faults, self.c.writes)
 
     def constant(self, x: np.ndarray, type: Type) -> np.ndarray:
-        return _terms((constant(element, type.dtype) for element in x.flat), x.shape)
+        return term_array((constant(element, type.dtype) for element in x.flat), x.shape)
 
     def allocate(self, type: Type) -> Buffer:
         need(DYNAMIC not in type.shape, "OpenCL needs its size to be static.")
@@ -110,7 +100,7 @@ class _Generator:
     def op(self, op: Op, xs: list[Any]) -> Any:
         c, name, launch = self.c, op.name.partition(".")[2], self.launch
         if op.name in HINTS or name in ("init_nbarrier", "nbarrier_arrive"):
-            whole = name != "init_nbarrier" or _scalar(xs[1]).low == launch.subgroups
+            whole = name != "init_nbarrier" or scalar(xs[1]).low == launch.subgroups
             return need(whole, "OpenCL has no barrier for some subgroups only. Let all take part.")
         if is_scalar_op(op.name) or op.name == "vector.fma":
             return self.pointwise(op, xs)
@@ -136,7 +126,7 @@ class _Generator:
         }
         match name:
             case _ if name in known:
-                return _terms([Term.of(known[name])], ())
+                return term_array([Term.of(known[name])], ())
             case "for" | "if":
                 return self.control(op, xs)
             case "barrier" | "nbarrier_wait":
@@ -148,12 +138,12 @@ class _Generator:
             case "step":
                 return self.constant(np.arange(op.result.type.size), op.result.type)
             case "constant_mask" | "create_mask":
-                sizes = list(map(_scalar, op.attr("mask_dim_sizes", xs)))
+                sizes = list(map(scalar, op.attr("mask_dim_sizes", xs)))
                 tests = (
                     " && ".join(f"{i} < {n}" for i, n in zip(k, sizes, strict=True))
                     for k in np.ndindex(*op.result.shape)
                 )
-                return _terms((c.let("i1", test, any(n.varies for n in sizes)) for test in tests), op.result.shape)
+                return term_array((c.let("i1", test, any(n.varies for n in sizes)) for test in tests), op.result.shape)
             case "multi_reduction" | "reduction":
                 dims, each = op.attr("reduction_dims", (0,)), _combining(op.attr("kind"), op.result.dtype)
                 rows = np.moveaxis(xs[0], dims, range(len(dims))).reshape(-1, *op.result.shape)
@@ -162,28 +152,24 @@ class _Generator:
                 )
             case "alloc" | "alloca":
                 return self.allocate(op.result.type)
-            case "dim" if _scalar(xs[1]).low == _scalar(xs[1]).high:
-                return _terms([Term.of(xs[0].shape[int(_scalar(xs[1]).low)])], ())
+            case "dim" if scalar(xs[1]).low == scalar(xs[1]).high:
+                return term_array([Term.of(xs[0].shape[int(scalar(xs[1]).low)])], ())
             case "convert_layout" | "cast" | "create_mem_desc" | "extract_aligned_pointer_as_index":
                 return xs[0]
             case "create_tdesc":
-                return Window(self.buffer(xs[0]), xs[1])
+                return Window(buffer_of(xs[0]), xs[1])
             case "update_offset":
                 return xs[0]._replace(offsets=xs[0].offsets + xs[1])
             case "update_nd_offset":
-                return _moved(xs[0], fields(op, xs)["const_offsets"])
+                return shifted(xs[0], fields(op, xs)["const_offsets"])
             case "create_nd_tdesc":
-                given, buffer = fields(op, xs), self.buffer(xs[0])
-                shape = list(map(_scalar, given["const_shape"] or buffer.shape))
-                strides = list(map(_scalar, given["const_strides"] or strides_of(buffer.shape)))
-                return _moved(
-                    Window(buffer, _terms([Term.of(0)] * len(shape), [-1]), shape, strides), given["const_offsets"]
+                given, buffer = fields(op, xs), buffer_of(xs[0])
+                shape = list(map(scalar, given["const_shape"] or buffer.shape))
+                strides = list(map(scalar, given["const_strides"] or strides_of(buffer.shape)))
+                return shifted(
+                    Window(buffer, term_array([Term.of(0)] * len(shape), [-1]), shape, strides), given["const_offsets"]
                 )
         raise Invalid("the OpenCL back end does not know this op. Run it in the simulator.")
-
-    def buffer(self, source: Any) -> Buffer:
-        need(isinstance(source, Buffer), "its source is a number, and no address. Pass an array there.")
-        return source
 
     def pointwise(self, op: Op, xs: Sequence[Any]) -> Any:
         name, dtype = as_arith(op.name), op.result.dtype
@@ -193,7 +179,7 @@ class _Generator:
             )
         if isinstance(xs[0], Buffer):
             need("cast" in name or "add" in name, "only casts and additions can be done to an address.")
-            return xs[0]._replace(offset=sum(map(_scalar, xs[1:]), xs[0].offset))
+            return xs[0]._replace(offset=sum(map(scalar, xs[1:]), xs[0].offset))
 
         def element(*args: Term) -> Term:
             x, y = args[0], args[-1]
@@ -212,21 +198,23 @@ class _Generator:
         if None not in op.attr("static_position", ()):
             return moved(op, xs)
         given, dtype = fields(op, xs), op.result.dtype
-        whole, position = given.get("into", xs[0]), list(map(_scalar, given["static_position"]))
+        whole, position = given.get("into", xs[0]), list(map(scalar, given["static_position"]))
         index = sum(i * n for i, n in zip(position, strides_of(whole.shape[: len(position)]), strict=True))
         rows = whole.reshape(math.prod(whole.shape[: len(position)]), -1)
         if op.name == "vector.extract":
-            return _terms((self.c.pick(dtype, list(column), Term.of(index)) for column in rows.T), op.result.shape)
+            return term_array((self.c.pick(dtype, list(column), Term.of(index)) for column in rows.T), op.result.shape)
         chosen = (
             f"{index} == {i} ? {new} : {old}"
             for i, row in enumerate(rows)
             for new, old in zip(xs[0].flat, row, strict=True)
         )
-        return _terms((self.c.let(dtype, text) for text in chosen), whole.shape)
+        return term_array((self.c.let(dtype, text) for text in chosen), whole.shape)
 
     def control(self, op: Op, xs: Sequence[Any]) -> list[Any]:
         """What a loop carries or a branch gives lives in variables. Of a descriptor, those are its offsets."""
         c, loop = self.c, op.name == "scf.for"
+        low, *rest = map(scalar, xs[: 3 if loop else 1])
+        parts = any(x.varies for x in (low, *rest))
 
         def terms(x: Any) -> np.ndarray:
             need(not isinstance(x, Buffer), "OpenCL cannot choose between buffers here. Choose between offsets.")
@@ -234,7 +222,8 @@ class _Generator:
 
         def variables(x: Any, value: Value) -> Any:
             dtype = "index" if isinstance(x, Window) else value.dtype
-            made = _terms((c.let(dtype, str(t), True) for t in terms(x).flat), terms(x).shape)
+            self.varying.update([value] if parts or any(t.varies for t in terms(x).flat) else [])
+            made = term_array((c.let(dtype, str(t), value in self.varying) for t in terms(x).flat), terms(x).shape)
             return x._replace(offsets=made) if isinstance(x, Window) else made
 
         def assign(new: Sequence[Any]) -> None:
@@ -248,63 +237,21 @@ class _Generator:
             "a branch can give only scalars and vectors.",
         )
         held = list(map(variables, xs[3:] if loop else [np.full(v.shape, Term("0")) for v in op.results], op.results))
-        low, *rest = map(_scalar, xs[: 3 if loop else 1])
         if not loop:
             for head, region in zip((f"if ({low})", "else"), op.regions, strict=False):
-                with c.block(head, low.varies):
+                with c.block(head, parts):
                     assign(self.region(region, ()))
             return held
         (high, step), name = rest, c.name()
         exact = low.low == low.high and step.low == step.high > 0 and high.high < math.inf
         last = low.low + (high.high - 1 - low.low) // step.low * step.low if exact else high.high - 1
-        counter = Term(name, low.varies or high.varies or step.varies, low.low, last)
-        with c.block(f"for (long {name} = {low}; {name} < {high} && {step} > 0; {name} += {step})", counter.varies):
-            assign(self.region(op.regions[0], [_terms([counter], ()), *held]))
+        counter = Term(name, parts, low.low, last)
+        with c.block(f"for (long {name} = {low}; {name} < {high} && {step} > 0; {name} += {step})", parts):
+            assign(self.region(op.regions[0], [term_array([counter], ()), *held]))
         return held
 
-    def places(self, op: Op, xs: Sequence[Any], lane: Term) -> list[Place]:
-        given, own, value = fields(op, xs), descriptor_of(op), value_of(op)
-        source = given.get("source", given.get("tensor"))
-        if op.name.startswith("memref."):
-            at = list(map(_scalar, given["indices"]))
-            tests = [test for i, n in zip(at, source.shape, strict=True) for test in i.inside(n)]
-            return [
-                Place(source, Term.of(sum(i * n for i, n in zip(at, strides_of(source.shape), strict=True))), (), tests)
-            ]
-        if "matrix" in op.name:
-            type, (row, column) = op.operands[not op.results].type, map(_scalar, given["const_offsets"])
-            block = bool(op.attr("subgroup_block_io"))
-            shape = (*value.shape, 1)[:2] if block else (1, 1, *value.shape)[-2:]
-            pairs = ((row + i, column + (lane + j * self.launch.lanes if block else j)) for i, j in np.ndindex(*shape))
-            return [
-                Place(source, matrix_offset(type, i, j), (), i.inside(type.shape[0]) + j.inside(type.shape[1]))
-                for i, j in pairs
-            ]
-        if own and not own.scattered:
-            window, table, found = _moved(source, given["const_offsets"]), block_places(op), []
-            corner = _moved(window, [self.c.by_lane(row[:, 0] - row[0, 0], lane) for row in table]).offsets
-            start = Term.of(sum(i * n for i, n in zip(corner, window.strides, strict=True)))
-            last = Term.of(sum((size - 1) * n for size, n in zip(window.shape, window.strides, strict=True)))
-            for slot in table[:, 0].T:
-                at = _moved(window._replace(offsets=corner), slot).offsets
-                tests = [test for i, n in zip(at, window.shape, strict=True) for test in i.inside(n)]
-                index = start + sum(int(i) * n for i, n in zip(slot, window.strides[-len(slot) :], strict=True))
-                if all(n.low >= 0 for n in window.strides):  # It is only used where the tests hold.
-                    index = replace(index, low=max(index.low, 0), high=min(index.high, last.high))
-                found.append(Place(window.buffer, index, *((tests, ()) if own.boundary_check else ((), tests))))
-            return found
-        buffer, offsets = source[:2] if own else (self.buffer(source), given["offsets"][0])
-        offsets, mask, chunk = list(offsets.flat), list(given["mask"].flat), chunk_of(op)
-        if value.size < len(offsets) * chunk:
-            offsets, mask = [self.c.pick("index", offsets, lane)], [self.c.pick("i1", mask, lane)]
-        return [
-            Place(buffer, offset + i, [str(bit)])
-            for offset, bit in zip(offsets, mask, strict=True)
-            for i in range(chunk)
-        ]
-
     def access(self, op: Op, xs: Sequence[Any]) -> Any:
-        c, type, places = self.c, value_of(op), self.places(op, xs, self.c.lane)
+        c, type, own = self.c, value_of(op), places(self.c, op, xs, self.c.lane)
         if op.name == "xegpu.atomic_rmw":
 
             def combined(x: Term, old: Term) -> str:
@@ -314,23 +261,26 @@ class _Generator:
                     else expression(_combining(op.attr("kind"), type.dtype), [old, x])
                 )
 
-            pairs = zip(places, xs[2].flat, strict=True)
-            return _terms((c.update(op, place, type.dtype, partial(combined, x)) for place, x in pairs), type.shape)
+            pairs = zip(own, xs[2].flat, strict=True)
+            return term_array((c.update(op, place, type.dtype, partial(combined, x)) for place, x in pairs), type.shape)
         if not op.results:
-            return [c.store(op, place, type.dtype, x) for place, x in zip(places, xs[0].flat, strict=True)]  # type: ignore[func-returns-value]
+            return [c.store(op, place, type.dtype, x) for place, x in zip(own, xs[0].flat, strict=True)]  # type: ignore[func-returns-value]
         if (
             op.name != "xegpu.load_nd"
-            or places[0].buffer.name in c.written
-            or any(c.may_fail(place, type.dtype) for place in places)
+            or own[0].buffer.name in c.written
+            or any(c.may_fail(place, type.dtype) for place in own)
         ):
-            return _terms((c.let(type.dtype, c.load(op, place, type.dtype)) for place in places), type.shape)
+            # A gather's mask may differ between lanes, and so may what each keeps in a buffer of its own.
+            alike = op.name != "xegpu.load" and own[0].buffer.space != "__private"
+            loads = (c.let(type.dtype, c.load(op, p, type.dtype), p.index.varies or not alike) for p in own)
+            return term_array(loads, type.shape)
         # It is read where it is used.
-        terms = [Term(c.load(op, place, type.dtype), True) for place in places]
-        if not self.places(op, xs, Term.of(0))[0].index.varies:
-            theirs = [self.places(op, xs, Term.of(lane)) for lane in range(c.lanes)]
+        terms = [Term(c.load(op, place, type.dtype), True) for place in own]
+        if not places(self.c, op, xs, Term.of(0))[0].index.varies:
+            theirs = [places(self.c, op, xs, Term.of(lane)) for lane in range(c.lanes)]
             for slot, term in enumerate(terms):
                 self.elsewhere[term] = lambda lane, slot=slot: c.load(op, theirs[lane][slot], type.dtype)  # type: ignore[misc]
-        return _terms(terms, type.shape)
+        return term_array(terms, type.shape)
 
     def from_lane(self, x: Term, lane: Term | str) -> str:
         return f"sub_group_shuffle({x}, (uint)({lane}))"
@@ -346,23 +296,26 @@ class _Generator:
         lanes, slots = np.divmod(np.argsort(level.table().ravel()).reshape(m, k), a.size)
         sums, type = list(acc.flat) if acc is not None else [Term("0")] * m, ctype(dtype)
         for j, i in np.ndindex(k, m):
-            x, lane = a.flat[slots[i, j]], int(lanes[i, j])
+            x, lane = a.item(slots[i, j]), int(lanes[i, j])
             left = self.elsewhere[x](lane) if x in self.elsewhere else f"sub_group_broadcast({x}, {lane})"
-            terms, turn = f"({type}){left}, ({type}){b.flat[j]}, ({type}){sums[i]}", self.turns.get(sums[i], 0) + 1
+            terms, turn = (
+                f"({type}){left}, ({type}){b.flat[j]}, ({type}){sums[i]}",
+                1 + max(self.turns.get(t, 0) for t in (sums[i], x, b.flat[j])),
+            )
             sums[i] = c.step(
                 turn, dtype, f"fma({terms})" if is_float(dtype) else f"{sums[i]} + ({type}){left} * {b.flat[j]}"
             )
             self.turns[sums[i]] = turn
-        return _terms(
+        return term_array(
             (x if (text := rounded(str(x), dtype)) == str(x) else c.let(dtype, text) for x in sums), op.result.shape
         )
 
     def shuffle(self, op: Op, x: np.ndarray, offset: np.ndarray, width: np.ndarray) -> list[np.ndarray]:
         sign = {"xor": "lane ^", "up": "lane -", "down": "lane +"}.get(op.attr("mode"), "")
-        other = self.c.let("index", f"{sign} {_scalar(offset)}")
-        valid = self.c.let("i1", f"{other} >= 0 && {other} < {_scalar(width)} && {other} < {self.c.lanes}")
+        other = self.c.let("index", f"{sign} {scalar(offset)}")
+        valid = self.c.let("i1", f"{other} >= 0 && {other} < {scalar(width)} && {other} < {self.c.lanes}")
         got = (self.c.let(op.results[0].dtype, self.from_lane(own, f"{valid} ? {other} : lane")) for own in x.flat)
-        return [_terms(got, x.shape), _terms([valid], ())]
+        return [term_array(got, x.shape), term_array([valid], ())]
 
     def subgroup_reduce(self, op: Op, x: np.ndarray) -> np.ndarray:
         size, stride, dtype = op.attr("cluster_size", self.c.lanes), op.attr("cluster_stride", 1), op.result.dtype
@@ -372,12 +325,7 @@ class _Generator:
         )
         first = self.c.lane - self.c.lane // stride % size * stride
         rows = (
-            _terms((self.c.let(dtype, self.from_lane(own, first + i * stride)) for own in x.flat), x.shape)
+            term_array((self.c.let(dtype, self.from_lane(own, first + i * stride)) for own in x.flat), x.shape)
             for i in range(size)
         )
         return reduce(lambda *pair: self.pointwise(_combining(op.attr("op"), dtype), pair), rows)
-
-
-def _moved(window: Window, by: Sequence[Any]) -> Window:
-    steps = [0] * (len(window.offsets) - len(by)) + list(by)
-    return window._replace(offsets=_terms((x + _scalar(y) for x, y in zip(window.offsets, steps, strict=True)), [-1]))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,8 @@ class Buffer(NamedTuple):
     offset: Term = Term.of(0)
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     """An element. It is skipped unless all of `wanted` hold, and it is a fault unless all of `inside` do too."""
 
     buffer: Buffer

@@ -109,8 +109,9 @@ class Blocks(Distributor):
             level, rest = self.wanted(op, value), self.rest(op, value)
         else:
             layout = op.attr("layout") or descriptor(source.type).layout
-            fits = layout and layout.has(self.level) and layout.rank == source.rank
-            level = layout.level(self.level, source.shape) if fits else Level.whole(source.shape, self.owners)
+            level = Level.whole(source.shape, self.owners)
+            if layout and layout.has(self.level) and layout.rank == source.rank:
+                level = layout.level(self.level, source.shape)
             rest = layout and layout.without(self.level)
         back = np.argsort(order_of(op, len(level.cuts))).tolist()
         if source.type.kind != MEM_DESC:
@@ -127,9 +128,12 @@ class Blocks(Distributor):
             self.give(op.result, level, [b.put(op.name, type, **fields(b, block)) for block in level.blocks()])
             return
         parts = self.get(b, value, level) if value else [None] * math.prod(level.rounds)
-        self.as_first(
-            b, level, lambda b: [b.do(op.name, x=x, **fields(b, k)) for k, x in zip(level.blocks(), parts, strict=True)]
-        )  # type: ignore[func-returns-value]
+
+        def store(b: KernelBuilder) -> None:
+            for block, x in zip(level.blocks(), parts, strict=True):
+                b.do(op.name, x=x, **fields(b, block))
+
+        self.as_first(b, level, store)
 
     xegpu_store_nd = xegpu_prefetch_nd = xegpu_load_matrix = xegpu_store_matrix = xegpu_load_nd
 

@@ -66,6 +66,7 @@ def moved_value(op: Op) -> Value | None:
 
 def stated(op: Op) -> list[tuple[Value, Layout]]:
     """The layouts that an op gives its operands and its result."""
+    found: list[tuple[Value, Any]]
     found = [(op.results[0], Layout.parse(op.attr(RESULT)))] if op.attr(RESULT) and op.results else []
     if op.name == "xegpu.dpas":
         pairs = zip((*op.operands[:2], op.result, *op.operands[2:]), map(op.attr, (*DPAS, DPAS[2])), strict=False)

@@ -1,36 +1,30 @@
 """From a subgroup's program to a lane's. Each vector becomes the flat fragment that one lane holds.
 
-Memory and dpas work in the hardware's own layouts. One mechanism, `fetch`, gives the lanes any other elements that they
-need: for nothing if each has its own at the same slots, and else by shuffles.
+Memory and dpas work in the hardware's own layouts. An op that only moves elements is run on their numbers, to
+find which each lane must fetch.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from shardwright.asm.builder import Extent
-from shardwright.asm.literals import INDEX, is_splat, literal
+from shardwright.asm.literals import is_splat
 from shardwright.asm.places import need
 from shardwright.asm.syntax import SYNTAX, group
 from shardwright.dialects.vector import MOVING, combiner, moved, vector
-from shardwright.ir import Op, Type, Value
+from shardwright.ir import Op, Value
 from shardwright.tiles import chips
 from shardwright.tiles.descriptors import chunk_of, order_of, width
-from shardwright.tiles.distributor import Distributor
+from shardwright.tiles.fragments import Fragments
 from shardwright.tiles.infer import moved_value
 from shardwright.tiles.kernel import RESULT
 from shardwright.tiles.levels import Level, Shape, native
 from shardwright.tiles.rewriter import KernelBuilder
 from shardwright.tiles.rules import is_pointwise
-
-# A fragment, and for each lane the numbers of the elements in it.
-Held = tuple[Value, np.ndarray]
-_I32 = Type.scalar("i32")
 
 
 def _numbered(shape: Shape) -> np.ndarray:
@@ -46,113 +40,7 @@ def _blocks(shape: Shape, block: Shape) -> list[tuple[Shape, np.ndarray]]:
     return [(at, numbers[tuple(slice(i, i + n) for i, n in zip(at, block, strict=True))]) for at in corners]
 
 
-class Lanes(Distributor):
-    def held(self, value: Value) -> Held:
-        return self.one(value), self.actual(value).table()
-
-    def shaped(self, b: KernelBuilder, x: Value, shape: Shape) -> Value:
-        if x.type.kind != "vector":
-            return b.put("vector.broadcast", vector(shape, x.dtype), x=x)
-        return x if x.shape == shape else b.put("vector.shape_cast", x.type.with_shape(shape), x=x)
-
-    def part(self, b: KernelBuilder, whole: Value) -> Value:
-        return self.shaped(b, whole, (whole.type.size,)) if whole.type.kind == "vector" else whole
-
-    def enter(self, b: KernelBuilder, args: Sequence[Value]) -> tuple[Value, ...]:
-        made = super().enter(b, args)
-        self.parts.update((arg, [self.part(b, x)]) for arg, x in zip(args, made, strict=True))
-        return made
-
-    def whole(self, b: KernelBuilder, value: Value) -> Value:
-        found = super().whole(b, value)
-        return self.shaped(b, found, value.shape) if value.type.kind == "vector" else found
-
-    def get(self, b: KernelBuilder, value: Value, level: Level) -> list[Value]:
-        return [b.once((value, level), lambda: self.fetch(b, [self.held(value)], level.table()))]
-
-    def by_lane(self, b: KernelBuilder, column: np.ndarray) -> Extent:
-        steps = set(np.diff(column).tolist()) or {0}
-        if len(steps) == 1:
-            step = steps.pop()
-            return b.folded("addi", b.folded("muli", self.me(b), step) if step else 0, int(column[0]))
-
-        def looked_up() -> Value:
-            type = vector(column.shape, "index")
-            entries = b.put("arith.constant", type, value=literal(column.tolist(), type))
-            return b.put("vector.extract", INDEX, x=entries, static_position=[self.me(b)])
-
-        return b.once(tuple(column.tolist()), looked_up)
-
-    def element(self, b: KernelBuilder, x: Value, slot: Extent) -> Value:
-        return b.once((x, slot), lambda: b.put("vector.extract", Type.scalar(x.dtype), x=x, static_position=[slot]))
-
-    def shuffled(self, b: KernelBuilder, x: Value, lanes: np.ndarray) -> Value:
-        """The scalar `x` of those lanes."""
-        if x.dtype in ("index", "i1"):
-            there, back, wide = (
-                ("index_cast", "index_cast", "i64") if x.dtype == "index" else ("extui", "trunci", "i32")
-            )
-            return b.put(
-                f"arith.{back}", x.type, x=self.shuffled(b, b.put(f"arith.{there}", Type.scalar(wide), x=x), lanes)
-            )
-        masks = set((lanes ^ np.arange(len(lanes))).tolist())
-        mode, other = ("xor", masks.pop()) if len(masks) == 1 else ("idx", self.by_lane(b, lanes))
-        offset = (
-            b.number(other, _I32)
-            if isinstance(other, int)
-            else b.once((other, _I32), lambda: b.put("arith.index_cast", _I32, x=other))
-        )
-        return b.emit(
-            "gpu.shuffle", (x, offset, b.number(self.owners, _I32)), (x.type, Type.scalar("i1")), (("mode", mode),)
-        )[0]
-
-    def fetch(self, b: KernelBuilder, sources: Sequence[Held], wanted: np.ndarray) -> Value:
-        """The fragment in which each lane has the elements that its row of `wanted` numbers."""
-        sources = [(x, table) for x, table in sources if np.isin(table, wanted).any()]
-        table, everyone = np.concatenate([table for _, table in sources], 1), np.arange(self.owners)
-        x = sources[0][0] if sources[0][0].rank else self.shaped(b, sources[0][0], (1,))
-        for more, _ in sources[1:]:
-            size = x.type.size + more.type.size
-            x = b.put(
-                "vector.shuffle",
-                x.type.with_shape((size,)),
-                x=x,
-                y=self.shaped(b, more, (more.type.size,)),
-                mask=tuple(range(size)),
-            )
-        where = np.full((self.owners, table.max() + 1), -1)
-        where[everyone[:, None], table] = np.arange(table.shape[1])
-        own = where[everyone[:, None], wanted]
-        lanes = np.where(own >= 0, everyone[:, None], (where >= 0).argmax(0)[wanted])
-        slots, type = where[lanes, wanted], x.type.with_shape(wanted.shape[1:])
-        if (own >= 0).all() and (slots == slots[0]).all():
-            same = slots[0].tolist() == list(range(x.type.size))
-            return x if same else b.put("vector.shuffle", type, x=x, y=x, mask=tuple(slots[0].tolist()))
-
-        def column(lanes: np.ndarray, slots: np.ndarray) -> Value:
-            if (lanes == everyone).all():
-                return self.element(b, x, self.by_lane(b, slots))
-            # A lane can offer only one of its slots at a time.
-            found = None
-            for slot in np.unique(slots).tolist():
-                got = self.shuffled(b, self.element(b, x, slot), lanes)
-                mine = found and b.test("eq", b.number(self.by_lane(b, slots)), slot)
-                found = b.put("arith.select", got.type, condition=mine, x=got, y=found) if found else got
-            assert found
-            return found
-
-        columns = (
-            b.once((x, ls.tobytes(), ss.tobytes()), partial(column, ls, ss))
-            for ls, ss in zip(lanes.T, slots.T, strict=True)
-        )
-        return b.put("vector.from_elements", type, elements=list(columns))
-
-    def made(self, b: KernelBuilder, value: Value, sources: Sequence[Held], numbers: np.ndarray | None = None) -> None:
-        """`numbers` says which element of the sources each of the value's is."""
-        level = self.planned(value)
-        x = self.fetch(b, sources, level.table() if numbers is None else numbers.ravel()[level.table()])
-        self.give(value, level, [x if value.type.kind else self.element(b, x, 0)])
-
+class Lanes(Fragments):
     def other(self, b: KernelBuilder, op: Op) -> None:
         if op.name in MOVING and None not in op.attr("static_position", ()) and any(v.rank for v in op.operands):
             starts = np.cumsum([0, *(v.type.size for v in op.operands)])
@@ -310,11 +198,12 @@ class Lanes(Distributor):
             self.made(b, value, [(self.part(b, x), table[:, own]) for x, own in zip(loads, slots, strict=True)])
             return
         parts = [self.shaped(b, self.fetch(b, [self.held(value)], table[:, own]), shape) for own in slots]
-        self.as_first(
-            b,
-            level,
-            lambda b: [_do(op, fields(b, k) | {"x": x}, b) for k, x in zip(level.blocks(), parts, strict=True)],
-        )
+
+        def store(b: KernelBuilder) -> None:
+            for block, x in zip(level.blocks(), parts, strict=True):
+                b.do(op.name, x=x, **fields(b, block))
+
+        self.as_first(b, level, store)
 
     xegpu_store_matrix = xegpu_load_matrix
 

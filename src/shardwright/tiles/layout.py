@@ -79,7 +79,7 @@ class Layout:
     @lru_cache(maxsize=1024)
     def parse(text: str) -> Layout:
         """From `#xegpu.layout<...>`, `#xegpu.slice<...>` or `#xegpu.sg_map<...>`, or only a layout's fields."""
-        inner, slices = text.strip(), []
+        inner, slices = text.strip(), list[Shape]()
         while len(slices) < 8 and (
             found := re.fullmatch(rf"(?s)#xegpu\.slice<\s*(.*),\s*dims\s*=\s*{_LIST}\s*>", inner)
         ):

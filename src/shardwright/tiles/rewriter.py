@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from shardwright.asm.builder import OpBuilder
 from shardwright.asm.places import at, need
@@ -16,10 +17,10 @@ _PURE = ("vector.", "xegpu.create_", "xegpu.load", "xegpu.convert_layout", "gpu.
 class KernelBuilder(OpBuilder):
     def nested(self) -> Self:
         inner = super().nested()
-        inner._made = dict(self._made)
+        inner._made = ChainMap({}, self._made)
         return inner
 
-    def again(self, op: Op, operands: Iterable[Value], types: Iterable[Type] = (), **attrs: object) -> Sequence[Value]:
+    def again(self, op: Op, operands: Iterable[Value], types: Iterable[Type] = (), /, **attrs: Any) -> Sequence[Value]:
         return self.emit(op.name, operands, types or [v.type for v in op.results], op.attrs_with(**attrs), op.regions)
 
 

@@ -89,7 +89,7 @@ class _Workgroup:
         return steps
 
     def answers(self, op: Op, subgroup: int, given: Mapping[int, Sequence[Any]]) -> Sequence[Sequence[Any]] | None:
-        rows, nothing = list(given.values()), [[]] * len(given)
+        rows, nothing = list(given.values()), [list[Any]()] * len(given)
         if op.name == "gpu.barrier":
             return None
         if op.name == "xegpu.nbarrier_arrive":

@@ -144,7 +144,7 @@ class KernelThread(Thread):
 
     def access(self, op: Op, operands: Sequence[Any]) -> Access:
         given, own, value = fields(op, operands), descriptor_of(op), value_of(op)
-        source = given.get("source", given.get("tensor"))
+        source: Any = given.get("source", given.get("tensor"))
         need(isinstance(source, Pointer | Window), "its source is a number, and no address. Pass an array there.")
         if op.name.startswith("memref."):
             at = np.array(given["indices"], int)

@@ -1,0 +1,131 @@
+"""What a lane holds of a vector, and how it gets other elements.
+
+`fetch` costs nothing where each lane has what it needs at the same slots, and else takes shuffles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from shardwright.asm.builder import Extent
+from shardwright.asm.literals import INDEX, literal
+from shardwright.dialects.vector import vector
+from shardwright.ir import Type, Value
+from shardwright.tiles.distributor import Distributor
+from shardwright.tiles.levels import Level, Shape
+from shardwright.tiles.rewriter import KernelBuilder
+
+# A fragment, and for each lane the numbers of the elements in it.
+Held = tuple[Value, np.ndarray]
+_I32 = Type.scalar("i32")
+
+
+class Fragments(Distributor):
+    def held(self, value: Value) -> Held:
+        return self.one(value), self.actual(value).table()
+
+    def shaped(self, b: KernelBuilder, x: Value, shape: Shape) -> Value:
+        if x.type.kind != "vector":
+            return b.put("vector.broadcast", vector(shape, x.dtype), x=x)
+        return x if x.shape == shape else b.put("vector.shape_cast", x.type.with_shape(shape), x=x)
+
+    def part(self, b: KernelBuilder, whole: Value) -> Value:
+        return self.shaped(b, whole, (whole.type.size,)) if whole.type.kind == "vector" else whole
+
+    def enter(self, b: KernelBuilder, args: Sequence[Value]) -> tuple[Value, ...]:
+        made = super().enter(b, args)
+        self.parts.update((arg, [self.part(b, x)]) for arg, x in zip(args, made, strict=True))
+        return made
+
+    def whole(self, b: KernelBuilder, value: Value) -> Value:
+        found = super().whole(b, value)
+        return self.shaped(b, found, value.shape) if value.type.kind == "vector" else found
+
+    def get(self, b: KernelBuilder, value: Value, level: Level) -> list[Value]:
+        return [b.once((value, level), lambda: self.fetch(b, [self.held(value)], level.table()))]
+
+    def by_lane(self, b: KernelBuilder, column: np.ndarray) -> Extent:
+        steps = set(np.diff(column).tolist()) or {0}
+        if len(steps) == 1:
+            step = steps.pop()
+            return b.folded("addi", b.folded("muli", self.me(b), step) if step else 0, int(column[0]))
+
+        def looked_up() -> Value:
+            type = vector(column.shape, "index")
+            entries = b.put("arith.constant", type, value=literal(column.tolist(), type))
+            return b.put("vector.extract", INDEX, x=entries, static_position=[self.me(b)])
+
+        return b.once(tuple(column.tolist()), looked_up)
+
+    def element(self, b: KernelBuilder, x: Value, slot: Extent) -> Value:
+        return b.once((x, slot), lambda: b.put("vector.extract", Type.scalar(x.dtype), x=x, static_position=[slot]))
+
+    def shuffled(self, b: KernelBuilder, x: Value, lanes: np.ndarray) -> Value:
+        """The scalar `x` of those lanes."""
+        if x.dtype in ("index", "i1"):
+            there, back, wide = (
+                ("index_cast", "index_cast", "i64") if x.dtype == "index" else ("extui", "trunci", "i32")
+            )
+            return b.put(
+                f"arith.{back}", x.type, x=self.shuffled(b, b.put(f"arith.{there}", Type.scalar(wide), x=x), lanes)
+            )
+        masks = set((lanes ^ np.arange(len(lanes))).tolist())
+        mode, other = ("xor", masks.pop()) if len(masks) == 1 else ("idx", self.by_lane(b, lanes))
+        offset = (
+            b.number(other, _I32)
+            if isinstance(other, int)
+            else b.once((other, _I32), lambda: b.put("arith.index_cast", _I32, x=other))
+        )
+        return b.emit(
+            "gpu.shuffle", (x, offset, b.number(self.owners, _I32)), (x.type, Type.scalar("i1")), (("mode", mode),)
+        )[0]
+
+    def fetch(self, b: KernelBuilder, sources: Sequence[Held], wanted: np.ndarray) -> Value:
+        """The fragment in which each lane has the elements that its row of `wanted` numbers."""
+        sources = [(x, table) for x, table in sources if np.isin(table, wanted).any()]
+        table, everyone = np.concatenate([table for _, table in sources], 1), np.arange(self.owners)
+        x = sources[0][0] if sources[0][0].rank else self.shaped(b, sources[0][0], (1,))
+        for more, _ in sources[1:]:
+            size = x.type.size + more.type.size
+            x = b.put(
+                "vector.shuffle",
+                x.type.with_shape((size,)),
+                x=x,
+                y=self.shaped(b, more, (more.type.size,)),
+                mask=tuple(range(size)),
+            )
+        where = np.full((self.owners, table.max() + 1), -1)
+        where[everyone[:, None], table] = np.arange(table.shape[1])
+        own = where[everyone[:, None], wanted]
+        lanes = np.where(own >= 0, everyone[:, None], (where >= 0).argmax(0)[wanted])
+        slots, type = where[lanes, wanted], x.type.with_shape(wanted.shape[1:])
+        if (own >= 0).all() and (slots == slots[0]).all():
+            same = slots[0].tolist() == list(range(x.type.size))
+            return x if same else b.put("vector.shuffle", type, x=x, y=x, mask=tuple(slots[0].tolist()))
+
+        def column(lanes: np.ndarray, slots: np.ndarray) -> Value:
+            if (lanes == everyone).all():
+                return self.element(b, x, self.by_lane(b, slots))
+            # A lane can offer only one of its slots at a time.
+            found = None
+            for slot in np.unique(slots).tolist():
+                got = self.shuffled(b, self.element(b, x, slot), lanes)
+                mine = found and b.test("eq", b.number(self.by_lane(b, slots)), slot)
+                found = b.put("arith.select", got.type, condition=mine, x=got, y=found) if found else got
+            assert found
+            return found
+
+        columns = (
+            b.once((x, ls.tobytes(), ss.tobytes()), partial(column, ls, ss))
+            for ls, ss in zip(lanes.T, slots.T, strict=True)
+        )
+        return b.put("vector.from_elements", type, elements=list(columns))
+
+    def made(self, b: KernelBuilder, value: Value, sources: Sequence[Held], numbers: np.ndarray | None = None) -> None:
+        """`numbers` says which element of the sources each of the value's is."""
+        level = self.planned(value)
+        x = self.fetch(b, sources, level.table() if numbers is None else numbers.ravel()[level.table()])
+        self.give(value, level, [x if value.type.kind else self.element(b, x, 0)])
