@@ -47,7 +47,7 @@ def test_the_era_of_sg_map(backend):
 
 
 @both
-@pytest.mark.parametrize("narrow, wide, depth", [("i8", "i32", 32), ("bf16", "f32", 16), ("f32", "f32", 8)])
+@pytest.mark.parametrize("narrow, wide, depth", [("i8", "i32", 32), ("bf16", "f32", 16), ("tf32", "f32", 8)])
 def test_dpas_in_each_type(backend, narrow, wide, depth):
     shapes = {"a": f"<8x{depth}x{narrow}>", "b": f"<{depth}x16x{narrow}>", "c": f"<8x16x{wide}>"}
     lines = [f"%{n} = xegpu.create_nd_tdesc %{n.upper()} : M{s} -> D{s}" for n, s in shapes.items()]
@@ -56,7 +56,7 @@ def test_dpas_in_each_type(backend, narrow, wide, depth):
     lines.append(f"%z = xegpu.dpas %twice, %bb, %cc : {', '.join(f'V{s}' for s in shapes.values())} -> V{shapes['c']}")
     lines.append(f"xegpu.store_nd %z, %c[0, 0] : V{shapes['c']}, D{shapes['c']}")
     text = levels(kernel(", ".join(f"%{n.upper()}: M{s}" for n, s in shapes.items()), "\n".join(lines)))[-1]
-    dtype = {"i8": "i1", "bf16": ml_dtypes.bfloat16, "f32": "f4"}[narrow]
+    dtype = {"i8": "i1", "bf16": ml_dtypes.bfloat16, "tf32": "f4"}[narrow]
     x, y, z = numbers(8, depth), numbers(depth, 16), numbers(8, 16, dtype=f"{wide[0]}4")
     assert "gpu.shuffle" not in text
     np.testing.assert_array_equal(run(text, x.astype(dtype), y.astype(dtype), z, backend=backend)[2], 2 * x @ y + z)
@@ -210,3 +210,14 @@ def test_a_dpas_that_feeds_another_under_a_condition_from_memory(backend):
     xegpu.store_nd %r, %d[8, 0] : V<8x16>, D<8x16>"""
     x, text = numbers(16, 16), levels(kernel("%A: M<16x16>, %F: M<1xi1>", body))[-1]
     np.testing.assert_array_equal(run(text, x, [True], backend=backend)[0][8:], x[:8] @ x @ x)
+
+
+def test_a_dpas_of_any_shape_is_padded_to_the_hardwares():
+    shapes = {"a": "<5x7>", "b": "<7x3>", "c": "<5x3>"}
+    lines = [f"%{n} = xegpu.create_nd_tdesc %{n.upper()} : M{s} -> D{s}" for n, s in shapes.items()]
+    lines += [f"%{n}{n} = xegpu.load_nd %{n}[0, 0] : D{s} -> V{s}" for n, s in shapes.items()]
+    lines += ["%z = xegpu.dpas %aa, %bb, %cc : V<5x7>, V<7x3>, V<5x3> -> V<5x3>"]
+    lines += ["xegpu.store_nd %z, %c[0, 0] : V<5x3>, D<5x3>"]
+    text = levels(kernel("%A: M<5x7>, %B: M<7x3>, %C: M<5x3>", "\n".join(lines)))[-1]
+    x, y, z = numbers(5, 7), numbers(7, 3), numbers(5, 3)
+    np.testing.assert_array_equal(run(text, x, y, z, chip="pvc")[2], x @ y + z)

@@ -52,7 +52,7 @@ def numpy_type(dtype: str) -> np.dtype:
 def literal(value: Scalar | Sequence[int], type: Type) -> Dense:
     """A scalar, a repeated number or a row of integers."""
     if not isinstance(value, Sequence):
-        text = Dense.splat(value, Type((), type.dtype)).text[6:-1]
+        text = Dense.splat(value, Type((), type.dtype.replace("tf32", "f32"))).text[6:-1]
         text = f"{value:.1f}" if is_float(type.dtype) and value in (0, 1) and str(value) != "-0.0" else text
     else:
         text = str(list(value))

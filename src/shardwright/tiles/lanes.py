@@ -100,27 +100,25 @@ class Lanes(Fragments):
     vector_reduction = vector_multi_reduction
 
     def xegpu_dpas(self, b: KernelBuilder, op: Op) -> None:
-        (x, y, *acc), (m, n), k = op.operands, op.result.shape, op.operands[0].shape[1]
-        m, k = (
-            m if m <= chips.ROWS else math.gcd(m, chips.ROWS),
-            chips.depth(x.dtype) if k % chips.depth(x.dtype) == 0 else k,
-        )
-        left, right, own = (native(shape, self.owners) for shape in ((m, k), (k, self.owners), (m, self.owners)))
-        need(
-            left and n % self.owners == 0,
-            f"{self.owners} lanes cannot multiply {list(x.shape)} by {list(y.shape)}. Pad them.",
-        )
-        assert left and right and own
-        xs, ys = (
-            {
-                at: self.fetch(b, [self.held(v)], numbers.ravel()[level.table()])
-                for at, numbers in _blocks(v.shape, level.shape)
-            }
-            for v, level in ((x, left), (y, right))
-        )
-        sums = []
-        for (i, j), numbers in _blocks(op.result.shape, own.shape):
-            table = numbers.ravel()[own.table()]
+        """In the hardware's steps. Where one overhangs, rows and columns are repeated, and the depth has zeros."""
+        (x, y, *acc), n, k = op.operands, self.owners, chips.depth(op.operands[0].dtype)
+        m = next((m for m in range(min(x.shape[0], chips.ROWS), chips.ROWS + 1) if native((m, k), n)), 0)
+        need(m, f"{n} lanes cannot multiply in steps of {k}. Use 8 or 16 lanes.")
+
+        def steps(value: Value, block: Shape, depth: int | None = None) -> dict[Shape, np.ndarray]:
+            numbers, level = _numbered(value.shape), native(block, n)
+            assert level
+            for dim, (size, step) in enumerate(zip(value.shape, block, strict=True)):
+                how: dict[str, Any] = {"constant_values": value.type.size} if dim == depth else {"mode": "edge"}
+                numbers = np.pad(numbers, [(0, -size % step * (d == dim)) for d in range(2)], **how)
+            return {at: numbers.ravel()[own.ravel()[level.table()]] for at, own in _blocks(numbers.shape, block)}
+
+        def operand(value: Value, block: Shape, depth: int) -> dict[Shape, Value]:
+            zero = b.number(0, vector((1,), value.dtype)), np.full((n, 1), value.type.size)
+            return {at: self.fetch(b, [self.held(value), zero], own) for at, own in steps(value, block, depth).items()}
+
+        xs, ys, sums = operand(x, (m, k), 1), operand(y, (k, n), 0), []
+        for (i, j), table in steps(op.result, (m, n)).items():
             total = self.fetch(b, [self.held(acc[0])], table) if acc else None
             for step in range(0, x.shape[1], k):
                 total = b.put(op.name, vector((m,), op.result.dtype), a=xs[i, step], b=ys[step, j], acc=total)
