@@ -175,7 +175,12 @@ def test_partial_shardings_in_the_mesh_spelling():
 @needs_mlir_opt
 def test_the_boundary_survives_mlir_opt():
     text = moved("<10x8>", "[[0]] halo_sizes = [1, 2]", "[[], [0]] sharded_dims_offsets = [0, 1, 1, 5, 8]")
-    for source, lowered in ((text, opt(text, BOTH)), (OLDER, opt(OLDER, BOTH, spelling="shard"))):
+    empty = moved("<4x2>", WHOLE, "[[0]] sharded_dims_offsets = [0, 4, 4, 4, 4]").replace(WHOLE, COLUMNS)
+    for source, lowered in (
+        (text, opt(text, BOTH)),
+        (empty, opt(empty, BOTH)),
+        (OLDER, opt(OLDER, BOTH, spelling="shard")),
+    ):
         np.testing.assert_array_equal(run(mlir_opt(lowered, "--canonicalize", "--cse")), run(source))
 
 

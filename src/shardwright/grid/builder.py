@@ -125,6 +125,8 @@ class GridBuilder(OpBuilder, DeviceBuilder):
             return x
         offsets, sizes, strides = list[Extent]([0] * x.rank), self.extents(x), [1] * x.rank
         offsets[dim], sizes[dim], strides[dim] = offset, size, step
+        if size == 0:  # MLIR refuses an empty slice at the end.
+            return self.put("tensor.empty", x.type.with_dim(dim, 0), sizes=sizes)
         lists = {"static_offsets": offsets, "static_sizes": sizes, "static_strides": strides}
         return self.put("tensor.extract_slice", x.type.with_dim(dim, static(size)), x=x, **lists)
 

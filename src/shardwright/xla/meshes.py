@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from shardwright.errors import ShardingError
 from shardwright.sharding import Axes, Axis, Mesh, Sharding
-from shardwright.xla.digits import digits, iota_of
+from shardwright.xla.digits import digits
 from shardwright.xla.hlo import HloSharding, check_rank, unnamed
 
 
@@ -19,8 +20,9 @@ def mesh_for(shardings: Iterable[HloSharding]) -> Mesh | None:
     found = [s for s in shardings if unnamed(s).kind == "tiled"]
     if not found or found[0]._named:
         return found[0]._named.mesh if found and found[0]._named else None
-    order = found[0].devices if not iota_of(found[0].devices) else None
-    line, ends = Mesh(("x",), (len(found[0].devices),), order), {1, len(found[0].devices)}
+    line, ends = Mesh(("x",), (len(found[0].devices),)), {1, len(found[0].devices)}
+    order = found[0].devices if _columns(found[0], line) is None else None
+    line = replace(line, device_ids=order)
     for sharding in found:
         axes = sum(_columns(unnamed(sharding), line) or (), ())
         ends |= {end for axis in axes for end in (axis.stride, axis.stride * axis.size)}
