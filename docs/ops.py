@@ -32,7 +32,8 @@ and runs all of it. [Rules of your own](rules.md) prevent that.
 |---|---|
 {}
 
-`scf.for` and `scf.if` are planned with their bodies. Any other op on tensors is a fallback.
+`scf.for` and `scf.if` are planned with their bodies. A static `tensor.reshape` or `tosa.reshape` becomes a collapse and
+an expansion. Any other op on tensors is a fallback.
 """
 
 

@@ -209,9 +209,13 @@ case(
     "reshapes",
     "<12x7> <2x6x5>",
     """%r0 = tensor.expand_shape %a [[0, 1], [2, 3]] output_shape [6, 2, 1, 7] : <12x7> into <6x2x1x7>
-    %r1 = tensor.collapse_shape %b [[0, 1], [2]] : <2x6x5> into <12x5>""",
-    "<6x2x1x7> <12x5>",
-    lambda a, b: [a.reshape(6, 2, 1, 7), b.reshape(12, 5)],
+    %r1 = tensor.collapse_shape %b [[0, 1], [2]] : <2x6x5> into <12x5>
+    %s = tosa.const_shape {values = dense<[1, 6, 2, 5, 1]> : <5xindex>} : () -> !tosa.shape<5>
+    %r2 = tosa.reshape %b, %s : (<2x6x5>, !tosa.shape<5>) -> <1x6x2x5x1>
+    %t = arith.constant dense<84> : <1xindex>
+    %r3 = tensor.reshape %a(%t) : (<12x7>, <1xindex>) -> <84>""",
+    "<6x2x1x7> <12x5> <1x6x2x5x1> <84>",
+    lambda a, b: [a.reshape(6, 2, 1, 7), b.reshape(12, 5), b.reshape(1, 6, 2, 5, 1), a.ravel()],
 )
 case(
     "a loop and a branch",

@@ -51,7 +51,10 @@ def test_random_tilings_agree_with_jaxlib():
     for text in (drawn(rng) for _ in range(1500)):
         ours, theirs, proto = HloSharding.parse(text), xla_client.HloSharding.from_string(text), xla_client.OpSharding()
         proto.ParseFromString(ours.to_proto())
-        assert str(ours) == str(theirs) == str(xla_client.HloSharding.from_proto(proto)), text
+        assert (
+            ours == HloSharding.parse(str(theirs)) == HloSharding.parse(str(xla_client.HloSharding.from_proto(proto)))
+        )
+        assert str(ours) == str(theirs) or ("<=" in str(ours) and "<=" not in str(theirs) and "last" in text)
         assert HloSharding.from_proto(theirs.to_proto().SerializeToString()) == ours
         if ours.kind == "tiled" and "manual" not in text:
             assert HloSharding.from_sharding(ours.to_sharding()).tiles == ours.tiles

@@ -1,12 +1,14 @@
 """Between a function of the Shard dialect and the form that the planners and the partitioner take.
 
 There, an annotation is a constraint, `scf.for` and `scf.if` are the IR's own loop and branch, other regions are closed,
-and calls of functions without annotations are inlined.
+a reshape collapses and expands, and calls of functions without annotations are inlined.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import Any
 
 from shardwright.asm.literals import INDEX, array, literal
@@ -66,6 +68,8 @@ class Lifter:
                 size = operands[0].shape[dim or 0]
                 known = ("arith.constant", (), (("value", literal(size, INDEX)),))
                 self.emit(op, ops, *(known if size != DYNAMIC else (op.name, operands, ((DIM, dim),))))
+            elif op.name in ("tensor.reshape", "tosa.reshape") and _is_static(op):
+                self.reshape(op, operands[0], ops)
             elif op.regions:
                 self.closed(op, operands, ops)
             else:
@@ -131,6 +135,28 @@ class Lifter:
                         op.attr("grid"), op.attr("split_axes"), lists[0], lists[1], *partial
                     )
 
+    def reshape(self, op: Op, x: Value, ops: list[Op]) -> None:
+        """As a collapse to the coarsest shape that both sides refine, and an expansion."""
+        old, new = (list(accumulate(v.shape, mul)) for v in (x, op.result))
+        ends = sorted(set(old) & set(new) - {1}) or [1]
+        olds, news = (
+            tuple(tuple(d for d, n in enumerate(side) if low < n <= high) for low, high in pairwise([0, *ends]))
+            for side in (old, new)
+        )
+        if len(ends) < x.rank:
+            middle = Value(x.type.with_shape(high // low for low, high in pairwise([1, *ends])))
+            ops.append(Op("tensor.collapse_shape", (x,), (x := middle,), (("reassociation", olds),), (), op.location))
+        if len(ends) < op.result.rank:
+            self.emit(
+                op,
+                ops,
+                "tensor.expand_shape",
+                (x,),
+                (("reassociation", news), ("static_output_shape", op.result.shape)),
+            )
+        else:
+            self.names[op.result] = x
+
     def call(self, op: Op, operands: tuple[Value, ...], ops: list[Op]) -> None:
         name = op.attr("callee")
         callee, inlined = self.functions[name], any(v.type.kind == "tensor" for v in op.operands + op.results)
@@ -171,6 +197,12 @@ class Lifter:
             regions = tuple(Region((*r.args, *names.values()), r.ops, r.returns) for r, names in renamed)
         attrs = (*op.attrs, (CAPTURES, len(captures))) if captures else op.attrs
         self.emit(op, ops, op.name, operands + tuple(self.names[v] for v in captures), attrs, regions)
+
+
+def _is_static(op: Op) -> bool:
+    ends = op.operands[:1] + op.results
+    known = all(v.type.kind == "tensor" and v.rank and DYNAMIC not in v.shape for v in ends)
+    return known and len(ends) == 2 and ends[0].type.size == ends[1].type.size > 0
 
 
 def restored(region: Region) -> Region:
