@@ -47,17 +47,20 @@ def test_every_form_prints_and_serialises_as_in_jaxlib(text):
 
 
 def test_random_tilings_agree_with_jaxlib():
-    rng = random.Random(0)
+    rng, shorter = random.Random(0), 0
     for text in (drawn(rng) for _ in range(1500)):
         ours, theirs, proto = HloSharding.parse(text), xla_client.HloSharding.from_string(text), xla_client.OpSharding()
         proto.ParseFromString(ours.to_proto())
         assert (
             ours == HloSharding.parse(str(theirs)) == HloSharding.parse(str(xla_client.HloSharding.from_proto(proto)))
         )
-        assert str(ours) == str(theirs) or ("<=" in str(ours) and "<=" not in str(theirs) and "last" in text)
+        shortened = "last" in text and len(str(ours)) < len(str(theirs))
+        assert str(ours) == str(theirs) or shortened
+        shorter += shortened
         assert HloSharding.from_proto(theirs.to_proto().SerializeToString()) == ours
         if ours.kind == "tiled" and "manual" not in text:
             assert HloSharding.from_sharding(ours.to_sharding()).tiles == ours.tiles
+    assert shorter < 75
 
 
 @pytest.mark.parametrize(

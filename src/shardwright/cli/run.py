@@ -59,16 +59,16 @@ def run(
 ) -> None:
     """Run a module, partitioned or not, on JAX's devices; or an XeGPU kernel, at any level."""
     name, content = flags.name_of(file), files.read(file)
-    if content.startswith(MAGIC) or is_bytecode(content) or _STABLEHLO.search(content) or mesh:
-        if function or extents or per_device:
-            raise ShardingError("--function, --extent and --per-device are for the Shard dialect. Leave them out.")
+    if content.startswith(MAGIC) or is_bytecode(content) or _STABLEHLO.search(content) or mesh or ins or outs:
+        if function or extents or per_device or workgroups or subgroups or chip or backend != "numpy":
+            raise ShardingError("StableHLO, HLO and plans take only --mesh, --in and --out. Leave other flags out.")
         with jax.enable_x64():
             results = _stablehlo(content, name, inputs, mesh, ins, outs)
     else:
         module = load(Document(name, files.text_of(content, name))).module
         if (found := kernels(module)) and (not function or function.removeprefix("@") in found):
             verify(module, chip)
-            kernel = entry(found, function, name)
+            kernel = _entry(found, function, name)
             if not subgroups and is_uncounted(kernel):
                 flags.tell("warning", "The kernel asks for its subgroup, and only one runs it. Give --subgroups.")
             given = arrays.load(inputs, argument_types(kernel))
@@ -88,8 +88,8 @@ def _stablehlo(
 ) -> list[np.ndarray]:
     if b"shardwright.mesh" in content and not content.startswith(MAGIC):
         text, own, ports = partitioned(parse(content, name))
-        devices = planned.settings_to_run(own).devices
-        runner = Runner("main", lambda: text, devices, planned.settings_to_run(own).platform, *ports, ())
+        settings = planned.settings_to_run(own)
+        runner = Runner("main", lambda: text, settings.devices, settings.platform, *ports, ())
         return list(map(np.asarray, runner.run(runner.place(arrays.load(inputs, [type for type, _ in ports[0]])))))
     plan = planned.plan_of(content, name, mesh, ins, outs, None, None, "search", False, None)
     planned.make_devices(plan.mesh.size)
@@ -97,7 +97,7 @@ def _stablehlo(
     return list(map(np.asarray, plan.run(*arrays.load(inputs, types))))
 
 
-def entry(functions: Mapping[str, Op], wanted: str | None, name: str) -> Op:
+def _entry(functions: Mapping[str, Op], wanted: str | None, name: str) -> Op:
     called = {op.attr("callee") for function in functions.values() for op in everything(function)}
     roots = [key for key, op in functions.items() if key not in called and op.attr("sym_visibility") != "private"]
     key = wanted.removeprefix("@") if wanted else "main" if "main" in functions or not roots else roots[0]
@@ -113,7 +113,7 @@ def _on_grid(
     module: Op, name: str, inputs: str | None, function: str | None, extents: list[int], per_device: bool
 ) -> list[Any]:
     named = symbols(module)
-    chosen = entry({key: op for key, op in named.items() if op.name == "func.func" and op.regions}, function, name)
+    chosen = _entry({key: op for key, op in named.items() if op.name == "func.func" and op.regions}, function, name)
     program = Run(named, chosen, extents)
     planned.make_devices(program.size)
     stacked = [type.with_shape((program.size, *type.shape)) for type in chosen.attr("function_type").inputs]

@@ -28,19 +28,15 @@ from shardwright.planner.search import Search
 from shardwright.rules.local import lower
 from shardwright.rules.options import Option
 from shardwright.rules.rule import Window, rules_for
-from shardwright.sharding import Axes, Constraint
+from shardwright.sharding import Axes, Constraint, Mesh
 
 
 class _Costs(OptionCosts):
     def price(self, op: Op, option: Option, moves: bool) -> float:
         b, hardware = GridBuilder(self.mesh), self.hardware
         if moves:
-            lower(
-                b,
-                op,
-                option,
-                [Value(b.tile_type(v.type, s)) for v, s in zip(op.operands, option.operands, strict=True)],
-            )
+            types = map(b.tile_type, [v.type for v in op.operands], option.operands)
+            lower(b, op, option, list(map(Value, types)))
         sending = sum(hardware.latency_s + size / link_bytes_per_s(hardware, axes) for axes, size in b.sent)
         return super().price(op, option, False) + sending
 
@@ -59,7 +55,7 @@ class Planned:
     ) -> None:
         self.function, self.grids, self.mesh = function, grids, mesh_of(grids)
         self.hardware, lifter = GridHardware(**asdict(hardware)), Lifter(self.mesh, functions, ports)
-        self.body = body = lifter.region(function.regions[0])
+        body = lifter.region(function.regions[0])
         self.body = body = _with_halos(body, _widened(body), self.mesh)
         if len(grids) > 1:
             need(method != "search", "the search takes one grid a function. Use --sharding-propagation.")
@@ -86,15 +82,9 @@ class Planned:
         return GridBuilder(self.mesh, self.grids, self.custom)
 
     def _constraint(self, value: Value, layout: Layout | None) -> Constraint:
-        return (
-            Constraint(layout.sharding(self.mesh, value.rank))
-            if layout
-            else (
-                Constraint.free(self.mesh, value.rank)
-                if value.type.kind == "tensor"
-                else Constraint(Layout("").sharding(self.mesh, value.rank))
-            )
-        )
+        if not layout and value.type.kind == "tensor":
+            return Constraint.free(self.mesh, value.rank)
+        return Constraint((layout or Layout("")).sharding(self.mesh, value.rank))
 
     def _custom(self, layouts: Mapping[Value, Layout]) -> dict[tuple[int, Axes], Cuts]:
         """Explicit offsets hold throughout the function if no annotation cuts such a dimension otherwise."""
@@ -149,7 +139,7 @@ def _widened(body: Region) -> set[Value]:
     return asked & {v for op in plain if not op.attr(PORTS) for v in op.operands}
 
 
-def _with_halos(region: Region, widened: set[Value], mesh: object) -> Region:
+def _with_halos(region: Region, widened: set[Value], mesh: Mesh) -> Region:
     if not widened:
         return region
     ops = []
