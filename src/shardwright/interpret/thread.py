@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +17,6 @@ from shardwright.ir.program import MAX_NESTING
 
 Request = tuple[Op, Sequence[Any]]
 Steps = Generator[Request, Sequence[Any], list[Any]]
-Handler = Callable[..., Any]
 
 
 def fields(op: Op, operands: Sequence[Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from shardwright.tiles.kernel import COUNTS, RESULT, is_kernel, lanes_shown, lay
 from shardwright.tiles.lanes import Lanes
 from shardwright.tiles.layout import LEVELS, Layout
 from shardwright.tiles.plain import Plain
-from shardwright.tiles.rewriter import KernelBuilder
+from shardwright.tiles.rewriter import KernelBuilder, Rewriter
 
 Pass = Callable[[Op, int], Op]  # It gets a kernel, and how many lanes a subgroup has.
 
@@ -74,8 +74,7 @@ class _Annotator(Distributor):
         self.found, self.lanes = found, lanes
 
     def enter(self, b: KernelBuilder, args: Sequence[Value]) -> tuple[Value, ...]:
-        self.parts.update((arg, [arg]) for arg in args)
-        return tuple(args)
+        return Rewriter.enter(self, b, args)  # Arguments keep their layouts.
 
     def get(self, b: KernelBuilder, value: Value, level: object) -> list[Value]:
         return self.parts[value]
