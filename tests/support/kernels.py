@@ -1,5 +1,6 @@
 """XeGPU kernels: through the passes, and on either back end."""
 
+import os
 import re
 
 import numpy as np
@@ -9,10 +10,12 @@ import shardwright as sw
 from shardwright.asm.places import Document
 from shardwright.dialects import load
 from shardwright.opencl.runtime import opened
+from shardwright.tiles import Layout
 from shardwright.tiles.launch import kernels, launched
 from shardwright.tiles.verify import verify
 from support.mlir import opt
 
+SEEDS = range(int(os.environ.get("SHARDWRIGHT_TEST_SEEDS", 3)))
 PASSES = ["xegpu-wg-to-sg-distribute", "xegpu-blocking", "xegpu-subgroup-distribute"]
 
 
@@ -26,6 +29,25 @@ def spelled(text):
 
 def kernel(args, body, attrs=""):
     return spelled(f"gpu.module @m {{\ngpu.func @k({args}) kernel {attrs} {{\n{body}\ngpu.return\n}}\n}}")
+
+
+def drawn(rng, shape):
+    """Any layout of 4 subgroups of 16 lanes that fits: round-robin or shared, in either order."""
+    while True:
+        fields = {"sg_layout": rng.choice([(4, 1), (2, 2), (1, 4)]), "order": rng.choice([(), (0, 1)])}
+        fields |= {
+            "sg_data": rng.choices([4, 8, 16, 32], k=2),
+            "inst_data": rng.choice([(), rng.choices([4, 8, 16], k=2)]),
+        }
+        fields |= {
+            "lane_layout": rng.choice([(1, 16), (1, 16), (16, 1), (2, 8), (4, 4)]),
+            "lane_data": rng.choices([1, 1, 2], k=2),
+        }
+        try:
+            Layout(**fields).check(shape)
+        except sw.ShardingError:
+            continue
+        return Layout(**fields)
 
 
 def checked(text, **how):

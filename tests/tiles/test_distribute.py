@@ -1,6 +1,5 @@
 """A distributed kernel gives what NumPy does, at every level, in the simulator and in OpenCL."""
 
-import os
 import random
 import re
 from functools import cache
@@ -10,34 +9,13 @@ import numpy as np
 import pytest
 import scipy.special
 from support import numbers
-from support.kernels import kernel, levels, run
-from support.mlir import mlir_opt, needs_mlir_opt
+from support.kernels import SEEDS, drawn, kernel, levels, run
+from support.mlir import mlir_opt, needs_mlir_opt, opt
 
-import shardwright as sw
 from shardwright.tiles import Layout
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples" / "xegpu"
-SEEDS = range(int(os.environ.get("SHARDWRIGHT_TEST_SEEDS", 3)))
 PROPAGATE = ["xegpu-propagate-layout{layout-kind=inst}", "xegpu-propagate-layout"]
-
-
-def drawn(rng, shape):
-    """Any layout of 4 subgroups of 16 lanes that fits: round-robin or shared, in either order."""
-    while True:
-        fields = {"sg_layout": rng.choice([(4, 1), (2, 2), (1, 4)]), "order": rng.choice([(), (0, 1)])}
-        fields |= {
-            "sg_data": rng.choices([4, 8, 16, 32], k=2),
-            "inst_data": rng.choice([(), rng.choices([4, 8, 16], k=2)]),
-        }
-        fields |= {
-            "lane_layout": rng.choice([(1, 16), (1, 16), (16, 1), (2, 8), (4, 4)]),
-            "lane_data": rng.choices([1, 1, 2], k=2),
-        }
-        try:
-            Layout(**fields).check(shape)
-        except sw.ShardingError:
-            continue
-        return Layout(**fields)
 
 
 def window(name, buffer, shape, layout="", dtype="f32"):
@@ -143,6 +121,89 @@ def scatter(rng):
     return kernel("%A: ui64, %B: M<32>", body), [x, y], y + np.bincount(kept // 4, x[kept], 32)
 
 
+def branches(rng):
+    """A while loop, in which two descriptors swap, and whose test makes a third."""
+    d, v = f"D<16x32, {drawn(rng, (16, 32))}>", "V<16x32>"
+    body = f"""%c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %c3 = arith.constant 3 : index
+    %a = xegpu.create_nd_tdesc %A[0, 0, 0] : M<2x16x32> -> {d}
+    %b = xegpu.create_nd_tdesc %A[1, 0, 0] : M<2x16x32> -> {d}
+    %zero = arith.constant dense<0.0> : {v}
+    %r:5 = scf.while (%i = %c0, %p = %a, %q = %b, %sum = %zero)
+      : (index, {d}, {d}, {v}) -> (index, {d}, {d}, {v}, {d}) {{
+      %going = arith.cmpi slt, %i, %c3 : index
+      %out = xegpu.create_nd_tdesc %B[%i, 0, 0] : M<4x16x32> -> {d}
+      scf.condition(%going) %i, %p, %q, %sum, %out : index, {d}, {d}, {v}, {d}
+    }} do {{
+    ^bb0(%i: index, %p: {d}, %q: {d}, %sum: {v}, %out: {d}):
+      %x = xegpu.load_nd %p : {d} -> {v}
+      %next = arith.addf %sum, %x : {v}
+      xegpu.store_nd %x, %out : {v}, {d}
+      %j = arith.addi %i, %c1 : index
+      scf.yield %j, %q, %p, %next : index, {d}, {d}, {v}
+    }}
+    xegpu.store_nd %r#3, %r#4 : {v}, {d}"""
+    x = numbers(2, 16, 32)
+    return kernel("%A: M<2x16x32>, %B: M<4x16x32>", body), [x, numbers(4, 16, 32)], [*x, x[0], 2 * x[0] + x[1]]
+
+
+def bits(rng):
+    """Views of a memref, and casts to narrower elements and back."""
+    part = "M<16x32xi32, strided<[80, 2], offset: 643>>"
+    make_b, b, w = window("b", "%B : M<16x64xi16>", (16, 64), drawn(rng, (16, 64)), "i16")
+    make_a, a, v = window("a", f"%part : {part}", (16, 32), drawn(rng, (16, 32)), "i32")
+    body = f"""%flat = memref.collapse_shape %A [[0, 1]] : M<32x80xi32> into M<2560xi32>
+    %most = memref.reinterpret_cast %flat to offset: [0], sizes: [2400], strides: [1] : M<2560xi32> to M<2400xi32>
+    %cube = memref.expand_shape %most [[0, 1, 2]] output_shape [1, 30, 80] : M<2400xi32> into M<1x30x80xi32>
+    %part = memref.subview %cube[0, 8, 3] [1, 16, 32] [1, 1, 2] : M<1x30x80xi32> to {part}
+    {make_a}\n{make_b}\n%x = xegpu.load_nd %a[0, 0] : {a} -> {v}
+    %bytes = vector.bitcast %x : {v} to V<16x128xi8>
+    %twice = arith.addi %bytes, %bytes : V<16x128xi8>
+    %y = vector.bitcast %twice : V<16x128xi8> to {w}
+    xegpu.store_nd %y, %b[0, 0] : {w}, {b}"""
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (32, 80), "i4")
+    want = (x[8:24, 3:67:2].copy().view("i1") * 2).view("i2")
+    return kernel("%A: M<32x80xi32>, %B: M<16x64xi16>", body), [x, np.zeros((16, 64), "i2")], want
+
+
+def cube(rng):
+    """Three dimensions change subgroups."""
+    old, new = (
+        Layout(grid, lane_layout=(1, 1, 16)) for grid in rng.sample([(4, 1, 1), (1, 4, 1), (2, 1, 2), (1, 2, 2)], 2)
+    )
+    v, i, m = "V<4x4x32>", "V<4x4x32xindex>", "V<4x4x32xi1>"
+    body = f"""%steps = vector.step : V<512xindex>
+    %at = vector.shape_cast %steps : V<512xindex> to {i}
+    %c3 = arith.constant 3 : index
+    %c20 = arith.constant 20 : index
+    %all = arith.constant dense<true> : {m}
+    %some = vector.create_mask %c3, %c20, %c20 : {m}
+    %x = xegpu.load %A[%at], %all <{{layout = {old}}}> : M<512>, {i}, {m} -> {v}
+    xegpu.store %x, %B[%at], %some <{{layout = {new}}}> : {v}, M<512>, {i}, {m}"""
+    x, want = numbers(512), np.zeros((4, 4, 32), "f4")
+    want[:3, :, :20] = x.reshape(4, 4, 32)[:3, :, :20]
+    return kernel("%A: M<512>, %B: M<512>", body), [x, 0 * x], want.ravel()
+
+
+def ranged(rng):
+    """Four of six subgroups work, on a constant from outside."""
+    layout, table = drawn(rng, (16, 32)), np.arange(512.0).reshape(16, 32)
+    make_a, a, v = window("a", "%A : M<16x32>", (16, 32), layout)
+    make_b, b, _ = window("b", "%B : M<16x32>", (16, 32), layout)
+    body = f"""%c2 = arith.constant 2 : index
+    %me = gpu.subgroup_id : index
+    %table = arith.constant dense<{table.tolist()}> : {v}
+    %late = arith.cmpi uge, %me, %c2 : index
+    scf.if %late {{
+      {make_a}\n{make_b}\n%x = xegpu.load_nd %a[0, 0] : {a} -> {v}
+      %y = arith.addf %x, %table : {v}
+      xegpu.store_nd %y, %b[0, 0] : {v}, {b}
+    }} {{sg_id_range = #xegpu.range<[2, 6]>}}"""
+    x = numbers(16, 32)
+    return kernel("%A: M<16x32>, %B: M<16x32>", body), [x, x], x + table
+
+
 def example(name):
     x, ids, table = numbers(8, 64), np.arange(32, dtype="i4") * 7 % 50 - 9, numbers(400)
     a, b = numbers(40, 50, dtype="f2"), numbers(50, 60, dtype="f2")
@@ -155,7 +216,7 @@ def example(name):
     return (EXAMPLES / f"{name}.mlir").read_text(), args, want
 
 
-MAKERS = {maker.__name__: maker for maker in (convert, transpose, reduce, gemm, scatter)}
+MAKERS = {maker.__name__: maker for maker in (convert, transpose, reduce, gemm, scatter, branches, bits, cube, ranged)}
 CASES = [(name, seed) for name in MAKERS for seed in SEEDS] + [
     (path.stem, "example") for path in sorted(EXAMPLES.glob("*.mlir"))
 ]
@@ -186,6 +247,21 @@ def test_the_lanes_program_in_opencl(name, seed):
 @needs_mlir_opt
 def test_mlir_opt_accepts_what_each_pass_writes():
     mlir_opt("\n// -----\n".join(text for key in CASES for text in case(*key)[0][1:]), "--split-input-file")
+
+
+@needs_mlir_opt
+@pytest.mark.parametrize("flags", [[], ["--mlir-print-op-generic"]])
+def test_both_forms_are_read_and_written_as_mlir_opt_does(flags):
+    texts = [case(name, 0)[0][0] for name in MAKERS]
+    theirs = mlir_opt("\n// -----\n".join(texts), "--split-input-file", *flags)
+    ours = "\n// -----\n".join(opt(text, generic=bool(flags)) for text in theirs.split("// -----"))
+    assert mlir_opt(ours, "--split-input-file", *flags) == theirs
+
+
+def test_what_the_author_left_unused_stays():
+    make, a, v = window("a", "%A : M<16x32>", (16, 32), Layout((2, 2)))
+    assert "!xegpu.tensor_desc<8x16xf32>" in levels(kernel("%A: M<16x32>", make))[-1]
+    assert "-> vector<8xf32>" in levels(kernel("%A: M<16x32>", f"{make}\n%x = xegpu.load_nd %a[0, 0] : {a} -> {v}"))[-1]
 
 
 def test_matching_layouts_need_no_shuffle_and_no_shared_memory():

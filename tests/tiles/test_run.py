@@ -105,6 +105,37 @@ def test_lanes_workgroups_and_named_barriers(backend):
     np.testing.assert_array_equal(got, want)
 
 
+@both
+def test_lanes_that_loop_for_different_times(backend):
+    body = """%c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %c8 = arith.constant 8 : index
+    %me = gpu.global_id x
+    %bytes = memref.alloca() : M<32xi8>
+    %own = memref.view %bytes[%c8][] : M<32xi8> to M<2xf16>
+    %end = affine.min affine_map<(d0) -> (d0, 20)>(%me)
+    %first = vector.load %A[%me, %c0] : M<32x2xf16>, V<2xf16>
+    %r:2 = scf.while (%i = %c0, %x = %first) : (index, V<2xf16>) -> (index, V<2xf16>) {
+      %going = arith.cmpi slt, %i, %end : index
+      scf.condition(%going) %i, %x : index, V<2xf16>
+    } do {
+    ^bb0(%i: index, %x: V<2xf16>):
+      %j = arith.addi %i, %c1 : index
+      %y = arith.addf %x, %first : V<2xf16>
+      scf.yield %j, %y : index, V<2xf16>
+    }
+    vector.store %r#1, %own[%c0] : M<2xf16>, V<2xf16>
+    %same = memref.view %bytes[%c8][] : M<32xi8> to M<1xi32>
+    %word = vector.load %same[%c0] : M<1xi32>, V<1xi32>
+    %back = vector.bitcast %word : V<1xi32> to V<2xf16>
+    %unset = ub.poison : V<1x2xf16>
+    %row = vector.insert %back, %unset[0] : V<2xf16> into V<1x2xf16>
+    vector.store %row, %A[%me, %c0] : M<32x2xf16>, V<1x2xf16>"""
+    x, text = numbers(32, 2, dtype="f2"), kernel("%A: M<32x2xf16>", body)
+    want = x * (1 + np.arange(32).clip(0, 20))[:, None]
+    np.testing.assert_array_equal(run(opt(text, generic=True), x, backend=backend, workgroups=(2,))[0], want)
+
+
 @pytest.mark.parametrize("dtype", ["f32", "f16", "i8"])
 def test_scalar_ops_in_opencl_give_what_the_simulator_does(dtype):
     floats, lines = dtype != "i8", []

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import count, repeat
 
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
@@ -142,7 +143,8 @@ class Reader(Cursor):
             self.attributes(syntax, parts)
             self.require(">")
         if self.peek == "(":
-            regions = self.listed("(", lambda: self.region(None, syntax.terminator if syntax else "", bool(syntax)))
+            endings = map(syntax.ending, count()) if syntax else repeat("")
+            regions = self.listed("(", lambda: self.region(None, next(endings), bool(syntax)))
             parts.regions = [region for region in regions if region and not (syntax and syntax.completed)]
         self.attributes(syntax, parts)
         self.require(":")
@@ -211,7 +213,7 @@ class Reader(Cursor):
                 inputs, parts.types = self.signature()
                 self.agree([v for key in syntax.groups for v in parts.groups.get(key, ())], inputs)
             elif role == "R":
-                region, parts.args = self.region(parts.args, syntax.terminator), None
+                region, parts.args = self.region(parts.args, syntax.ending(len(parts.regions))), None
                 parts.regions += [region] if region else []
             elif role == "piece":
                 PIECES[name].parse(self, parts)

@@ -45,12 +45,13 @@ class Writer:
         self.names.update((arg, f"%arg{i}") for i, arg in enumerate(region.args, first))
         return [f"{self.names[arg]}: {spell(arg.type)}" for arg in region.args]
 
-    def region(self, region: Region, terminator: str) -> str:
-        outer, lines = self.indent, ["{"]
+    def region(self, op: Op, number: int, syntax: Syntax | None) -> str:
+        outer, lines, region = self.indent, ["{"], op.regions[number]
+        terminator = syntax.ending(number) if syntax else ""
         if region is not self.declared and (region.args or (self.generic and not terminator and not region.ops)):
             lines.append(f"{outer}^bb0({', '.join(self.declare(region))}):".replace("()", "", not region.args))
         self.indent, self.declared = outer + "  ", None
-        implied = not terminator or (terminator == "scf.yield" and not region.returns and not self.generic)
+        implied = not terminator or (op.name in ("scf.for", "scf.if") and not region.returns and not self.generic)
         lines += [self.op(op) for op in region.ops + (() if implied else (Op(terminator, region.returns, ()),))]
         self.indent = outer
         return "\n".join([*lines, outer + "}"])
@@ -67,7 +68,7 @@ class Writer:
         syntax = SYNTAX.get(name)
         if self.generic or not syntax or not syntax.text:
             return head + self._generic(op, name, syntax)
-        regions = list(op.regions)
+        regions = list(range(len(op.regions)))
         shown = {"builtin.module": "module", "func.return": "return"}.get(name, name)
         return head + shown + self._elements(op, syntax, syntax.elements, syntax.split(op), regions)
 
@@ -82,20 +83,20 @@ class Writer:
         op = syntax.completed(op) if syntax and syntax.completed else op
         keys = [key for key, _ in op.attrs]
         own = [key for key in keys if syntax and key in syntax.kinds and key not in syntax.loose]
-        properties, terminator = self.entries(op, syntax, own), syntax.terminator if syntax else ""
+        properties = self.entries(op, syntax, own)
         if syntax and syntax.segments:
             groups = syntax.split(op)
             sizes = tuple(len(groups.get(key, ())) for key in syntax.segments.split())
             properties.append(("operandSegmentSizes", KINDS["i32s"].write(sizes)))
         text = f"{string(name)}({self.operands(op.operands)})" + (f" <{dictionary(properties)}>" if properties else "")
-        shown = [self.region(region, terminator) for region in op.regions]
+        shown = [self.region(op, number, syntax) for number in range(len(op.regions))]
         shown += ["{\n" + self.indent + "}"] * ({"func.func": 1, "scf.if": 2}.get(name, 0) - len(shown))
         text += f" ({', '.join(shown)})" if shown else ""
         rest = dictionary(self.entries(op, syntax, [key for key in keys if key not in own]))
         return f"{text}{rest and ' '}{rest} : ({types(op.operands)}) -> {arrow([v.type for v in op.results])}"
 
     def _elements(
-        self, op: Op, syntax: Syntax, elements: Sequence[Element], groups: Mapping[str, Any], regions: list[Region]
+        self, op: Op, syntax: Syntax, elements: Sequence[Element], groups: Mapping[str, Any], regions: list[int]
     ) -> str:
         text = ""
         for role, name, space, inner in elements:
@@ -122,7 +123,7 @@ class Writer:
             elif role == "T->T":
                 shown = f"({types(op.operands)}) -> {arrow([v.type for v in op.results])}"
             elif role == "R":
-                shown = self.region(regions.pop(0), syntax.terminator)
+                shown = self.region(op, regions.pop(0), syntax)
             else:
                 shown = PIECES[name].show(self, op)
             text += shown and space + shown
@@ -137,7 +138,7 @@ class Writer:
         return f"<{shown}>" if shown and role == "<{}>" else shown
 
     def _is_there(
-        self, op: Op, syntax: Syntax, inner: Sequence[Element], groups: Mapping[str, Any], regions: list[Region]
+        self, op: Op, syntax: Syntax, inner: Sequence[Element], groups: Mapping[str, Any], regions: list[int]
     ) -> bool:
         for role, name, _, _ in inner:
             if role in ("attribute", "mixed"):

@@ -72,7 +72,7 @@ class Syntax:
         results: how many it has, or None for any number.
         infer: gives their types from the rest of the op, if the text does not.
         segments: the groups of operands whose sizes the generic form lists.
-        terminator: what ends its regions.
+        terminator: what ends its regions, or each of them in turn.
         completed: adds a region and attributes that only the generic form shows.
         loose: attributes that it declares, but that are no properties.
         hidden: attributes that pieces show.
@@ -126,6 +126,9 @@ class Syntax:
             else:
                 elements.append(Element(word if word in ("{}", "<{}>", "R", "T->T") else "literal", word, space))
         return tuple(elements)
+
+    def ending(self, region: int) -> str:
+        return (self.terminator.split()[: region + 1] or [""])[-1]
 
     def split(self, op: Op) -> dict[str, Sequence[Value]]:
         """The operands, by group."""

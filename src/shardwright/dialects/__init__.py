@@ -8,7 +8,7 @@ from shardwright.asm.parser import parse
 from shardwright.asm.places import Document, Invalid, refusal
 from shardwright.asm.printer import write
 from shardwright.asm.syntax import SYNTAX, Scope
-from shardwright.dialects import arith, control, linalg, memref, shard, tensor, tosa, vector, xegpu  # noqa: F401
+from shardwright.dialects import arith, control, linalg, memref, scf, shard, tensor, tosa, vector, xegpu  # noqa: F401
 from shardwright.ir import Op
 from shardwright.ir.program import everything
 

@@ -51,7 +51,7 @@ def _constant(op: Op, _: Scope) -> None:
 def _apply(op: Op, _: Scope) -> None:
     map = affine_map(op.attr("map"))
     same_types("its operands", op.operands, [INDEX] * (map.num_dims + map.num_symbols))
-    need(len(map.results) == 1, "its map must have one result.")
+    need(len(map.results) == 1 or (map.results and "apply" not in op.name), "its map must have one result.")
 
 
 def _parse_select(reader: Reader, parts: Parts) -> None:
@@ -120,4 +120,4 @@ define(
 )
 define("index", "constant", "{} $value:index", infer=lambda _: [INDEX])
 define("index", "casts castu", "%x {} : T(x) to T(=)", verify=_cast)
-define("affine", "apply", "$map:map ~<inputs> {}", more="%inputs*", infer=lambda _: [INDEX], verify=_apply)
+define("affine", "apply min max", "$map:map ~<inputs> {}", more="%inputs*", infer=lambda _: [INDEX], verify=_apply)

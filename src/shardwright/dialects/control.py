@@ -1,4 +1,4 @@
-"""Modules, functions, calls, loops and branches."""
+"""Modules, functions and calls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardwright.asm.kinds import KINDS, Kind, attribute, listed
-from shardwright.asm.literals import INDEX, spell
+from shardwright.asm.literals import spell
 from shardwright.asm.parser import Reader
 from shardwright.asm.places import Document, need, refusal
 from shardwright.asm.printer import Writer, arrow, dictionary
@@ -95,53 +95,6 @@ def _verify_call(op: Op, scope: Scope) -> None:
     same_types("its results", op.results, callee.attr("function_type").results)
 
 
-def _parse_for(reader: Reader, parts: Parts) -> None:
-    def carried() -> tuple[str, Value]:
-        name = reader.name()
-        reader.require("=")
-        return name, reader.operand()
-
-    counter, bounds = reader.name(), []
-    for word in ("=", "to", "step"):
-        reader.require(word)
-        bounds.append(reader.operand())
-    carries = reader.listed("(", carried) if reader.accept("iter_args") else []
-    parts.groups = {"bounds": bounds + [init for _, init in carries]}
-    if carries:
-        reader.require("->")
-        parts.types = reader.types()
-    type = reader.type() if reader.accept(":") else INDEX
-    parts.args = [(counter, Value(type)), *((name, Value(init.type)) for name, init in carries)]
-
-
-def _show_for(writer: Writer, op: Op) -> str:
-    writer.declare(body := op.regions[0])
-    (counter, *args), (low, high, step, *inits) = ([writer.names[v] for v in vs] for vs in (body.args, op.operands))
-    text = f"{counter} = {low} to {high} step {step}"
-    if inits:
-        carries = ", ".join(f"{arg} = {init}" for arg, init in zip(args, inits, strict=True))
-        text += f" iter_args({carries}) -> ({', '.join(spell(v.type) for v in op.results)})"
-    return text + ("" if body.args[0].type == INDEX else f" : {spell(body.args[0].type)}")
-
-
-def _verify_for(op: Op, _: Scope) -> None:
-    need(len(op.operands) >= 3 and len(op.regions) == 1, "it needs two bounds, a step and one region.")
-    counter, carries = op.operands[0].type, [v.type for v in op.operands[3:]]
-    need(not counter.kind and counter.dtype.startswith("i"), "its bounds must be integers or of type index.")
-    same_types("its bounds and step", op.operands[:3], [counter] * 3)
-    same_types("its region's arguments", op.regions[0].args, [counter, *carries])
-    same_types("the values that it yields", op.regions[0].returns, carries)
-    same_types("its results", op.results, carries)
-
-
-def _verify_if(op: Op, _: Scope) -> None:
-    same_types("its operands", op.operands, [Type.scalar("i1")])
-    need(len(op.regions) in ((2,) if op.results else (1, 2)), "it needs a region, and with results an else too.")
-    for region in op.regions:
-        same_types("its regions' arguments", region.args, ())
-        same_types("the values that it yields", region.returns, [v.type for v in op.results])
-
-
 def _verify_module(op: Op, _: Scope) -> None:
     need(len(op.regions) == 1 and not op.regions[0].args, "it needs one region, without arguments.")
 
@@ -155,13 +108,12 @@ KINDS |= {
     ),
     "dictionaries": attribute(_read_dictionaries, lambda entries: listed(dictionary(e) or "{}" for e in entries)),
 }
-PIECES |= {"signature": Piece(_parse_signature, _show_signature), "for": Piece(_parse_for, _show_for)}
+PIECES |= {"signature": Piece(_parse_signature, _show_signature)}
 
 _FUNCTION = {"results": 0, "verify": _verify_function}
 _SIGNATURE = "$function_type:signature $arg_attrs:dictionaries $res_attrs:dictionaries"
 _HIDDEN = ("function_type", "arg_attrs", "res_attrs", "workgroup_attributions")
 _ATTRIBUTES = "?( attributes {} )?"
-_YIELDS = {"results": None, "terminator": "scf.yield"}
 RETURN = "{} ?( %values* : T(values) )?"
 
 define("builtin", "module", f"?( $sym_name:name )? {_ATTRIBUTES} R", results=0, verify=_verify_module)
@@ -189,11 +141,8 @@ define("func", "call", "$callee:symbol ~( %operands* ) {} : T->T", results=None,
 for _dialect, _name in (
     ("func", "return"),
     ("gpu", "return"),
-    ("scf", "yield"),
     ("linalg", "yield"),
     ("tensor", "yield"),
 ):
     define(_dialect, _name, RETURN, results=0)
-define("scf", "for", "?( unsigned $unsignedCmp:unit )? <for> R {}", more="%bounds*", verify=_verify_for, **_YIELDS)
-define("scf", "if", "%condition ?( -> T(=) )? R ?( else R )? {}", verify=_verify_if, **_YIELDS)
 define("builtin", "unrealized_conversion_cast", "?( %inputs* : T(inputs) )? to T(=) {}", results=None)

@@ -96,7 +96,7 @@ def _parse_body(reader: Reader, parts: Parts) -> None:
 def _show_body(writer: Writer, op: Op) -> str:
     if op.attr(_SHORT):
         return ""
-    return f"({', '.join(writer.declare(op.regions[0]))}) {writer.region(op.regions[0], 'linalg.yield')}"
+    return f"({', '.join(writer.declare(op.regions[0]))}) {writer.region(op, 0, SYNTAX[op.name])}"
 
 
 def _iterators(text: str) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import importlib
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import ml_dtypes
@@ -95,7 +96,7 @@ def as_arith(name: str) -> str:
 
 def is_scalar_op(name: str) -> bool:
     own = name.startswith(("arith.", "math.", "index.", "affine."))
-    others = ("constant", "constanti", "select", "cmpi", "cmpf", "bitcast", "apply")
+    others = ("constant", "constanti", "select", "cmpi", "cmpf", "bitcast", "apply", "min", "max")
     return own and (as_arith(name) in FUNCTIONS or as_arith(name) in others)
 
 
@@ -108,9 +109,10 @@ def compute(xp: Any, op: Op, *args: Any) -> Any:
         return xp.where(*args)
     if name == "bitcast":
         return xp.asarray(args[0]).view(dtype)
-    if name == "apply":
+    if op.name.startswith("affine."):
         map = affine_map(op.attr("map"))
-        return xp.asarray(evaluate(map.results[0], args[: map.num_dims], args[map.num_dims :]), dtype)
+        values = (xp.asarray(evaluate(own, args[: map.num_dims], args[map.num_dims :]), dtype) for own in map.results)
+        return reduce(xp.minimum if name == "min" else xp.maximum, values)
     if name in ("cmpi", "cmpf"):
         return _compare(xp, op.attr("predicate"), name == "cmpf", *args)
     need(op.attr("roundingmode") in (None, "to_nearest_even"), "only to_nearest_even can be run. Use that rounding.")

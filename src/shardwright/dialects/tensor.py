@@ -36,7 +36,7 @@ def verify_sizes(op: Op, _: Scope) -> None:
     same_types("its sizes", group(op, "sizes"), [INDEX] * op.result.shape.count(DYNAMIC))
 
 
-def _slice(op: Op, _: Scope) -> None:
+def verify_slice(op: Op, _: Scope) -> None:
     part, whole = op.operands[:2] if op.name == "tensor.insert_slice" else (op.result, op.operands[0])
     offsets, sizes, strides = (op.attr(f"static_{name}") for name in ("offsets", "sizes", "strides"))
     need(len(offsets) == len(sizes) == len(strides) == whole.rank, f"each of its lists needs {whole.rank} entries.")
@@ -64,9 +64,9 @@ def verify_concat(op: Op, _: Scope) -> None:
     expect_shape(op.result, op.result.type.with_dim(dim, sum(x.shape[dim] for x in op.operands)).shape, "their sum")
 
 
-def _regrouped(op: Op, _: Scope) -> None:
+def verify_regrouped(op: Op, _: Scope) -> None:
     ends, groups = (op.operands[0], op.result), op.attr("reassociation")
-    few, many = ends if op.name == "tensor.expand_shape" else ends[::-1]
+    few, many = ends if "expand" in op.name else ends[::-1]
     covered = [d for dims in groups for d in dims] == list(range(many.rank)) or (not groups and many.type.size == 1)
     need(covered and all(groups), f"its groups must list dimensions 0 to {many.rank - 1} in order.")
     expect_shape(few, (math.prod(many.shape[d] for d in dims) for dims in groups), "the product of each group")
@@ -76,8 +76,8 @@ def verify_indices(op: Op, _: Scope) -> None:
     same_types("its indices", group(op, "indices"), [INDEX] * group(op, "tensor")[0].rank)
 
 
-_SLICE = "~$static_offsets:mixed $static_sizes:mixed $static_strides:mixed"
-_LISTS = "static_offsets static_sizes static_strides"
+SLICE = "~$static_offsets:mixed $static_sizes:mixed $static_strides:mixed"
+LISTS = "static_offsets static_sizes static_strides"
 define("tensor", "empty", "~( %sizes* ) {} : T(=)", verify=verify_sizes)
 define("tensor", "splat", "%x ?( ~[ %sizes* ] )? {} : T(=)", verify=verify_sizes)
 define("tensor", "generate", "%sizes* R {} : T(=)", terminator="tensor.yield", verify=verify_sizes)
@@ -106,14 +106,14 @@ define(
     infer=lambda op: [op.operands[1].type],
     verify=verify_indices,
 )
-define("tensor", "extract_slice", f"%x {_SLICE} {{}} : T(x) to T(=)", segments=f"x {_LISTS}", verify=_slice)
+define("tensor", "extract_slice", f"%x {SLICE} {{}} : T(x) to T(=)", segments=f"x {LISTS}", verify=verify_slice)
 define(
     "tensor",
     "insert_slice",
-    f"%x into %into {_SLICE} {{}} : T(x) into T(into)",
-    segments=f"x into {_LISTS}",
+    f"%x into %into {SLICE} {{}} : T(x) into T(into)",
+    segments=f"x into {LISTS}",
     infer=lambda op: [op.operands[1].type],
-    verify=_slice,
+    verify=verify_slice,
 )
 define(
     "tensor",
@@ -123,10 +123,10 @@ define(
     terminator="tensor.yield",
     verify=_pad,
 )
-define("tensor", "collapse_shape", "%x $reassociation:rows {} : T(x) into T(=)", verify=_regrouped)
+define("tensor", "collapse_shape", "%x $reassociation:rows {} : T(x) into T(=)", verify=verify_regrouped)
 define(
     "tensor",
     "expand_shape",
     "%x $reassociation:rows output_shape $static_output_shape:mixed {} : T(x) into T(=)",
-    verify=_regrouped,
+    verify=verify_regrouped,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ from shardwright.asm.places import Invalid, need
 from shardwright.asm.syntax import Scope, define
 from shardwright.dialects.arith import FAST
 from shardwright.dialects.control import same_types
-from shardwright.dialects.tensor import expect_shape
-from shardwright.ir import Op, Type
-from shardwright.ir.types import is_float
+from shardwright.dialects.tensor import expect_shape, verify_indices
+from shardwright.ir import Op, Type, Value
+from shardwright.ir.types import bits, is_float
 
 MAX_ELEMENTS = 1 << 20
 _COMBINING = "add mul minui minsi minnumf maxui maxsi maxnumf and or xor minimumf maximumf"
@@ -33,6 +34,12 @@ def combiner(kind: str, dtype: str) -> str:
     if kind in ("add", "mul", "and", "or", "xor"):
         return f"arith.{kind}{'f' if is_float(dtype) else 'i'}"
     return f"arith.{kind}{'i' * (kind[-1] in 'su')}"
+
+
+def combining(kind: str, dtype: str) -> Op:
+    """That op, on two scalars."""
+    value = Value(Type.scalar(dtype))
+    return Op(combiner(kind, dtype), (value, value), (value,))
 
 
 def moved(op: Op, xs: Sequence[Any]) -> np.ndarray:
@@ -92,6 +99,13 @@ def _verify_reduction(op: Op, _: Scope) -> None:
     need(combiner(op.attr("kind"), x.dtype).endswith("f") == is_float(x.dtype), f"its kind is not one for {x.dtype}.")
 
 
+def _verify_bitcast(op: Op, _: Scope) -> None:
+    rows = {
+        (v.shape[:-1], math.prod(v.shape[-1:]) * bits(v.dtype.removeprefix("s"))) for v in (*op.operands, op.result)
+    }
+    need(len(rows) == 1, "only the last extent may change, so that it has as many bits as before.")
+
+
 def _verify_mask(op: Op, _: Scope) -> None:
     sizes = op.attr("mask_dim_sizes", op.operands)
     need(op.result.dtype == "i1" and len(sizes) == op.result.rank, "it needs a size for each dimension of a mask.")
@@ -110,7 +124,7 @@ KINDS |= {
 _TO, _SECOND = "{} : T(x) to T(=)", {"infer": lambda op: [op.operands[1].type], "verify": _verify_moving}
 _LISTS = "$offsets:list! $strides:list!"
 define("vector", "broadcast shape_cast", f"%x {_TO}", verify=_verify_moving)
-define("vector", "bitcast", f"%x {_TO}")
+define("vector", "bitcast", f"%x {_TO}", verify=_verify_bitcast)
 define("vector", "splat", "%x {} : T(=)", verify=_verify_moving)
 define("vector", "from_elements", "%elements* {} : T(=)", verify=_verify_moving)
 define("vector", "transpose", f"%x , $permutation:i64s {_TO}", verify=_verify_moving)
@@ -119,6 +133,9 @@ define("vector", "extract", "%x ~$static_position:mixed {} : T(=) from T(x)", ve
 define("vector", "insert", "%x , %into $static_position:mixed {} : T(x) into T(into)", **_SECOND)
 define("vector", "extract_strided_slice", f"%x {_TO}", more=f"{_LISTS} $sizes:list!", verify=_verify_moving)
 define("vector", "insert_strided_slice", "%x , %into {} : T(x) into T(into)", more=_LISTS, **_SECOND)
+define("vector", "load", "%tensor ~[ %indices* ] {} : T(tensor) , T(=)", verify=verify_indices)
+define("vector", "store", "%x , %tensor ~[ %indices* ] {} : T(tensor) , T(x)", results=0, verify=verify_indices)
+define("ub", "poison", "{} : T(=)", more="$value:text", hidden=("value",))
 define("vector", "step", "{} : T(=)")
 define("vector", "fma", "%x , %y , %z {} : T(=)")
 define("vector", "constant_mask", "$mask_dim_sizes:i64s {} : T(=)", verify=_verify_mask)
@@ -134,7 +151,7 @@ define(
 )
 
 _BOUND = "?( upper_bound $upper_bound:index )? {}"
-define("gpu", "block_id thread_id block_dim grid_dim", f"$dimension:axis {_BOUND}", infer=lambda _: [INDEX])
+define("gpu", "block_id thread_id global_id block_dim grid_dim", f"$dimension:axis {_BOUND}", infer=lambda _: [INDEX])
 define("gpu", "lane_id", _BOUND, infer=lambda _: [INDEX])
 define("gpu", "subgroup_id num_subgroups subgroup_size", f"{_BOUND} : T(=)")
 define("gpu", "barrier", "{}", results=0)

@@ -38,7 +38,7 @@ def _show_view(writer: Writer, op: Op) -> str:
         n: listed(writer.names[v] if isinstance(v, Value) else v for v in mixed(op, f"const_{n}"))
         for n in ("shape", "strides")
     }
-    named = not op.attr(_UNNAMED)
+    named = not op.attr(_UNNAMED) and "sg_map" not in op.result.type.form
     return "".join(f", {f'{name} : ' * named}{text}" for name, text in lists.items()) if op.attr("const_shape") else ""
 
 

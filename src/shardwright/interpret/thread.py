@@ -11,6 +11,7 @@ import numpy as np
 from shardwright.asm.literals import numpy_type
 from shardwright.asm.places import Diagnostic, need, refusal
 from shardwright.asm.syntax import SYNTAX
+from shardwright.dialects.scf import SCF
 from shardwright.errors import ShardingError
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.program import MAX_NESTING
@@ -60,7 +61,7 @@ class Thread:
             try:
                 if op.name in self.waits:
                     results = yield op, operands
-                elif op.name in ("scf.for", "scf.if", "func.call"):
+                elif op.name in SCF or op.name == "func.call":
                     results = yield from self.control(op, operands)
                 else:
                     results = self.evaluate(op, operands)
@@ -89,6 +90,11 @@ class Thread:
                     op.regions[0], [np.array(i, numpy_type(op.operands[0].dtype)), *carries]
                 )
             return carries
+        while op.name == "scf.while":
+            going, *passed = yield from self.region(op.regions[0], operands)
+            if not going:
+                return passed
+            operands = yield from self.region(op.regions[1], passed)
         callee = self.functions[op.attr("callee")]
         need(callee.regions, f"@{op.attr('callee')} has no body. Define it in the module.")
         need(self.depth < MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Use a loop.")

@@ -14,7 +14,6 @@ from shardwright.ir import Op
 from shardwright.opencl.scalars import Term
 from shardwright.opencl.source import Buffer, Place, Source
 from shardwright.tiles.descriptors import block_places, chunk_of, descriptor_of, matrix_offset, value_of
-from shardwright.tiles.thread import strides_of
 
 
 class Window(NamedTuple):
@@ -50,13 +49,17 @@ def _dot(indices: Any, strides: Sequence[Any]) -> Term:
     return sum((i * n for i, n in zip(indices, strides, strict=True)), Term.of(0))
 
 
+def _inside(indices: Any, shape: Sequence[Term | int]) -> list[str]:
+    return [test for i, n in zip(indices, shape, strict=True) for test in i.inside(n)]
+
+
 def places(c: Source, op: Op, xs: Sequence[Any], lane: Term) -> list[Place]:
     given, own, value = fields(op, xs), descriptor_of(op), value_of(op)
     source: Any = given.get("source", given.get("tensor"))
-    if op.name.startswith("memref."):
-        at = list(map(scalar, given["indices"]))
-        tests = [test for i, n in zip(at, source.shape, strict=True) for test in i.inside(n)]
-        return [Place(source, _dot(at, strides_of(source.shape)), (), tests)]
+    if "indices" in given:
+        steps = np.ndindex((1,) * (len(source.shape) - value.rank) + value.shape)
+        elements = ([scalar(x) + i for x, i in zip(given["indices"], k, strict=True)] for k in steps)
+        return [Place(source, _dot(at, source.strides), (), _inside(at, source.shape)) for at in elements]
     if "matrix" in op.name:
         type, (row, column) = op.operands[not op.results].type, map(scalar, given["const_offsets"])
         block = bool(op.attr("subgroup_block_io"))
@@ -73,7 +76,7 @@ def places(c: Source, op: Op, xs: Sequence[Any], lane: Term) -> list[Place]:
         last = Term.of(sum((size - 1) * n for size, n in zip(window.shape, window.strides, strict=True)))
         for slot in table[:, 0].T:
             element = shifted(window._replace(offsets=corner), slot).offsets
-            tests = [test for i, n in zip(element, window.shape, strict=True) for test in i.inside(n)]
+            tests = _inside(element, window.shape)
             index = start + sum(int(i) * n for i, n in zip(slot, window.strides[-len(slot) :], strict=True))
             if all(n.low >= 0 for n in window.strides):  # It is only used where the tests hold.
                 index = replace(index, low=max(index.low, 0), high=min(index.high, last.high))

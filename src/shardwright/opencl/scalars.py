@@ -24,12 +24,15 @@ PRELUDE = """\
 #else
 #define load_f16(p, i) vload_half(i, p)
 #define store_f16(p, i, x) vstore_half(x, i, p)
-float round_f16(float x) { ushort h; vstore_half(x, 0, (half *)&h); return vload_half(0, (half *)&h); }
+#define round_f16(x) from_f16(to_f16(x))
 #endif
+ushort to_f16(float x) { ushort h; vstore_half(x, 0, (half *)&h); return h; }
+float from_f16(ushort h) { return vload_half(0, (half *)&h); }
 ushort to_bf16(float x) { uint u = as_uint(x); return isnan(x) ? 0x7FC0 : (u + 0x7FFF + (u >> 16 & 1)) >> 16; }
 float from_bf16(ushort h) { return as_float((uint)h << 16); }
 float round_bf16(float x) { return from_bf16(to_bf16(x)); }
 """
+_NARROW = ("f16", "bf16")
 _INTEGERS = {1: "char", 8: "char", 16: "short", 32: "int", 64: "long"}
 
 
@@ -167,8 +170,9 @@ def expression(op: Op, args: list[Term]) -> str:
         sign = _ORDERS.get(predicate[1:])
         order = f" {sign} ".join(xs) if sign else int(predicate in ("true", "ord"))
         text = f"isunordered({', '.join(xs)}) ? {int(predicate[0] in 'ut')} : {order}"
-    elif name == "bitcast" and width(dtype) >= 32:
-        text = f"as_{ctype(dtype)}({xs[0]})"
+    elif name == "bitcast":
+        given = f"to_{op.operands[0].dtype}{xs[0]}" if op.operands[0].dtype in _NARROW else xs[0]
+        text = f"from_{dtype}({given})" if dtype in _NARROW else f"as_{ctype(dtype)}({given})"
     elif name == "fptoui":
         text = f"(u{ctype(dtype)}){xs[0]}"
     elif "cast" in name.replace("bitcast", "") or name.startswith(("ext", "trunc", "fpto")) or name.endswith("tofp"):
@@ -179,4 +183,4 @@ def expression(op: Op, args: list[Term]) -> str:
 
 
 def rounded(text: str, dtype: str) -> str:
-    return f"round_{dtype}({text})" if dtype in ("f16", "bf16") else text
+    return f"round_{dtype}({text})" if dtype in _NARROW else text

@@ -20,13 +20,15 @@ from shardwright.tiles.descriptors import width
 
 
 class Buffer(NamedTuple):
-    """`offset` counts bytes from the start of `name`."""
+    """`offset` counts bytes from the start of `name`, and so does `base`, where the memref's own offset is 0."""
 
     name: str
     space: str
     bytes: int
-    shape: tuple[int, ...] = ()
+    shape: Sequence[Term | int] = ()
+    strides: Sequence[Term | int] = ()
     offset: Term = Term.of(0)
+    base: Term = Term.of(0)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Source:
         self.lines, self.heading, self.indent, self.names = list[str](), list[str](), "  ", 0
         self.lanes, self.lane, self.written = lanes, Term("lane", True, 0, lanes - 1), written
         self.writes: set[str] = set()
-        self.tables: dict[str, str] = {}
+        self.tables: dict[str, str] = {}  # the names of arrays of constants, by their entries
+        self.arrays: dict[str, str] = {}  # the same for the others that can be seen from here
         self.faults: list[Op] = []
         self.parted, self.unsettled = 0, False  # how deep lanes have parted; whether they must meet before they go on
         self.steps: list[tuple[int, str]] = []
@@ -74,7 +77,9 @@ class Source:
     def block(self, head: str, parts: bool) -> Iterator[None]:
         self.line(f"{head} {{")
         self.indent, self.parted = self.indent + "  ", self.parted + parts
+        outer = dict(self.arrays)
         yield
+        self.arrays = outer
         self.line("")
         self.indent, self.parted = self.indent[:-2], self.parted - parts
         self.line("}")
@@ -94,12 +99,12 @@ class Source:
     def pick(self, dtype: str, terms: Sequence[Term], index: Term) -> Term:
         if index.low == index.high and 0 <= index.low < len(terms):
             return terms[int(index.low)]
-        name, entries = self.name(), f"[] = {{{', '.join(map(str, terms))}}};"
-        if any(t.low != t.high for t in terms):
+        fresh, entries = self.name(), f"[] = {{{', '.join(map(str, terms))}}};"
+        if all(t.low == t.high for t in terms):
+            if (name := self.tables.setdefault(entries, fresh)) is fresh:
+                self.heading.append(f"  __constant long {name}{entries}")
+        elif (name := self.arrays.setdefault(dtype + entries, fresh)) is fresh:
             self.line(f"{ctype(dtype)} {name}{entries}")
-        elif self.tables.setdefault(entries, name) is name:
-            self.heading.append(f"  __constant long {name}{entries}")
-        name = self.tables.get(entries, name)
         ends, varies = (min(t.low for t in terms), max(t.high for t in terms)), any(t.varies for t in (index, *terms))
         at = f"clamp((long){index}, 0L, {len(terms) - 1}L)" if index.inside(len(terms)) else index
         return self.let(dtype, Term(f"{name}[{at}]", varies, *ends))

@@ -1,7 +1,4 @@
-"""Cut a kernel's vectors into blocks: those of each subgroup, or those of each instruction. Both are one pass.
-
-Where an op needs elements that another subgroup has, they pass through shared memory.
-"""
+"""Cut a kernel's vectors into blocks: those of each subgroup, or those of each instruction. Both are one pass."""
 
 from __future__ import annotations
 
@@ -15,20 +12,21 @@ import numpy as np
 from shardwright.asm.literals import is_splat
 from shardwright.asm.places import need
 from shardwright.asm.syntax import SYNTAX, group
-from shardwright.dialects.vector import combiner, vector
-from shardwright.ir import Op, Type, Value
+from shardwright.dialects.vector import combiner
+from shardwright.ir import Op, Value
 from shardwright.rules.rule import Index, Loop
-from shardwright.tiles.descriptors import MEM_DESC, descriptor, order_of, width
-from shardwright.tiles.distributor import Distributor, is_valid
-from shardwright.tiles.infer import DPAS, moved_value, stated, transposed
-from shardwright.tiles.kernel import RESULT
+from shardwright.tiles.descriptors import MEM_DESC, descriptor, order_of
+from shardwright.tiles.distributor import is_valid
+from shardwright.tiles.infer import DPAS, stated, transposed
+from shardwright.tiles.kernel import RESULT, moved_value
 from shardwright.tiles.layout import Layout
 from shardwright.tiles.levels import Cut, Level, Shape
+from shardwright.tiles.parts import Parts
 from shardwright.tiles.rewriter import KernelBuilder
 from shardwright.tiles.rules import is_pointwise, rule_of
 
 
-class Blocks(Distributor):
+class Blocks(Parts):
     def rest(self, op: Op, value: Value) -> Layout | None:
         """What remains to be said of a vector that the op makes or takes."""
         said = [layout for own, layout in stated(op) if own is value]
@@ -39,69 +37,10 @@ class Blocks(Distributor):
         layout = self.rest(op, op.result) if op.result.rank else None
         return {RESULT: str(layout) if layout else None}
 
-    def joined(self, b: KernelBuilder, level: Level, parts: Sequence[Value]) -> Value:
-        """An owner's blocks, side by side."""
-        if len(parts) == 1:
-            return parts[0]
-        whole, ones = b.number(0, vector(level.local, parts[0].dtype)), (1,) * len(level.cuts)
-        for block, part in zip(level.blocks(), parts, strict=True):
-            offsets = tuple(np.multiply(block, level.block).tolist())
-            whole = b.put("vector.insert_strided_slice", whole.type, x=part, into=whole, offsets=offsets, strides=ones)
-        return whole
-
-    def split(self, b: KernelBuilder, level: Level, x: Value) -> list[Value]:
-        if x.shape == level.block:
-            return [x]
-        cut = partial(b.put, "vector.extract_strided_slice", vector(level.block, x.dtype), x=x, sizes=level.block)
-        return [cut(offsets=tuple(np.multiply(k, level.block).tolist()), strides=(1,) * x.rank) for k in level.blocks()]
-
-    def get(self, b: KernelBuilder, value: Value, level: Level) -> list[Value]:
-        own, parts = self.actual(value), self.parts[value]
-        if own.holds_as(level) and own.block == level.block:
-            return parts
-
-        def converted() -> Any:
-            if own.holds_as(level):
-                return self.split(b, level, self.joined(b, own, parts))
-            return self.exchanged(b, own, parts, level)
-
-        return b.once((value, level), converted)  # type: ignore[return-value]
-
-    def exchanged(self, b: KernelBuilder, old: Level, parts: Sequence[Value], new: Level) -> list[Value]:
-        need(len(old.cuts) <= 2, "a vector of more than two dimensions cannot change subgroups. Give it one layout.")
-        own, stored = parts[0].dtype, {"index": "i64", "i1": "i8"}.get(parts[0].dtype, parts[0].dtype)
-        casts = {"index": ("index_cast", "index_cast"), "i1": ("extui", "trunci")}.get(own)
-        size = math.prod(old.shape) * width(stored) // 8
-        buffer = b.put("memref.alloca", Type((size,), "i8", "memref<{}, 3>"))
-        matrix = b.put("xegpu.create_mem_desc", Type((1, *old.shape)[-2:], stored, f"{MEM_DESC}<{{}}>"), source=buffer)
-
-        def shaped(b: KernelBuilder, x: Value, shape: Shape) -> Value:
-            return x if x.shape == shape else b.put("vector.shape_cast", x.type.with_shape(shape), x=x)
-
-        def store(b: KernelBuilder) -> None:
-            for block, x in zip(old.blocks(), parts, strict=True):
-                x = b.put(f"arith.{casts[0]}", x.type.with_dtype(stored), x=x) if casts else x
-                at = [0, *self.origin(b, old, block)][-2:]
-                b.do("xegpu.store_matrix", x=shaped(b, x, (1, *x.shape)[-2:]), source=matrix, const_offsets=at)
-
-        self.as_first(b, old, store)
-        b.do("gpu.barrier")
-        loaded = []
-        for block in new.blocks():
-            at = [0, *self.origin(b, new, block)][-2:]
-            x = shaped(
-                b,
-                b.put("xegpu.load_matrix", vector((1, *new.block)[-2:], stored), source=matrix, const_offsets=at),
-                new.block,
-            )
-            loaded.append(b.put(f"arith.{casts[1]}", x.type.with_dtype(own), x=x) if casts else x)
-        b.do("gpu.barrier")  # A loop may come round to the stores.
-        return loaded
-
     def wanted(self, op: Op, value: Value) -> Level:
         """How an access cuts its vector: as it says, or else as the vector is."""
         said = [layout for own, layout in stated(op) if own is value and layout.has(self.level)]
-        return said[0].level(self.level, value.shape) if said else self.planned(value)
+        return self.cut_by(said[0], value.shape) if said else self.planned(value)
 
     def xegpu_load_nd(self, b: KernelBuilder, op: Op) -> None:
         (source,), value = group(op, "source"), moved_value(op)
@@ -109,9 +48,8 @@ class Blocks(Distributor):
             level, rest = self.wanted(op, value), self.rest(op, value)
         else:
             layout = op.attr("layout") or descriptor(source.type).layout
-            level = Level.whole(source.shape, self.owners)
-            if layout and layout.has(self.level) and layout.rank == source.rank:
-                level = layout.level(self.level, source.shape)
+            cuts = layout and layout.has(self.level) and layout.rank == source.rank
+            level = self.cut_by(layout if cuts else None, source.shape)
             rest = layout and layout.without(self.level)
         back = np.argsort(order_of(op, len(level.cuts))).tolist()
         if source.type.kind != MEM_DESC:
@@ -203,6 +141,30 @@ class Blocks(Distributor):
         (steps,) = b.again(op, (), [type := op.result.type.with_shape(level.block)], **self.noted(op))
         starts = (b.put("vector.broadcast", type, x=b.number(self.origin(b, level, k)[0])) for k in level.blocks())
         self.give(op.result, level, [b.put("arith.addi", type, x=steps, y=start) for start in starts])
+
+    def vector_bitcast(self, b: KernelBuilder, op: Op) -> None:
+        if op.result not in self.layouts:
+            return super().other(b, op)
+        (x,), level = op.operands, self.planned(op.result)
+        old, new = x.shape[-1], op.result.shape[-1]
+        level = level.keeping([x.rank - 1] if level.block[-1] * old % new else [])
+        *rows, last = level.cuts
+        parts = self.get(b, x, level._replace(cuts=(*rows, Cut(old, last.axis, last.data * old // new))))
+        type = op.result.type.with_shape(level.block)
+        return self.give(op.result, level, [b.again(op, [part], [type], **self.noted(op))[0] for part in parts])
+
+    def vector_create_mask(self, b: KernelBuilder, op: Op) -> None:
+        if op.result not in self.layouts:
+            return super().other(b, op)
+        level, ends = self.planned(op.result), op.attr("mask_dim_sizes") or list(map(self.one, op.operands))
+
+        def mask(block: Shape) -> Value:
+            sizes = list(map(partial(b.arithmetic, "subi"), ends, self.origin(b, level, block)))
+            return b.put("vector.create_mask", op.result.type.with_shape(level.block), sizes=sizes, **self.noted(op))
+
+        return self.give(op.result, level, list(map(mask, level.blocks())))
+
+    vector_constant_mask = vector_create_mask
 
     def other(self, b: KernelBuilder, op: Op) -> None:
         """By its rule: each loop is cut as the largest vector has it."""

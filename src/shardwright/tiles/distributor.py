@@ -9,14 +9,17 @@ from shardwright.asm.builder import Extent
 from shardwright.asm.literals import INDEX
 from shardwright.asm.places import need
 from shardwright.asm.syntax import SYNTAX, group, mixed
+from shardwright.dialects.vector import vector
 from shardwright.errors import ShardingError
 from shardwright.ir import Op, Region, Type, Value
 from shardwright.sharding import Axis
 from shardwright.tiles.descriptors import descriptor
-from shardwright.tiles.kernel import RESULT
+from shardwright.tiles.kernel import RESULT, is_private
 from shardwright.tiles.layout import Layout
 from shardwright.tiles.levels import Cut, Level, Shape
 from shardwright.tiles.rewriter import KernelBuilder, Rewriter
+
+_STORES = ("memref.store", "memref.copy", "vector.store")
 
 
 def is_valid(layout: Layout | None, shape: Shape) -> bool:
@@ -41,11 +44,15 @@ class Distributor(Rewriter):
         self.level, self.layouts, self.owners, self.told_apart = level, layouts, owners, told_apart
         self.levels: dict[Value, Level] = {}
         self.creators: dict[Value, tuple[KernelBuilder, Op]] = {}
+        self.first = 0  # the id of the owner that the layouts count as 0
 
     def planned(self, value: Value) -> Level:
-        if not (layout := self.layouts.get(value)):
-            return Level.whole(value.shape, self.owners)
-        found = layout.level(self.level, value.shape)
+        return self.cut_by(self.layouts.get(value), value.shape)
+
+    def cut_by(self, layout: Layout | None, shape: Shape) -> Level:
+        if not layout:
+            return Level.whole(shape, self.owners)
+        found = layout.level(self.level, shape)
         need(
             found.owners == self.owners,
             f"its layouts have {found.owners} and {self.owners} {self.level}s. Use one number.",
@@ -65,11 +72,9 @@ class Distributor(Rewriter):
     def carried(self, b: KernelBuilder, value: Value, like: Value) -> list[Value]:
         return self.get(b, value, self.planned(like)) if value.type.kind == "vector" else self.parts[value]
 
-    def bind(self, value: Value, parts: Sequence[Value]) -> None:
+    def bind(self, value: Value, like: Value, parts: Sequence[Value]) -> None:
+        self.layouts.update({value: self.layouts[like]} if like in self.layouts else {})
         self.give(value, self.planned(value), parts)
-
-    def alike(self, result: Value, carry: Value) -> None:
-        self.layouts.update({result: self.layouts[carry]} if carry in self.layouts else {})
 
     def whole(self, b: KernelBuilder, value: Value) -> Value:
         return (
@@ -78,8 +83,14 @@ class Distributor(Rewriter):
             else self.one(value)
         )
 
+    def shaped(self, b: KernelBuilder, x: Value, shape: Shape) -> Value:
+        if x.type.kind != "vector":
+            return b.put("vector.broadcast", vector(shape, x.dtype), x=x)
+        return x if x.shape == shape else b.put("vector.shape_cast", x.type.with_shape(shape), x=x)
+
     def me(self, b: KernelBuilder) -> Value:
-        return b.once("me", lambda: b.put(f"gpu.{self.level}_id", INDEX))
+        own = b.once("me", lambda: b.put(f"gpu.{self.level}_id", INDEX))
+        return b.arithmetic("subi", own, self.first) if self.first else own
 
     def place(self, b: KernelBuilder, axis: Axis) -> Extent:
         if axis.size == 1:
@@ -116,6 +127,15 @@ class Distributor(Rewriter):
 
     def xegpu_create_nd_tdesc(self, b: KernelBuilder, op: Op) -> None:
         self.creators[op.result] = b, op.with_operands(map(self.one, op.operands))
+        if op.result in self.unused:
+            self.parts[op.result] = [self.idle(op.result)]
+
+    def idle(self, source: Value) -> Value:
+        """What becomes of a descriptor that no access uses."""
+        layout = descriptor(source.type).layout
+        cuts = layout and layout.has(self.level) and self.level != "lane"
+        shape = layout.level(self.level, source.shape).block if layout and cuts else source.shape
+        return self.window(source, shape, layout and layout.without(self.level))
 
     def xegpu_create_tdesc(self, b: KernelBuilder, op: Op) -> None:
         self.creators[op.result] = b, op
@@ -161,7 +181,7 @@ class Distributor(Rewriter):
     def other(self, b: KernelBuilder, op: Op) -> None:
         """Every owner does all of it."""
         operands, attrs = [self.whole(b, value) for value in op.operands], {RESULT: None}
-        if op.name in ("memref.store", "memref.copy"):
+        if op.name in _STORES and not is_private(op.operands[1], self.makers):
             self.as_first(b, Level.whole((), self.owners), lambda inner: inner.again(op, operands, **attrs))
         else:
             for old, new in zip(op.results, b.again(op, operands, **attrs), strict=True):

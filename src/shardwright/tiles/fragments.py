@@ -15,7 +15,7 @@ from shardwright.asm.literals import INDEX, literal
 from shardwright.dialects.vector import vector
 from shardwright.ir import Type, Value
 from shardwright.tiles.distributor import Distributor
-from shardwright.tiles.levels import Level, Shape
+from shardwright.tiles.levels import Level
 from shardwright.tiles.rewriter import KernelBuilder
 
 # A fragment, and for each lane the numbers of the elements in it.
@@ -23,14 +23,28 @@ Held = tuple[Value, np.ndarray]
 _I32 = Type.scalar("i32")
 
 
+def _rounds(lanes: np.ndarray, slots: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Shuffles that bring each lane the others' slots in its row: the slot that each offers, and whom it asks."""
+    n, rounds = len(lanes), []
+    # Each lane starts with its neighbour, so that they do not all ask the same one.
+    pending = [
+        sorted({((other - lane) % n, other, slot) for other, slot in zip(*rows, strict=True) if other != lane})
+        for lane, rows in enumerate(zip(lanes.tolist(), slots.tolist(), strict=True))
+    ]
+    while any(pending):
+        offered, asked = dict[int, int](), np.arange(n)
+        for lane, own in enumerate(pending):
+            for i, (_, other, slot) in enumerate(own):
+                if offered.setdefault(other, slot) == slot:
+                    asked[lane] = own.pop(i)[1]
+                    break
+        rounds.append((np.array([offered.get(lane, 0) for lane in range(n)]), asked))
+    return rounds
+
+
 class Fragments(Distributor):
     def held(self, value: Value) -> Held:
         return self.one(value), self.actual(value).table()
-
-    def shaped(self, b: KernelBuilder, x: Value, shape: Shape) -> Value:
-        if x.type.kind != "vector":
-            return b.put("vector.broadcast", vector(shape, x.dtype), x=x)
-        return x if x.shape == shape else b.put("vector.shape_cast", x.type.with_shape(shape), x=x)
 
     def part(self, b: KernelBuilder, whole: Value) -> Value:
         return self.shaped(b, whole, (whole.type.size,)) if whole.type.kind == "vector" else whole
@@ -105,11 +119,17 @@ class Fragments(Distributor):
         if (own >= 0).all() and (slots == slots[0]).all():
             same = slots[0].tolist() == list(range(x.type.size))
             return x if same else b.put("vector.shuffle", type, x=x, y=x, mask=tuple(slots[0].tolist()))
+        # A lane offers one slot at a time: the same in all lanes, unless that takes far more shuffles.
+        if sum(len(set(own)) for own in slots.T[(lanes != everyone[:, None]).any(0)].tolist()) > 4 * wanted.shape[1]:
+            rounds = _rounds(lanes, slots)
+            got = [self.shuffled(b, self.element(b, x, self.by_lane(b, offered)), asked) for offered, asked in rounds]
+            numbers = np.stack([table[asked, offered[asked]] for offered, asked in rounds], 1)
+            received = b.put("vector.from_elements", x.type.with_shape((len(got),)), elements=got)
+            return self.fetch(b, [(x, table), (received, numbers)], wanted)
 
         def column(lanes: np.ndarray, slots: np.ndarray) -> Value:
             if (lanes == everyone).all():
                 return self.element(b, x, self.by_lane(b, slots))
-            # A lane can offer only one of its slots at a time.
             found = None
             for slot in np.unique(slots).tolist():
                 got = self.shuffled(b, self.element(b, x, slot), lanes)

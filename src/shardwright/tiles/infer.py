@@ -9,15 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardwright.asm.syntax import SYNTAX
+from shardwright.dialects.scf import SCF, flows
 from shardwright.ir import Op, Value
 from shardwright.ir.program import everything
-from shardwright.rules.rule import Index
 from shardwright.tiles import chips
 from shardwright.tiles.descriptors import chunk_of, descriptor_of, width
-from shardwright.tiles.kernel import RESULT
+from shardwright.tiles.kernel import RESULT, moved_value
 from shardwright.tiles.layout import LEVELS, Layout
 from shardwright.tiles.levels import Shape, native
 from shardwright.tiles.rules import rule_of
@@ -26,7 +25,13 @@ BLOCKS = ("xegpu.load_nd", "xegpu.store_nd", "xegpu.prefetch_nd", "xegpu.load_ma
 GATHERS = ("xegpu.load", "xegpu.store", "xegpu.prefetch", "xegpu.atomic_rmw")
 DPAS = ("layout_a", "layout_b", "layout_cd")
 # A vector, and what indexes its dimensions. The layouts of the vectors in one tie follow from each other.
-Tie = list[tuple[Value, Sequence[Index]]]
+Tie = list[tuple[Value, Sequence[Any]]]
+
+
+class _Packed(NamedTuple):
+    """A dimension of one side of a bitcast."""
+
+    size: int
 
 
 def rearranged(layout: Layout, dims: Sequence[int | None], shape: Shape = ()) -> Layout:
@@ -51,17 +56,17 @@ def transposed(layout: Layout, order: Sequence[int]) -> Layout:
     return rearranged(layout, [layout.dims[d] for d in order])
 
 
-def carried(layout: Layout, source: Sequence[Index], target: Sequence[Index], shape: Shape) -> Layout:
+def carried(layout: Layout, source: Sequence[Any], target: Sequence[Any], shape: Shape) -> Layout:
     """From one vector of an op to another. A dimension that only the target has takes over one that it lacks."""
+    if isinstance(source[-1], _Packed):
+        last, old, new = layout.dims[-1], source[-1].size, target[-1].size
+        blocks = {name: enumerate(getattr(layout, name)) for _, name in LEVELS.values()}
+        scaled: Any = {k: [max(n * new // old, 1) if d == last else n for d, n in own] for k, own in blocks.items()}
+        return replace(layout, **scaled)
     dims = [layout.dims[source.index(index)] if index and index in source else None for index in target]
     spare = [d for d in range(layout.rank + len(layout.sliced)) if d not in dims]
     spare = spare[max(len(spare) - dims.count(None), 0) :]
     return rearranged(layout, [d if d is not None or not spare else spare.pop(0) for d in dims], shape)
-
-
-def moved_value(op: Op) -> Value | None:
-    """The vector that an access loads or stores."""
-    return op.result if op.results else op.operands[0] if "x" in SYNTAX[op.name].groups else None
 
 
 def stated(op: Op) -> list[tuple[Value, Layout]]:
@@ -84,15 +89,13 @@ def ties(op: Op, makers: dict[Value, Op]) -> Iterator[Tie]:
         loops: list[Any] = [object() for _ in range(max(v.rank for v in values))]
         return [(value, loops[: value.rank]) for value in values]
 
-    if op.name == "scf.for":
-        yield from map(
-            alike, zip(op.results, op.regions[0].args[1:], op.regions[0].returns, op.operands[3:], strict=True)
-        )
-    elif op.name == "scf.if":
-        yield from map(alike, zip(op.results, *(region.returns for region in op.regions), strict=True))
+    if op.name in SCF:
+        yield from map(alike, flows(op))
     elif op.name in GATHERS:
         values = [*op.results, *op.operands, *makers.get(op.operands[0], op).operands[1:] * (op.name == GATHERS[3])]
         yield alike([v for v in values if v.type.kind == "vector"] or op.operands[:1])
+    elif op.name == "vector.bitcast":
+        yield [(value, list(map(_Packed, value.shape))) for value in (op.result, *op.operands)]
     elif op.name == "xegpu.dpas":
         yield alike((op.result, *op.operands[2:]))
     elif op.name != "xegpu.convert_layout" and (rule := rule_of(op)).loops + tuple(filter(None, rule.indices)):

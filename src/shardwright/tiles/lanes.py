@@ -20,8 +20,7 @@ from shardwright.ir import Op, Value
 from shardwright.tiles import chips
 from shardwright.tiles.descriptors import chunk_of, order_of, width
 from shardwright.tiles.fragments import Fragments
-from shardwright.tiles.infer import moved_value
-from shardwright.tiles.kernel import RESULT
+from shardwright.tiles.kernel import RESULT, moved_value
 from shardwright.tiles.levels import Level, Shape, native
 from shardwright.tiles.rewriter import KernelBuilder
 from shardwright.tiles.rules import is_pointwise
@@ -64,6 +63,20 @@ class Lanes(Fragments):
 
     def xegpu_convert_layout(self, b: KernelBuilder, op: Op) -> None:
         self.made(b, op.result, [self.held(op.operands[0])])
+
+    def vector_bitcast(self, b: KernelBuilder, op: Op) -> None:
+        """The narrow elements that make up a wide one must be in one lane."""
+        (source,), level = op.operands, self.planned(op.result)
+        ratio = max(v.type.size for v in (source, op.result)) // min(v.type.size for v in (source, op.result))
+
+        def narrow(table: np.ndarray) -> np.ndarray:
+            return np.add.outer(table * ratio, np.arange(ratio)).reshape(len(table), -1)
+
+        if source.type.size > op.result.type.size:
+            x, table = self.fetch(b, [self.held(source)], narrow(level.table())), level.table()
+        else:
+            x, table = self.one(source), narrow(self.actual(source).table())
+        self.made(b, op.result, [(b.put(op.name, vector(table.shape[1:], op.result.dtype), x=x), table)])
 
     def vector_multi_reduction(self, b: KernelBuilder, op: Op) -> None:
         (x, *acc), dims = op.operands, op.attr("reduction_dims", (0,))

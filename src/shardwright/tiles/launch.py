@@ -9,8 +9,8 @@ import numpy as np
 from shardwright.ir import Op
 from shardwright.ir.program import everything
 from shardwright.tiles import chips
-from shardwright.tiles.kernel import Launch, is_kernel
-from shardwright.tiles.passes import on_kernels, to_lanes
+from shardwright.tiles.kernel import Launch, is_kernel, is_told_apart
+from shardwright.tiles.passes import on_kernels, to_lanes, to_subgroups
 from shardwright.tiles.simulate import simulate
 
 
@@ -39,6 +39,8 @@ def launched(
         compiled = Compiled(kernel, Launch.of(kernel, workgroups, subgroups, width), arrays)
         compiled.run()
         return compiled.results()
+    if is_told_apart(kernel):  # No one thread can then stand for the workgroup.
+        kernel = on_kernels(kernel, to_subgroups, chip)
     launch = Launch.of(kernel, workgroups, subgroups, width)
     functions = {op.attr("sym_name"): op for op in home.regions[0].ops if op.name.endswith(".func")}
     return simulate(kernel, functions, arrays, launch, launch.lanes if launch.lanes > 1 else width)

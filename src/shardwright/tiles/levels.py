@@ -56,6 +56,9 @@ class Cut(NamedTuple):
         own = np.add.outer(np.arange(self.rounds) * self.unit, np.arange(self.data)).ravel()
         return np.add.outer(digit(self.axis, owners) * self.data % self.size, own)
 
+    def holds_as(self, other: Cut, owners: int) -> bool:
+        return np.array_equal(self.held(np.arange(owners)), other.held(np.arange(owners)))
+
 
 class Level(NamedTuple):
     """Along the `spare` axes, owners hold the same."""
@@ -109,10 +112,8 @@ class Level(NamedTuple):
         return [(axis, first) for axis, first in found if first < axis.size]
 
     def holds_as(self, other: Level) -> bool:
-        everyone = np.arange(max(self.owners, other.owners))
-        return all(
-            np.array_equal(a.held(everyone), b.held(everyone)) for a, b in zip(self.cuts, other.cuts, strict=True)
-        )
+        owners = max(self.owners, other.owners)
+        return all(a.holds_as(b, owners) for a, b in zip(self.cuts, other.cuts, strict=True))
 
     def table(self) -> np.ndarray:
         """For each owner, the row-major numbers of its elements, in the row-major order of `local`."""

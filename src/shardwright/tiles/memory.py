@@ -1,7 +1,9 @@
-"""A kernel's memory as the simulator sees it, with a record of who wrote what."""
+"""A kernel's memory as the simulator sees it, with a record of who read and wrote what."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,9 +11,12 @@ import numpy as np
 
 from shardwright.asm.literals import numpy_type
 from shardwright.asm.places import Invalid, need
+from shardwright.dialects.memref import strides_of
+
+_NONE, _SEVERAL = -1, -2
 
 
-class Writer(NamedTuple):
+class Visitor(NamedTuple):
     """`epoch` counts the barriers that its workgroup has passed."""
 
     workgroup: int
@@ -23,20 +28,22 @@ class Writer(NamedTuple):
 class Memory:
     name: str
     bytes: np.ndarray
-    writers: dict[int, np.ndarray] = field(default_factory=dict)  # by the size of an element
+    visitors: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)  # by the verb and an element's size
 
 
-@dataclass(frozen=True)
-class Pointer:
-    """An address, or a memref if it has a `shape`. The offset counts bytes."""
+class Pointer(NamedTuple):
+    """An address, or a memref if it has a `shape`. The offset counts bytes, and so does `base`, where the memref's own
+    offset is 0."""
 
     memory: Memory
     offset: int = 0
-    shape: tuple[int, ...] = ()
+    shape: Sequence[int] = ()
+    strides: Sequence[int] = ()
+    base: int = 0
 
     @staticmethod
     def to(name: str, array: np.ndarray) -> Pointer:
-        return Pointer(Memory(name, array.reshape(-1).view(np.uint8)), 0, array.shape)
+        return Pointer(Memory(name, array.reshape(-1).view(np.uint8)), 0, array.shape, strides_of(array.shape))
 
 
 class Access(NamedTuple):
@@ -63,36 +70,61 @@ def _resolved(access: Access, dtype: str, who: str, verb: str) -> tuple[np.ndarr
     return elements, indices[wanted], wanted
 
 
-def read(access: Access, dtype: str, who: str) -> np.ndarray:
-    """What is not wanted reads as zero."""
-    elements, indices, wanted = _resolved(access, dtype, who, "reads")
-    found = np.zeros(len(wanted), elements.dtype)
-    found[wanted] = elements[indices]
-    return found
+def read(accesses: Mapping[str, Access], dtype: str, visitor: Visitor | None) -> list[np.ndarray]:
+    """What the lanes of one subgroup read at once, by their names. What is not wanted reads as zero."""
+    rows, touched = [], defaultdict(list)
+    for who, access in accesses.items():
+        elements, indices, wanted = _resolved(access, dtype, who, "reads")
+        rows.append(found := np.zeros(len(wanted), elements.dtype))
+        found[wanted] = elements[indices]
+        touched[access.pointer.memory].append(indices)
+    for memory, parts in touched.items():
+        _visit(memory, np.concatenate(parts), numpy_type(dtype).itemsize, "reads", visitor)
+    return rows
 
 
-def write(accesses: dict[str, tuple[Access, np.ndarray]], dtype: str, writer: Writer | None) -> None:
-    """What the lanes of one subgroup write at once, by their names. Atomic updates have no `writer`."""
-    seen: dict[tuple[Memory, int], str] = {}
+def write(accesses: Mapping[str, tuple[Access, np.ndarray]], dtype: str, visitor: Visitor | None) -> None:
+    """As `read`. Atomic updates have no `visitor`."""
+    touched: dict[Memory, dict[int, str]] = defaultdict(dict)
     for who, (access, values) in accesses.items():
         elements, indices, wanted = _resolved(access, dtype, who, "writes")
-        memory, elements[indices] = access.pointer.memory, np.ravel(values)[wanted]
-        if not writer:
-            continue
-        if elements.itemsize not in memory.writers:
-            memory.writers[elements.itemsize] = np.full((len(elements), 3), -1, np.int32)
-        records = memory.writers[elements.itemsize]
-        group, subgroup, epoch = records[indices].T
-        racing = (group >= 0) & (
-            (group != writer.workgroup) | ((subgroup != writer.subgroup) & (epoch == writer.epoch))
-        )
-        rivals = [
-            (i, f"subgroup {s} of workgroup {g}")
-            for i, g, s in zip(indices[racing], group[racing], subgroup[racing], strict=True)
-        ]
+        elements[indices], seen = np.ravel(values)[wanted], touched[memory := access.pointer.memory]
         for index in indices.tolist():
-            rivals += [(index, seen[memory, index])] if (memory, index) in seen else []
-            seen[memory, index] = who
-        for index, rival in rivals:
-            raise Invalid(f"two owners write element {index} of {memory.name}: {rival}, and {who}. Let only one.")
-        records[indices] = writer
+            if index in seen:
+                raise Invalid(
+                    f"two owners write element {index} of {memory.name}: {seen[index]}, and {who}. Let only one."
+                )
+            seen[index] = who
+    for memory, seen in touched.items():
+        _visit(memory, np.array(list(seen), int), numpy_type(dtype).itemsize, "writes", visitor)
+
+
+def _name(workgroup: int, subgroup: int) -> str:
+    if workgroup == _SEVERAL:
+        return "another workgroup"
+    return f"{'another subgroup' if subgroup == _SEVERAL else f'subgroup {subgroup}'} of workgroup {workgroup}"
+
+
+def _visit(memory: Memory, indices: np.ndarray, size: int, verb: str, visitor: Visitor | None) -> None:
+    """Note an access, unless it races with an earlier one."""
+    if not visitor:
+        return
+    for earlier in ("writes", "reads")[: 1 + (verb == "writes")]:
+        if (earlier, size) not in memory.visitors:
+            continue
+        workgroup, subgroup, epoch = memory.visitors[earlier, size][indices].T
+        beside = (subgroup != visitor.subgroup) & (epoch == visitor.epoch)
+        for i in np.flatnonzero((workgroup != _NONE) & ((workgroup != visitor.workgroup) | beside)):
+            what, rival = f"element {indices[i]} of {memory.name}", _name(workgroup[i], subgroup[i])
+            if earlier == verb:
+                raise Invalid(f"two owners write {what}: {rival}, and {_name(*visitor[:2])}. Let only one.")
+            raise Invalid(
+                f"{_name(*visitor[:2])} {verb} {what}, which {rival} {earlier} with nothing to order the two. "
+                + ("Put a barrier between them." if workgroup[i] == visitor.workgroup else "Use two buffers.")
+            )
+    if (verb, size) not in memory.visitors:
+        memory.visitors[verb, size] = np.full((len(memory.bytes) // size, 3), _NONE, np.int32)
+    workgroup, subgroup, epoch = (records := memory.visitors[verb, size])[indices].T
+    records[indices] = visitor
+    records[indices[(workgroup != _NONE) & (workgroup != visitor.workgroup)], 0] = _SEVERAL
+    records[indices[(workgroup != _NONE) & (subgroup != visitor.subgroup) & (epoch == visitor.epoch)], 1] = _SEVERAL

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from shardwright.asm.places import at, need
+from shardwright.asm.places import at, need, refusal
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.program import everything
 from shardwright.tiles import chips
 from shardwright.tiles.blocks import Blocks
 from shardwright.tiles.descriptors import descriptor
 from shardwright.tiles.distributor import Distributor
-from shardwright.tiles.infer import BLOCKS, DPAS, GATHERS, defaults, infer, merged, moved_value, stated
-from shardwright.tiles.kernel import COUNTS, RESULT, is_kernel, lanes_shown, layouts
+from shardwright.tiles.infer import BLOCKS, DPAS, GATHERS, defaults, infer, merged, stated
+from shardwright.tiles.kernel import (
+    ACCESSES,
+    COUNTS,
+    RESULT,
+    id_range,
+    is_kernel,
+    is_private,
+    is_told_apart,
+    lanes_shown,
+    layouts,
+    moved_value,
+    origin_of,
+    source_of,
+)
 from shardwright.tiles.lanes import Lanes
 from shardwright.tiles.layout import LEVELS, Layout
+from shardwright.tiles.ordering import ordered
 from shardwright.tiles.plain import Plain
 from shardwright.tiles.rewriter import KernelBuilder, Rewriter
 
@@ -34,16 +48,30 @@ def on_kernels(op: Op, rewrite: Pass, chip: str | None = None) -> Op:
             not any(o.name in GATHERS and o.attr("transpose") for o in everything(op)),
             "it transposes a gather, as only the era of sg_map can. Write it as LLVM 22 does.",
         )
+        _refuse_private(op)
         counts = [layout.lanes for layout in layouts(op) if layout.has("lane")]
         return rewrite(op, counts[0] if counts else chips.LANES.get(chip or "", 16))
+
+
+def _refuse_private(kernel: Op) -> None:
+    """Each owner would write only its part to its own copy, and find the rest missing."""
+    makers = {v: op for op in everything(kernel) for v in op.results}
+    accesses = {op: origin_of(source_of(op), makers) for op in everything(kernel) if op.name in ACCESSES}
+    read = {buffer for op, buffer in accesses.items() if op.results}
+    for op, buffer in accesses.items():
+        if op.name.startswith("xegpu.") and "load" not in op.name and buffer in read and is_private(buffer, makers):
+            raise refusal(op, f"{op.name} writes a buffer of which each thread has its own. Put that in shared memory.")
 
 
 def to_subgroups(kernel: Op, _: int) -> Op:
     if not (counts := [layout.subgroups for layout in layouts(kernel) if layout.has("subgroup")]):
         return kernel
-    kernel, apart = Plain().function(kernel), any(op.name == "gpu.subgroup_id" for op in everything(kernel))
-    noted = {COUNTS["subgroup"]: f"{counts[0]} : i64"}
-    return Blocks("subgroup", infer(kernel, "subgroup"), counts[0], apart).function(kernel, **noted)
+    count = max([counts[0], *(own.stop for own in map(id_range, everything(kernel)) if own)])
+    apart, kernel = is_told_apart(kernel), Plain().function(kernel)
+    blocks = Blocks("subgroup", infer(kernel, "subgroup"), count, apart)
+    # Subgroups that tell themselves apart may not all reach a barrier, so they place their own.
+    kernel = kernel if apart or count == 1 else ordered(kernel, blocks.wanted)
+    return blocks.function(kernel, **{COUNTS["subgroup"]: f"{count} : i64"})
 
 
 def to_instructions(kernel: Op, lanes: int) -> Op:
@@ -78,6 +106,9 @@ class _Annotator(Distributor):
 
     def get(self, b: KernelBuilder, value: Value, level: object) -> list[Value]:
         return self.parts[value]
+
+    def idle(self, source: Value) -> Value:
+        return self.window(source, source.shape, descriptor(source.type).layout)
 
     def xegpu_create_tdesc(self, b: KernelBuilder, op: Op) -> None:
         self.other(b, op)

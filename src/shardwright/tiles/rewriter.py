@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 from shardwright.asm.builder import OpBuilder
 from shardwright.asm.places import at, need
 from shardwright.dialects.scalars import is_scalar_op
+from shardwright.dialects.scf import SCF
 from shardwright.ir import Op, Region, Type, Value
+from shardwright.ir.program import everything
 
 _PURE = ("vector.", "xegpu.create_", "xegpu.load", "xegpu.convert_layout", "gpu.lane_id", "gpu.subgroup_id")
 
@@ -29,6 +32,9 @@ class Rewriter:
 
     def __init__(self) -> None:
         self.parts: dict[Value, list[Value]] = {}
+        self.counts: dict[Value, int] = {}  # of the parts in which regions hand a value on
+        self.makers: dict[Value, Op] = {}
+        self.unused: set[Value] = set()
 
     def other(self, b: KernelBuilder, op: Op) -> None:
         raise NotImplementedError
@@ -37,7 +43,8 @@ class Rewriter:
         """The parts of `value`, as `like` has them."""
         return self.parts[value]
 
-    def bind(self, value: Value, parts: Sequence[Value]) -> None:
+    def bind(self, value: Value, like: Value, parts: Sequence[Value]) -> None:
+        """The inverse of `carried`."""
         self.parts[value] = list(parts)
 
     def one(self, value: Value) -> Value:
@@ -46,13 +53,21 @@ class Rewriter:
     def function(self, function: Op, **attrs: object) -> Op:
         b, (body,) = KernelBuilder(), function.regions
         b.location = function.location
+        ops = list(everything(function))
+        self.makers = {v: op for op in ops for v in op.results}
+        self.unused = self.makers.keys() - {
+            v for op in ops for v in (*op.operands, *(v for r in op.regions for v in r.returns))
+        }
         args = self.enter(b, body.args)
         self.block(b, body)
         with at(function):
             returns = tuple(self.whole(b, value) for value in body.returns)
         signature = function.attr("function_type")
         signature = signature._replace(inputs=tuple(v.type for v in args[: len(signature.inputs)]))
-        made = pruned(Region(args, tuple(b.ops), returns), set())
+        # What the author left unused stays, and what only the rewriting did goes.
+        made = pruned(
+            Region(args, tuple(b.ops), returns), {part for v in self.unused for part in self.parts.get(v, ())}
+        )
         return Op(
             function.name, (), (), function.attrs_with(function_type=signature, **attrs), (made,), function.location
         )
@@ -68,57 +83,61 @@ class Rewriter:
         for op in region.ops:
             b.location = op.location
             with at(op):
-                need(
-                    not op.regions or op.name in ("scf.for", "scf.if"),
-                    "its regions cannot be distributed. Use scf.for or scf.if.",
-                )
-                need(
-                    not op.attr("sg_id_range"),
-                    "a range of subgroups cannot be distributed. Test gpu.subgroup_id instead.",
-                )
+                need(not op.regions or op.name in SCF, f"its regions cannot be distributed. Use {', '.join(SCF)}.")
                 getattr(self, op.name.replace(".", "_"), self.other)(b, op)
 
-    def _spread(self, values: Sequence[Value], counts: Sequence[Sequence[Value]], made: Iterable[Value]) -> None:
-        rest = iter(made)
-        for value, parts in zip(values, counts, strict=True):
-            self.bind(value, [next(rest) for _ in parts])
+    def handed(self, b: KernelBuilder, values: Sequence[Value], likes: Sequence[Value]) -> list[Value]:
+        """The parts of `values` in one row, each as its counterpart has them."""
+        rows = [self.carried(b, value, like) for value, like in zip(values, likes, strict=True)]
+        self.counts.update(zip(likes, map(len, rows), strict=True))
+        return [part for row in rows for part in row]
+
+    def received(self, values: Sequence[Value], likes: Sequence[Value], parts: Iterable[Value]) -> None:
+        """The inverse of `handed`."""
+        rest = iter(parts)
+        for value, like in zip(values, likes, strict=True):
+            self.bind(value, like, [next(rest) for _ in range(self.counts[like])])
 
     def scf_for(self, b: KernelBuilder, op: Op) -> None:
         (body,), bounds = op.regions, list(map(self.one, op.operands[:3]))
-        inits = [self.carried(b, init, arg) for init, arg in zip(op.operands[3:], body.args[1:], strict=True)]
-        flat = [part for parts in inits for part in parts]
+        inits = self.handed(b, op.operands[3:], carries := body.args[1:])
 
         def trip(inner: KernelBuilder, counter: Value, *args: Value) -> list[Value]:
             self.parts[body.args[0]] = [counter]
-            self._spread(body.args[1:], inits, args)
+            self.received(carries, carries, args)
             self.block(inner, body)
-            return [
-                x
-                for value, arg in zip(body.returns, body.args[1:], strict=True)
-                for x in self.carried(inner, value, arg)
-            ]
+            return self.handed(inner, body.returns, carries)
 
-        region = b.region([v.type for v in (bounds[0], *flat)], trip)
-        for result, last in zip(op.results, body.args[1:], strict=True):
-            self.alike(result, last)
-        self._spread(op.results, inits, b.emit(op.name, bounds + flat, [v.type for v in flat], _plain(op), [region]))
+        region = b.region([v.type for v in (bounds[0], *inits)], trip)
+        made = b.emit(op.name, bounds + inits, [v.type for v in inits], _plain(op), [region])
+        self.received(op.results, carries, made)
+
+    def scf_while(self, b: KernelBuilder, op: Op) -> None:
+        test, body = op.regions
+        inits = self.handed(b, op.operands, test.args)
+
+        def tested(inner: KernelBuilder, *args: Value) -> list[Value]:
+            self.received(test.args, test.args, args)
+            self.block(inner, test)
+            return [self.one(test.returns[0]), *self.handed(inner, test.returns[1:], body.args)]
+
+        def trip(inner: KernelBuilder, *args: Value) -> list[Value]:
+            self.received(body.args, body.args, args)
+            self.block(inner, body)
+            return self.handed(inner, body.returns, test.args)
+
+        first = b.region([v.type for v in inits], tested)
+        types = [v.type for v in first.returns[1:]]
+        self.received(op.results, body.args, b.emit(op.name, inits, types, _plain(op), [first, b.region(types, trip)]))
 
     def scf_if(self, b: KernelBuilder, op: Op) -> None:
-        counts: list[list[Value]] = []
-
-        def branch(inner: KernelBuilder, region: Region) -> list[Value]:
-            self.block(inner, region)
-            counts[:] = [
-                self.carried(inner, value, result) for value, result in zip(region.returns, op.results, strict=True)
-            ]
-            return [part for parts in counts for part in parts]
-
-        regions = [b.region((), lambda inner, region=region: branch(inner, region)) for region in op.regions]
+        regions = [b.region((), partial(self.branch, op, region)) for region in op.regions]
         made = b.emit(op.name, [self.one(op.operands[0])], [v.type for v in regions[0].returns], _plain(op), regions)
-        self._spread(op.results, counts, made)
+        self.received(op.results, op.results, made)
 
-    def alike(self, result: Value, carry: Value) -> None:
-        """A loop's result is as its carry was."""
+    def branch(self, op: Op, region: Region, b: KernelBuilder) -> list[Value]:
+        self.block(b, region)
+        return self.handed(b, region.returns, op.results)
 
 
 def _plain(op: Op) -> tuple[tuple[str, object], ...]:

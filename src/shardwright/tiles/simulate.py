@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
@@ -17,7 +18,7 @@ from shardwright.tiles import memory
 from shardwright.tiles.descriptors import value_of
 from shardwright.tiles.kernel import Launch, argument_types
 from shardwright.tiles.levels import native
-from shardwright.tiles.memory import Access, Pointer, Writer
+from shardwright.tiles.memory import Access, Pointer, Visitor
 from shardwright.tiles.thread import ACROSS_LANES, KernelThread, combined, product
 
 
@@ -31,18 +32,22 @@ def simulate(
     order = {
         op: i for i, op in enumerate(op for function in {kernel, *functions.values()} for op in everything(function))
     }
+    # With a fence and an atomic, a kernel can order its accesses in ways that the simulator does not follow.
+    watched = not {"xegpu.fence", "xegpu.atomic_rmw"} <= {op.name for op in order}
+    watched &= math.prod(launch.workgroups) * launch.subgroups > 1
     with np.errstate(all="ignore"):
         for number, place in enumerate(np.ndindex(*launch.workgroups)):
             shared: dict[Any, Pointer] = {}
             places = ((place, s, lane) for s in range(launch.subgroups) for lane in range(launch.lanes))
             threads = [KernelThread(functions, launch, own, shared, width) for own in places]
             own = [threads[0].allocate(v, v.type) for v in kernel.regions[0].args[len(args) :]]
-            returned = _Workgroup(number, threads, order).run(kernel, args + own)
-    return [*buffers.values(), *(np.asarray(x) for x in returned if not isinstance(x, Pointer | tuple))]
+            returned = _Workgroup(number, threads, order, watched).run(kernel, args + own)
+    return [*buffers.values(), *(np.asarray(x) for x in returned if not isinstance(x, tuple))]
 
 
 class _Workgroup:
-    def __init__(self, number: int, threads: Sequence[KernelThread], order: Mapping[Op, int]) -> None:
+    def __init__(self, number: int, threads: Sequence[KernelThread], order: Mapping[Op, int], watched: bool) -> None:
+        self.watched = watched  # whether reads count in races
         self.number, self.threads, self.order, self.launch = number, threads, order, threads[0].launch
         self.waiting: dict[int, Request] = {}
         self.returned: list[Any] = []
@@ -110,10 +115,11 @@ class _Workgroup:
         accesses = {self.threads[i].name: (self.threads[i].access(op, xs), xs) for i, xs in given.items()}
         if op.name == "xegpu.atomic_rmw":
             return [[_atomic(op, who, access, xs[2])] for who, (access, xs) in accesses.items()]
+        visitor = Visitor(self.number, subgroup, self.epoch)
         if op.results:
-            return [[memory.read(access, type.dtype, who).reshape(type.shape)] for who, (access, _) in accesses.items()]
-        writes = {who: (access, xs[0]) for who, (access, xs) in accesses.items()}
-        memory.write(writes, type.dtype, Writer(self.number, subgroup, self.epoch))
+            reads = {who: access for who, (access, _) in accesses.items()}
+            return [[x.reshape(type.shape)] for x in memory.read(reads, type.dtype, visitor if self.watched else None)]
+        memory.write({who: (access, xs[0]) for who, (access, xs) in accesses.items()}, type.dtype, visitor)
         return nothing
 
 
@@ -121,7 +127,7 @@ def _atomic(op: Op, who: str, access: Access, values: np.ndarray) -> np.ndarray:
     dtype, old = op.result.dtype, np.zeros_like(values, order="C")
     for slot in np.flatnonzero(np.broadcast_to(access.wanted, access.indices.shape)):
         one = Access(access.pointer, access.indices.flat[slot])
-        old.flat[slot] = before = memory.read(one, dtype, who)[0]
+        old.flat[slot] = before = memory.read({who: one}, dtype, None)[0][0]
         memory.write({who: (one, combined(op.attr("kind"), dtype, before, values.flat[slot]))}, dtype, None)
     return old
 

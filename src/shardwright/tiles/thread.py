@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -12,19 +11,16 @@ import numpy as np
 
 from shardwright.asm.literals import numpy_type
 from shardwright.asm.places import Invalid, need
+from shardwright.dialects.memref import VIEWS, viewed
 from shardwright.dialects.scalars import compute, is_scalar_op
-from shardwright.dialects.vector import MOVING, combiner, moved
+from shardwright.dialects.vector import MOVING, combining, moved
 from shardwright.interpret.thread import Thread, fields
-from shardwright.ir import Op, Type, Value
+from shardwright.ir import Op, Type
 from shardwright.ir.types import DYNAMIC, is_float
 from shardwright.tiles.descriptors import block_places, chunk_of, descriptor_of, is_shared, matrix_offset, value_of
-from shardwright.tiles.kernel import Launch
+from shardwright.tiles.kernel import ACCESSES, Launch
 from shardwright.tiles.memory import Access, Pointer
 
-ACCESSES = {
-    f"xegpu.{name}" for name in ("load_nd", "store_nd", "load", "store", "load_matrix", "store_matrix", "atomic_rmw")
-}
-ACCESSES |= {"memref.load", "memref.store"}
 ACROSS_LANES = {"xegpu.dpas", "gpu.shuffle", "gpu.subgroup_reduce"}
 BARRIERS = {"gpu.barrier", "xegpu.nbarrier_arrive", "xegpu.nbarrier_wait"}
 HINTS = {"xegpu.prefetch", "xegpu.prefetch_nd", "xegpu.fence", "xegpu.alloc_nbarrier", "memref.dealloc"}
@@ -40,17 +36,12 @@ class Window(NamedTuple):
 
 
 def combined(kind: str, dtype: str, x: Any, y: Any) -> Any:
-    value = Value(Type.scalar(dtype))
-    return y if kind == "assign" else compute(np, Op(combiner(kind, dtype), (value, value), (value,)), x, y)
+    return y if kind == "assign" else compute(np, combining(kind, dtype), x, y)
 
 
 def product(a: np.ndarray, b: np.ndarray, acc: Sequence[np.ndarray], dtype: str) -> np.ndarray:
     wide = ("f8" if dtype == "f64" else "f4") if is_float(dtype) else "i8"
     return sum((x.astype(wide) for x in acc), a.astype(wide) @ b.astype(wide)).astype(numpy_type(dtype))
-
-
-def strides_of(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[d + 1 :]) for d in range(len(shape))]
 
 
 class KernelThread(Thread):
@@ -88,9 +79,11 @@ class KernelThread(Thread):
             return []
         if is_scalar_op(op.name) and operands and isinstance(operands[0], Pointer):
             need("cast" in op.name or "add" in op.name, "only casts and additions can be done to an address.")
-            return [replace(operands[0], offset=operands[0].offset + sum(map(int, operands[1:])))]
+            return [operands[0]._replace(offset=operands[0].offset + sum(map(int, operands[1:])))]
         if is_scalar_op(op.name) or op.name == "vector.fma":
             return [compute(np, replace(op, name="math.fma") if op.name == "vector.fma" else op, *operands)]
+        if op.name in VIEWS:
+            return [viewed(op, fields(op, operands), int)]
         return [moved(op, operands) if op.name in MOVING else self.made(op, op.name.partition(".")[2], operands)]
 
     def made(self, op: Op, name: str, xs: Sequence[Any]) -> Any:
@@ -104,6 +97,13 @@ class KernelThread(Thread):
                     if name == "thread_id"
                     else (launch.subgroups * self.width, 1, 1)[axis]
                 )
+            case "global_id":
+                width = launch.subgroups * self.width
+                return np.int64(
+                    self.workgroup[axis] if axis else (self.workgroup[0] * width + self.subgroup * lanes + self.lane)
+                )
+            case "poison":
+                return np.zeros(op.result.shape, numpy_type(op.result.dtype))
             case "lane_id" | "subgroup_id" | "num_subgroups" | "subgroup_size":
                 return np.int64(
                     {"lane_id": self.lane, "subgroup_id": self.subgroup, "num_subgroups": launch.subgroups}.get(
@@ -125,7 +125,7 @@ class KernelThread(Thread):
                 return self.allocate(op, op.result.type, xs)
             case "dim":
                 return np.int64(xs[0].shape[int(xs[1])])
-            case "convert_layout" | "cast" | "create_mem_desc" | "extract_aligned_pointer_as_index":
+            case "convert_layout" | "cast" | "create_mem_desc":
                 return xs[0]
             case "init_nbarrier":
                 return tuple(map(int, xs))
@@ -138,7 +138,7 @@ class KernelThread(Thread):
             case "create_nd_tdesc":
                 given = fields(op, xs)
                 shape = list(map(int, given["const_shape"] or xs[0].shape))
-                strides = list(map(int, given["const_strides"] or strides_of(shape)))
+                strides = list(map(int, given["const_strides"] or xs[0].strides))
                 return _moved(Window(xs[0], np.zeros(len(shape), int), shape, strides), given["const_offsets"])
         raise Invalid("the simulator does not know this op. Use those that docs/xegpu.md lists.")
 
@@ -146,11 +146,14 @@ class KernelThread(Thread):
         given, own, value = fields(op, operands), descriptor_of(op), value_of(op)
         source: Any = given.get("source", given.get("tensor"))
         need(isinstance(source, Pointer | Window), "its source is a number, and no address. Pass an array there.")
-        if op.name.startswith("memref."):
-            at = np.array(given["indices"], int)
-            return Access(
-                source, at @ np.array(strides_of(source.shape), int), True, ((at < 0) | (at >= source.shape)).any()
+        if "indices" in given:
+            at = (
+                np.indices((1,) * (len(source.shape) - value.rank) + value.shape)
+                .reshape(len(source.shape), value.size)
+                .T
             )
+            at += np.array(given["indices"], int)
+            return Access(source, at @ np.array(source.strides, int), True, ((at < 0) | (at >= source.shape)).any(1))
         if "matrix" in op.name:
             type = op.operands[not op.results].type
             block = bool(op.attr("subgroup_block_io")) and self.launch.lanes > 1
