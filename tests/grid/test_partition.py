@@ -153,6 +153,33 @@ def test_dynamic_pieces_that_differ_are_refused_when_they_run():
         run(opt(moved("<?x8>", ROWS, WHOLE), BOTH), dynamic=10)
 
 
+def stepped(op, type):
+    """Three ops whose operands and results all have halos."""
+    lines = ["%h = shard.sharding @g split_axes = [[0]] halo_sizes = [2, 1] : !shard.sharding"]
+    for i, x in enumerate(["%a", "%y0", "%y1"]):
+        lines += [f"%x{i} = shard.shard {x} to %h annotate_for_users : {type}", f"%y{i} = {op.replace('%x', f'%x{i}')}"]
+    return function("4", [type, "<1x4>"], "\n".join([*lines, f"%r0 = shard.shard %y2 to %h : {type}"]), [type])
+
+
+@pytest.mark.parametrize(
+    "op, type, exchanges",
+    [
+        ("arith.addf %x, %x : <16x4>", "<16x4>", 1),
+        ("tosa.add %x, %b : (<10x4>, <1x4>) -> <10x4>", "<10x4>", 1),
+        ("arith.addf %x, %a : <16x4>", "<16x4>", 4),
+        ("arith.divui %x, %x : <16x4xi32>", "<16x4xi32>", 4),
+    ],
+)
+def test_elementwise_ops_keep_halos_fresh_without_an_exchange(op, type, exchanges):
+    text = stepped(op, type)
+    lowered = partitioned(text)
+    assert collectives(lowered) == ["update_halo"] * exchanges and lowered.count(op.split()[0]) == 3
+    if type == "<16x4>":
+        x = np.arange(64, dtype="f4").reshape(16, 4)
+        (tiles,), (whole,) = run(lowered, x.reshape(4, 4, 4), [x[:1]] * 4, per_device=True), run(text, x, x[:1])
+        np.testing.assert_array_equal(tiles[1:3], [whole[2:9], whole[6:13]])
+
+
 OLDER = """mesh.mesh @m(shape = 2x2)
 func.func @f(%a: <4x6>) -> (<4x6>, <4x6>) {
   %p = mesh.sharding @m split_axes = [[0]] partial = sum[1] : !mesh.sharding

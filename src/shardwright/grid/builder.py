@@ -32,6 +32,9 @@ class GridBuilder(OpBuilder, DeviceBuilder):
     def __init__(self, mesh: Mesh, grids: Grids | None = None, custom: Mapping[tuple[int, Axes], Cuts] = {}) -> None:
         super().__init__(mesh)
         self.grids, self.custom, self.sent = grids, custom, list[tuple[Axes, float]]()
+        self.haloed: dict[Value, tuple[Value, Layout]] = {}  # a tile, as it is with fresh halos around it
+        self.elementwise: dict[Value, tuple[Op, Sequence[Sequence[object]]]] = {}  # its op, and its operands' loops
+        self.spare: set[Value] = set()  # what was made only in case it is needed
         self.unknown = {f"{name}:{i}" for name, shape in (grids or {}).items() for i, n in enumerate(shape) if not n}
 
     def knows(self, size: int, axes: Axes) -> bool:

@@ -25,6 +25,7 @@ from shardwright.planner.cost import OptionCosts
 from shardwright.planner.graph import Boundary, Graph
 from shardwright.planner.propagate import propagate
 from shardwright.planner.search import Search
+from shardwright.rewrite.prune import live
 from shardwright.rules.local import lower
 from shardwright.rules.options import Option
 from shardwright.rules.rule import Window, rules_for
@@ -106,21 +107,23 @@ class Planned:
 
     def partitioned(self) -> Op:
         (ins, outs), whole, b = self.ports, self.body, self.builder()
-        local = partition(Program(whole), self.chosen, self.mesh, self.hardware, b=self.builder()).body
+        local = partition(Program(whole), self.chosen, self.mesh, self.hardware, b=b.nested()).body
         args = tuple(Value(outer_type(b, v.type, layout)) for v, layout in zip(whole.args, ins, strict=True))
-        tiles = [taken_in(b, x, v.type, layout) for x, v, layout in zip(args, whole.args, ins, strict=True)]
+        tiles = [taken_in(b, x, v.type, layout, False) for x, v, layout in zip(args, whole.args, ins, strict=True)]
         names = {old: new for old, new, arg in zip(local.args, tiles, args, strict=True) if new is not arg}
         args = tuple(arg if old in names else old for old, arg in zip(local.args, args, strict=True))
-        local = local.renamed(names) if names else local
         b.ops += restored(local).ops
         returns = tuple(laid_out(b, x, v.type, at) for x, v, at in zip(local.returns, whole.returns, outs, strict=True))
-        signature = Signature(tuple(v.type for v in args), tuple(v.type for v in returns))
+        body = Region(args, tuple(b.ops), returns)
+        body = body.renamed(names) if names else body
+        body = live(body, None, lambda op: b.spare.isdisjoint(op.results)) if b.spare else body
+        signature = Signature(tuple(v.type for v in args), tuple(v.type for v in body.returns))
         attrs = self.function.attrs_with(
             function_type=signature,
             arg_attrs=self._recorded("arg_attrs", whole.args, ins),
             res_attrs=self._recorded("res_attrs", whole.returns, outs),
         )
-        return Op("func.func", (), (), attrs, (Region(args, tuple(b.ops), returns),), self.function.location)
+        return Op("func.func", (), (), attrs, (body,), self.function.location)
 
     def _recorded(self, key: str, values: Sequence[Value], layouts: Sequence[Layout]) -> tuple[object, ...] | None:
         old = self.function.attr(key) or [()] * len(values)

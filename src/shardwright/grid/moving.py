@@ -158,8 +158,30 @@ def outer_type(b: GridBuilder, type: Type, layout: Layout) -> Type:
     return type.with_shape(shape)
 
 
+def _with_halos(b: GridBuilder, x: Value, type: Type, layout: Layout) -> Value | None:
+    """Without communication: the tile that `x` was cut from, or its elementwise op again, on halos too."""
+
+    def known(x: Value) -> Value | None:
+        wide, own = b.haloed.get(x, (None, None))
+        return wide if own == layout else None
+
+    if known(x) or x not in b.elementwise:
+        return known(x)
+    op, loops = b.elementwise[x]
+    operands = [
+        known(v) if any(any(own[d : d + 1]) for d in layout.halos) else v
+        for v, own in zip(op.operands, loops, strict=True)
+    ]
+    if None in operands or tuple(operands) == op.operands:
+        return None
+    b.spare.add(x)
+    return b.emit(op.name, filter(None, operands), [outer_type(b, type, layout)], op.attrs)[0]
+
+
 def laid_out(b: GridBuilder, x: Value, type: Type, layout: Layout) -> Value:
     """From the builder's tile of a tensor of `type` to that under `layout`, with fresh halos."""
+    if layout.halos and (ready := _with_halos(b, x, type, layout)):
+        return ready
     for dim, axes, ours, theirs in _recuts(b, type, layout):
         x = recut(b, x, dim, axes, ours, theirs)
     for dim, halo in layout.halos.items():
@@ -170,11 +192,15 @@ def laid_out(b: GridBuilder, x: Value, type: Type, layout: Layout) -> Value:
     return b.update_halo(x, layout) if layout.halos else x
 
 
-def taken_in(b: GridBuilder, x: Value, type: Type, layout: Layout) -> Value:
-    """The inverse of `laid_out`. What the halos hold is not trusted."""
+def taken_in(b: GridBuilder, x: Value, type: Type, layout: Layout, fresh: bool) -> Value:
+    """The inverse of `laid_out`. What the halos hold is used again only if they are `fresh`."""
+    wide, recuts = x, [cuts for cuts in _recuts(b, type, layout) if cuts[2] != cuts[3]]
     for dim, (low, high) in layout.halos.items():
         size = b.extents(x)[dim]
         x = b.cut(x, dim, low, size - low - high if isinstance(size, int) else b.arithmetic("subi", size, low + high))
-    for dim, axes, ours, theirs in _recuts(b, type, layout):
+        b.spare.add(x)
+    for dim, axes, ours, theirs in recuts:
         x = recut(b, x, dim, axes, theirs, ours)
+    if fresh and layout.halos and not recuts:
+        b.haloed[x] = wide, layout
     return x

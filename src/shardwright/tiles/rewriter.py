@@ -13,6 +13,7 @@ from shardwright.dialects.scalars import is_scalar_op
 from shardwright.dialects.scf import SCF
 from shardwright.ir import Op, Region, Type, Value
 from shardwright.ir.program import everything
+from shardwright.rewrite.prune import live
 
 _PURE = ("vector.", "xegpu.create_", "xegpu.load", "xegpu.convert_layout", "gpu.lane_id", "gpu.subgroup_id")
 
@@ -65,9 +66,8 @@ class Rewriter:
         signature = function.attr("function_type")
         signature = signature._replace(inputs=tuple(v.type for v in args[: len(signature.inputs)]))
         # What the author left unused stays, and what only the rewriting did goes.
-        made = pruned(
-            Region(args, tuple(b.ops), returns), {part for v in self.unused for part in self.parts.get(v, ())}
-        )
+        kept = {part for value in self.unused for part in self.parts.get(value, ())}
+        made = live(Region(args, tuple(b.ops), returns), kept, _has_effects)
         return Op(
             function.name, (), (), function.attrs_with(function_type=signature, **attrs), (made,), function.location
         )
@@ -144,16 +144,5 @@ def _plain(op: Op) -> tuple[tuple[str, object], ...]:
     return tuple((key, value) for key, value in op.attrs if not key.startswith("layout_"))
 
 
-def pruned(region: Region, live: set[Value]) -> Region:
-    """Without the ops that have no effect and whose results are not used."""
-    ops = []
-    live.update(region.returns)
-    for op in reversed(region.ops):
-        if (
-            not (is_scalar_op(op.name) or op.name.startswith(_PURE))
-            or not op.results
-            or not live.isdisjoint(op.results)
-        ):
-            ops.append(op.with_regions(pruned(inner, live) for inner in op.regions) if op.regions else op)
-            live.update(op.operands)
-    return Region(region.args, tuple(reversed(ops)), region.returns)
+def _has_effects(op: Op) -> bool:
+    return not (op.results and (is_scalar_op(op.name) or op.name.startswith(_PURE)))

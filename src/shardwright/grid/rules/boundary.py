@@ -26,7 +26,7 @@ def call(op: Op) -> list[Rule]:
         tiles = [laid_out(b, x, v.type, at) for x, v, at in zip(local.tiles, op.operands, ins, strict=True)]
         if op.name == "func.call":
             tiles = list(local.emit(tiles, [outer_type(b, v.type, at) for v, at in zip(op.results, outs, strict=True)]))
-        return [taken_in(b, x, v.type, at) for x, v, at in zip(tiles, op.results, outs, strict=True)]
+        return [taken_in(b, x, v.type, at, True) for x, v, at in zip(tiles, op.results, outs, strict=True)]
 
     operands, results = (
         [at.sharding(mesh, v.rank) for v, at in zip(*side, strict=True)]

@@ -9,8 +9,9 @@ from shardwright.asm.syntax import SYNTAX, assembled, mixed
 from shardwright.dialects.structured import CAPTURES
 from shardwright.grid.builder import GridBuilder
 from shardwright.ir import Op, Value
+from shardwright.ir.types import is_float
 from shardwright.rules.local import Local
-from shardwright.rules.rule import Index
+from shardwright.rules.rule import Index, Rule
 
 
 def builder(local: Local) -> GridBuilder:
@@ -21,6 +22,18 @@ def builder(local: Local) -> GridBuilder:
 def and_whole(op: Op, *first: Sequence[Index]) -> list[Sequence[Index]]:
     """The indices of all operands, from those of the first few."""
     return [*first, *([None] * v.rank for v in op.operands[len(first) :])]
+
+
+def elementwise(op: Op, operands: Sequence[Sequence[Index]], loops: Sequence[Index]) -> Rule:
+    """For an op that can run on halos as on any other element. Past an edge they may hold a divisor of zero."""
+    divides = not is_float(op.results[0].dtype) and ("div" in op.name or "rem" in op.name)
+
+    def noted(local: Local) -> Sequence[Value]:
+        b, (result,) = builder(local), local.emit()
+        b.elementwise[result] = b.ops[-1], operands
+        return [result]
+
+    return Rule(operands, [loops], None if divides else noted)
 
 
 def fields(local: Local) -> dict[str, Any]:

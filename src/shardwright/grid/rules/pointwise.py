@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from shardwright.asm.literals import array, is_splat
 from shardwright.asm.syntax import SYNTAX
 from shardwright.dialects.scalars import is_scalar_op
-from shardwright.grid.rules.common import builder
+from shardwright.grid.rules.common import builder, elementwise
 from shardwright.ir import Dense, Op, Type, Value
 from shardwright.ir.types import DTYPES, DYNAMIC
 from shardwright.rules.local import Local
@@ -20,7 +20,9 @@ def pointwise(op: Op) -> Rule:
     if op.result.type.kind != "tensor" or any(v.rank not in (0, op.result.rank) for v in op.operands):
         return unsplit(op)
     loops = parallel(op.result.shape)
-    return Rule([loops if v.rank else [] for v in op.operands], [loops]) if op.operands[-1].rank else unsplit(op)
+    return (
+        elementwise(op, [loops if v.rank else [] for v in op.operands], loops) if op.operands[-1].rank else unsplit(op)
+    )
 
 
 @rule("arith.constant", "tosa.const")

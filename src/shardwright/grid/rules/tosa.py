@@ -6,19 +6,19 @@ import math
 from collections.abc import Sequence
 
 from shardwright.dialects.tosa import BINARY, REDUCTIONS, UNARY, elementwise_operands
-from shardwright.grid.rules.common import and_whole, builder
+from shardwright.grid.rules.common import and_whole, builder, elementwise
 from shardwright.ir import Op, Value
 from shardwright.rules.local import Local
 from shardwright.rules.rule import Index, Loop, Rule, parallel, rule, unsplit
 
 
 @rule(*(f"tosa.{name}" for name in f"{UNARY} {BINARY} select table".split()))
-def elementwise(op: Op) -> Rule:
+def pointwise(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.results[0].shape)
     spread = op.operands[: elementwise_operands(op)]
     indices = ([None if size == 1 else loop for size, loop in zip(x.shape, loops, strict=True)] for x in spread)
-    return Rule(and_whole(op, *indices), [loops])
+    return elementwise(op, and_whole(op, *indices), loops)
 
 
 @rule("tosa.matmul")
