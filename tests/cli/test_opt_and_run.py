@@ -39,7 +39,7 @@ def test_opt_then_run(run, passes):
 
 
 def test_opt_does_not_import_jax():
-    script = "import sys, shardwright.cli.opt; sys.exit('jax' in sys.modules)"
+    script = "import sys, shardwright.cli.opt; sys.exit('jax' in sys.modules or 'ml_dtypes' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

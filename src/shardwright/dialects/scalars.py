@@ -16,7 +16,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from shardwright.asm.literals import affine_map, array, evaluate, numpy_type
@@ -79,7 +78,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ipowi": _power,
     "ctlz": _leading_zeros,
     "cttz": lambda xp, x: xp.bitwise_count(~x & (x - 1)),
-    "isnormal": lambda xp, x: xp.isfinite(x) & (xp.abs(x) >= ml_dtypes.finfo(x.dtype).tiny),
+    "isnormal": lambda xp, x: xp.isfinite(x) & (xp.abs(x) >= importlib.import_module("ml_dtypes").finfo(x.dtype).tiny),
 }
 _CASTS = "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui index_cast index_castui"
 _UNSIGNED = "divui remui ceildivui shrui maxui minui extui uitofp index_castui ctlz cttz ctpop"

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import NamedTuple
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from shardwright.errors import ShardingError
@@ -33,7 +34,25 @@ _NUMPY_NAMES = {
     **{f"f8{form}": f"float8_{form.lower()}" for form in ("E5M2", "E5M2FNUZ", "E8M0FNU")},
     **{f"f{form}": f"float{form[0]}_{form[1:].lower()}" for form in ("4E2M1FN", "6E2M3FN", "6E3M2FN")},
 }
-DTYPES = {name: np.dtype(getattr(ml_dtypes, spelled, spelled)) for name, spelled in _NUMPY_NAMES.items()}
+
+
+def _home(dtype: str) -> ModuleType:
+    """Importing ml_dtypes takes as long as all the rest of a short command, so it waits until a type needs it."""
+    return np if hasattr(np, _NUMPY_NAMES[dtype]) else import_module("ml_dtypes")
+
+
+class _Dtypes(Mapping[str, np.dtype]):
+    def __getitem__(self, name: str) -> np.dtype:
+        return np.dtype(getattr(_home(name), _NUMPY_NAMES[name]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NUMPY_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NUMPY_NAMES)
+
+
+DTYPES = _Dtypes()
 
 # An extent that only the running program knows, which MLIR writes as "?". Planning takes it for a long one.
 DYNAMIC = (1 << 31) - 1
@@ -41,10 +60,15 @@ DYNAMIC = (1 << 31) - 1
 
 @cache
 def bits(dtype: str) -> int:
-    if dtype not in DTYPES:
+    if dtype not in _NUMPY_NAMES:
         return 0
     whole_bytes = dtype in ("i1", "index") or is_complex(dtype)
     return DTYPES[dtype].itemsize * 8 if whole_bytes else int(re.findall(r"\d+", dtype)[0])
+
+
+def limits(dtype: str) -> Any:
+    """Its `finfo` or `iinfo`."""
+    return getattr(_home(dtype), "finfo" if is_float(dtype) else "iinfo")(DTYPES[dtype])
 
 
 def is_float(dtype: str) -> bool:
@@ -69,11 +93,11 @@ def identity(reduction: str, dtype: str) -> Scalar | None:
     if reduction in ("sum", "product"):
         return int(reduction == "product")
     if is_integer(dtype):
-        info = ml_dtypes.iinfo(DTYPES[dtype])
+        info = limits(dtype)
         ones = -1 if info.min else int(info.max)
         return {"max": int(info.min), "min": int(info.max), "and": ones, "or": 0, "xor": 0}[reduction]
     if is_float(dtype) and reduction in ("max", "min"):
-        largest = float(ml_dtypes.finfo(DTYPES[dtype]).max) if "FN" in dtype else math.inf
+        largest = float(limits(dtype).max) if "FN" in dtype else math.inf
         return -largest if reduction == "max" else largest
     return None
 
