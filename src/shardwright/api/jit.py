@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
 from shardwright.api.boundary import PyTreeDef, constraint_of, path_text, spread
-from shardwright.api.call import Call, names
+from shardwright.api.call import Call
+from shardwright.api.parameters import Chosen, Parameters
 from shardwright.api.pipeline import Caller
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.api.transforms import bind
 from shardwright.errors import ShardingError
 from shardwright.hardware import Hardware
-from shardwright.ir import Source, Type
+from shardwright.ir import Type
 from shardwright.runtime import private
 from shardwright.runtime.embed import is_key
 from shardwright.runtime.trace import shape_of
@@ -67,48 +67,11 @@ def jit(
     def wrap(fun: Callable[..., Any]) -> Jitted:
         if not callable(fun):
             raise ShardingError(f"jit takes a function, not a {type(fun).__name__}. For StableHLO, use sw.partition.")
-        static, donate = (
-            _Chosen.of(fun, "static", static_argnums, static_argnames),
-            _Chosen.of(fun, "donate", donate_argnums, donate_argnames),
-        )
-        return Jitted(fun, settings, in_shardings, out_shardings, static, donate)
+        static = Chosen.of(fun, "static", static_argnums, static_argnames)
+        donate = Chosen.of(fun, "donate", donate_argnums, donate_argnames)
+        return Jitted(Parameters(fun, static, donate), settings, in_shardings, out_shardings)
 
     return wrap if fun is None else wrap(fun)
-
-
-class _Chosen(NamedTuple):
-    """Some of a function's parameters, whether they are passed by position or by name."""
-
-    numbers: frozenset[int]
-    names: frozenset[str]
-
-    @staticmethod
-    def of(
-        fun: Callable[..., Any], what: str, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None
-    ) -> _Chosen:
-        numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
-        names = {names} if isinstance(names, str) else set(names or ())
-        if numbers or names:
-            parameters = inspect.signature(fun).parameters.values()
-            kinds = {p.kind for p in parameters}
-            positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-            stray: list[Any] = (
-                sorted(names - {p.name for p in parameters}) if inspect.Parameter.VAR_KEYWORD not in kinds else []
-            )
-            if inspect.Parameter.VAR_POSITIONAL not in kinds:
-                stray += sorted(i for i in numbers if not -len(positional) <= i < len(positional))
-            if stray:
-                key = f"{what}_argnames" if isinstance(stray[0], str) else f"{what}_argnums"
-                raise ShardingError(
-                    f"{key} has {stray[0]!r}, but the function's parameters are {inspect.signature(fun)}. "
-                    "Name one of them."
-                )
-            pairs = [(i, name) for i, name in enumerate(positional) if i in numbers or name in names]
-            numbers, names = numbers | {i for i, _ in pairs}, names | {name for _, name in pairs}
-        return _Chosen(frozenset(numbers), frozenset(names))
-
-    def has(self, i: int, count: int) -> bool:
-        return i in self.numbers or i - count in self.numbers
 
 
 def _is_uneven(value: Any) -> bool:
@@ -136,17 +99,9 @@ class _Method(functools.partial[Any]):
 class Jitted:
     """A function that plans once for each signature of its arguments."""
 
-    def __init__(
-        self,
-        fun: Callable[..., Any],
-        settings: Settings,
-        in_shardings: Any,
-        out_shardings: Any,
-        static: _Chosen,
-        donate: _Chosen,
-    ) -> None:
-        functools.update_wrapper(self, fun, updated=())
-        self._fun, self._settings, self._static, self._donate = fun, settings, static, donate
+    def __init__(self, parameters: Parameters, settings: Settings, in_shardings: Any, out_shardings: Any) -> None:
+        functools.update_wrapper(self, parameters.fun, updated=())
+        self._parameters, self._split, self._settings = parameters, parameters.split, settings
         self._in_shardings, self._out_shardings = in_shardings, out_shardings
         self._calls: dict[Hashable, Call] = {}
         self._shortcuts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
@@ -214,21 +169,6 @@ class Jitted:
             self._shortcuts[key] = lambda leaves: unflatten(runner.run(leaves))
         return unflatten(call.run(arrays))
 
-    def _split(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]:
-        """The arguments that are traced; and the position or name, type and value of each static one."""
-        static = self._static
-        if not (static.numbers or static.names):
-            return (args, kwargs), ()
-        fixed: dict[int | str, Any] = {i: arg for i, arg in enumerate(args) if static.has(i, len(args))}
-        fixed |= {name: kwargs[name] for name in sorted(static.names & kwargs.keys())}
-        dynamic = (
-            tuple(arg for i, arg in enumerate(args) if i not in fixed),
-            {k: v for k, v in kwargs.items() if k not in fixed},
-        )
-        return dynamic, tuple((where, type(value), value) for where, value in fixed.items())
-
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
         dynamic, static = self._split(args, kwargs)
         for where, kind, value in static:
@@ -258,11 +198,9 @@ class Jitted:
         key = (tree, static, *signature, private.trace_settings(), None if self._settings.given_mesh else mesh)
         if (call := self._calls.get(key)) is None:
             settings = self._settings if self._settings.given_mesh else replace(self._settings, given_mesh=mesh)
-            caller = Caller(
-                self._argument_names(tree, static), (), (), lambda xs: tree.unflatten(xs)[0], home=_home(self._fun)
-            )
-            donated = self._donated(tree, static)
-            call = Call(self._flat(tree, static), shapes, entries, self._out_shardings, settings, caller, donated)
+            (names, donated), flat = self._parameters.leaves(tree, static), self._parameters.flat(tree, static)
+            caller = Caller(names, (), (), lambda xs: tree.unflatten(xs)[0], home=self._parameters.home)
+            call = Call(flat, shapes, entries, self._out_shardings, settings, caller, donated)
             if not any(isinstance(constant, jax.core.Tracer) for constant in call.constants):
                 self._calls[key] = call
         return call, leaves
@@ -279,39 +217,6 @@ class Jitted:
             raise ShardingError('sw.jit has no mesh. Give one, as in mesh={"data": 8}, or call it under jax.set_mesh.')
         return found[0]
 
-    def _flat(self, tree: PyTreeDef, static: tuple[Any, ...]) -> Callable[..., Any]:
-        def flat(*leaves: Any) -> Any:
-            args, kwargs = tree.unflatten(leaves)
-            args = list(args)
-            for where, _, value in static:
-                args.insert(where, value) if isinstance(where, int) else kwargs.update({where: value})
-            return self._fun(*args, **kwargs)
-
-        flat.__name__ = flat.__qualname__ = getattr(self._fun, "__name__", "function")
-        return flat
-
-    def _argument_names(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[str]:
-        args, kwargs = tree.unflatten(range(tree.num_leaves))
-        fixed = {where for where, _, _ in static}
-        try:
-            parameters = inspect.signature(self._fun).parameters.values()
-            known = dict(
-                enumerate(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-            )
-        except ValueError:  # Some built-in functions have no signature.
-            known = {}
-        roots = [known.get(i, f"args[{i}]") for i in range(len(args) + len(fixed)) if i not in fixed]
-        return [name for pair in (*zip(roots, args, strict=False), *sorted(kwargs.items())) for name in names(*pair)]
-
-    def _donated(self, tree: PyTreeDef, static: tuple[Any, ...]) -> list[int]:
-        """Which leaves belong to donated arguments."""
-        args, kwargs = tree.unflatten(range(tree.num_leaves))
-        fixed = [where for where, _, _ in static if isinstance(where, int)]
-        count = len(args) + len(fixed)
-        numbers = (i for i in range(count) if i not in fixed)
-        given = [arg for i, arg in zip(numbers, args, strict=True) if self._donate.has(i, count)]
-        return jax.tree.leaves([given, {name: arg for name, arg in kwargs.items() if name in self._donate.names}])
-
 
 def _kept(leaf: Any, mesh: Any) -> Any:
     """The sharding of an argument that lies on the mesh already."""
@@ -326,8 +231,3 @@ def _kept(leaf: Any, mesh: Any) -> Any:
     except ShardingError:
         return None
     return sharding
-
-
-def _home(fun: Callable[..., Any]) -> Source:
-    code = getattr(inspect.unwrap(fun), "__code__", None)
-    return Source(code.co_filename, code.co_firstlineno) if code else Source()

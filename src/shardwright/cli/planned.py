@@ -41,7 +41,7 @@ def summary(plan: Plan) -> dict[str, Any]:
 def make_devices(size: int) -> None:
     """As CPU devices, unless JAX has started already."""
     with suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", min(size, 256))
+        jax.config.update("jax_num_cpu_devices", max(min(size, 256), jax.config.values["jax_num_cpu_devices"]))
 
 
 def settings_to_run(mesh: Mesh) -> Settings:
