@@ -180,6 +180,13 @@ def test_elementwise_ops_keep_halos_fresh_without_an_exchange(op, type, exchange
         np.testing.assert_array_equal(tiles[1:3], [whole[2:9], whole[6:13]])
 
 
+def test_an_assertion_is_kept():
+    body = '%t = arith.constant true\ncf.assert %t, "sizes differ"\n%r0 = arith.negf %a : <8x4>'
+    lowered = partitioned(function("4", ["<8x4>"], body, ["<8x4>"], [ROWS]))
+    with pytest.raises(sw.ShardingError, match=r"in.mlir:\d+:\d+: cf.assert: it fails, and says 'sizes differ'"):
+        run(lowered.replace("true", "false"))
+
+
 OLDER = """mesh.mesh @m(shape = 2x2)
 func.func @f(%a: <4x6>) -> (<4x6>, <4x6>) {
   %p = mesh.sharding @m split_axes = [[0]] partial = sum[1] : !mesh.sharding

@@ -145,4 +145,5 @@ for _dialect, _name in (
     ("tensor", "yield"),
 ):
     define(_dialect, _name, RETURN, results=0)
+define("cf", "assert", "%condition , $msg:string {}", results=0)
 define("builtin", "unrealized_conversion_cast", "?( %inputs* : T(inputs) )? to T(=) {}", results=None)

@@ -63,6 +63,9 @@ class Thread:
                     results = yield op, operands
                 elif op.name in SCF or op.name == "func.call":
                     results = yield from self.control(op, operands)
+                elif op.name == "cf.assert":
+                    need(operands[0], f"it fails, and says {op.attr('msg')!r}. Check the inputs.")
+                    results = []
                 else:
                     results = self.evaluate(op, operands)
                 self.values.update(zip(op.results, results, strict=True))
