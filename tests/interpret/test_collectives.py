@@ -75,6 +75,21 @@ def test_queries():
     assert got == [[0, 1, 2] * 2, list(range(6)), [3] * 6, [-1, 0, 1, -1, 3, 4], [1, 2, -1, 4, 5, -1], [3, 3, 4] * 2]
 
 
+@pytest.mark.parametrize(
+    "op",
+    [
+        "mesh.shard_shape 10 %s %i : index",
+        '"mesh.shard_shape"(%s, %i) <{shape = array<i64: 10>}> : (!mesh.sharding, index) -> index',
+    ],
+)
+def test_llvm_20_asks_for_a_tiles_shape_by_the_devices_number(op):
+    body = "%s = mesh.sharding @g split_axes = [[1]] : !mesh.sharding\n%i = mesh.process_linear_index on @g : index"
+    text = opt(function("2x3", [], f"{body}\n%r0 = {op}", ["index"]).replace("shard.grid", "mesh.mesh"), generic=True)
+    assert "mesh.shard_shape 10 %0 %1" in text and run(text, per_device=True)[0].tolist() == [3, 3, 4] * 2
+    with pytest.raises(sw.ShardingError, match="this form is LLVM 20's"):
+        opt(text, spelling="shard")
+
+
 def test_send_and_recv_in_different_branches():
     np.testing.assert_array_equal(run(MAIL, X, per_device=True)[0], [*GRID[1], *GRID[1]])
     np.testing.assert_array_equal(run(MAIL.replace("source = [1]", ""), X, per_device=True)[0], [*GRID[1], *GRID[1]])

@@ -154,6 +154,8 @@ class Reader(Cursor):
             return Op(
                 name, tuple(operands), tuple(map(Value, types)), tuple(parts.attrs.items()), tuple(parts.regions), place
             )
+        if syntax.updated:
+            syntax.updated(parts)
         sizes = parts.attrs.pop("operandSegmentSizes", ())
         if "outs" in syntax.groups:
             parts.attrs[OUTS] = sizes[-1] if sizes else len(operands) // 2 if name == "linalg.reduce" else 1

@@ -8,7 +8,7 @@ from typing import Any
 from shardwright.asm.kinds import KINDS, quoted
 from shardwright.asm.literals import spell
 from shardwright.asm.parser import RESOURCES
-from shardwright.asm.syntax import PIECES, SYNTAX, Element, Syntax
+from shardwright.asm.syntax import CUSTOM, PIECES, SYNTAX, Element, Syntax
 from shardwright.formats.write import string
 from shardwright.ir import Op, Region, Type, Value
 
@@ -66,7 +66,7 @@ class Writer:
             self.names.update((v, f"{own}#{i}" if several else own) for i, v in enumerate(op.results))
             head += f"{own}:{len(op.results)} = " if several else f"{own} = "
         syntax = SYNTAX.get(name)
-        if self.generic or not syntax or not syntax.text:
+        if not syntax or not syntax.text or (self.generic and not op.attr(CUSTOM)):
             return head + self._generic(op, name, syntax)
         regions = list(range(len(op.regions)))
         shown = {"builtin.module": "module", "func.return": "return"}.get(name, name)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardwright.asm.parser import Reader
     from shardwright.asm.printer import Writer
 
+CUSTOM = "sw.custom"  # marks an op of an older form, which is written only in custom form
 OUTS = "sw.outs"  # How many operands the second of two groups of any length has.
 
 
@@ -74,6 +75,7 @@ class Syntax:
         segments: the groups of operands whose sizes the generic form lists.
         terminator: what ends its regions, or each of them in turn.
         completed: adds a region and attributes that only the generic form shows.
+        updated: changes the attributes of an older generic form into today's.
         loose: attributes that it declares, but that are no properties.
         hidden: attributes that pieces show.
         renamed: what the text calls some attributes.
@@ -88,6 +90,7 @@ class Syntax:
     segments: str = ""
     terminator: str = ""
     completed: Callable[[Op], Op] | None = None
+    updated: Callable[[Parts], object] | None = None
     loose: Sequence[str] = ()
     hidden: Sequence[str] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardwright.asm.parser import parse
 from shardwright.asm.places import Document, Invalid, refusal
 from shardwright.asm.printer import write
-from shardwright.asm.syntax import SYNTAX, Scope
+from shardwright.asm.syntax import CUSTOM, SYNTAX, Scope
 from shardwright.dialects import arith, control, linalg, memref, scf, shard, tensor, tosa, vector, xegpu  # noqa: F401
 from shardwright.ir import Op
 from shardwright.ir.program import everything
@@ -29,6 +29,8 @@ def dump(module: Op, spelling: str = "shard", generic: bool = False) -> str:
     if spelling == "shard":
         if partial := next((op for op in everything(module) if op.attr("partial_axes")), None):
             raise refusal(partial, "LLVM 22 has no partial shardings. Partition first, or write the mesh spelling.")
+        if older := next((op for op in everything(module) if op.attr(CUSTOM)), None):
+            raise refusal(older, "this form is LLVM 20's. Write it as LLVM 21 does, or write the mesh spelling.")
         return write(module, generic, {})
     return write(module, generic, shard.AS_MESH).replace("!shard.sharding", "!mesh.sharding")
 

@@ -12,7 +12,7 @@ from shardwright.asm.literals import INDEX, spell
 from shardwright.asm.parser import Reader
 from shardwright.asm.places import Invalid, need
 from shardwright.asm.printer import Writer
-from shardwright.asm.syntax import PIECES, SYNTAX, Parts, Piece, Scope, Syntax, group, mixed
+from shardwright.asm.syntax import CUSTOM, PIECES, SYNTAX, Parts, Piece, Scope, Syntax, group, mixed
 from shardwright.dialects.control import same_types
 from shardwright.dialects.tensor import expect_shape
 from shardwright.errors import suggestion
@@ -29,7 +29,6 @@ REDUCTIONS = {
 }
 AS_MESH: dict[str, str] = {}
 COLLECTIVES: set[str] = set()
-_LINEAR = "sw.linear"  # marks LLVM 20's shard_shape, which takes a device's number
 
 
 def _grid(op: Op, scope: Scope) -> tuple[int | None, ...]:
@@ -160,9 +159,18 @@ def _parse_shape(reader: Reader, parts: Parts) -> None:
     if reader.peek == "dims":
         reader.elements(SYNTAX["shard.shard_shape"], SYNTAX["shard.shard_shape"].elements[:-3], parts)
         return
-    dims = tuple(DYNAMIC if n is None else n for n in KINDS["extents"].parse(reader))
+    _numbered(parts, KINDS["extents"].parse(reader))
     parts.groups |= {"sharding": [reader.operand()], "device": [reader.operand()]}
-    parts.attrs |= {"dims": dims, "device": (None,), _LINEAR: True}
+
+
+def _update_shape(parts: Parts) -> None:
+    if "shape" in parts.attrs:
+        _numbered(parts, KINDS["extents"].read(parts.attrs.pop("shape")))
+
+
+def _numbered(parts: Parts, shape: Sequence[int | None]) -> None:
+    """LLVM 20's shard_shape takes a device's number, and no extents as operands."""
+    parts.attrs |= {"dims": tuple(DYNAMIC if n is None else n for n in shape), "device": (None,), CUSTOM: True}
 
 
 def _show_shape(writer: Writer, op: Op) -> str:
@@ -170,7 +178,7 @@ def _show_shape(writer: Writer, op: Op) -> str:
         return listed(writer.names[v] if isinstance(v, Value) else v for v in mixed(op, name))
 
     sharding = writer.operands(group(op, "sharding"))
-    if op.attr(_LINEAR):
+    if op.attr(CUSTOM):
         extents = KINDS["extents"].show([None if n == DYNAMIC else n for n in op.attr("dims")])
         return f"{extents} {sharding} {writer.operands(op.operands[-1:])}"
     return f"dims = {shown('dims')} sharding = {sharding} device = {shown('device')}"
@@ -226,7 +234,11 @@ _define("get_sharding", "%x {} : T(x) -> T(=)", None)
 _define("shard", "%x to %sharding ?( annotate_for_users $annotate_for_users:unit )? {} : T(=)", _verify_shard)
 _define("shard_shape", f"{_SHAPE} {{}} : T(=)", _verify_shape, results=None, segments="dims sharding device")
 SYNTAX["mesh.shard_shape"] = replace(
-    SYNTAX["mesh.shard_shape"], text="<shard_shape> {} : T(=)", more=_SHAPE, hidden=("dims", "device")
+    SYNTAX["mesh.shard_shape"],
+    text="<shard_shape> {} : T(=)",
+    more=_SHAPE,
+    hidden=("dims", "device"),
+    updated=_update_shape,
 )
 _define("update_halo", f"%x on $grid:symbol {_SPLIT} {_HALOS} {{}} : T(=)", _verify_halo)
 COLLECTIVES.add("shard.update_halo")
