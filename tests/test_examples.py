@@ -23,6 +23,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("command", EXAMPLES)
 def test_an_example_runs(command, monkeypatch, capsys):
+    if command == "flax_nnx":
+        pytest.importorskip("flax.nnx", reason="this Flax's NNX does not support this JAX", exc_type=ImportError)
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", command.split())
     runpy.run_path(str(ROOT / "examples" / f"{sys.argv[0]}.py"), run_name="__main__")

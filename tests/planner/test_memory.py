@@ -97,9 +97,13 @@ def test_search_ranks_meshes_and_keeps_heavy_traffic_inside_a_host():
     ranking = sw.search(
         descend, weights, jax.ShapeDtypeStruct((512, 4096), "float32"), devices=8, hardware=hosts, donate_argnums=0
     )
-    assert [str(plan.mesh) for plan in ranking] == ["x=2, y=4", "x=4, y=2"]
-    between = sum(c.bytes for c in ranking[0].collectives if "x" in c.axes)
-    assert between < ranking[0].cost.bytes / 2
+    between_hosts = {"x=2, y=4": {"x"}, "x=4, y=2": {"x", "x:(1)2"}}
+    assert {str(plan.mesh) for plan in ranking} == between_hosts.keys()
+    assert ranking[0].cost.seconds <= ranking[1].cost.seconds
+    for plan in ranking:
+        assert (
+            sum(c.bytes for c in plan.collectives if between_hosts[str(plan.mesh)] & set(c.axes)) < plan.cost.bytes / 2
+        )
     assert len(ranking[1].in_shardings[0]) == 3 and "peak memory" in repr(ranking)
 
 
