@@ -16,9 +16,11 @@ from typing import NamedTuple
 
 from shardwright.ir import Value
 from shardwright.ir.builder import Operand
-from shardwright.reshard.device import DeviceBuilder
+from shardwright.reshard.device import INDEX, DeviceBuilder
 from shardwright.reshard.view import Line, Run, shared
 from shardwright.sharding import Axes, count
+
+_MAX_SLICES = 12
 
 
 class Need(NamedTuple):
@@ -118,7 +120,11 @@ def exchange(
     pieces = [_piece(b, x, dim, axes, round, blank) for round in rounds]
     places = sorted((at, size, i) for i, round in enumerate(rounds) for at, size in round.places.items())
     if any(at + size > following for (at, size, _), (following, _, _) in pairwise(places)):
-        return _overlay(b, dim, axes, rounds, pieces, need.length, blank)
+        if not (stretches := _stretches(rounds, need.length)):
+            return _overlay(b, dim, axes, rounds, pieces, need.length, blank)
+        return b.concatenate(
+            [_chosen(b, dim, axes, pieces, *stretch, fill if gaps else None) for stretch in stretches], dim
+        )
     # Every device finds each piece at the same place, as with halos.
     ends = [at for at, _, _ in places[1:]] + [need.length]
     parts = [
@@ -177,6 +183,40 @@ def _piece(b: DeviceBuilder, x: Value, dim: int, axes: Axes, round: Round, blank
     x = b.resize(x, dim, max(x.shape[dim], max(starts.values()) + span))
     piece = b.slice(b.window(x, dim, b.lookup(axes, starts), span), dim, 0, span, abs(source_step))
     return b.pad(piece if round.local else b.permute(piece, axes, round.pairs), dim, 0, 0, at_step - 1, blank)
+
+
+def _stretches(rounds: list[Round], length: int) -> list[tuple[int, dict[int, tuple[int, int]]]] | None:
+    """The interval, cut wherever a transfer ends: each stretch's size, and for each receiver the round that brings it
+    and where it starts in that round's piece. None unless they are few, as where only the devices at an edge differ.
+    """
+    spans = [(i, tile, t.run.at) for i, round in enumerate(rounds) for tile, t in round.by_receiver.items()]
+    cuts = sorted({0, length, *(end for _, _, at in spans for end in (at[0], at[-1] + 1))})
+    if len(cuts) > _MAX_SLICES or any(at[-1] - at[0] >= len(at) for _, _, at in spans):
+        return None
+    found = [(end - at, {t: (i, at - own[0]) for i, t, own in spans if at in own}) for at, end in pairwise(cuts)]
+    return found if sum(len(set(sources.values())) for _, sources in found) <= _MAX_SLICES else None
+
+
+def _chosen(
+    b: DeviceBuilder,
+    dim: int,
+    axes: Axes,
+    pieces: list[Value],
+    size: int,
+    sources: dict[int, tuple[int, int]],
+    fill: Operand | None,
+) -> Value:
+    """One of `_stretches`."""
+    distinct = list(dict.fromkeys(sources.values()))
+    parts = [b.slice(pieces[i], dim, start, start + size) for i, start in distinct]
+    table = {tile: distinct.index(source) for tile, source in sources.items()}
+    if not parts or (fill is not None and len(sources) < count(axes)):
+        table = dict.fromkeys(range(count(axes)), len(parts)) | table
+        parts.append(b.full(0 if fill is None else fill, pieces[0].type.with_dim(dim, size)))
+    result, which = parts[0], b.lookup(axes, table)
+    for i, part in enumerate(parts[1:], 1):
+        result = b.select(b.compare(b.full(which, INDEX), "EQ", i), part, result)
+    return result
 
 
 def _overlay(
