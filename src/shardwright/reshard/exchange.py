@@ -20,7 +20,7 @@ from shardwright.reshard.device import INDEX, DeviceBuilder
 from shardwright.reshard.view import Line, Run, shared
 from shardwright.sharding import Axes, count
 
-_MAX_SLICES = 12
+_MAX_SLICES = 24
 
 
 class Need(NamedTuple):
@@ -194,7 +194,8 @@ def _stretches(rounds: list[Round], length: int) -> list[tuple[int, dict[int, tu
     if len(cuts) > _MAX_SLICES or any(at[-1] - at[0] >= len(at) for _, _, at in spans):
         return None
     found = [(end - at, {t: (i, at - own[0]) for i, t, own in spans if at in own}) for at, end in pairwise(cuts)]
-    return found if sum(len(set(sources.values())) for _, sources in found) <= _MAX_SLICES else None
+    sizes = [size for size, sources in found for _ in set(sources.values())]
+    return found if len(sizes) <= _MAX_SLICES and sum(sizes) <= len(rounds) * length else None
 
 
 def _chosen(

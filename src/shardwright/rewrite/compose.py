@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW
@@ -12,7 +13,7 @@ from shardwright.rules.convolution import layouts
 from shardwright.rules.views import VIEWS, view_of
 
 # Each run of a line may cost a permute and a pass over the tile.
-_MAX_RUNS = 8
+_MAX_RUNS = 9
 _WINDOWED = {"stablehlo.convolution", "stablehlo.reduce_window", "stablehlo.select_and_scatter"}
 
 
@@ -30,14 +31,21 @@ def users_in(region: Region) -> dict[Value, list[Op]]:
     return users
 
 
-def compose_views(region: Region) -> Region:
-    ops = [op.with_regions(map(compose_views, op.regions)) if op.name in CONTROL_FLOW else op for op in region.ops]
-    views: dict[Value, Op] = {}
-    for i, op in enumerate(ops):
+def with_joined(ops: Iterable[Op]) -> tuple[list[Op], dict[Value, Op]]:
+    """The ops, with each concatenation that is a view written as one; and the views, by their results."""
+    found, views = list(ops), dict[Value, Op]()
+    for i, op in enumerate(found):
         if op.name == "stablehlo.concatenate":
-            ops[i] = op = _joined(op, views) or op
+            found[i] = op = _joined(op, views) or op
         if is_view(op):
             views[op.result] = op
+    return found, views
+
+
+def compose_views(region: Region) -> Region:
+    ops, views = with_joined(
+        op.with_regions(map(compose_views, op.regions)) if op.name in CONTROL_FLOW else op for op in region.ops
+    )
     if not views:
         return Region(region.args, tuple(ops), region.returns)
     region = live(Region(region.args, tuple(ops), region.returns))

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from shardwright.ir import Builder, Op, Region, Type, Value
 from shardwright.ir.program import CONTROL_FLOW
-from shardwright.reshard.view import Line, View
+from shardwright.reshard.view import Line, Run, View
 from shardwright.rewrite.indices import Indices
+from shardwright.rewrite.lookups import gather, scatter
 from shardwright.rules.convolution import layouts
-from shardwright.rules.indexing import Indexing
-from shardwright.rules.regions import apply, is_elementwise
-from shardwright.rules.views import VIEWS
+from shardwright.rules.views import over, view
+
+_MAX_REPEATS = 4
 
 
 def simplify(region: Region, makers: dict[Value, Op] | None = None) -> Region:
@@ -28,10 +29,6 @@ def simplify(region: Region, makers: dict[Value, Op] | None = None) -> Region:
         else:
             b.ops.append(op)
     return Region(region.args, tuple(b.ops), region.returns)
-
-
-def view(b: Builder, x: Value, seen: View) -> Value:
-    return b.emit("sw.view", (x,), (x.type.with_shape(seen.shape),), ((VIEWS, (seen,)),))[0]
 
 
 # Each ends with the op that gives the result, or returns None to leave the op as it is.
@@ -58,12 +55,7 @@ def _pad(b: Builder, op: Op, _: Indices) -> Value:
         return view(b, x, View(lines))
     if fill.known is not None:
         return view(b, x, View(lines, fill.known))
-    padded = view(b, x, View(lines))
-    for dim, line in enumerate(lines):
-        if line.has_gaps:
-            real = view(b, b.full(True, Type(x.shape[dim : dim + 1], "i1")), View((line,), False))
-            padded = b.select_along(dim, real, padded, fill)
-    return padded
+    return over(b, x, lines, fill)
 
 
 def _dynamic_slice(b: Builder, op: Op, _: Indices) -> Value | None:
@@ -97,52 +89,22 @@ def _convolution(b: Builder, op: Op, _: Indices) -> Value | None:
     return b.emit(op.name, (x, view(b, kernel, seen)), (op.result.type,), op.attrs_with(window_reversal=None))[0]
 
 
-def _scatter(b: Builder, op: Op, indices: Indices) -> Value | None:
-    """One block at a constant place, as in `a.at[5:9].add(u)`, is a slice and an update."""
-    dims, (combine,) = Indexing(op), op.regions
-    at = indices.constant(dims.indices) if dims.indices.type.size == len(dims.indexed) and not dims.batching else None
-    if (
-        at is None
-        or len(op.results) > 1
-        or not is_elementwise(combine)
-        or combine.returns[0].dtype != dims.operand.dtype
-    ):
-        return _with_batching(b, op, indices)
-    starts = dict.fromkeys(range(dims.operand.rank), 0) | dict(zip(dims.indexed, at.ravel().tolist(), strict=True))
-    block = [range(starts[d], starts[d] + size) for d, size in enumerate(dims.sizes)]
-    if not dims.block.type.size or any(
-        r.start < 0 or r.stop > n for r, n in zip(block, dims.operand.shape, strict=True)
-    ):
+def _reshape(b: Builder, op: Op, indices: Indices) -> Value | None:
+    """A thin slice, repeated a few times, is how JAX pads with the edge's values."""
+    name, broadcast = indices.maker(op.operands[0])
+    if name != "broadcast_in_dim" or indices.maker(x := broadcast.operands[0])[0] != "slice":
         return None
-    old = view(b, dims.operand, View(tuple(map(Line.of, block))))
-    (new,) = apply(b, combine, [old, b.reshape(dims.block, dims.sizes)])
-    return b.op(
-        "dynamic_update_slice", (dims.operand, new, *(b.full(r.start, Type((), "i64")) for r in block)), op.result.type
-    )
-
-
-def _with_batching(b: Builder, op: Op, indices: Indices) -> Value | None:
-    """An index that only counts along a batch dimension, as in `x[arange(n), y]`, makes that a batching dimension."""
-    dims, found = Indexing(op), dict[int, int]()
-    for j, d in enumerate(dims.indexed):
-        along = indices.counts_along(dims.indices, dims.vector, j) if d in dims.collapsed else None
-        free = along in dims.batch and along not in (*dims.indices_batching, *found.values())
-        if along is not None and free and dims.indices.shape[along] == dims.operand.shape[d]:
-            found[d] = along
-    kept = [j for j, d in enumerate(dims.indexed) if d not in found]
-    if not found or not kept:
-        return None
-    whole = View.whole(dims.indices.shape)
-    parts = [
-        indices.part(dims.indices, dims.vector, j)
-        or view(b, dims.indices, whole.with_line(dims.vector, Line.of(range(j, j + 1))))
-        for j in kept
-    ]
-    pairs = sorted([*zip(dims.batching, dims.indices_batching, strict=True), *found.items()])
-    collapsed, indexed = [d for d in dims.collapsed if d not in found], [dims.indexed[j] for j in kept]
-    attrs = dims.attrs(dims.window, collapsed, [d for d, _ in pairs], [i for _, i in pairs], indexed, dims.vector)
-    operands = [*op.operands[: dims.at], b.concatenate(parts, dims.vector), *op.operands[dims.at + 1 :]]
-    return b.emit(op.name, operands, [v.type for v in op.results], op.attrs_with(**attrs), op.regions)[0]
+    dims, shape = broadcast.attr("broadcast_dimensions"), op.result.shape
+    for dim, times in enumerate(shape if len(shape) == x.rank else ()):
+        repeats = dims == tuple(d + (d > dim) for d in range(x.rank)) and broadcast.result.shape == (
+            *x.shape[: dim + 1],
+            times,
+            *x.shape[dim + 1 :],
+        )
+        if repeats and times <= _MAX_REPEATS and x.type == op.result.type.with_dim(dim, 1):
+            line = Line.make(times, [Run(range(i, i + 1), range(1)) for i in range(times)])
+            return view(b, x, View.whole(x.shape).with_line(dim, line))
+    return None
 
 
 _REWRITES: dict[str, Callable[[Builder, Op, Indices], Value | None]] = {
@@ -152,6 +114,7 @@ _REWRITES: dict[str, Callable[[Builder, Op, Indices], Value | None]] = {
     "stablehlo.dynamic_slice": _dynamic_slice,
     "stablehlo.fft": _fft,
     "stablehlo.convolution": _convolution,
-    "stablehlo.scatter": _scatter,
-    "stablehlo.gather": _with_batching,
+    "stablehlo.scatter": scatter,
+    "stablehlo.gather": gather,
+    "stablehlo.reshape": _reshape,
 }

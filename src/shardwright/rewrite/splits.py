@@ -10,10 +10,9 @@ from shardwright.ir import Builder, Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.reshard.view import Line, View
 from shardwright.rewrite.compose import is_view, users_in
-from shardwright.rewrite.simple import view
 from shardwright.rules.elementwise import ELEMENTWISE
 from shardwright.rules.rule import rules_for
-from shardwright.rules.views import view_of
+from shardwright.rules.views import view, view_of
 
 # How far the product may lie behind the split, as behind a bias.
 _DEPTH = 3

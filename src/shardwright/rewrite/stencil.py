@@ -8,15 +8,15 @@ shifts; and small shifts of one tensor share one halo.
 from __future__ import annotations
 
 from collections import defaultdict
+from operator import add
 
 from shardwright.ir import Builder, Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.reshard.view import Line, Run, View
-from shardwright.rewrite.compose import is_view, users_in
+from shardwright.rewrite.compose import is_view, users_in, with_joined
 from shardwright.rewrite.prune import live
-from shardwright.rewrite.simple import view
 from shardwright.rules.elementwise import ELEMENTWISE
-from shardwright.rules.views import VIEWS, view_of
+from shardwright.rules.views import VIEWS, view, view_of
 
 # A block counts as nearly its frame, and a shift as small, within this share of each dimension.
 _MARGIN = 0.25
@@ -74,7 +74,8 @@ def _into_frames(region: Region) -> Region:
             tree = sorted(inside - {op}, key=order.__getitem__)
             leaves = [v for v in dict.fromkeys(pending) if makers.get(v) not in inside and v.known is None]
             slices = {v for v in leaves if is_view(makers.get(v)) and view_of(makers[v], 0).fill is None}
-            if tree and 2 * len(slices) > len(leaves):
+            anchored = any(makers[v].operands[0].shape == frame for v in slices)
+            if tree and anchored and 2 * len(slices) > len(leaves):
                 embed = View(
                     tuple(
                         Line.padded(size, s, n - size - s)
@@ -103,23 +104,59 @@ def _into_frames(region: Region) -> Region:
     return live(Region(region.args, tuple(b.ops), region.returns))
 
 
-def _siblings_merged(region: Region) -> Region:
+def _turns(op: Op) -> list[int] | None:
+    """As `_shifts`, for a view that rolls its operand."""
+    seen, shape = view_of(op, 0), op.operands[0].shape
+    if seen.shape != shape or seen.has_gaps:
+        return None
+    turns = [(line.runs[0].source[0] + n // 2) % n - n // 2 for line, n in zip(seen.lines, shape, strict=True) if n]
+    return turns if seen.lines == tuple(map(_cyclic, turns, shape, shape)) else None
+
+
+def _cyclic(start: int, length: int, size: int) -> Line:
+    return Line.make(length, [Run(range(k * size - start, (k + 1) * size - start), range(size)) for k in (-1, 0, 1)])
+
+
+def _families(region: Region) -> dict[tuple[Value, tuple[int, ...]], dict[Op, list[int]]]:
+    """The shifts and small rolls of each tensor, by their shape. A roll of a roll counts as one of the first tensor."""
     families: dict[tuple[Value, tuple[int, ...]], dict[Op, list[int]]] = defaultdict(dict)
+    rolls: dict[Op, tuple[Value, list[int]]] = {}
+    makers: dict[Value, Op] = {}
     for op in filter(is_view, region.ops):
-        if view_of(op, 0).fill is None and (shifts := _shifts(view_of(op, 0))) is not None:
-            families[op.operands[0], op.result.shape][op] = shifts
+        (source,), seen = op.operands, view_of(op, 0)
+        if turns := _turns(op):
+            source, before = rolls[makers[source]] if source in makers else (source, [0] * source.rank)
+            rolls[op], makers[op.result] = (source, list(map(add, before, turns))), op
+        elif seen.fill is None and (shifts := _shifts(seen)) is not None:
+            families[source, op.result.shape][op] = shifts
+    users = users_in(region) if rolls else {}
+    for op, (source, turns) in rolls.items():
+        small = all(abs(turn) <= _MARGIN * n for turn, n in zip(turns, source.shape, strict=True))
+        if small and any(user not in rolls for user in users[op.result]):
+            families[source, source.shape][op] = turns
+    return families
+
+
+def _siblings_merged(region: Region) -> Region:
+    ops, views = with_joined(region.ops)
+    if any(map(_turns, views.values())):  # Otherwise the parts of a roll would pass for a stencil's slices.
+        region = live(Region(region.args, tuple(ops), region.returns))
+    order = {op: i for i, op in enumerate(region.ops) if is_view(op)}
     merged: dict[Op, Op | None] = {}
-    for (source, shape), family in families.items():
+    for (source, shape), family in _families(region).items():
         lows, highs = ([pick(column) for column in zip(*family.values(), strict=True)] for pick in (min, max))
         if len(family) > 1 and all(high - low <= _MARGIN * n for low, high, n in zip(lows, highs, shape, strict=True)):
+            wraps = any(map(_turns, family))
             hull = (
-                Line.make(n + high - low, [Run(range(-low, size - low), range(size))])
+                _cyclic(low, n + high - low, size)
+                if wraps
+                else Line.make(n + high - low, [Run(range(-low, size - low), range(size))])
                 for low, high, n, size in zip(lows, highs, shape, source.shape, strict=True)
             )
             offsets = tuple(
                 tuple(shift - low for shift, low in zip(shifts, lows, strict=True)) for shifts in family.values()
             )
-            first, attrs = next(iter(family)), ((VIEWS, (View(tuple(hull)),)), ("offsets", offsets))
+            first, attrs = min(family, key=order.__getitem__), ((VIEWS, (View(tuple(hull)),)), ("offsets", offsets))
             merged |= dict.fromkeys(family)
             merged[first] = Op("sw.view", (source,), tuple(op.result for op in family), attrs, (), first.location)
     return (

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
-from shardwright.ir import Op, Value
+from shardwright.ir import Builder, Op, Type, Value
 from shardwright.reshard.exchange import Need, exchange, owned
-from shardwright.reshard.view import View
+from shardwright.reshard.view import Line, View
 from shardwright.rules.local import Local
 from shardwright.rules.rule import Index, Loop, Rule, Window, rule, splits_any
 
@@ -24,13 +24,27 @@ def view_of(op: Op, operand: int) -> View:
     return (views and views[operand]) or View.whole(op.operands[operand].shape)
 
 
+def view(b: Builder, x: Value, seen: View) -> Value:
+    return b.emit("sw.view", (x,), (x.type.with_shape(seen.shape),), ((VIEWS, (seen,)),))[0]
+
+
+def over(b: Builder, x: Value, lines: Sequence[Line], background: Value) -> Value:
+    """A view whose gaps show `background`, which is a scalar or has the view's shape."""
+    result = view(b, x, View(tuple(lines)))
+    for dim, line in enumerate(lines):
+        if line.has_gaps:
+            real = view(b, b.full(True, Type(x.shape[dim : dim + 1], "i1")), View((line,), False))
+            result = b.select_along(dim, real, result, background)
+    return result
+
+
 def through(view: View, dim: int, loop: Loop, size: int) -> Index:
     """The index by which `loop` reads a viewed dimension whose real size is `size`."""
     return loop if view.lines[dim].is_identity(size) else Window(((loop, 1),), view.lines[dim], fill=view.fill)
 
 
 @rule("sw.view")
-def view(op: Op) -> list[Rule]:
+def viewing(op: Op) -> list[Rule]:
     """Untouched dimensions, for nothing; the others by sending the elements that change owner.
 
     The results are equal blocks of the view, at the `offsets`. Several share one halo.
