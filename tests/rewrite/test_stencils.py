@@ -28,6 +28,7 @@ STENCILS = {
     **{mode: lambda u, mode=mode: cross(jnp.pad(u, 1, mode)) for mode in ("edge", "reflect", "symmetric", "wrap")},
     "a wide edge": lambda u: cross(jnp.pad(u, 3, "edge"), 3),
     "rolls": life,
+    "indices that wrap or stop": lambda u: u[(jnp.arange(len(u)) + 1) % len(u)] + u[(jnp.arange(len(u)) - 1).clip(0)],
     "fluxes": fluxes,
     "red and black": lambda u: (
         u.at[1:-1:2, 1:-1:2].set(cross(u)[::2, ::2]).at[2:-1:2, 2:-1:2].add(cross(u)[1::2, 1::2])
@@ -48,6 +49,14 @@ def test_its_gradient_on_uneven_tiles(name):
     checked(jax.grad(lambda u: (STENCILS[name](u) ** 2).sum()), numbers(18, 13), mesh=GRID, ins=TILED, outs=TILED)
 
 
+def test_upsampling_and_its_gradient_move_nothing():
+    def doubled(u):
+        return jax.vjp(lambda u: jax.image.resize(u, (128, 96), "nearest") ** 2, u)
+
+    plan = checked(lambda u: (y := doubled(u))[1](y[0]), numbers(64, 32), mesh=GRID, ins=TILED, outs=TILED)
+    assert kinds(plan) == []
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_evenly_spaced_indices(seed):
     """Some run out of range, wrap round or repeat, and must stay what they are."""
@@ -55,7 +64,12 @@ def test_evenly_spaced_indices(seed):
 
     def index(size):
         start, step, count = rng.randint(-1, 3), rng.choice([1, 2, 3, -1, 0]), rng.randint(1, 4)
-        return lambda: [slice(start % size, None, step or 2), start, start + step * jnp.arange(count)]
+        by, period = rng.choice([1, 1, 2, 3]), rng.choice([size, 3, 100])
+        return lambda: [
+            slice(start % size, None, step or 2),
+            start,
+            (start + step * jnp.arange(count * by) // by) % period,
+        ]
 
     lists, picks = list(map(index, u.shape)), rng.sample([0, rng.choice([0, 1]), rng.choice([0, 2])], 3)
 

@@ -10,11 +10,17 @@ Line(size=3, runs=(Run(at=range(1, 3), source=range(1, 5, 2)),))
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwright.ir import Scalar
+
+# Each run of a line may cost a permute and a pass over the tile.
+MAX_RUNS = 9
 
 
 class Run(NamedTuple):
@@ -71,6 +77,20 @@ class Line(NamedTuple):
         span = size + between * max(size - 1, 0)
         return Line.make(max(low + span + high, 0), [Run(range(low, low + span, between + 1), range(size))])
 
+    @staticmethod
+    def showing(source: np.ndarray) -> Line | None:
+        """The line with these elements, if a few runs make it, which may take turns.
+
+        >>> Line.showing(np.arange(8) // 2).runs
+        (Run(at=range(0, 8, 2), source=range(0, 4)), Run(at=range(1, 9, 2), source=range(0, 4)))
+        """
+        places = range(len(source))
+        tries = (
+            list(islice((run for phase in range(period) for run in _runs(places[phase::period], source)), MAX_RUNS + 1))
+            for period in range(1, 5)
+        )
+        return Line.make(len(source), runs) if len(runs := min(tries, key=len)) <= MAX_RUNS else None
+
     def after(self, inner: Line) -> Line:
         """This view of the view `inner`."""
         if inner.is_identity(inner.size):
@@ -93,6 +113,17 @@ class Line(NamedTuple):
         return sum(len(run.at) for run in self.runs) < self.size
 
 
+def _runs(at: range, source: np.ndarray) -> Iterator[Run]:
+    """A run of two with a jump between them is taken for two single elements."""
+    while at:
+        steps = np.diff(source[at.start : at.stop : at.step])
+        step = int(steps[0]) if len(steps) else 0
+        size = 1 + int(np.append(steps != step, True).argmax()) if step else 1
+        size, step = (size, step) if size > 2 or abs(step) == 1 else (1, 1)
+        yield Run(at[:size], range(first := int(source[at[0]]), first + size * step, step))
+        at = at[size:]
+
+
 class View(NamedTuple):
     """A line for each dimension. Gaps show `fill`, or anything at all if that is None."""
 
@@ -110,6 +141,12 @@ class View(NamedTuple):
     @property
     def has_gaps(self) -> bool:
         return any(line.has_gaps for line in self.lines)
+
+    @property
+    def corner(self) -> tuple[int, ...] | None:
+        """Where it starts, if it is one solid block of its source."""
+        solid = not self.has_gaps and all(len(line.runs) == 1 and line.runs[0].source.step == 1 for line in self.lines)
+        return tuple(line.runs[0].source[0] for line in self.lines) if solid else None
 
     def with_line(self, dim: int, line: Line) -> View:
         return View((*self.lines[:dim], line, *self.lines[dim + 1 :]), self.fill)

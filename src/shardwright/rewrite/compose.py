@@ -7,13 +7,11 @@ from collections.abc import Iterable
 
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW
-from shardwright.reshard.view import Line, Run, View
+from shardwright.reshard.view import MAX_RUNS, Line, Run, View
 from shardwright.rewrite.prune import live
 from shardwright.rules.convolution import layouts
 from shardwright.rules.views import VIEWS, view_of
 
-# Each run of a line may cost a permute and a pass over the tile.
-_MAX_RUNS = 9
 _WINDOWED = {"stablehlo.convolution", "stablehlo.reduce_window", "stablehlo.select_and_scatter"}
 
 
@@ -57,7 +55,7 @@ def compose_views(region: Region) -> Region:
             ):
                 op = _absorbed(op, k, views[operand]) or op
         source = op.operands[0] if is_view(op) else None
-        if source in pools and len(users[source]) == 1 and (crop := _block_start(view_of(op, 0))) is not None:
+        if source in pools and len(users[source]) == 1 and (crop := view_of(op, 0).corner) is not None:
             pool = ops[pools[source]]
             op = Op(
                 pool.name, pool.operands, op.results, pool.attrs_with(**{"sw.crop": crop}), pool.regions, pool.location
@@ -70,13 +68,8 @@ def compose_views(region: Region) -> Region:
     return Region(region.args, tuple(ops), region.returns)
 
 
-def _block_start(view: View) -> tuple[int, ...] | None:
-    dense = not view.has_gaps and all(len(line.runs) == 1 and line.runs[0].source.step == 1 for line in view.lines)
-    return tuple(line.runs[0].source[0] for line in view.lines) if dense else None
-
-
 def _small(view: View | None) -> View | None:
-    return view if view and all(len(line.runs) <= _MAX_RUNS for line in view.lines) else None
+    return view if view and all(len(line.runs) <= MAX_RUNS for line in view.lines) else None
 
 
 def _absorbed(op: Op, k: int, maker: Op) -> Op | None:

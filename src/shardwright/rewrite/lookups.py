@@ -5,13 +5,17 @@ Each rewrite ends with the op that gives the result, or returns None to leave th
 
 from __future__ import annotations
 
+import math
+from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwright.ir import Builder, Op, Type, Value
-from shardwright.reshard.view import Line, Run, View
-from shardwright.rewrite.indices import Indices, Ramp
+from shardwright.reshard.view import MAX_RUNS, Line, Run, View, shared
+from shardwright.rewrite.indices import Indices
 from shardwright.rules.indexing import Indexing
-from shardwright.rules.regions import apply, is_elementwise
+from shardwright.rules.regions import apply, is_elementwise, reduction_of
 from shardwright.rules.views import over, view
 
 # A scatter to less than this share of its operand is cheaper than a pass over all of it.
@@ -19,32 +23,42 @@ _DENSE = 1 / 16
 
 
 class _Lattice(NamedTuple):
-    """The places that are touched in each dimension of the operand, and the block's dimensions in that order."""
+    """What the block shows of the operand, once its dimensions are in this order."""
 
-    places: list[range]
+    view: View
     order: list[int]
-
-    @property
-    def view(self) -> View:
-        return View(tuple(map(Line.of, self.places)))
 
 
 def _lattice(dims: Indexing, indices: Indices) -> _Lattice | None:
-    """If the op touches evenly spaced elements, each once and all in range, as `a[5:9]` and `a[::2, 1::2]` do."""
-    if dims.batching or not dims.block.type.size:
+    """If each dimension is picked from on its own and by a simple pattern, as in `a[5:9]` or `a[::2, i // 2]`."""
+    if dims.batching or not (dims.block.type.size and dims.operand.type.size):
         return None
-    at = indices.constant(dims.indices) if dims.indices.type.size == len(dims.indexed) else None
-    places, spanned = list(map(range, dims.sizes)), dict(dims.window_of)
+    lines, spanned = [Line.of(range(size)) for size in dims.sizes], dict(dims.window_of)
     batch = dict(zip(dims.batch, (d for d in range(dims.block.rank) if d not in dims.window), strict=True))
     for j, d in enumerate(dims.indexed):
-        ramp = indices.component(dims.indices, dims.vector, j) if at is None else Ramp(int(at.flat[j]))
-        if not ramp or (ramp.step and (dims.sizes[d] > 1 or ramp.dim not in batch)):
+        if not (found := indices.component(dims.indices, dims.vector, j)):
             return None
-        places[d] = ramp.over(dims.indices.shape) if ramp.step else range(ramp.start, ramp.start + dims.sizes[d])
-        spanned |= {d: batch.pop(ramp.dim)} if ramp.step else {}
-    inside = all(0 <= own[end] < n for own, n in zip(places, dims.operand.shape, strict=True) for end in (0, -1))
+        along, starts = found[0], found[1].clip(0, dims.operand.shape[d] - dims.sizes[d])
+        if not dims.gathers and (starts != found[1]).any():
+            return None
+        if along is None:
+            lines[d] = Line.of(range(int(starts[0]), int(starts[0]) + dims.sizes[d]))
+        elif along in batch and dims.sizes[d] == 1 and (line := Line.showing(starts)):
+            lines[d], spanned[d] = line, batch.pop(along)
+        else:
+            return None
     order = dict.fromkeys([*(spanned[d] for d in sorted(spanned)), *range(dims.block.rank)])
-    return _Lattice(places, list(order)) if inside and all(dims.indices.shape[d] == 1 for d in batch) else None
+    return _Lattice(View(tuple(lines)), list(order)) if all(dims.indices.shape[d] == 1 for d in batch) else None
+
+
+def _inverses(line: Line, size: int) -> list[Line]:
+    """Lines of `size` that together put each element back where it came from. In one, no two meet."""
+    layers: list[list[Run]] = []
+    for at, source in line.runs:
+        run = Run(source, at) if source.step > 0 else Run(source[::-1], at[::-1])
+        free = [layer for layer in layers if not any(shared(run.at, other.at) for other in layer)]
+        free[0].append(run) if free else layers.append([run])
+    return [Line.make(size, layer) for layer in layers]
 
 
 def gather(b: Builder, op: Op, indices: Indices) -> Value | None:
@@ -55,30 +69,31 @@ def gather(b: Builder, op: Op, indices: Indices) -> Value | None:
 
 
 def scatter(b: Builder, op: Op, indices: Indices) -> Value | None:
-    """On a lattice, it is a slice and an update."""
-    dims, (combine,) = Indexing(op), op.regions
-    plain = len(op.results) == 1 and is_elementwise(combine) and combine.returns[0].dtype == dims.operand.dtype
-    lattice = _lattice(dims, indices) if plain else None
-    solid = lattice and all(own.step == 1 for own in lattice.places)
-    if not lattice or not (solid or dims.block.type.size >= _DENSE * dims.operand.type.size):
+    """One solid block is a slice and an update. Any other lattice is spread out to the operand's shape."""
+    dims, (combine,), result = Indexing(op), op.regions, op.operands[0]
+    plain = len(op.results) == 1 and is_elementwise(combine) and combine.returns[0].dtype == result.dtype
+    if not (lattice := _lattice(dims, indices) if plain else None):
         return _with_batching(b, op, indices)
-    old = view(b, dims.operand, lattice.view)
-    (new,) = apply(b, combine, [old, b.reshape(b.transpose(dims.block, lattice.order), old.shape)])
-    if solid:
-        starts = (b.full(own.start, Type((), "i64")) for own in lattice.places)
-        return b.op("dynamic_update_slice", (dims.operand, new, *starts), op.result.type)
-    runs = (
-        Run(own, range(len(own))) if own.step > 0 else Run(own[::-1], range(len(own))[::-1]) for own in lattice.places
-    )
-    return over(b, new, [Line.make(n, [run]) for n, run in zip(op.result.shape, runs, strict=True)], dims.operand)
+    corner, layers = lattice.view.corner, list(map(_inverses, lattice.view.lines, result.shape))
+    # Layers meet in an order of their own, which only a reduction does not notice.
+    fits = math.prod(map(len, layers)) <= (MAX_RUNS if reduction_of(combine, [result]) else 1)
+    if corner is None and not (fits and dims.block.type.size >= _DENSE * result.type.size):
+        return _with_batching(b, op, indices)
+    block = b.reshape(b.transpose(dims.block, lattice.order), lattice.view.shape)
+    if corner is not None:
+        (new,) = apply(b, combine, [view(b, result, lattice.view), block])
+        return b.op("dynamic_update_slice", (result, new, *(b.full(i, Type((), "i64")) for i in corner)), result.type)
+    for lines in product(*layers):
+        result = over(b, apply(b, combine, [result, view(b, block, View(lines))])[0], lines, result)
+    return view(b, result, View.whole(result.shape)) if b.ops[-1].results != (result,) else result
 
 
 def _with_batching(b: Builder, op: Op, indices: Indices) -> Value | None:
     """An index that only counts along a batch dimension, as in `x[arange(n), y]`, makes that a batching dimension."""
     dims, found = Indexing(op), dict[int, int]()
     for j, d in enumerate(dims.indexed):
-        ramp = indices.component(dims.indices, dims.vector, j) if d in dims.collapsed else None
-        along = ramp.dim if ramp and ramp[:2] == (0, 1) else None
+        own = indices.component(dims.indices, dims.vector, j) if d in dims.collapsed else None
+        along = own[0] if own and np.array_equal(own[1], np.arange(len(own[1]))) else None
         free = along in dims.batch and along not in (*dims.indices_batching, *found.values())
         if along is not None and free and dims.indices.shape[along] == dims.operand.shape[d]:
             found[d] = along

@@ -6,13 +6,11 @@ from collections.abc import Callable
 
 from shardwright.ir import Builder, Op, Region, Type, Value
 from shardwright.ir.program import CONTROL_FLOW
-from shardwright.reshard.view import Line, Run, View
+from shardwright.reshard.view import MAX_RUNS, Line, Run, View
 from shardwright.rewrite.indices import Indices
 from shardwright.rewrite.lookups import gather, scatter
 from shardwright.rules.convolution import layouts
 from shardwright.rules.views import over, view
-
-_MAX_REPEATS = 4
 
 
 def simplify(region: Region, makers: dict[Value, Op] | None = None) -> Region:
@@ -55,7 +53,7 @@ def _pad(b: Builder, op: Op, _: Indices) -> Value:
         return view(b, x, View(lines))
     if fill.known is not None:
         return view(b, x, View(lines, fill.known))
-    return over(b, x, lines, fill)
+    return over(b, view(b, x, View(lines)), lines, fill)
 
 
 def _dynamic_slice(b: Builder, op: Op, _: Indices) -> Value | None:
@@ -101,7 +99,7 @@ def _reshape(b: Builder, op: Op, indices: Indices) -> Value | None:
             times,
             *x.shape[dim + 1 :],
         )
-        if repeats and times <= _MAX_REPEATS and x.type == op.result.type.with_dim(dim, 1):
+        if repeats and 2 * times < MAX_RUNS and x.type == op.result.type.with_dim(dim, 1):
             line = Line.make(times, [Run(range(i, i + 1), range(1)) for i in range(times)])
             return view(b, x, View.whole(x.shape).with_line(dim, line))
     return None

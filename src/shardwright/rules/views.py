@@ -29,13 +29,12 @@ def view(b: Builder, x: Value, seen: View) -> Value:
 
 
 def over(b: Builder, x: Value, lines: Sequence[Line], background: Value) -> Value:
-    """A view whose gaps show `background`, which is a scalar or has the view's shape."""
-    result = view(b, x, View(tuple(lines)))
+    """`x`, but with `background` in the gaps of `lines`. That is a scalar or has the same shape."""
     for dim, line in enumerate(lines):
         if line.has_gaps:
-            real = view(b, b.full(True, Type(x.shape[dim : dim + 1], "i1")), View((line,), False))
-            result = b.select_along(dim, real, result, background)
-    return result
+            size = max((max(run.source[0], run.source[-1]) for run in line.runs), default=0) + 1
+            x = b.select_along(dim, view(b, b.full(True, Type((size,), "i1")), View((line,), False)), x, background)
+    return x
 
 
 def through(view: View, dim: int, loop: Loop, size: int) -> Index:
