@@ -14,4 +14,5 @@ def without_collection() -> Iterator[None]:
         yield
     finally:
         if enabled:
+            gc.collect(1)  # Left alone, it would scan them once for each of the two young generations.
             gc.enable()
