@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,7 +58,9 @@ def contest(**changes):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")])
-def test_a_contest_file_is_priced_in_exact_integers(tmp_path, pack):
+def test_a_contest_file_is_priced_in_exact_integers(tmp_path, monkeypatch, pack):
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.005).__next__)  # The same steps on any machine.
+    monkeypatch.setattr("shardwright.cli.solve.time", clock)
     (tmp_path / "p").write_bytes(pack(json.dumps(contest(), indent=1).encode()))
     answer = run(str(tmp_path / "p"), 0.5)
     assert (answer["strategies"], answer["cost"], answer["peak"]) == ([1, 0, 0], 10**17 + 13, 8)
