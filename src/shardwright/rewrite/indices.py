@@ -105,7 +105,7 @@ def _iota(op: Op) -> Any:
 
 def _broadcast(op: Op, x: np.ndarray) -> Any:
     dims = op.attr("broadcast_dimensions")
-    return np.expand_dims(x.transpose(np.argsort(dims)), [d for d in range(op.result.rank) if d not in dims])
+    return np.expand_dims(x.transpose(np.argsort(dims)), tuple(d for d in range(op.result.rank) if d not in dims))
 
 
 def _reshape(op: Op, x: np.ndarray) -> Any:
