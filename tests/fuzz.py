@@ -1,8 +1,9 @@
 """Compare random programs with one device, and shrink those that differ.
 
-python tests/fuzz.py FIRST_SEED LAST_SEED
+python tests/fuzz.py [simulated|compiled|calls] FIRST_SEED LAST_SEED
 """
 
+import gc
 import runpy
 import sys
 from pathlib import Path
@@ -10,15 +11,22 @@ from pathlib import Path
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).parent.parent / "conftest.py"))
     import jax
-    from support.generate import describe, failure, recipe, shrink
+    from support import trials
+    from support.generate import recipe
 
-    seeds, failed = range(int(sys.argv[1]), int(sys.argv[2]) + 1), 0
+    *mode, first, last = sys.argv[1:]
+    seeds, failed = range(int(first), int(last) + 1), 0
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.freeze()
+    gc.set_threshold(100_000)
     for seed in seeds:
         print(f"\r{seed}", end="", file=sys.stderr, flush=True)
-        if failure(recipe(seed)):
+        drawn = recipe(seed, is_compiled=mode != ["simulated"])
+        if trials.failure(drawn):
             failed += 1
-            print(f"\n{describe(shrink(recipe(seed)))}", flush=True)
-        if seed % 100 == 0:
+            print(f"\n{trials.describe(trials.shrink(drawn))}", flush=True)
+        if seed % 1000 == 0:
             jax.clear_caches()
+            gc.collect()
     print(f"\n{failed} of {len(seeds)} programs differ")
     sys.exit(bool(failed))

@@ -1,21 +1,67 @@
+import sys
 from unittest import mock
 
+import jax
 import pytest
 from support import assert_same
 from support.forced import on_one_device
-from support.generate import build, describe, failure, recipe, shrink
+from support.generate import Program, recipe
+from support.trials import Trial, describe, failure, shrink
 
 import shardwright as sw
 from shardwright.api.draft import Draft
+from shardwright.ir import Region
 from shardwright.planner import timeline
 from shardwright.planner.search import Search
 from shardwright.reshard.device import DeviceBuilder
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_random_program_gives_what_one_device_gives(seed):
-    if failure(recipe(seed)):
-        pytest.fail(describe(shrink(recipe(seed))))
+@pytest.mark.parametrize("drawn", [*map(recipe, range(300)), *(recipe(seed, True) for seed in range(300, 340))])
+def test_a_random_program_gives_what_one_device_gives(drawn):
+    if failure(drawn):
+        pytest.fail(describe(shrink(drawn)))
+
+
+@pytest.mark.parametrize("seed", range(400, 440))
+def test_the_simulation_gives_what_xla_gives(seed):
+    with jax.enable_x64(recipe(seed).has_64_bits):
+        trial = Trial(recipe(seed))
+        text = trial.reference.as_text()
+        if "rng_bit_generator" in text or "f8E8M0FNU" in text:
+            pytest.skip("the back end chooses the stream, and what becomes of numbers that the type lacks")
+        got, want = trial.simulated_reference(), on_one_device(text, trial.program.args)
+        trial.assert_same(got, want)
+
+
+def first_to_fail(seeds):
+    return next(filter(failure, map(recipe, seeds)), None)
+
+
+def test_they_find_ops_that_are_merged_by_their_first_result():
+    def careless(name, attrs, operands, results):
+        return name, attrs, operands, results[0].type
+
+    with mock.patch.object(sys.modules["shardwright.rewrite.inline"], "_key", careless):
+        assert first_to_fail(range(300))
+
+
+def test_they_find_regions_that_differ_only_in_what_they_capture():
+    signature = Region._signature
+
+    def careless(region, numbers):
+        return signature(region, Anonymous())
+
+    class Anonymous(dict):
+        def get(self, value, _):
+            return super().get(value)
+
+    with mock.patch.object(Region, "_signature", careless):
+        assert first_to_fail(range(300))
+
+
+def test_they_find_data_that_is_moved_by_adding_floats():
+    with mock.patch.object(DeviceBuilder, "_from_owners", lambda b, x, axes, dim: b._combine(x, axes, "sum", dim)):
+        assert first_to_fail(range(4, 1500, 5))
 
 
 def test_a_planted_fault_is_found_and_shrunk():
@@ -30,7 +76,8 @@ def test_a_planted_fault_is_found_and_shrunk():
 @pytest.mark.parametrize("seed", range(100, 116))
 def test_a_random_program_survives_waiting_pacing_and_merging(seed):
     """Every pause counts as long, the limit is hopeless, and every collective is small."""
-    text, args, _ = build(recipe(seed))
+    program = Program(recipe(seed))
+    text, args = program.lowered(one_device=True).as_text(), program.args
     hardware = sw.Hardware(flops_per_s=1e3, bytes_per_s=1e9, latency_s=1e-5, memory_bytes_per_s=1e4, overlap=True)
     job = sw.partition(text, mesh={"x": 2, "y": 2}, hardware=hardware)._draft.job
     with mock.patch.object(timeline, "_LONG_OPS", 0):

@@ -1,5 +1,7 @@
 """Run a module under options that a test chooses, with junk wherever a tile may hold anything."""
 
+from functools import cached_property, partial
+from itertools import islice
 from unittest import mock
 
 import jax
@@ -9,16 +11,17 @@ from jax.extend.backend import get_backend, get_compile_options
 from shardwright.formats.mlir import parse
 from shardwright.formats.read import read
 from shardwright.formats.write import write
-from shardwright.ir import Program, Region, Value
+from shardwright.ir import Program, Region
 from shardwright.ir.types import DTYPES, bits, is_complex, is_float, is_integer
 from shardwright.partitioner import partition as partitioner
+from shardwright.partitioner.verbatim import with_bits_kept
 from shardwright.planner.choices import Picks, choices
 from shardwright.planner.graph import Boundary, Graph
 from shardwright.planner.menus import constrained
 from shardwright.rewrite import prepare
 from shardwright.rewrite.inline import inline
 from shardwright.rules.local import lower
-from shardwright.rules.options import options
+from shardwright.rules.options import option, options, placements
 from shardwright.runtime.embed import Runner
 from shardwright.runtime.private import load_lapack
 from shardwright.sharding import Constraint, Mesh
@@ -31,19 +34,19 @@ def on_one_device(text, args):
     return program.execute([jax.device_put(arg) for arg in args])
 
 
-def _with_junk(b, op, option, tiles):
+def _with_junk(summed, b, op, option, tiles):
     """Put NaN in the padding, and move something from one term of each partial sum to another."""
     spoilt = []
     for tile, value, sharding in zip(tiles, op.operands, option.operands, strict=True):
         dtype = tile.dtype
-        if is_complex(dtype):
+        if is_complex(dtype) and not sharding.is_even(value.shape):
             nan = b.full(float("nan"), tile.type._replace(shape=(), dtype=dtype[8:-1]))
             junk = b.op("complex", (nan, nan), tile.type.with_shape(()))
         else:
-            junk = float("nan") if is_float(dtype) and bits(dtype) >= 8 else 1 if bits(dtype) < 8 else 113
+            junk = 1 if bits(dtype) < 8 else float("nan") if is_float(dtype) else 113
         for dim, axes in enumerate(sharding.dims):
             tile = b.mask_padding(tile, dim, axes, value.shape[dim], junk)
-        wide = is_integer(dtype) or bits(dtype) >= 32
+        wide = is_integer(dtype) or (bits(dtype) >= 32 and summed.issuperset(op.results))
         if sharding.partial and sharding.reduction == "sum" and wide and value.known is None:
             for term, change in enumerate((b.add, b.subtract)):
                 tile = b.select(b.compare(b.axis_index(sharding.partial), "EQ", term), change(tile, 1), tile)
@@ -65,42 +68,75 @@ def ragged_dot_by_masks(x, y, sizes):
 
 
 class Forced:
-    """`menus` has every option of every site. Arguments and results are replicated."""
+    """`menus` has every option of every site. Arguments and results are replicated.
 
-    def __init__(self, text, **axes):
-        self.axes, self.mesh = axes, Mesh.of(axes)
-        module = read(parse(text, "test"), self.mesh, "test")
+    Partial sums may pass through any linear op, or with `as_planned` only where the planner would let them.
+    """
+
+    def __init__(self, source, as_planned=False, **axes):
+        """`source` is a module, or its text."""
+        self.axes, self.mesh, self.as_planned = axes, Mesh.of(axes), as_planned
+        self.module = module = read(parse(source, "test") if isinstance(source, str) else source, self.mesh, "test")
         self.program = prepare(module.functions, module.main, module.name)
         body = self.program.body
         whole = (
             [Constraint(Constraint.free(self.mesh, v.rank).sharding) for v in vs] for vs in (body.args, body.returns)
         )
         self.graph = Graph(body, Boundary(*whole, {}))
-        self.menus = [self._menu(site) for site in self.graph.sites]
+
+    @cached_property
+    def menus(self):
+        return [self._menu(site) for site in self.graph.sites]
+
+    def _passes(self, site):
+        return site.passing if self.as_planned else bool(site.op.results)
 
     def _menu(self, site):
         if site.kind.constraint:
             return list(constrained(site.kind, self.mesh.axes))
-        passing = bool(site.op.results)
-        return [o for rule in site.kind.rules for o in options(site.kind.op, rule, self.mesh, self.mesh.axes, passing)]
+        kind, mesh = site.kind, self.mesh
+        return [o for rule in kind.rules for o in options(kind.op, rule, mesh, mesh.axes, self._passes(site))]
+
+    def first(self, site):
+        """The option that splits least."""
+        return self._menu(site)[0]
+
+    def drawn(self, site, rng):
+        """Any entry of the site's menu, each as likely as the others, without making the menu."""
+        if site.kind.constraint:
+            return rng.choice(self._menu(site))
+        candidates = [
+            (rule, placement)
+            for rule in site.kind.rules
+            for placement in placements(
+                ((),) * (len(rule.loops) + 1), self.mesh.axes, self._passes(site) and bool(rule.linear)
+            )
+        ]
+        while True:
+            rule, placement = rng.choice(candidates)
+            if found := option(site.kind.op, rule, self.mesh, placement):
+                return found
+
+    def partitioned(self, picks):
+        """The per-device program, given an option for each site."""
+        picked = choices(self.graph, Picks(picks), SPLITTING)
+        with mock.patch.object(partitioner, "lower", partial(_with_junk, picked.summed)):
+            return with_bits_kept(partitioner.partition(self.program, picked, self.mesh, SPLITTING).body)
 
     def run(self, variants, args):
-        """The results under each variant, a label for each site. All are compiled as one program."""
-        shared = tuple(Value(v.type) for v in self.program.body.args)
-        ops, returns = [], []
-        for labels in variants:
-            picked = choices(
-                self.graph, Picks([menu[i] for menu, i in zip(self.menus, labels, strict=True)]), SPLITTING
-            )
-            with mock.patch.object(partitioner, "lower", _with_junk):
-                body = partitioner.partition(self.program, picked, self.mesh, SPLITTING).body
-            body = body.renamed(dict(zip(body.args, shared, strict=True)))
-            ops += body.ops
-            returns += body.returns
-        program = Program(Region(shared, tuple(ops), tuple(returns)), "forced", self.program.functions)
-        ins, outs = ([(v.type, Constraint.free(self.mesh, v.rank).sharding) for v in vs] for vs in (shared, returns))
-        results = Runner("forced", lambda: write(program, self.mesh), mesh_of(**self.axes), "cpu", ins, outs, ()).run(
-            args
-        )
-        count = len(self.program.body.returns)
-        return [results[i * count : (i + 1) * count] for i in range(len(variants))]
+        """The results under each variant, a label for each site."""
+        picks = [[menu[i] for menu, i in zip(self.menus, labels, strict=True)] for labels in variants]
+        bodies = list(map(self.partitioned, picks))
+        return on_the_mesh(bodies, args, self.axes, self.program.functions)
+
+
+def on_the_mesh(bodies, args, axes, functions=()):
+    """The results of several per-device programs that take the same arguments. All are compiled as one."""
+    mesh, shared = Mesh.of(axes), bodies[0].args
+    bodies = [body.renamed(dict(zip(body.args, shared, strict=True))) for body in bodies]
+    returns = tuple(value for body in bodies for value in body.returns)
+    joined = Region(shared, tuple(op for body in bodies for op in body.ops), returns)
+    ins, outs = ([(v.type, Constraint.free(mesh, v.rank).sharding) for v in vs] for vs in (shared, returns))
+    text = partial(write, Program(joined, "forced", functions), mesh)
+    results = iter(Runner("forced", text, mesh_of(**axes), "cpu", ins, outs, ()).run(args))
+    return [list(islice(results, len(body.returns))) for body in bodies]

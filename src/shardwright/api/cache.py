@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -28,6 +28,7 @@ from shardwright.formats.read import Module
 from shardwright.report.facts import Fallback
 from shardwright.rewrite import prepare
 from shardwright.rules.custom import USER_RULES
+from shardwright.rules.notation import Factors
 from shardwright.sharding import Constraint
 
 
@@ -58,7 +59,7 @@ def make_plan(
     folder = settings.cache or os.environ.get("SHARDWRIGHT_CACHE")
     if not folder or not (program := module.fingerprint()):
         return Plan(draft(announce), caller)
-    rules = {name: (f.operands, f.results, sorted(f.summed), sorted(f.whole)) for name, f in sorted(USER_RULES.items())}
+    rules = {name: _without_sets(factors) for name, factors in sorted(USER_RULES.items())}
     boundary = [(c.sharding, sorted(c.open), c.barred) for c in (*ins, *outs)], sorted(donated), caller[:2], caller.home
     machine = settings.mesh, settings.hardware, settings.platform, settings.limit, settings.method
     key = hashlib.sha256(ascii((_code(), program, rules, boundary, machine)).encode()).hexdigest()
@@ -77,6 +78,11 @@ def make_plan(
     except ShardingError as error:
         warnings.warn(f"The plan was not cached. {error}", stacklevel=2)
     return Plan(made, caller)
+
+
+def _without_sets(factors: Factors) -> list[object]:
+    """Every field. The order of a set changes from one process to the next."""
+    return [sorted(field) if isinstance(field, Set) else field for field in vars(factors).values()]
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from shardwright.ir.program import CONTROL_FLOW
 from shardwright.partitioner.cause import Cause
 from shardwright.partitioner.pace import Pace
 from shardwright.partitioner.partition import partition
+from shardwright.partitioner.verbatim import with_bits_kept
 from shardwright.planner.choices import Picks, choices
 from shardwright.planner.cost import Work, work_of
 from shardwright.planner.memory import Profile, profile
@@ -48,7 +50,10 @@ class Draft:
 
     def text(self, alone: bool) -> str:
         """A module that stands `alone` records its mesh, its shardings and every source line."""
-        return write(self.program, self.settings.mesh, (self.ins, self.outs) if alone else None)
+        program = self.program
+        if self.settings.platform == "cpu":
+            program = replace(program, body=with_bits_kept(program.body))
+        return write(program, self.settings.mesh, (self.ins, self.outs) if alone else None)
 
     @cached_property
     def work(self) -> list[Work]:

@@ -17,6 +17,7 @@ from jax.interpreters.mlir import make_ir_context
 from shardwright.errors import ShardingError
 from shardwright.formats.hlo import converted, is_hlo
 from shardwright.ir import Dense, Source, Struct, Type
+from shardwright.ir.attributes import known_values
 from shardwright.ir.types import DTYPES, is_integer
 
 _BYTECODE = b"ML\xefR"
@@ -151,9 +152,7 @@ def complex_literal(op: ir.Operation) -> Dense:
 def _dense(attribute: ir.DenseElementsAttr, text: str) -> Dense:
     type, text, values = type_of(attribute.type), text.rpartition(" : ")[0], None
     if attribute.is_splat and type.size:
-        value = attribute.get_splat_value().value
-        # Numbers that do not equal themselves, or that equal another, would confuse every cache.
-        values = None if value != value or str(value) == "-0.0" else (value,)
+        values = known_values(attribute.get_splat_value().value)
     elif is_integer(type.dtype) and type.size <= _SMALL:
         values = tuple(ir.DenseIntElementsAttr(attribute)) if type.size else ()
     return Dense(type, text, values)

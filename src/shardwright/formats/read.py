@@ -98,6 +98,7 @@ class _Reader:
     ) -> None:
         self.functions, self.shardings, self.name, self.hosted = functions, shardings, name, hosted
         self.read: dict[str, Region] = {}
+        self.read_as_manual: set[str] = set()
         self.calling: list[str] = []
         self.location: Location = partial(source_of, next(iter(functions.values())).location, name)
         self.values: dict[ir.Value, Any] = {}
@@ -108,7 +109,9 @@ class _Reader:
     def function(self, name: str, manual: bool) -> Region:
         if name in self.calling:
             raise ShardingError(f"the function @{name} calls itself. Write the recursion as a loop.")
-        if name not in self.read:
+        # Inside a manual region constraints mean nothing, so what was read there will not do elsewhere.
+        if name not in self.read or (name in self.read_as_manual and not manual):
+            self.read_as_manual.add(name) if manual else self.read_as_manual.discard(name)
             if not len(self.functions[name].regions[0].blocks):
                 raise ShardingError(f"the function @{name} has no body. Define it in the module.")
             self.calling.append(name)
@@ -209,6 +212,8 @@ class _Reader:
             attrs = (("value", complex_literal(op)),)
         elif len(attributes):
             attrs = tuple([(key, self.attribute(value)) for key, value in attributes.items() if key not in _DROPPED])
+            if name == "stablehlo.custom_call":  # Its attributes may have any type, and True would equal 1 in a key.
+                attrs = tuple([(k, v if k == "has_side_effect" else str(attributes[k])) for k, v in attrs])
             if len(attrs) < len(attributes) and not manual:
                 promised = "sdy.sharding" in attributes and self.shardings.per_value(attributes["sdy.sharding"])
                 if not promised and "mhlo.sharding" in attributes and "maximal" not in str(attributes["mhlo.sharding"]):

@@ -24,7 +24,9 @@ from shardwright.sharding import Axes, Sharding, count
 
 
 @reshard.register
-def _reshard(b: GridBuilder, x: Value, type: Type, source: Sharding, target: Sharding, hardware: Hardware) -> Value:
+def _reshard(
+    b: GridBuilder, x: Value, type: Type, source: Sharding, target: Sharding, hardware: Hardware, owned: bool = False
+) -> Value:
     if source == target:
         return x
 

@@ -29,7 +29,7 @@ class Dense(NamedTuple):
         if is_float(type.dtype):
             element = np.array(value, DTYPES[type.dtype])
             pattern = int(element.view(f"u{element.itemsize}")) & ((1 << bits(type.dtype)) - 1)
-            return Dense(type, f"dense<0x{pattern:X}>", (float(element),))
+            return Dense(type, f"dense<0x{pattern:X}>", known_values(float(element)))
         if is_complex(type.dtype):
             return Dense(type, f"dense<({value:.17e}, 0.0)>", (value,))
         return Dense(type, f"dense<{str(bool(value)).lower() if type.dtype == 'i1' else int(value)}>", (value,))
@@ -43,6 +43,11 @@ class Dense(NamedTuple):
     def array(self) -> np.ndarray:
         assert self.values is not None
         return np.resize(np.array(self.values), self.type.shape)
+
+
+def known_values(element: Scalar) -> tuple[Scalar] | None:
+    """The `values` of a splat. NaN does not equal itself and -0.0 equals 0.0, so neither can be part of a key."""
+    return None if element != element or str(element) == "-0.0" else (element,)
 
 
 class Struct(NamedTuple):

@@ -83,16 +83,24 @@ class Builder:
         """A tensor of `type` that repeats a number or a value of rank 0."""
         if isinstance(value, Value):
             return self.broadcast(self.convert(value, type.dtype), type.shape, ()) if value.rank == 0 else value
-        if type.shape:
-            return self.once((value, type), lambda: self.full(self.full(value, Type((), type.dtype)), type))
-        return self.literal(Dense.splat(value, type))
+        element = self.literal(Dense.splat(value, Type((), type.dtype) if type.shape else type))
+        return self.once((element, type), lambda: self.full(element, type)) if type.shape else element
 
     def iota(self, shape: Sequence[int], dim: int, dtype: str = "i32") -> Value:
         type = Type(tuple(shape), dtype)
         return self.once(("iota", type, dim), lambda: self.op("iota", (), type, iota_dimension=dim))
 
+    def _alike(self, x: Value, y: Operand) -> tuple[Value, Value]:
+        """Both as values of one type. That is the type of `x`, unless an index would wrap in it."""
+        if x.dtype == "i32" and (y.dtype == "i64" if isinstance(y, Value) else not -(1 << 31) <= y < 1 << 31):
+            x = self.convert(x, "i64")
+        if isinstance(y, Value) and (x.dtype, y.dtype) == ("i64", "i32"):
+            y = self.convert(y, "i64")
+        return x, self.full(y, x.type)
+
     def binary(self, name: str, x: Value, y: Operand) -> Value:
-        return self.op(name, (x, self.full(y, x.type)), x.type)
+        operands = self._alike(x, y)
+        return self.op(name, operands, operands[0].type)
 
     def add(self, x: Value, y: Operand) -> Value:
         return x if y == 0 else self.binary("add", x, y)
@@ -108,7 +116,7 @@ class Builder:
 
     def compare(self, x: Value, direction: str, y: Operand) -> Value:
         how = f"#stablehlo<comparison_direction {direction}>"
-        return self.op("compare", (x, self.full(y, x.type)), Type(x.shape, "i1"), comparison_direction=how)
+        return self.op("compare", self._alike(x, y), Type(x.shape, "i1"), comparison_direction=how)
 
     def within(self, x: Value, low: Operand, high: Operand) -> Value:
         """Where low <= x < high."""
@@ -123,6 +131,10 @@ class Builder:
 
     def convert(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self.op("convert", (x,), Type(x.shape, dtype))
+
+    def bitcast(self, x: Value, dtype: str) -> Value:
+        """The same bits, as elements of another type that is as wide."""
+        return x if x.dtype == dtype else self.op("bitcast_convert", (x,), x.type.with_dtype(dtype))
 
     def broadcast(self, x: Value, shape: Sequence[int], dims: Iterable[int]) -> Value:
         dims = tuple(dims)

@@ -15,6 +15,10 @@ from shardwright.ir.types import Scalar, Type
 
 MAX_NESTING = 64  # of regions and calls
 CONTROL_FLOW = frozenset({"stablehlo.while", "stablehlo.case"})
+# Ops that do no arithmetic: each element of a result is a copy of one of an operand, or a constant.
+_COPYING = """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather imag optimization_barrier pad real
+reshape reverse select slice transpose"""
+COPYING = frozenset(["sw.copy", "sw.view", *(f"stablehlo.{name}" for name in _COPYING.split())])
 
 
 class Source(NamedTuple):
@@ -84,8 +88,11 @@ class Op:
 
     def signature(self) -> Hashable:
         """All that a rule may depend on. Repeated layers have equal signatures."""
+        return self._signature({})
+
+    def _signature(self, numbers: dict[Value, int]) -> Hashable:
         operands = tuple([(v.type, v.known) for v in self.operands])
-        regions = tuple([region.signature() for region in self.regions]) if self.regions else ()
+        regions = tuple([region._signature(numbers) for region in self.regions]) if self.regions else ()
         return self.name, self.attrs, operands, tuple([v.type for v in self.results]), regions
 
     @property
@@ -138,10 +145,22 @@ class Region:
         )
         return Region(self.args, tuple(ops), tuple(names.get(v, v) for v in self.returns))
 
-    def signature(self) -> Hashable:
-        number = {v: i for i, v in enumerate([*self.args, *(r for op in self.ops for r in op.results)])}
-        ops = tuple([(op.signature(), tuple(map(number.get, op.operands))) for op in self.ops])
-        return tuple([v.type for v in self.args]), ops, tuple(map(number.get, self.returns))
+    def _signature(self, numbers: dict[Value, int]) -> Hashable:
+        """One numbering runs through all of an op's regions. A value from outside that op stands for itself."""
+
+        def define(values: Iterable[Value]) -> None:
+            for value in values:
+                numbers.setdefault(value, len(numbers))
+
+        def named(values: Iterable[Value]) -> Hashable:
+            return tuple([numbers.get(value, value) for value in values])
+
+        define(self.args)
+        ops = []
+        for op in self.ops:
+            ops.append((op._signature(numbers), named(op.operands)))
+            define(op.results)
+        return tuple([v.type for v in self.args]), tuple(ops), named(self.returns)
 
 
 @dataclass(frozen=True)

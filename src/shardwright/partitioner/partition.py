@@ -108,7 +108,7 @@ class _Scope:
         self.b.location = Cause(*user, value, source, sharding, shared)
         if self.pacer and self.b.tile_type(value.type, sharding).size > tile.type.size:
             tile = self.pacer.now(tile)
-        tile = reshard(self.b, tile, value.type, source, sharding, self.hardware)
+        tile = reshard(self.b, tile, value.type, source, sharding, self.hardware, value not in self.choices.summed)
         self.tiles.setdefault(value, {})[sharding], self.b.location = tile, around
         return tile
 

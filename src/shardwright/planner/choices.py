@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shardwright.hardware import Hardware
 from shardwright.ir import Op, Type, Value
 from shardwright.planner.graph import Graph, Use
+from shardwright.planner.terms import summed
 from shardwright.reshard.route import route
 from shardwright.rules.options import Option
 from shardwright.rules.rule import Rule
@@ -43,6 +44,7 @@ class Choices(NamedTuple):
     stores: dict[Op, list[tuple[Value, Sharding, Tree]]]  # after an op: the one sharding that stays, and the next tree
     constants: dict[Value, tuple[Op, Rule]]
     results: list[Sharding]
+    summed: set[Value]  # the partial values whose terms must be added. In all others, one device owns each element
 
 
 def choices(graph: Graph, picks: Picks, hardware: Hardware) -> Choices:
@@ -74,6 +76,7 @@ def choices(graph: Graph, picks: Picks, hardware: Hardware) -> Choices:
         dict(stores),
         {value: (op, kind.rules[0]) for value, (op, kind) in graph.constants.items()},
         [options[graph.exits[r]].operands[0] for r in range(len(graph.exits))],
+        summed(graph, options),
     )
 
 

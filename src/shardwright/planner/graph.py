@@ -11,6 +11,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from shardwright.ir import Attrs, Location, Op, Region, Source, Value
+from shardwright.planner.terms import mixing_sites
 from shardwright.rules.rule import Rule, rules_for, unsplit
 from shardwright.sharding import Constraint, count
 
@@ -45,6 +46,8 @@ class Kind:
         first = self.rules[0]
         self.linear = first.linear
         self.sums = any(loop.reduction == "sum" for rule in self.rules for loop in rule.loops)
+        promised = [self.constraint.sharding] if self.constraint else first.pinned[1] if first.pinned else ()
+        self.sums |= any(sharding.partial for sharding in promised)
         plain = not (first.flops or first.pinned or op.regions or op.has_effects or self.constraint)
         # Cheap enough, and sure enough to repeat itself, that every user can have its own.
         self.can_rebuild = bool(found) and plain and len(op.results) == 1 and op.name != "stablehlo.rng"
@@ -83,6 +86,8 @@ class Graph:
             if r not in self.exits:
                 self.exits[r] = len(self.sites)
                 self._slot([value], [body], [], 1.0, _on_boundary(constraint, boundary))
+        for s in mixing_sites(self):
+            self.sites[s] = self.sites[s]._replace(passing=False)
 
     def _kind(self, op: Op) -> Kind:
         key = op.signature()

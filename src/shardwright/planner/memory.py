@@ -15,6 +15,7 @@ _FOLDED = {
     f"stablehlo.{name}"
     for name in ("broadcast_in_dim", "iota", "reshape", "transpose", "slice", "pad", "dynamic_slice")
 } | {"sw.view"}
+_FOLDED |= {"stablehlo.bitcast_convert"}
 _FUSING = ELEMENTWISE | _FOLDED | {"stablehlo.reduce", "stablehlo.concatenate", "stablehlo.dynamic_update_slice"}
 
 

@@ -19,6 +19,8 @@ COLLECTIVES = {f"sw.{kind}": kind for kind in ("all_gather", "all_reduce", "redu
 # Those that users wrote themselves, inside a `shard_map`. They pass through as they are.
 WRITTEN_COLLECTIVES = {f"stablehlo.{kind}": kind for kind in COLLECTIVES.values() if kind != "permute"}
 WRITTEN_COLLECTIVES |= {"stablehlo.collective_permute": "permute", "stablehlo.collective_broadcast": "permute"}
+# In place of a reduction: all terms but one are zero bits, and the result has the bits of that one.
+OWNER = "owner"
 INDEX = Type((), "i32")
 Kind = TypeVar("Kind", bound=Hashable)
 
@@ -48,10 +50,11 @@ class DeviceBuilder(Builder):
 
     def positions(self, axes: Axes, size: int, step: int | None = None) -> Value:
         """The global index of each element of a tile of `size`. Tiles start `step` apart, by default `size`."""
+        inside = self.iota((size,), 0, "i32" if size < 1 << 30 else "i64")
         if not axes:
-            return self.iota((size,), 0, "i32" if size < 1 << 30 else "i64")
+            return inside
         offset = self.offset(axes, size if step is None else step)
-        return self.once(("at", axes, size, step), lambda: self.add(self.iota((size,), 0, offset.dtype), offset))
+        return self.once(("at", axes, size, step), lambda: self.add(inside, offset))
 
     def lookup(self, axes: Axes, table: dict[int, int]) -> Value | int:
         """The entry for this device's tile, as a number if all agree. Tiles without an entry get any of them."""
@@ -125,12 +128,14 @@ class DeviceBuilder(Builder):
         dtype, n = x.dtype, count(axes)
         if not axes:
             return x
+        if reduction == OWNER:
+            return self._from_owners(x, axes, dim)
         if is_float(dtype) and bits(dtype) >= 16 and reduction in ("max", "min"):
             # The back ends' collectives lose a NaN in a maximum. Integers in the same order do not.
-            ordered = self._ordered(self.op("bitcast_convert", (x,), Type(x.shape, f"i{bits(dtype)}")))
+            ordered = self._ordered(self.bitcast(x, f"i{bits(dtype)}"))
             keys = self.select(self.compare(x, "EQ", x), ordered, _nan_key(reduction, ordered.dtype))
             best = self._ordered(self._combine(keys, axes, reduction, dim))
-            return self.op("bitcast_convert", (best,), Type(best.shape, dtype))
+            return self.bitcast(best, dtype)
         bitwise = is_integer(dtype) and reduction in ("and", "or")
         narrow = bits(dtype) < (16 if is_float(dtype) else 8)
         if bitwise or narrow or reduction == "xor" or (is_complex(dtype) and reduction != "sum"):
@@ -145,6 +150,26 @@ class DeviceBuilder(Builder):
             return self.op("sw.all_reduce", (x,), x.type, axes=merge_axes(axes), reduction=reduction)
         type = x.type.with_dim(dim, x.shape[dim] // n)
         return self.op("sw.reduce_scatter", (x,), type, axes=merge_axes(axes), reduction=reduction, dim=dim)
+
+    def _from_owners(self, x: Value, axes: Axes, dim: int | None) -> Value:
+        """Integers are added exactly, and with a single term that is not zero nothing is carried."""
+        if is_complex(x.dtype):
+            part_type = Type(x.shape, x.dtype.removeprefix("complex<").removesuffix(">"))
+            parts = [self.reshape(self.op(name, (x,), part_type), (*x.shape, 1)) for name in ("real", "imag")]
+            both = self._from_owners(self.concatenate(parts, x.rank), axes, dim)
+            parts = [self.reshape(self.slice(both, x.rank, i, i + 1), both.shape[:-1]) for i in range(2)]
+            return self.op("complex", parts, Type(both.shape[:-1], x.dtype))
+        if not is_float(x.dtype):
+            return self._combine(x, axes, "sum", dim)
+        pieces = count(axes) if dim == x.rank - 1 else 1
+        if bits(x.dtype) == 16 and x.rank and x.shape[-1] % (2 * pieces) == 0:
+            # NCCL has no 16-bit integers, and XLA would widen them. In pairs they take no more bytes.
+            pairs = self.reshape(x, (*x.shape[:-1], x.shape[-1] // 2, 2))
+            words = self.op("bitcast_convert", (pairs,), Type(pairs.shape[:-1], "ui32"))
+            words = self._combine(words, axes, "sum", dim)
+            pairs = self.op("bitcast_convert", (words,), Type((*words.shape, 2), x.dtype))
+            return self.reshape(pairs, (*words.shape[:-1], 2 * words.shape[-1]))
+        return self.bitcast(self._combine(self.bitcast(x, f"ui{bits(x.dtype)}"), axes, "sum", dim), x.dtype)
 
     def _ordered(self, pattern: Value) -> Value:
         """Between a float's bits and an integer that sorts as the float does. It is its own inverse."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwright.hardware import Hardware
 from shardwright.ir import Type, Value
-from shardwright.reshard.device import DeviceBuilder
+from shardwright.reshard.device import OWNER, DeviceBuilder
 from shardwright.reshard.exchange import retile
 from shardwright.reshard.moves import Digit, Layout, atoms_of, placed
 from shardwright.reshard.route import Step, route
@@ -18,9 +18,14 @@ from shardwright.sharding import Axes, Sharding, count, cut_axes
 
 
 @singledispatch
-def reshard(b: DeviceBuilder, x: Value, type: Type, source: Sharding, target: Sharding, hardware: Hardware) -> Value:
-    """From a tile of a tensor of `type` under `source` to its tile under `target`. Another kind of builder,
-    with other tiles and collectives, registers its own way."""
+def reshard(
+    b: DeviceBuilder, x: Value, type: Type, source: Sharding, target: Sharding, hardware: Hardware, owned: bool = False
+) -> Value:
+    """From a tile of a tensor of `type` under `source` to its tile under `target`.
+
+    `owned` says of a partial sum that each element has all its bits in one term. Another kind of builder, with other
+    tiles and collectives, registers its own way.
+    """
     if source == target:
         return x
     if not type.size:
@@ -28,12 +33,13 @@ def reshard(b: DeviceBuilder, x: Value, type: Type, source: Sharding, target: Sh
     shape, steps, end = route(type, source, target, hardware)
     for dim, size in enumerate(source.tile_shape(shape)):
         x = retile(b, x, dim, source.dims[dim], type.shape[dim], size)
+    reduction = OWNER if owned and source.reduction == "sum" else source.reduction
     for step in steps:
-        x = _step(b, x, step, source.reduction)
+        x = _step(b, x, step, reduction)
     for dim, size in enumerate(end.tile_shape(type.shape)):
         x = retile(b, x, dim, end.dims[dim], type.shape[dim], size)
     if (atoms := atoms_of(source, target)) is None:
-        return reshard(b, x, type, end, target, hardware)
+        return reshard(b, x, type, end, target, hardware, owned)
     kept = cut_axes(end.partial, atoms) or ()
     return b.count_once(x, tuple(a for a in cut_axes(target.partial, atoms) or () if a not in kept), target.reduction)
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 from shardwright.errors import ShardingError
-from shardwright.ir import Builder, Location, Op, Program, Region, Scalar, Source, Value
+from shardwright.ir import Attrs, Builder, Location, Op, Program, Region, Scalar, Source, Value
 from shardwright.ir.attributes import symbols
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.ir.types import bits, is_integer
@@ -98,7 +98,7 @@ class _Inliner:
                 results = self.unique(op, operands, names, ops, call, location)
             else:
                 name = "stablehlo.constant" if name == "sdy.constant" else name
-                key = (name, attrs, operands, op.results[0].type)
+                key = _key(name, attrs, operands, op.results)
                 if not (results := made.get(key, ())):
                     known = _known(name, op, operands)
                     results = made[key] = tuple([Value(v.type, known) for v in op.results])
@@ -164,6 +164,11 @@ class _Inliner:
         attrs = op.attrs_with(**{"sw.trips": _trips(operands, cond, body)})
         ops.append(Op(op.name, operands, tuple(results.values()), attrs, (cond, body), location))
         return tuple(results.get(i, init) for i, init in enumerate(inits))
+
+
+def _key(name: str, attrs: Attrs, operands: tuple[Value, ...], results: tuple[Value, ...]) -> Hashable:
+    """Pure ops without regions compute the same if they have the same key."""
+    return name, attrs, operands, *[v.type for v in results]
 
 
 def _known(name: str, op: Op, operands: Sequence[Value]) -> Scalar | None:

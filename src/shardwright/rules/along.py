@@ -103,7 +103,7 @@ def top_k(op: Op) -> Rule:
         else:
             least = b.full(identity("max", x.dtype) or 0, Type((), x.dtype))
         values, indices = best(local, b.mask_padding(tile, last, axes, along.size, least), min(k, n))
-        indices = b.add(indices, b.offset(axes, n))
+        indices = b.convert(b.add(indices, b.offset(axes, n)), indices.dtype)
         if bits(x.dtype) == 32:  # Both travel in one collective.
             pair = [b.reshape(v, (1, *v.shape)) for v in (b.op("bitcast_convert", (values,), indices.type), indices)]
             both = b.all_gather(b.concatenate(pair, 0), axes, last + 1)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from shardwright.ir import Op, Region, Value
 from shardwright.ir.types import identity
-from shardwright.reshard.device import DeviceBuilder
+from shardwright.reshard.device import OWNER, DeviceBuilder
 from shardwright.rules.local import Local
 from shardwright.rules.notation import Factors, from_sdy
 from shardwright.rules.options import Option
@@ -65,7 +65,7 @@ def _on_the_first_device(local: Local) -> Sequence[Value]:
         return [b.full(0, type) for type in local.types]
 
     turn, *results = b.by_tile(axes, [tile == 0 for tile in range(b.mesh.size)], run)
-    return [turn, *(b.all_reduce(result, axes, "sum") for result in results)]
+    return [turn, *(b.all_reduce(result, axes, OWNER) for result in results)]
 
 
 def _on_clean_tiles(local: Local) -> Sequence[Value]:

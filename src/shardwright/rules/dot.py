@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from shardwright.ir import Op, Struct, Value
+from shardwright.rules.indexing import signed
 from shardwright.rules.local import Local
 from shardwright.rules.ring import windowed
 from shardwright.rules.rule import Index, Loop, Rule, parallel, rule
@@ -66,8 +67,10 @@ def ragged_dot(op: Op) -> Rule:
 
     def clipped(local: Local) -> Sequence[Value]:
         b, (x, y, counts), axes = local.b, local.tiles, local.axes(ragged)
+        for dim, split in enumerate(local.option.operands[2].dims):  # A kernel trusts the sizes to fit.
+            counts = b.mask_padding(counts, dim, split, sizes.shape[dim], 0)
         if axes:
-            last, tile, wide = counts.rank - 1, local.size(ragged), b.convert(counts, "i32")
+            last, tile, wide = counts.rank - 1, local.size(ragged), signed(b, counts, ragged.size)
             square = (*counts.shape, counts.shape[-1])
             earlier = b.compare(b.iota(square, last + 1), "LE", b.iota(square, last))
             terms = b.select(earlier, b.broadcast(wide, square, (*range(last), last + 1)), 0)

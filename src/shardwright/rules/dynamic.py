@@ -41,9 +41,9 @@ def dynamic_slice(op: Op) -> list[Rule]:
                     else exchange(b, tile, d, (), line, Need(0, line.size), seen.fill)
                 )
                 # XLA would clamp it too, but forgets to where it merges this slice with the next.
-                at[d] = b.clamp(signed(b, start), 0, line.size - sizes[d])
+                at[d] = b.clamp(signed(b, start, max(line.size, x.shape[d])), 0, line.size - sizes[d])
                 continue
-            start = b.clamp(signed(b, start), 0, line.size - sizes[d])
+            start = b.clamp(signed(b, start, max(line.size, x.shape[d])), 0, line.size - sizes[d])
             if along is owners:
                 # A start outside the tile is clamped into the zeros on either side.
                 at[d] = b.add(b.subtract(start, b.offset(axes, tile.shape[d])), sizes[d])
@@ -128,9 +128,9 @@ def dynamic_update_slice(op: Op) -> list[Rule]:
                     new = exchange(b, new, d, (), line, Need(0, size), seen.fill)
                 start = local.tiles[2 + d]
                 if not axes:
-                    at[d] = start if start.dtype in ("i32", "i64") else signed(b, start)
+                    at[d] = start if start.dtype in ("i32", "i64") else signed(b, start, x.shape[d])
                     continue
-                start = b.clamp(signed(b, start), 0, x.shape[d] - size)
+                start = b.clamp(signed(b, start, x.shape[d]), 0, x.shape[d] - size)
                 inside = b.subtract(start, b.offset(axes, held))
                 if not shift:
                     # Rewrite the part of the tile that the update could touch, so that it stays in place.

@@ -40,11 +40,16 @@ FIELDS = {
 }
 
 
-def signed(b: Builder, index: Value) -> Value:
-    """An index in a type that can go below zero and hold any offset. One that is out of range stays so."""
+def signed(b: Builder, index: Value, size: int) -> Value:
+    """An index into `size` elements, in a type that can go below zero and hold any offset.
+
+    One that is out of range stays so.
+    """
     if index.dtype == "ui64":
         index = b.binary("minimum", index, 1 << 62)
-    return b.convert(index, "i64" if index.dtype in ("ui32", "i64", "ui64") else "i32")
+    # Sums of a start, a window and a padded size must fit too.
+    is_wide = index.dtype in ("ui32", "i64", "ui64") or size >= 1 << 29
+    return b.convert(index, "i64" if is_wide else "i32")
 
 
 class Indexing:
@@ -100,7 +105,7 @@ class Indexing:
 
         A window along a split dimension may straddle tiles, so it becomes a batch dimension of single elements.
         """
-        b, indices = local.b, signed(local.b, local.tiles[self.at])
+        b, indices = local.b, signed(local.b, local.tiles[self.at], max(self.operand.shape))
         split = [d for d in masked if local.axes(masked[d])]
         spread = [d for d in split if self.sizes[d] > 1]
         window = [p for d, p in self.window_of.items() if d not in spread]
@@ -147,8 +152,10 @@ def gather(op: Op) -> Rule:
         b, x = local.b, local.tiles[0]
         split = [d for d, loop in masked.items() if local.axes(loop)]
         sizes = tuple(1 if d in split else min(size, x.shape[d]) for d, size in enumerate(op.attr("slice_sizes")))
-        if not split:
+        if not split and local.option.operands[1].is_even(dims.indices.shape):
             return local.emit(slice_sizes=sizes)
+        if not split:
+            return local.emit(slice_sizes=sizes, indices_are_sorted=None)  # Padding is not sorted.
         mine, attrs, inside, positions = dims.into_tile(local, masked)
         (found,) = local.emit([x, mine], slice_sizes=sizes, **attrs)
         return [b.select(b.broadcast(inside, found.shape, positions), found, 0)]
@@ -174,7 +181,7 @@ def scatter(op: Op) -> Rule:
                 targets = list(local.b.emit("stablehlo.optimization_barrier", targets, [v.type for v in targets]))
             return local.emit([*targets, mine, *local.tiles[n + 1 :]], unique_indices=None, **attrs)
         if bits(dims.indices.dtype) < 32:  # XLA checks the bounds in the indices' own type, where they may not fit.
-            local.tiles[n] = signed(local.b, local.tiles[n])
+            local.tiles[n] = signed(local.b, local.tiles[n], max(dims.operand.shape, default=0))
         if local.option.operands[n].is_even(dims.indices.shape):
             return local.emit()
         return local.emit(unique_indices=None, indices_are_sorted=None)  # Padding promises neither.

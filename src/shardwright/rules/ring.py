@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 
 from shardwright.ir import Type, Value
+from shardwright.ir.types import bits, is_float
+from shardwright.rules.indexing import signed
 from shardwright.rules.local import Local
 from shardwright.rules.rule import Index, Loop, Rule
 from shardwright.sharding import Axes, count
@@ -60,7 +62,13 @@ def _shift(local: Local, x: Value, axes: Axes, flops: float) -> Value:
 
 def _start(local: Local, axes: Axes, step: int, size: int) -> Value:
     b = local.b
-    return b.multiply(b.binary("remainder", b.add(b.axis_index(axes), step), count(axes)), size)
+    piece = b.binary("remainder", b.add(b.axis_index(axes), step), count(axes))
+    return b.multiply(signed(b, piece, size * count(axes)), size)
+
+
+def _accumulator(type: Type) -> Type:
+    """A plain matmul adds narrow floats in f32 and rounds once, so a ring must not round at every step."""
+    return type.with_dtype("f32") if is_float(type.dtype) and bits(type.dtype) < 32 else type
 
 
 def _gathering(k: int, ring: Loop, places: list[int | None], flops: float, local: Local) -> Sequence[Value]:
@@ -74,11 +82,11 @@ def _gathering(k: int, ring: Loop, places: list[int | None], flops: float, local
             tiles[k] = _shift(local, tiles[k], axes, flops)
         if outer is None:
             operands[1 - k] = b.window(operands[1 - k], inner or 0, start, size)
-            (term,) = local.emit(operands)
+            (term,) = local.emit(operands, [_accumulator(type)])
             total = _plus(local, total, term) if step else term
         else:
             total = b.dynamic_update(total, local.emit(operands, [type.with_dim(outer, size)])[0], {outer: start})
-    return [total]
+    return [b.convert(total, type.dtype)]
 
 
 def _scattering(ring: Loop, places: list[int | None], flops: float, local: Local) -> Sequence[Value]:
@@ -89,10 +97,10 @@ def _scattering(ring: Loop, places: list[int | None], flops: float, local: Local
     for step in range(count(axes)):
         operands, arrived = list(local.tiles), total and _shift(local, total, axes, flops)
         operands[k] = b.window(operands[k], places[k] or 0, _start(local, axes, step + 1, size), size)
-        (term,) = local.emit(operands)
+        (term,) = local.emit(operands, [_accumulator(type)])
         total = _plus(local, arrived, term) if arrived else term
     assert total
-    return [total]
+    return [b.convert(total, type.dtype)]
 
 
 def _plus(local: Local, x: Value, y: Value) -> Value:

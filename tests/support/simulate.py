@@ -1,0 +1,114 @@
+"""Run a program on simulated devices, in NumPy. For a tiny one that takes a tenth of the time of compiling it.
+
+Each device is a generator that stops at a collective, until all devices have come to the same one.
+"""
+
+import operator
+from functools import cache, reduce
+
+import numpy as np
+
+from shardwright.ir.attributes import symbols
+from shardwright.ir.types import DTYPES
+from shardwright.reshard.device import COLLECTIVES, WRITTEN_COLLECTIVES
+from support.meanings import MEANINGS
+
+_dtype = cache(DTYPES.get)
+_REDUCTIONS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
+
+
+def simulate(body, args, mesh, functions=None):
+    """The results of each device. All get the same arguments."""
+    latest = {}
+    devices = [_Device(position, functions, latest).run(body, args) for position in range(mesh.size)]
+    received = [None] * mesh.size
+    with np.errstate(all="ignore"):
+        while True:
+            stops = list(map(_resumed, devices, received))
+            assert len({op for op, _ in stops}) == 1, "the devices wait at different collectives"
+            op, values = stops[0][0], [value for _, value in stops]
+            if op is None:
+                return values
+            received = _exchanged(op, values, mesh)
+
+
+def _resumed(device, received):
+    try:
+        return device.send(received)
+    except StopIteration as end:
+        return None, end.value
+
+
+def _exchanged(op, tiles, mesh):
+    kind = COLLECTIVES.get(op.name) or WRITTEN_COLLECTIVES[op.name]
+    if kind == "permute":
+        received = [np.zeros(x.shape, f"V{x.itemsize}").view(x.dtype) for x in tiles]
+        written = op.attr("source_target_pairs")
+        pairs = written.array() if written else mesh.groups(op.attr("axes"))[:, list(op.attr("pairs"))]
+        for source, target in pairs.reshape(-1, 2):
+            received[target] = tiles[source]
+        return received
+    received = {}
+    for group in mesh.groups(op.attr("axes") or op.attr("sw.axes")):
+        received.update(zip(group, _in_group(kind, op, [tiles[member] for member in group]), strict=True))
+    return [received[position] for position in range(mesh.size)]
+
+
+def _in_group(kind, op, tiles):
+    n = len(tiles)
+    if kind == "all_gather":
+        return [np.concatenate(tiles, op.attr("dim", op.attr("all_gather_dim")))] * n
+    if kind == "all_to_all":
+        pieces = [np.split(tile, n, op.attr("split")) for tile in tiles]
+        return [np.concatenate(column, op.attr("concat")) for column in zip(*pieces, strict=True)]
+    total = np.asarray(reduce(_REDUCTIONS[op.attr("reduction", "sum")], tiles))
+    return [total] * n if kind == "all_reduce" else np.split(total, n, op.attr("dim"))
+
+
+def _checked(op, arrays):
+    results = dict(zip(op.results, arrays if isinstance(arrays, list) else [arrays], strict=True))
+    for value, array in results.items():
+        assert array.shape == value.shape and array.dtype == _dtype(value.dtype), f"{op.name} gives no {value.type}"
+    return results
+
+
+class _Device:
+    """`latest` has each op's last operands and results. Devices share it, as they have many values in common."""
+
+    def __init__(self, position, functions, latest):
+        self.position, self.functions, self.latest, self.values = position, functions, latest, {}
+
+    def run(self, region, args):
+        values = self.values
+        values.update(zip(region.args, args, strict=True))
+        for op in region.ops:
+            operands = [values[value] for value in op.operands]
+            before, results = self.latest.get(op, (None, None))
+            if op.name not in MEANINGS:
+                results = _checked(op, (yield from self._special(op, operands)))
+            elif before is None or not all(map(operator.is_, before, operands)):
+                results = _checked(op, MEANINGS[op.name](op, *operands))
+                self.latest[op] = operands, results
+            values.update(results)
+        return [values[value] for value in region.returns]
+
+    def _special(self, op, operands):
+        if op.name == "stablehlo.while":
+            while (yield from self.run(op.regions[0], operands))[0]:
+                operands = yield from self.run(op.regions[1], operands)
+            return operands
+        if op.name == "stablehlo.case":
+            index = int(operands[0])
+            return (yield from self.run(op.regions[index if 0 <= index < len(op.regions) else -1], ()))
+        if op.name in ("func.call", "stablehlo.composite"):
+            (callee,) = symbols(op.attr("callee") or op.attr("decomposition"))
+            return (yield from self.run(self.functions[callee], operands))
+        if op.name == "stablehlo.partition_id":
+            return np.array(self.position, np.uint32)
+        if op.name == "sw.axis_index":
+            index = 0
+            for axis in op.attr("axes"):
+                index = index * axis.size + self.position // axis.stride % axis.size
+            return np.array(index, np.int32)
+        return (yield op, operands[0])
