@@ -1,6 +1,6 @@
 """Compare random programs with one device, and shrink those that differ.
 
-python tests/fuzz.py [simulated|compiled|calls] FIRST_SEED LAST_SEED
+python tests/fuzz.py [compiled | simulated | sequences] FIRST_SEED LAST_SEED
 """
 
 import gc
@@ -11,8 +11,14 @@ from pathlib import Path
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).parent.parent / "conftest.py"))
     import jax
-    from support import trials
+    from support import sequences, trials
     from support.generate import recipe
+
+    def report(seed, mode="compiled"):
+        if mode == "sequences":
+            return sequences.failure(seed)
+        drawn = recipe(seed, {"compiled": True, "simulated": False}[mode])
+        return trials.failure(drawn) and trials.describe(trials.shrink(drawn))
 
     *mode, first, last = sys.argv[1:]
     seeds, failed = range(int(first), int(last) + 1), 0
@@ -21,11 +27,10 @@ if __name__ == "__main__":
     gc.set_threshold(100_000)
     for seed in seeds:
         print(f"\r{seed}", end="", file=sys.stderr, flush=True)
-        drawn = recipe(seed, is_compiled=mode != ["simulated"])
-        if trials.failure(drawn):
+        if text := report(seed, *mode):
             failed += 1
-            print(f"\n{trials.describe(trials.shrink(drawn))}", flush=True)
-        if seed % 1000 == 0:
+            print(f"\n{text}", flush=True)
+        if seed % (1000 if mode == ["simulated"] else 100) == 0:
             jax.clear_caches()
             gc.collect()
     print(f"\n{failed} of {len(seeds)} programs differ")

@@ -10,12 +10,17 @@ if __name__ == "__main__":
     from support import SPLITTING, assert_same
     from support.cases import CASES
     from support.forced import on_one_device
-    from support.generate import build, recipe
+    from support.generate import Program, recipe
 
     import shardwright as sw
 
     jax.config.update("jax_default_matmul_precision", "highest")
-    programs = CASES | {f"random {seed}": lambda seed=seed: build(recipe(seed))[:2] for seed in range(150)}
+
+    def drawn(seed):
+        program = Program(recipe(seed))
+        return program.lowered(one_device=True).as_text(), program.args
+
+    programs = CASES | {f"random {seed}": lambda seed=seed: drawn(seed) for seed in range(150)}
     outcomes = {"agree": 0, "differ": 0, "do not run on one device": 0}
     for name, program in programs.items():
         try:

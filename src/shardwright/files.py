@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import uuid
 from contextlib import nullcontext
 from pathlib import Path
 
+from shardwright import interrupts
 from shardwright.errors import ShardingError
 
 MAX_BYTES = 1 << 31
@@ -36,17 +38,18 @@ def write(path: str | os.PathLike[str], content: bytes) -> None:
             Path(path).write_bytes(content)  # A device or a pipe must not be replaced.
         else:
             draft = target.with_name(f".{uuid.uuid4().hex}.part")
-            try:
-                draft.write_bytes(content)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            with interrupts.put_off():
+                try:
+                    draft.write_bytes(content)
+                    draft.replace(target)
+                finally:
+                    draft.unlink(missing_ok=True)
     except OSError as error:
         raise ShardingError(f"Cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None
 
 
 def text_of(content: bytes, name: str) -> str:
     try:
-        return content.decode("utf-8-sig").replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeError:
         raise ShardingError(f"{name} is not UTF-8 text. Save it as that; mlir-opt prints bytecode as text.") from None

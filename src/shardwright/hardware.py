@@ -51,9 +51,14 @@ class Hardware:
         figures += [(n, getattr(self, n)) for n in ("memory_bytes", "devices_per_host") if getattr(self, n) is not None]
         for name, figure in figures + [("bytes_per_s", link) for link in self._links]:
             zero_allowed = name == "latency_s"
-            if not isinstance(figure, Real) or not (0 < float(figure) < math.inf or (zero_allowed and figure == 0)):
+            is_number = isinstance(figure, Real) and not isinstance(figure, bool)
+            if not is_number or not (0 < float(figure) < math.inf or (zero_allowed and figure == 0)):
                 least = "0 or more" if zero_allowed else "more than 0"
                 raise ShardingError(f"Hardware's {name} is {figure!r}. Give a finite number of {least}.")
+        if self.devices_per_host and self.devices_per_host % 1:
+            raise ShardingError(f"Hardware's devices_per_host is {self.devices_per_host!r}. Give a whole number.")
+        if self.overlap not in (True, False, None):
+            raise ShardingError(f"Hardware's overlap is {self.overlap!r}. Give true or false, without quotes.")
 
     def __hash__(self) -> int:
         return hash((self.flops_per_s, self.latency_s, frozenset(self._links)))

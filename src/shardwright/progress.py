@@ -22,7 +22,9 @@ def progress(title: str) -> Iterator[Callable[[str], None]]:
                 from rich.text import Text
 
                 if not shown:
-                    shown.append(stack.enter_context(Console(stderr=True).status("")))
+                    console = Console(stderr=True)
+                    shown.append(stack.enter_context(console.status("")))
+                    console.show_cursor()  # Ctrl-C would leave it hidden.
                 shown[0].update(Text(f"{title}: {doing}"))
 
         yield say

@@ -49,7 +49,8 @@ def _shift_right_logical(x, y):
 
 
 _ELEMENTWISE = {
-    **{name: getattr(np, name) for name in "abs add subtract multiply maximum minimum sign real imag floor".split()},
+    **{name: getattr(np, name) for name in ("abs", "add", "subtract", "multiply", "maximum", "minimum")},
+    **{name: getattr(np, name) for name in ("sign", "real", "imag", "floor")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "negate": np.negative,
     "divide": _divide,

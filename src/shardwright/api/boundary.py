@@ -9,16 +9,18 @@ from enum import Enum
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import DictKey, KeyPath
 
 from shardwright.errors import ShardingError
 from shardwright.ir import Type
 from shardwright.ir.types import identity
 from shardwright.planner.graph import Boundary
-from shardwright.sharding import Constraint, Mesh, Sharding
+from shardwright.sharding import Constraint, Mesh, Sharding, count
 
 PyTreeDef = Any  # JAX's class has no type stubs.
+# What the user gave for one leaf, and where: a root such as "in_shardings" and a path.
+Entry = tuple[Any, str, KeyPath]
 
 
 class Auto(Enum):
@@ -40,9 +42,9 @@ def path_text(root: str, path: KeyPath) -> str:
     return root + "".join(steps)
 
 
-def spread(given: Any, tree: PyTreeDef, root: str) -> list[tuple[Any, str, KeyPath]]:
+def spread(given: Any, tree: PyTreeDef, root: str) -> list[Entry]:
     """For each leaf of `tree`, the entry of the prefix `given` that covers it, and where that entry stands."""
-    found: list[tuple[Any, str, KeyPath]] = []
+    found: list[Entry] = []
 
     def visit(entry: Any, node: PyTreeDef, path: KeyPath) -> None:
         own: PyTreeDef
@@ -81,7 +83,7 @@ def constraint_of(entry: Any, root: str, path: KeyPath, type: Type, mesh: Mesh, 
         sharding = constraint.sharding.with_rank(type.rank)
         if sharding.partial and identity(sharding.reduction, type.dtype) is None:
             raise ShardingError(f"{type.dtype} has no {sharding.reduction}. Use another reduction.")
-        return Constraint(sharding, constraint.open)
+        return Constraint(sharding, constraint.open, constraint.barred)
     except ShardingError as error:
         shown = (
             f'"{entry}"' if isinstance(entry, str | Sharding) else repr(getattr(entry, "spec", entry)).replace("'", '"')
@@ -92,6 +94,8 @@ def constraint_of(entry: Any, root: str, path: KeyPath, type: Type, mesh: Mesh, 
 def _constraint(entry: Any, rank: int, mesh: Mesh) -> Constraint:
     if entry is None or entry is AUTO:
         return Constraint.free(mesh, rank)
+    if isinstance(entry, Constraint):
+        return entry
     if isinstance(entry, PartitionSpec):
         entries = list(entry.partitions)
         opened = frozenset(d for d, axes in enumerate(entries) if axes is AUTO or axes is PartitionSpec.UNCONSTRAINED)
@@ -120,6 +124,47 @@ def _constraint(entry: Any, rank: int, mesh: Mesh) -> Constraint:
     old = constraint.sharding
     *dims, partial = (tuple(part for axis in axes for part in adopted[axis] or ()) for axes in (*old.dims, old.partial))
     return Constraint(Sharding.of(mesh, tuple(dims), partial, old.reduction), constraint.open)
+
+
+def leaves_a_choice(given: Any) -> bool:
+    """Whether the user has asked the planner to choose."""
+    open_dims = (AUTO, PartitionSpec.UNCONSTRAINED)
+    return given is AUTO or (isinstance(given, PartitionSpec) and any(dim in open_dims for dim in given.partitions))
+
+
+def memory_in(given: Any) -> str | None:
+    """The memory kind that a sharding names."""
+    return given.memory_kind if isinstance(given, NamedSharding) else None
+
+
+def spec_of(promise: Constraint, free: Any) -> list[Any]:
+    """The entries of a `PartitionSpec`, with `free` for the open dimensions."""
+    dims = enumerate(promise.sharding.dims)
+    return [free if d in promise.open else tuple(axis.name for axis in axes) or None for d, axes in dims]
+
+
+def type_spec(
+    sharding: Sharding,
+    shape: Sequence[int],
+    mesh: AbstractMesh,
+    unreduced: bool = False,
+    reduced: frozenset[str] = frozenset(),
+) -> PartitionSpec:
+    """What JAX's types can say of a sharding: whole explicit axes, where they divide a dimension."""
+    entries = []
+    for axes, size in zip(sharding.dims, shape, strict=False):
+        is_sayable = size % count(axes) == 0 and all(axis.size == axis.full for axis in axes)
+        entries.append(tuple(axis.name for axis in axes if is_sayable and axis.name in mesh.explicit_axes) or None)
+    partial = frozenset(axis.name for axis in sharding.partial if unreduced)
+    return PartitionSpec(*entries, unreduced=partial, reduced=reduced - {axis.name for axis in sharding.axes})
+
+
+def type_constraint(spec: PartitionSpec, rank: int, typed: AbstractMesh, mesh: Mesh) -> Constraint:
+    """A type says all about the explicit axes, and nothing about the others."""
+    sharding = Sharding.from_spec(spec, mesh).with_rank(rank)
+    if typed.are_all_axes_explicit:
+        return Constraint(sharding)
+    return Constraint(sharding, frozenset(range(rank)), tuple(a for a in mesh.axes if a.name in typed.explicit_axes))
 
 
 def tied(

@@ -11,6 +11,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -25,10 +26,13 @@ from shardwright.api.settings import Settings
 from shardwright.api.stored import packed, unpacked
 from shardwright.errors import FallbackWarning, ShardingError
 from shardwright.formats.read import Module
+from shardwright.ir.program import DEVICE
+from shardwright.planner.host import with_results_placed
 from shardwright.report.facts import Fallback
 from shardwright.rewrite import prepare
 from shardwright.rules.custom import USER_RULES
 from shardwright.rules.notation import Factors
+from shardwright.runtime.convention import Convention, Holding, unusual
 from shardwright.sharding import Constraint
 
 
@@ -40,11 +44,15 @@ def make_plan(
     settings: Settings,
     caller: Caller | None = None,
 ) -> Plan:
-    caller = caller or Caller([f"argument {i}" for i in range(len(ins))], [f"result {i}" for i in range(len(outs))])
+    caller = caller or caller_of(module)
     caller = caller._replace(home=caller.home if caller.home.file else module.home)
+    from_host = caller.convention.from_host
+    to_memory = {i: holding.memory for i, holding in caller.convention.outs.items()}
 
     def draft(announce: Callable[[Sequence[Fallback]], object] = len) -> Draft:
-        job = Job(prepare(module.functions, module.main, module.name), ins, outs, donated, settings, caller)
+        program = prepare(module.functions, module.main, module.name)
+        program = replace(program, body=with_results_placed(program.body, from_host, to_memory))
+        job = Job(program, ins, outs, donated, settings, caller)
         announce(job.fallbacks)
         return job.plan()
 
@@ -62,7 +70,7 @@ def make_plan(
     rules = {name: _without_sets(factors) for name, factors in sorted(USER_RULES.items())}
     boundary = [(c.sharding, sorted(c.open), c.barred) for c in (*ins, *outs)], sorted(donated), caller[:2], caller.home
     machine = settings.mesh, settings.hardware, settings.platform, settings.limit, settings.method
-    key = hashlib.sha256(ascii((_code(), program, rules, boundary, machine)).encode()).hexdigest()
+    key = hashlib.sha256(ascii((_code(), program, rules, boundary, from_host, to_memory, machine)).encode()).hexdigest()
     path = Path(folder).expanduser() / f"{key}.plan"
     try:
         stored = unpacked(files.read(str(path)), str(path), settings.given_mesh)[0]
@@ -78,6 +86,21 @@ def make_plan(
     except ShardingError as error:
         warnings.warn(f"The plan was not cached. {error}", stacklevel=2)
     return Plan(made, caller)
+
+
+def caller_of(module: Module) -> Caller:
+    """As the module itself describes its boundary."""
+    main, holdings, names = module.functions[module.main], [], []
+    for what, values, said in zip(("argument", "result"), (main.args, main.returns), module.said, strict=True):
+        names.append([f"{what} {i}" for i in range(len(values))])
+        holdings.append(unusual([Holding(attrs.get("mhlo.memory_kind", DEVICE)) for attrs in said]))
+        if holdings[-1] and len(said) != len(values):
+            raise ShardingError(f"{module.home}: mhlo.memory_kind cannot be kept beside a tuple. Take the tuple apart.")
+        for i, attrs in enumerate(said):
+            if attrs.get("mhlo.layout_mode", "default") not in ("default", "auto"):
+                text = f"{module.home}: {what} {i} has an mhlo.layout_mode, but its tiles get the default layout."
+                warnings.warn(text, stacklevel=4)
+    return Caller(names[0], names[1], convention=Convention(holdings[0], holdings[1]))
 
 
 def _without_sets(factors: Factors) -> list[object]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardwright.api.agreement import difference
@@ -21,8 +20,10 @@ from shardwright.report.names import title
 from shardwright.rules.options import Option, option
 from shardwright.rules.rule import unsplit
 from shardwright.runtime import private
-from shardwright.runtime.embed import Runner, raw
-from shardwright.runtime.uneven import UnevenArray
+from shardwright.runtime.arrays import raw
+from shardwright.runtime.convention import Convention
+from shardwright.runtime.embed import Runner
+from shardwright.runtime.uneven import value_of
 
 # How many bytes of intermediate values one run hands out.
 _PROBED = 1 << 28
@@ -37,7 +38,7 @@ def check(step: Any, /, *args: Any, tolerance: float | None = None, **kwargs: An
     plan, flat, leaves = planned(step, args, kwargs)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise ShardingError("check runs the function, so it needs arrays and not their shapes.")
-    leaves = [np.asarray(leaf) if isinstance(leaf, UnevenArray) else leaf for leaf in leaves]
+    leaves = list(map(value_of, leaves))
     arrays = raw([*plan._caller.constants, *leaves])
     got = _run(plan, lambda: plan._body.text(False), plan._body.ins, plan._body.outs, arrays)
     for name, ours, theirs in zip(plan._caller.results, got, _unsplit(plan, flat, leaves), strict=True):
@@ -74,7 +75,9 @@ def _unsplit(plan: Plan, flat: Callable[..., Any], leaves: list[Any]) -> list[An
 
 
 def _run(plan: Plan, text: Callable[[], str], ins: Any, outs: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-    runner = Runner("checked", text, plan._settings.devices, plan.platform, ins, outs, (), plan._caller.callbacks)
+    own = plan._caller.convention
+    convention = own if outs is plan._body.outs else Convention(own.ins, callbacks=own.callbacks)
+    runner = Runner("checked", text, plan._settings.devices, plan.platform, ins, outs, (), convention)
     return runner.run(runner.place(arrays))
 
 

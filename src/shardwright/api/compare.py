@@ -16,7 +16,7 @@ from shardwright.errors import ShardingError
 from shardwright.report.compiled import memory, traffic
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
-from shardwright.runtime.embed import put, raw
+from shardwright.runtime.arrays import put, raw
 from shardwright.runtime.trace import shape_of
 
 

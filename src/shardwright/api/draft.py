@@ -15,11 +15,13 @@ from shardwright.formats.write import write
 from shardwright.ir import Op
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.partitioner.cause import Cause
+from shardwright.partitioner.outline import outlined
 from shardwright.partitioner.pace import Pace
 from shardwright.partitioner.partition import partition
 from shardwright.partitioner.verbatim import with_bits_kept
 from shardwright.planner.choices import Picks, choices
 from shardwright.planner.cost import Work, work_of
+from shardwright.planner.host import on_host
 from shardwright.planner.memory import Profile, profile
 from shardwright.report.facts import Collective, Cost, Details, Held, Tensor, pattern
 from shardwright.report.names import title
@@ -49,11 +51,19 @@ class Draft:
         self.program = partition(job.program, chosen, settings.mesh, settings.hardware, pace)
 
     def text(self, alone: bool) -> str:
-        """A module that stands `alone` records its mesh, its shardings and every source line."""
+        """A module that stands `alone` records its mesh and its shardings."""
         program = self.program
         if self.settings.platform == "cpu":
             program = replace(program, body=with_bits_kept(program.body))
-        return write(program, self.settings.mesh, (self.ins, self.outs) if alone else None)
+        return write(outlined(program), self.settings.mesh, (self.ins, self.outs) if alone else None)
+
+    @cached_property
+    def unused(self) -> list[int]:
+        """The arguments that the program never reads."""
+        body = self.program.body
+        read = {value for op in body.walk() for value in op.operands}
+        read.update(body.returns, *(inner.returns for op in body.walk() for inner in op.regions))
+        return [i for i, arg in enumerate(body.args) if arg not in read]
 
     @cached_property
     def work(self) -> list[Work]:
@@ -61,7 +71,9 @@ class Draft:
 
     @cached_property
     def profile(self) -> Profile:
-        return profile(self.program.body, self.job.graph.replaced)
+        body = self.program.body
+        host = on_host(body, [body.args[i] for i in self.job.from_host])
+        return profile(body, self.job.graph.replaced, host)
 
     @cached_property
     def cost(self) -> Cost:

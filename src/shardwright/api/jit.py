@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
-from shardwright.api.boundary import PyTreeDef, constraint_of, path_text, spread
+from shardwright.api import ahead, arguments
+from shardwright.api.boundary import Entry, PyTreeDef, spread
 from shardwright.api.call import Call
+from shardwright.api.nested import nested
 from shardwright.api.parameters import Chosen, Parameters
 from shardwright.api.pipeline import Caller
 from shardwright.api.plan import Plan
@@ -20,12 +22,10 @@ from shardwright.api.settings import Settings
 from shardwright.api.transforms import bind
 from shardwright.errors import ShardingError
 from shardwright.hardware import Hardware
-from shardwright.ir import Type
 from shardwright.runtime import private
-from shardwright.runtime.embed import is_key
-from shardwright.runtime.trace import shape_of
-from shardwright.runtime.uneven import UnevenArray
-from shardwright.sharding import Mesh, Sharding
+from shardwright.runtime.arrays import is_ordinary
+from shardwright.runtime.context import inside_jit
+from shardwright.runtime.uneven import flattened_quickly, is_uneven, value_of
 
 
 def jit(
@@ -44,6 +44,11 @@ def jit(
     method: str = "search",
     strict: bool = False,
     cache: str | os.PathLike[str] | None = None,
+    keep_unused: bool = False,
+    inline: Any = False,
+    compiler_options: Mapping[str, Any] | None = None,
+    device: Any = None,
+    backend: str | None = None,
 ) -> Any:
     """As `jax.jit`, but Shardwright partitions the function, and XLA only compiles what each device runs.
 
@@ -53,7 +58,7 @@ def jit(
         in_shardings: a pytree prefix of the positional arguments that are not static. Its leaves are `PartitionSpec`,
             `NamedSharding`, `sw.Sharding` (or its text) or `sw.AUTO`. Where it is None, and for keyword arguments, an
             array that lies on the mesh keeps its sharding, and the planner chooses the rest.
-        out_shardings: the same for the result. None leaves it to the planner.
+        out_shardings: the same for the result. None leaves it to the planner, or on explicit axes to the result's type.
         hardware: a `Hardware` or a preset's name. By default, the preset for the mesh's devices.
         platform: what to lower for. By default that of the mesh's devices, or else of the preset.
         memory_limit: the bytes that a device may hold, or text such as "70GiB". By default the hardware's memory;
@@ -61,8 +66,13 @@ def jit(
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.
         cache: a folder that keeps plans for later processes. By default $SHARDWRIGHT_CACHE, if that is set.
+        inline: taken, and without effect: an outer `sw.jit` always sees through the call, and a `jax.jit` never does.
+        device, backend: refused. The mesh says where the function runs.
     """
-    settings = Settings(mesh, hardware, platform, memory_limit, method, strict, cache)
+    if device is not None or backend is not None:
+        name = "backend" if device is None else "device"
+        raise ShardingError(f"sw.jit takes no {name}. Give a mesh of the devices to run on.")
+    settings = Settings(mesh, hardware, platform, memory_limit, method, strict, cache, keep_unused, compiler_options)
 
     def wrap(fun: Callable[..., Any]) -> Jitted:
         if not callable(fun):
@@ -74,10 +84,6 @@ def jit(
     return wrap if fun is None else wrap(fun)
 
 
-def _is_uneven(value: Any) -> bool:
-    return type(value) is UnevenArray
-
-
 def planned(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Callable[..., Any], list[Any]]:
     """The plan of a call; and the user's function on flat arguments, with those arguments."""
     if isinstance(step, functools.partial):
@@ -85,15 +91,39 @@ def planned(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[P
     if not isinstance(step, Jitted):
         raise ShardingError(f"Give what sw.jit returned, not a {type(step).__name__}.")
     call, leaves = step._call(args, kwargs)
+    if call.staged.refs:
+        raise ShardingError("The function writes to refs, so it cannot be run twice. Pass and return their values.")
     return call.plan, call.original, leaves
 
 
 class _Method(functools.partial[Any]):
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
-        return self.func.plan(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+    """A `Jitted` that is bound to an instance."""
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return self.func.lower(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+    def __getattr__(self, name: str) -> Any:
+        if name in ("plan", "lower", "trace", "eval_shape"):
+            return functools.partial(getattr(self.func, name), *self.args)
+        if name == "clear_cache":
+            return getattr(self.func, name)
+        raise AttributeError(name)
+
+
+class _Cache:
+    """What one function has traced. `jax.clear_caches` empties it, and a copy starts empty."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Hashable, Call] = {}
+        self.nested: dict[Hashable, Callable[..., Any]] = {}
+        self.settings: dict[Hashable, Settings] = {}  # for each mesh that was found at a call
+        self.shortcuts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+        self.tracing = threading.RLock()
+        private.clear_with_caches(self)
+
+    def cache_clear(self) -> None:
+        for made in (self.calls, self.nested, self.settings, self.shortcuts):
+            made.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Cache, ()
 
 
 class Jitted:
@@ -103,8 +133,7 @@ class Jitted:
         functools.update_wrapper(self, parameters.fun, updated=())
         self._parameters, self._split, self._settings = parameters, parameters.split, settings
         self._in_shardings, self._out_shardings = in_shardings, out_shardings
-        self._calls: dict[Hashable, Call] = {}
-        self._shortcuts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+        self._cache = _Cache()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -113,64 +142,80 @@ class Jitted:
         """The plan for these arrays or `ShapeDtypeStruct`s. Nothing is compiled or run."""
         return self._call(args, kwargs)[0].plan
 
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As `jax.jit(...).trace`. It plans, and its jaxpr is that of the plan: one `shard_map`."""
+        return ahead.traced(self._call(args, kwargs)[0], self._split(args, kwargs)[0])
+
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As `jax.jit(...).lower`. It needs no devices, unless the result is to be compiled."""
         call, _ = self._call(args, kwargs)
-        (dynamic, _), plan, extra = self._split(args, kwargs), call.plan, len(call.constants)
-        runner = plan._runner_on(call.settings.shown_mesh)
-        if runner.odd_ins:
-            raise ShardingError(
-                "JAX cannot lower for an uneven or partial argument. Call the function, or run its plan."
-            )
+        return ahead.traced(call, self._split(args, kwargs)[0]).lower(lowering_platforms=(call.plan.platform,))
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            return call.out_tree.unflatten(call.run([*call.constants, *jax.tree.leaves((args, kwargs))], runner))
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The shapes of the result. Nothing is planned."""
+        return ahead.result_shapes(self._call(args, kwargs)[0])
 
-        tree: PyTreeDef = jax.tree.structure(dynamic)
-        shardings = runner.in_shardings[len(runner.ins) - tree.num_leaves :]
-        args, kwargs = tree.unflatten(s.update(sharding=n) for s, n in zip(call.shapes[extra:], shardings, strict=True))
-        numbers, named = tree.unflatten(i + extra in call.donated for i in range(tree.num_leaves))
-        donated: dict[str, Any] = {
-            "donate_argnums": [i for i, flags in enumerate(numbers) if any(jax.tree.leaves(flags))],
-            "donate_argnames": [name for name, flags in named.items() if any(jax.tree.leaves(flags))],
-        }
-        run.__name__, outs = call.original.__name__, call.out_tree.unflatten(runner.out_shardings)
-        return (
-            jax.jit(run, out_shardings=outs, **donated)
-            .trace(*args, **kwargs)
-            .lower(lowering_platforms=(plan.platform,))
-        )
+    def clear_cache(self) -> None:
+        """Forget what was traced, planned and compiled. The cache on disk stays."""
+        self._cache.cache_clear()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         dynamic, static = self._split(args, kwargs)
-        leaves, tree = jax.tree_util.tree_flatten(dynamic)
-        context = None if self._settings.given_mesh else jax.sharding.get_abstract_mesh()
+        leaves, tree = flattened_quickly(dynamic)
         try:
             # Arrays that JAX made share their types and shardings, so most calls end here.
-            key: Hashable = (
-                tree,
-                static,
-                context,
-                private.trace_settings(),
-                *[(x.aval, x.sharding, x.committed) for x in leaves],
-            )
-            shortcut = self._shortcuts.get(key)
+            key: Hashable = tree, static, private.trace_context(), *[(x.aval, x.sharding, x.committed) for x in leaves]
+            shortcut = self._cache.shortcuts.get(key)
         except (AttributeError, TypeError, jax.errors.ConcretizationTypeError):
             key = shortcut = None
-        if shortcut:
+        if shortcut and not private.is_tracing():
             return shortcut(leaves)
-        call, arrays = self._call(args, kwargs)
-        arrays = [*call.constants, *arrays]
-        if private.is_tracing() and call.is_plain and not any(map(_is_uneven, arrays)):
-            return call.out_tree.unflatten(bind(call, arrays))
-        runner, unflatten = call.plan._runner, call.out_tree.unflatten
-        direct = key and not (call.keys or call.plan._caller.constants or runner.odd_ins or any(map(is_key, leaves)))
-        if direct and all(a is b for a, b in zip(runner.place(leaves), leaves, strict=True)):
-            self._shortcuts[key] = lambda leaves: unflatten(runner.run(leaves))
-        return unflatten(call.run(arrays))
+        if inside_jit.value:
+            return self._inside_another(dynamic, static)
+        call, given = self._call(args, kwargs)
+        arrays = [*call.constants, *given]
+        if private.is_tracing() and call.is_plain:
+            values = [x[...] if isinstance(x, jax.Ref) else value_of(x) for x in arrays]
+            return call.finish(arrays, bind(call, values))
+        if private.is_tracing() and call.settings.compiler_options:
+            raise call.settings.nested_options(call.original.__name__)
+        if key and not private.is_tracing() and _needs_no_change(call, leaves):
+            run, unflatten = call.plan._runner.run, call.out_tree.unflatten
+            self._cache.shortcuts[key] = lambda leaves: unflatten(run(leaves))
+        return call.finish(arrays, call.run(arrays))
+
+    def _inside_another(self, dynamic: Any, static: tuple[Any, ...]) -> Any:
+        leaves, tree = self._flattened(dynamic, static)
+        arguments.shapes_of(dynamic, leaves)  # It refuses what is no array.
+        mesh = self._mesh(leaves)
+        key = tree, static, _mesh_key(mesh, self._settings)
+        if key not in self._cache.nested:
+            flat, ins = self._parameters.flat(tree, static), self._entries(tree)
+            self._cache.nested[key] = nested(flat, ins, self._out_shardings, self._settings_on(mesh))
+        return self._cache.nested[key](*map(value_of, leaves))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
         dynamic, static = self._split(args, kwargs)
+        leaves, tree = self._flattened(dynamic, static)
+        shapes, entries, mesh = arguments.shapes_of(dynamic, leaves), self._entries(tree), self._mesh(leaves)
+        settings = self._settings_on(mesh)
+        given = [arguments.given(*leaf, settings) for leaf in zip(leaves, shapes, entries, strict=True)]
+        is_typed = bool(settings.abstract_mesh.explicit_axes) and arguments.is_typed(leaves)
+        context = private.trace_context(), _mesh_key(mesh, self._settings), is_typed
+        key = tree, static, context, *[argument.key for argument in given]
+        if call := self._cache.calls.get(key):
+            return call, leaves
+        with self._cache.tracing:
+            if (call := self._cache.calls.get(key)) is None:
+                names, donated = self._parameters.leaves(tree, static)
+                caller = Caller(names, (), (), lambda xs: tree.unflatten(xs)[0], home=self._parameters.home)
+                flat = self._parameters.flat(tree, static)
+                call = Call(flat, given, self._out_shardings, settings, caller, donated, is_typed)
+                if not any(isinstance(constant, jax.core.Tracer) for constant in call.constants):
+                    self._cache.calls[key] = call
+        return call, leaves
+
+    def _flattened(self, dynamic: Any, static: tuple[Any, ...]) -> tuple[list[Any], PyTreeDef]:
         for where, kind, value in static:
             try:
                 hash(value)
@@ -178,56 +223,31 @@ class Jitted:
                 raise ShardingError(
                     f"Static argument {where} is a {kind.__name__}, which has no hash. Pass a tuple, say."
                 ) from None
-        tree: PyTreeDef
-        leaves, tree = jax.tree_util.tree_flatten(dynamic, _is_uneven)
-        shapes = []
-        for i, leaf in enumerate(leaves):
-            try:
-                shapes.append(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if _is_uneven(leaf) else shape_of(leaf))
-            except (TypeError, OverflowError):
-                path = jax.tree_util.tree_leaves_with_path(dynamic, _is_uneven)[i][0]
-                where = path_text("kwargs" if path[0].idx else "args", path[1:])
-                raise ShardingError(
-                    f"{where} is a {type(leaf).__name__}, not an array. Pass an array, or mark it static."
-                ) from None
+        return jax.tree_util.tree_flatten(dynamic, is_uneven)
+
+    def _entries(self, tree: PyTreeDef) -> list[Entry]:
         positional, named = tree.children()
-        entries = spread(self._in_shardings, positional, "in_shardings") + spread(None, named, "kwargs")
-        mesh = self._settings.given_mesh or self._mesh(leaves)
-        entries = [(_kept(leaf, mesh), *e[1:]) if e[0] is None else e for e, leaf in zip(entries, leaves, strict=True)]
-        signature = [(s.shape, s.dtype, s.weak_type, e[0]) for s, e in zip(shapes, entries, strict=True)]
-        key = (tree, static, *signature, private.trace_settings(), None if self._settings.given_mesh else mesh)
-        if (call := self._calls.get(key)) is None:
-            settings = self._settings if self._settings.given_mesh else replace(self._settings, given_mesh=mesh)
-            (names, donated), flat = self._parameters.leaves(tree, static), self._parameters.flat(tree, static)
-            caller = Caller(names, (), (), lambda xs: tree.unflatten(xs)[0], home=self._parameters.home)
-            call = Call(flat, shapes, entries, self._out_shardings, settings, caller, donated)
-            if not any(isinstance(constant, jax.core.Tracer) for constant in call.constants):
-                self._calls[key] = call
-        return call, leaves
+        return spread(self._in_shardings, positional, "in_shardings") + spread(None, named, "kwargs")
 
     def _mesh(self, leaves: list[Any]) -> Any:
-        given = jax.tree.leaves([self._in_shardings, self._out_shardings])
-        meshes = [s.mesh for s in given if isinstance(s, NamedSharding | Sharding)] + [private.context_mesh()]
-        arrays = [x for x in leaves if not isinstance(x, jax.core.Tracer)]
-        meshes += [
-            x.sharding.mesh for x in arrays if isinstance(getattr(x, "sharding", None), NamedSharding | Sharding)
-        ]
-        meshes.append(jax.sharding.get_abstract_mesh())
-        if not (found := [mesh for mesh in meshes if not getattr(mesh, "empty", False)]):
-            raise ShardingError('sw.jit has no mesh. Give one, as in mesh={"data": 8}, or call it under jax.set_mesh.')
-        return found[0]
+        return arguments.mesh_for(self._settings, [self._in_shardings, self._out_shardings], leaves)
+
+    def _settings_on(self, mesh: Any) -> Settings:
+        if mesh is self._settings.given_mesh:
+            return self._settings
+        if mesh not in self._cache.settings:
+            self._cache.settings[mesh] = replace(self._settings, given_mesh=mesh)
+        return self._cache.settings[mesh]
 
 
-def _kept(leaf: Any, mesh: Any) -> Any:
-    """The sharding of an argument that lies on the mesh already."""
-    traced = isinstance(leaf, jax.core.Tracer)
-    sharding = jax.typeof(leaf).sharding if traced else getattr(leaf, "sharding", None)
-    if not (_is_uneven(leaf) or isinstance(sharding, NamedSharding)):
-        return None
-    if not (sharding.mesh.explicit_axes if traced else getattr(leaf, "committed", True)):  # type: ignore[union-attr]
-        return None
-    try:
-        constraint_of(sharding, "", (), Type(leaf.shape, "f32"), Mesh.of(mesh))
-    except ShardingError:
-        return None
-    return sharding
+def _mesh_key(mesh: Any, settings: Settings) -> Hashable:
+    """A mesh that was given may be a dict."""
+    return None if mesh is settings.given_mesh else mesh
+
+
+def _needs_no_change(call: Call, leaves: list[Any]) -> bool:
+    """Whether the compiled program takes the arguments, and gives the results, as they are."""
+    runner = call.plan._runner
+    if call.plan._caller.constants or runner.odd_ins or not all(map(is_ordinary, [*leaves, *call.results])):
+        return False
+    return all(placed is leaf for placed, leaf in zip(runner.place(leaves), leaves, strict=True))

@@ -23,6 +23,7 @@ from shardwright.report.names import title
 from shardwright.report.tables import printable
 from shardwright.report.units import size
 from shardwright.reshard.device import tile_type
+from shardwright.runtime.convention import Convention
 from shardwright.sharding import Constraint, Mesh
 
 
@@ -35,8 +36,7 @@ class Caller(NamedTuple):
     in_tree: Callable[[list[Any]], Any] = tuple
     out_tree: Callable[[list[Any]], Any] = tuple
     home: Source = Source()  # the line of the function itself
-    callbacks: Sequence[Any] = ()
-    weak: Sequence[int] = ()  # the results that are weakly typed
+    convention: Convention = Convention()
 
 
 _ATTEMPTS = 6
@@ -66,7 +66,8 @@ class Job:
             tied(ins, outs, [v.type for v in body.args], [v.type for v in body.returns], self.donated),
         )
         more = {i: r for i, r in (alike or {}).items() if i not in boundary.ties and r not in boundary.ties.values()}
-        self.graph = Graph(body, boundary._replace(ties=boundary.ties | more, kept=more))
+        self.from_host = caller.convention.from_host
+        self.graph = Graph(body, boundary._replace(ties=boundary.ties | more, kept=more, from_host=self.from_host))
         self.fallbacks = [Fallback(_title(s.op), s.op.location()) for s in self.graph.sites if s.kind.is_fallback]
 
     def on(self, mesh: Mesh) -> Job:
@@ -115,9 +116,11 @@ class Job:
 
     def _may_bind(self, limit: float) -> bool:
         """Whether the limit is passed if the arguments are split no more than promised, and all else evenly."""
-        args, whole = self.program.body.args, profile(self.program.body, self.graph.replaced).peak
-        promised = sum(tile_type(v.type, c.sharding).bytes for v, c in zip(args, self.ins, strict=True))
-        return promised + (whole - sum(v.type.bytes for v in args)) / self.settings.mesh.size > limit
+        body, host = self.program.body, self.graph.host
+        whole = profile(body, self.graph.replaced, host).peak
+        held = [(v.type, c.sharding) for v, c in zip(body.args, self.ins, strict=True) if v not in host]
+        promised = sum(tile_type(type, sharding).bytes for type, sharding in held)
+        return promised + (whole - sum(type.bytes for type, _ in held)) / self.settings.mesh.size > limit
 
     def _paced_if_tight(self, picks: Picks) -> Draft:
         """Left alone, the back end may run every gather at the start."""

@@ -17,10 +17,14 @@ from shardwright.api.expect import failures
 from shardwright.api.pipeline import Caller
 from shardwright.api.stored import Stored, packed, unpacked
 from shardwright.errors import ShardingError
+from shardwright.ir.program import DEVICE
 from shardwright.ir.types import DTYPES
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
-from shardwright.runtime.embed import Port, Runner, is_plain, raw
+from shardwright.runtime.arrays import raw
+from shardwright.runtime.convention import Holding
+from shardwright.runtime.embed import Port, Runner, is_plain
+from shardwright.runtime.uneven import is_uneven
 from shardwright.sharding import Mesh
 
 
@@ -50,13 +54,17 @@ class Plan:
         return self._boundary(self._body)[1]
 
     def _boundary(self, body: Draft | Stored) -> tuple[Any, Any]:
-        ins, outs = (list(map(self._shown, ports)) for ports in (body.ins[len(self._caller.constants) :], body.outs))
-        return self._caller.in_tree(ins), self._caller.out_tree(outs)
+        convention = self._caller.convention
+        ins = [self._shown(port, convention.ins.get(i, Holding())) for i, port in enumerate(body.ins)]
+        outs = [self._shown(port, convention.outs.get(i, Holding())) for i, port in enumerate(body.outs)]
+        return self._caller.in_tree(ins[len(self._caller.constants) :]), self._caller.out_tree(outs)
 
-    def _shown(self, port: Port) -> Any:
+    def _shown(self, port: Port, holding: Holding) -> Any:
         type, sharding = port
-        plain = is_plain(type, sharding) and all(axis.size == axis.full for axis in sharding.axes)
-        return sharding.to_named(self._settings.shown_mesh) if plain else sharding
+        if not (holding.unreduced or is_plain(type, sharding)) or any(a.size < a.full for a in sharding.axes):
+            return sharding
+        named = sharding.to_named(self._settings.shown_mesh)
+        return named if holding.memory == DEVICE else named.with_memory_kind(holding.memory)
 
     @property
     def cost(self) -> Cost:
@@ -136,16 +144,15 @@ class Plan:
         """Write a file for `sw.load`, whole or not at all. It holds the arrays that the function closed over."""
         files.write(path, packed(self._body, self._caller))
 
-    @cached_property
+    @property
     def _runner(self) -> Runner:
-        return self._runner_on(self._settings.devices)
+        """Threads that ask together get the same one, and so compile once."""
+        return vars(self).get("_shared") or vars(self).setdefault("_shared", self._runner_on(self._settings.devices))
 
     def _runner_on(self, devices: Any) -> Runner:
-        body, caller = self._body, self._caller
-        text = partial(body.text, False)
-        return Runner(
-            body.name, text, devices, self.platform, body.ins, body.outs, body.donated, caller.callbacks, caller.weak
-        )
+        body, convention = self._body, self._caller.convention
+        text, unused = partial(body.text, False), () if convention.keep_unused else body.unused
+        return Runner(body.name, text, devices, self.platform, body.ins, body.outs, body.donated, convention, unused)
 
     def run(self, *arrays: Any) -> list[Any]:
         """Run on whole arrays, one for each leaf of the arguments. Returns the leaves of the result."""
@@ -163,7 +170,7 @@ class Plan:
                     f"Argument {i} is {dtype}{list(np.shape(array))}, but the plan is for {type}. Plan again for it."
                 )
         given = [*raw(self._caller.constants), *given]
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+        traced = any(isinstance(x._held if is_uneven(x) else x, jax.core.Tracer) for x in given)
         return list(self._runner.run(self._runner.place(given), traced))
 
     def __repr__(self) -> str:

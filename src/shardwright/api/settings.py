@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -43,6 +44,8 @@ class Settings:
     method: str
     strict: bool
     cache: str | os.PathLike[str] | None = None
+    keep_unused: bool = False
+    compiler_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -57,12 +60,20 @@ class Settings:
             raise ShardingError(
                 f"hardware is {self.given_hardware!r}. Give a sw.Hardware, or one of {', '.join(PRESETS)}."
             )
+        if not isinstance(self.compiler_options, Mapping | None):
+            raise ShardingError(f"compiler_options is {self.compiler_options!r}. Give a dict of XLA's options.")
         if self.given_mesh is None:  # It is found at each call.
             return
         if len(axes := self.mesh.axes) > MAX_AXES:
             raise ShardingError(f"The mesh has {len(axes)} axes of size 2 or more. Merge some, to at most {MAX_AXES}.")
         if self.given_hardware is not None and axes:
             link_bytes_per_s(self.hardware, axes)
+
+    def nested_options(self, name: str) -> ShardingError:
+        return ShardingError(
+            f"{name} has the compiler_options {', '.join(self.compiler_options or ())}, but is called inside another "
+            "jit, and XLA compiles the two as one. Give the options to the outer one."
+        )
 
     @cached_property
     def mesh(self) -> Mesh:

@@ -23,7 +23,9 @@ from shardwright.hardware import Hardware
 from shardwright.ir import Source, Type
 from shardwright.ir.types import DTYPES
 from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, Tensor
-from shardwright.runtime.embed import Port, raw
+from shardwright.runtime.arrays import raw
+from shardwright.runtime.convention import Convention, Holding
+from shardwright.runtime.embed import Port
 from shardwright.runtime.portable import portable
 from shardwright.sharding import Mesh, Sharding
 
@@ -42,6 +44,7 @@ class Stored:
     fallbacks: list[Fallback]
     details: Details
     artifact: bytes
+    unused: list[int]
 
     @property
     def alive(self) -> list[Held]:
@@ -74,12 +77,15 @@ def _tree(shape: Any) -> Callable[[list[Any]], Any]:
 
 def packed(body: Draft | Stored, caller: Caller, for_older: bool = True) -> bytes:
     settings, text, count = body.settings, body.text(True), len(body.ins) - len(caller.constants)
-    if caller.callbacks:
+    convention = caller.convention
+    if convention.callbacks:
         raise ShardingError(
             "The plan has a host callback, such as jax.debug.print, which lives in this process. Drop it."
         )
     if any(isinstance(constant, jax.core.Tracer) for constant in caller.constants):
         raise ShardingError("The function closes over a traced value. Plan and save it outside any transformation.")
+    if any(isinstance(constant, jax.Ref) for constant in caller.constants):
+        raise ShardingError("The function closes over a ref, which lives in this process. Pass the ref as an argument.")
     facts = {
         "name": body.name,
         "mesh": str(settings.mesh),
@@ -91,6 +97,9 @@ def packed(body: Draft | Stored, caller: Caller, for_older: bool = True) -> byte
         "results": [[name, *type[:2], str(s)] for name, (type, s) in zip(caller.results, body.outs, strict=True)],
         "trees": [_shape(caller.in_tree(list(range(count)))), _shape(caller.out_tree(list(range(len(body.outs)))))],
         "donated": body.donated,
+        "unused": [] if convention.keep_unused else body.unused,
+        "memory_kinds": [[[i, held.memory] for i, held in side.items()] for side in (convention.ins, convention.outs)],
+        "compiler_options": dict(convention.compiler_options),
         "cost": asdict(body.cost),
         "collectives": list(map(astuple, body.collectives)),
         "fallbacks": list(map(astuple, body.fallbacks)),
@@ -117,8 +126,13 @@ def unpacked(content: bytes, name: str, devices: Any = None) -> tuple[Stored, Ca
         raise ShardingError(f"{name} has been altered: its parts do not fit together. Save it again.") from error
 
 
+def _hardware(fields: dict[str, Any]) -> Hardware:
+    """A file may hold any value for `overlap`, and its plan was made for that value's truth."""
+    return Hardware.of(fields | {"overlap": bool(fields["overlap"])})
+
+
 def _from_facts(facts: dict[str, Any], mesh: Any, artifact: bytes, arrays: list[bytes]) -> tuple[Stored, Caller]:
-    limit, hardware = facts["memory_limit"] or math.inf, Hardware.of(facts["hardware"])
+    limit, hardware = facts["memory_limit"] or math.inf, _hardware(facts["hardware"])
     settings = Settings(mesh, hardware, facts["platform"], limit, facts["method"], False)
     ins, outs = (
         [(Type(tuple(shape), dtype), Sharding.parse(text, settings.mesh)) for _, shape, dtype, text in facts[side]]
@@ -136,7 +150,11 @@ def _from_facts(facts: dict[str, Any], mesh: Any, artifact: bytes, arrays: list[
         [Fallback(op, Source(*at)) for op, at in facts["fallbacks"]],
         Details([Held(*row) for row in alive], [Tensor(*row) for row in tensors], *rest),
         artifact,
+        facts.get("unused", []),
     )
     constants = [np.frombuffer(a, DTYPES[t.dtype]).reshape(t.shape) for a, (t, _) in zip(arrays, ins, strict=False)]
     arguments, results = ([row[0] for row in facts[side]] for side in ("arguments", "results"))
-    return body, Caller(arguments, results, constants, _tree(facts["trees"][0]), _tree(facts["trees"][1]))
+    held_in, held_out = ({i: Holding(memory) for i, memory in side} for side in facts.get("memory_kinds", [[], []]))
+    convention = Convention(held_in, held_out, compiler_options=facts.get("compiler_options", {}))
+    in_tree, out_tree = map(_tree, facts["trees"])
+    return body, Caller(arguments, results, constants, in_tree, out_tree, convention=convention)

@@ -1,8 +1,9 @@
-"""A call as a JAX primitive. `grad`, `jvp` and `vmap` transform its function, and the result is partitioned in turn."""
+"""A call as a JAX primitive. `grad`, `vmap` and `checkify` transform its function, which is then partitioned."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,11 +12,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardwright.api.boundary import AUTO
-from shardwright.api.call import NESTED, Call, Later
+from shardwright.api.boundary import AUTO, memory_in, spec_of, type_spec
+from shardwright.api.call import NESTED, Call, Given, Later
+from shardwright.api.nested import constrained
 from shardwright.api.pipeline import Caller
 from shardwright.runtime import private
-from shardwright.runtime.trace import shape_of
+from shardwright.runtime.arrays import memory_of, space_of
+from shardwright.runtime.convention import Holding
+from shardwright.runtime.trace import retyped, shape_of
 from shardwright.sharding import Constraint
 
 _call = Primitive("shardwright_call")
@@ -34,34 +38,25 @@ def bind(call: Call, arrays: Sequence[Any]) -> list[Any]:
 
 
 def _named(call: Call, side: int, position: int) -> NamedSharding:
-    return Later(call, side, position).sharding().to_named(call.settings.devices)
+    """The plan's sharding, as part of a type."""
+    shape, reduced = (call.shapes, call.results)[side][position].shape, call.holdings[side][position].reduced
+    spec = type_spec(Later(call, side, position).sharding(), shape, call.settings.abstract_mesh, reduced=reduced)
+    return NamedSharding(call.settings.devices if side == 0 else call.settings.abstract_mesh, spec)
 
 
 def _results(*_: Any, call: Call, anchor: Any) -> tuple[list[Any], set[Any]]:
-    avals = [jax.core.ShapedArray(s.shape, s.dtype, weak_type=s.weak_type) for s in call.results]
+    avals = [
+        jax.core.ShapedArray(s.shape, s.dtype, weak_type=s.weak_type, memory_space=space_of(holding.memory))
+        for s, holding in zip(call.results, call.holdings[1], strict=True)
+    ]
     if call.is_explicit:
-        mesh = call.settings.abstract_mesh
-        specs = [tuple(_named(call, 1, i).spec) for i in range(len(avals))]
-        padded = [PartitionSpec(*spec, *[None] * (a.ndim - len(spec))) for a, spec in zip(avals, specs, strict=True)]
-        avals = [a.update(sharding=NamedSharding(mesh, spec)) for a, spec in zip(avals, padded, strict=True)]
-    return avals, private.callback_effects() if private.calls_back(call.staged.traced) else set()
-
-
-def _spec(promise: Constraint, free: Any) -> list[Any]:
-    dims = enumerate(promise.sharding.dims)
-    return [free if d in promise.open else tuple(axis.name for axis in axes) or None for d, axes in dims]
+        avals = [aval.update(sharding=_named(call, 1, i)) for i, aval in enumerate(avals)]
+    return avals, private.outer_effects(call.staged.traced)
 
 
 def _inside_another(*arrays: Any, call: Call, anchor: Any) -> list[Any]:
-    """The outer planner sees through it. Its boundary is still a promise."""
-    mesh = jax.sharding.get_abstract_mesh()
-
-    def kept(x: Any, promise: Constraint) -> Any:
-        sayable = all(axis.size == axis.full for axis in promise.sharding.axes) and len(promise.open) < x.ndim
-        if not sayable or mesh.shape_tuple != call.settings.abstract_mesh.shape_tuple or not mesh.are_all_axes_auto:
-            return x
-        return jax.lax.with_sharding_constraint(x, PartitionSpec(*_spec(promise, PartitionSpec.UNCONSTRAINED)))
-
+    """For a call that was traced outside, as that of a pullback may be."""
+    kept = partial(constrained, settings=call.settings)
     return list(map(kept, call.staged.function(*map(kept, arrays, call.promises(0))), call.promises(1)))
 
 
@@ -69,10 +64,20 @@ def _derive(
     call: Call, how: str, function: Callable[..., Any], arrays: Sequence[Any], ins: Sequence[Any], outs: Any, names: Any
 ) -> Call:
     function.__name__ = f"{how}_{call.staged.function.__name__}"
-    entries = [(given, "in_shardings", ()) for given in ins]
-    return Call(
-        function, list(map(shape_of, arrays)), entries, outs, call.settings, Caller(names, (), home=call.caller.home)
-    )
+    given = [
+        Given(shape_of(array), (sharding, "in_shardings", ()), Holding(memory_in(sharding) or memory_of(array)))
+        for array, sharding in zip(arrays, ins, strict=True)
+    ]
+    caller = Caller(names, (), home=call.caller.home)
+    return Call(function, given, outs, call.settings, caller, typed_first=call.staged.is_typed)
+
+
+def _derived(call: Call, key: Hashable, make: Callable[[], Any]) -> Any:
+    """A transformation may run rules of the user's, so it depends on the context as a trace does."""
+    key = key, private.trace_context()
+    if key not in call.derived:
+        call.derived[key] = make()
+    return call.derived[key]
 
 
 def _apply(call: Call, arrays: Sequence[Any]) -> list[Any]:
@@ -123,9 +128,7 @@ def _linearized(call: Call, moving: tuple[int, ...]) -> tuple[Call, list[int], C
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], call: Call, anchor: Any) -> tuple[list[Any], list[Any]]:
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    if ("jvp", moving) not in call.derived:
-        call.derived["jvp", moving] = _linearized(call, moving)
-    first, places, second, smooth = call.derived["jvp", moving]
+    first, places, second, smooth = _derived(call, ("jvp", moving), partial(_linearized, call, moving))
     values = [*primals, *_apply(first, primals)]
     pushed = dict(
         zip(smooth, _apply(second, [*(values[i] for i in places), *(tangents[i] for i in moving)]), strict=True)
@@ -148,15 +151,18 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, anchor: Any)
             return [results[i] for i in used]
 
         shapes = [call.staged.traced.jaxpr.in_avals[i - len(call.shapes)] for i in linear]
-        return list(jax.linear_transpose(of_linear, *shapes)(list(values[len(fixed) :])))
+        types = [call.staged.traced.jaxpr.out_avals[i].to_ct_aval() for i in used]
+        return list(jax.linear_transpose(of_linear, *shapes)(list(map(retyped, values[len(fixed) :], types))))
 
-    if (key := ("transpose", linear, used)) not in call.derived:
+    def transposed() -> Call:
         ins, outs, names = *([entry[0] for entry in side] for side in call.entries), call.caller.arguments
         given = [ins[i] for i in fixed] + [outs[i] for i in used]
         shapes = [call.shapes[i] for i in fixed] + [call.results[i] for i in used]
         titles = [names[i] for i in fixed] + [f"the cotangent of {call.caller.results[i]}" for i in used]
-        call.derived[key] = _derive(call, "backward", backward, shapes, given, [ins[i] for i in linear], titles)
-    pulled = _apply(call.derived[key], [*(arrays[i] for i in fixed), *(cotangents[i] for i in used)])
+        return _derive(call, "backward", backward, shapes, given, [ins[i] for i in linear], titles)
+
+    derived = _derived(call, ("transpose", linear, used), transposed)
+    pulled = _apply(derived, [*(arrays[i] for i in fixed), *(cotangents[i] for i in used)])
     return [dict(zip(linear, pulled, strict=True)).get(i) for i in range(len(arrays))]
 
 
@@ -164,26 +170,52 @@ def _batched(arrays: Sequence[Any], dims: Sequence[int | None], call: Call, anch
     """The planner may split the new dimension."""
 
     def wider(promise: Constraint, dim: int | None) -> Any:
-        spec = _spec(promise, AUTO)
+        spec = spec_of(promise, AUTO)
         return PartitionSpec(*(spec if dim is None else [*spec[:dim], AUTO, *spec[dim:]]))
 
     def mapped(*values: Any) -> list[Any]:
         return jax.vmap(call.staged.function, tuple(dims))(*values)
 
-    if (key := ("vmap", *dims, *map(jnp.shape, arrays))) not in call.derived:
+    def derive() -> Call:
         ins, outs = list(map(wider, call.promises(0), dims)), [wider(promise, 0) for promise in call.promises(1)]
-        call.derived[key] = _derive(call, "mapped", mapped, arrays, ins, outs, call.caller.arguments)
-    return _apply(call.derived[key], arrays), [0] * len(call.results)
+        return _derive(call, "mapped", mapped, arrays, ins, outs, call.caller.arguments)
+
+    return _apply(_derived(call, ("vmap", *dims, *map(jnp.shape, arrays)), derive), arrays), [0] * len(call.results)
+
+
+def _checked(add_checks: Callable[..., Any], key: Hashable, error: Any, *arrays: Any, call: Call, anchor: Any) -> Any:
+    """The error so far goes in beside the arguments, and comes out beside the results."""
+    so_far, tree = jax.tree.flatten(error)
+
+    def checked(*values: Any) -> Any:
+        jaxpr, count = call.staged.traced.jaxpr, len(so_far)
+        operands = map(retyped, values[count:], jaxpr.in_avals)
+        return add_checks(jaxpr, tree.unflatten(values[:count]), *operands)
+
+    def derive() -> Call:
+        ins = [PartitionSpec()] * len(so_far) + _given(call, 0)
+        titles = ["the error so far"] * len(so_far) + list(call.caller.arguments)
+        return _derive(call, "checked", checked, [*so_far, *arrays], ins, (PartitionSpec(), _given(call, 1)), titles)
+
+    derived = _derived(call, ("checkify", key, tree, *map(shape_of, so_far)), derive)
+    return derived.out_tree.unflatten(_apply(derived, [*so_far, *arrays]))
 
 
 def _run(*arrays: Any, call: Call, anchor: Any) -> list[Any]:
     return call.run(arrays, donates=not call.donated)
 
 
+def _inside_jax_jit(*arrays: Any, call: Call, anchor: Any) -> list[Any]:
+    if call.settings.compiler_options:
+        raise call.settings.nested_options(call.original.__name__)
+    return _run(*arrays, call=call, anchor=anchor)
+
+
 _call.def_impl(_run)
 _call.def_effectful_abstract_eval(_results)
-mlir.register_lowering(_call, mlir.lower_fun(_run))
+mlir.register_lowering(_call, mlir.lower_fun(_inside_jax_jit))
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose
 batching.primitive_batchers[_call] = _batched
+private.on_checkify(_call, _checked)
 NESTED.append((_call, mlir.lower_fun(_inside_another)))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 import time
-from contextlib import suppress
+from itertools import chain
 from typing import Any
 
-from shardwright import files
+from shardwright import files, interrupts
 from shardwright.collector import without_collection
 from shardwright.errors import ShardingError
 from shardwright.formats.contest import Instance
@@ -29,8 +29,10 @@ def run(file: str, seconds: float) -> dict[str, Any]:
             return {"strategies": [], "cost": 0, "bound": 0, "peak": 0}
         seconds -= (time.monotonic() - start) / 3  # Pricing the answer and freeing the input take time too.
         search, shown, last = Search(instance.problem), None, time.monotonic()
-    with suppress(KeyboardInterrupt):  # That ends the search, and the best so far is printed.
-        for step, best in enumerate(search, 1):
+    steps = iter(search)
+    first = next(steps)  # It may compile for long. Ctrl-C ends the command until then, and only the search afterwards.
+    with interrupts.noted() as pressed:
+        for step, best in enumerate(chain([first], steps), 1):
             if best.rank != shown:
                 found = (
                     f"cost {instance.floor + round(best.cost):,}"
@@ -39,7 +41,8 @@ def run(file: str, seconds: float) -> dict[str, Any]:
                 )
                 say(f"{found}; bound {instance.floor + int(search.bound):,}")
             shown, took, last = best.rank, time.monotonic() - last, time.monotonic()
-            if search.is_within(1e-9) or (last + took - start > seconds and (best.fits or step >= _LEAST_STEPS)):
+            is_late = last + took - start > seconds and (best.fits or step >= _LEAST_STEPS)
+            if search.is_within(1e-9) or is_late or pressed.is_set():
                 break
     solution = search.solution()
     cost, peak = instance.price(solution.labels), instance.peak(solution.labels)

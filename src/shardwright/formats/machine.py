@@ -25,7 +25,10 @@ def hardware_of(name: str | os.PathLike[str]) -> Hardware:
         found = json.loads(files.read(os.fspath(name)))
         if found["version"] > VERSION:
             raise ShardingError(f"{name} is from a newer Shardwright. Upgrade, or run shardwright calibrate again.")
-        return Hardware.of(found["hardware"])
+        try:
+            return Hardware.of(found["hardware"])
+        except ShardingError as error:
+            raise ShardingError(f"{name}: {error}") from None
     except ShardingError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -40,7 +40,7 @@ def parse(source: str | bytes, name: str) -> ir.Module:
                 return stablehlo.deserialize_portable_artifact(context, source)
             return ir.Module.parse(source, context)
         text = source.decode("utf-8-sig") if isinstance(source, bytes) else source.removeprefix("\ufeff")
-        text = text.replace("\r\n", "\n")
+        text = io.StringIO(text, newline=None).read()
         _check_brackets(text, name)
         return ir.Module.parse(converted(text, name) if is_hlo(text) else text, context)
     except UnicodeError as error:

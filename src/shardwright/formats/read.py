@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -14,8 +15,10 @@ from shardwright.errors import ShardingError
 from shardwright.formats import hlo
 from shardwright.formats.mlir import attribute_of, complex_literal, source_of, type_of
 from shardwright.formats.sdy import Shardings, mesh_of
+from shardwright.formats.write import PLACEMENT
 from shardwright.ir import Attrs, Location, Op, Region, Source, Type, Value
 from shardwright.ir.attributes import symbols
+from shardwright.ir.marks import FRONTEND
 from shardwright.ir.program import MAX_NESTING
 from shardwright.ir.types import is_complex
 from shardwright.reshard.device import WRITTEN_COLLECTIVES
@@ -30,7 +33,14 @@ _TAKE_TUPLES_APART = {
     *(f"stablehlo.{n}" for n in ("while", "case", "if", "composite", "optimization_barrier")),
 }
 _PER_DEVICE = {*WRITTEN_COLLECTIVES, "stablehlo.partition_id"}
-_HINTS = {"sdy.propagation_barrier", "sdy.data_flow_edge", "sdy.sharding_group"}
+_HINTS = {"sdy.propagation_barrier", "sdy.data_flow_edge"}  # They steer Shardy's propagation, and promise nothing.
+_GSPMD = "marks a shard_map in GSPMD's way. Lower the program with jax_use_shardy_partitioner on."
+_BUFFER = "works on a pinned buffer, which cannot be cut into tiles. Use a ref without pinning it."
+_REFUSED_CALLS = {
+    "InspectSharding": "asks XLA's partitioner for a sharding, and that does not run. Read plan.explain() instead.",
+    **dict.fromkeys(("SPMDFullToShardShape", "SPMDShardToFullShape"), _GSPMD),
+    **dict.fromkeys(("CreateBuffer", "Pin", "Unpin"), _BUFFER),
+}
 HOSTED = "shardwright.hosted"
 _DROPPED = {HOSTED, "sdy.sharding", "mhlo.sharding"}
 
@@ -44,6 +54,7 @@ class Module(NamedTuple):
     main: str
     in_shardings: list[Constraint | None]
     out_shardings: list[Constraint | None]
+    said: tuple[list[dict[str, str]], list[dict[str, str]]]  # the other attributes of arguments and results, as text
     home: Source
     fingerprint: Callable[[], str | None]  # of its text and source lines; None if it refers to Python objects
 
@@ -84,7 +95,14 @@ def read(
         text = name + module.operation.get_asm(enable_debug_info=True, assume_verified=True)
         return None if hosted else hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
-    return Module(title.value if title else "main", mesh, reader.read, main, ins, outs, reader.location(), fingerprint)
+    said = _said(functions[main], "arg_attrs"), _said(functions[main], "res_attrs")
+    home = reader.location()
+    return Module(title.value if title else "main", mesh, reader.read, main, ins, outs, said, home, fingerprint)
+
+
+def _said(function: ir.Operation, key: str) -> list[dict[str, str]]:
+    entries = [ir.DictAttr(entry) for entry in function.attributes.get(key) or ()]
+    return [{a.name: str(a.attr).strip('"') for a in entry if a.name not in _DROPPED} for entry in entries]
 
 
 def _leaves(trees: Iterable[Tree]) -> Iterator[Value]:
@@ -168,46 +186,68 @@ class _Reader:
         block, ops, self.depth = region.blocks[0], list[Op](), depth
         self.deepest = max(self.deepest, depth)
         args = tuple(_leaves(self.define(block.arguments)))
+        groups: dict[int, list[ir.Value]] = defaultdict(list)
+        ungrouped: dict[ir.Value, Value] = {}
         for view in block.operations:
             op = view.operation
             name, operands = op.name, [self.values[operand] for operand in op.operands]
             if name in _RETURNS:
                 self.depth -= 1
+                self.values.update(ungrouped)
                 return Region(args, tuple(ops), tuple(_leaves(operands)))
             self.location = partial(source_of, op.location, self.name)
             if name == "stablehlo.tuple":
                 self.values[op.result], self.tuples = operands, True
             elif name == "stablehlo.get_tuple_element":
                 self.values[op.result] = operands[0][op.attributes["index"].value]
+            elif name == "sdy.sharding_group":
+                members = groups[op.attributes["group_id"].value]
+                members.append(op.operands[0])
+                ungrouped.setdefault(members[-1], operands[0])
+                self.alike(members, ops)
             elif name in _HINTS or (manual and name == "sdy.sharding_constraint"):
                 self.values.update(zip(op.results, operands, strict=False))
             else:
                 self.op(op, name, operands, ops, manual)
         raise ShardingError("a region does not end in a return. Give a StableHLO module.")
 
+    def alike(self, members: list[ir.Value], ops: list[Op]) -> None:
+        """From here on, the members of a sharding group are copies that have one sharding."""
+        if len(members) > 1:
+            operands = tuple(self.values[member] for member in members)
+            copies = tuple(Value(value.type) for value in operands)
+            ops.append(Op("sw.copy", operands, copies, (("alike", True),), (), self.location))
+            self.values.update(zip(members, copies, strict=True))
+
     def op(self, op: ir.Operation, name: str, operands: list[Any], ops: list[Op], manual: bool) -> None:
         location, attributes, promised = self.location, op.attributes, None
         attrs: Attrs = ()
+        target = attributes["call_target_name"].value if name == "stablehlo.custom_call" else None
+        if target in _REFUSED_CALLS:
+            raise ShardingError(f"the custom call {target} {_REFUSED_CALLS[target]}")
         if name in _PER_DEVICE and not manual:
             raise ShardingError(
                 f"{name} belongs to a program that is partitioned already. Give the one for one device."
             )
         if name in ("sdy.sharding_constraint", "sdy.reshard"):
             name, attrs = "sw.copy", (("constraint", self.shardings.constraint(attributes["sharding"])),)
-        elif name == "stablehlo.custom_call" and attributes["call_target_name"].value == "Sharding":
+        elif target == "Sharding":
             said = re.search(r"unspecified_dims=\[([\d, ]*)\]", str(attributes.get("backend_config")))
             open = frozenset(map(int, re.findall(r"\d+", said[1] if said else "")))
             shardings = hlo.leaves(
                 attributes["mhlo.sharding"].value if "mhlo.sharding" in attributes and not manual else ""
             )
             name, attrs = "sw.copy", (("constraint", self.from_hlo(shardings, operands[:1], open)[0]),)
+        elif target == PLACEMENT:
+            said = re.search(r'_xla_buffer_placement = "(\w+)"', str(attributes.get(FRONTEND)))
+            if not said:
+                raise ShardingError(f"{PLACEMENT} names no memory kind. Give it the attribute _xla_buffer_placement.")
+            name, attrs = "sw.place", (("memory", said[1]),)
         elif name == "sdy.manual_computation":
             if manual:
                 raise ShardingError("one shard_map lies inside another. Merge them into one over all their axes.")
-            attrs, manual = (
-                tuple((key, self.shardings.manual(op, key)) for key in ("in_shardings", "out_shardings")),
-                True,
-            )
+            attrs = tuple((key, self.shardings.manual(op, key)) for key in ("in_shardings", "out_shardings"))
+            attrs, manual = (*attrs, ("mesh", self.shardings.mesh)), True
         elif name.endswith(".constant") and is_complex(self.type(op.result.type).dtype):
             attrs = (("value", complex_literal(op)),)
         elif len(attributes):

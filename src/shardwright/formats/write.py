@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from shardwright.ir import Attrs, Builder, Dense, Op, Program, Region, Source, Struct, Type, Value
+from shardwright.ir import Attrs, Builder, Dense, Location, Op, Program, Region, Source, Struct, Type, Value
+from shardwright.ir.marks import FRONTEND
 from shardwright.reshard.device import COLLECTIVES
 from shardwright.sharding import Mesh, Sharding, count
 
 _CHANNEL = ("channel_handle", "#stablehlo.channel_handle<handle = 1, type = 1>")
 _GLOBAL = ("use_global_device_ids", "unit")
-# The ops that a profile of the running program names, and so the ones worth the time to find a source line for.
-_PROFILED = {*COLLECTIVES, "stablehlo.dot_general", "stablehlo.convolution", "stablehlo.custom_call"}
+PLACEMENT = "annotate_device_placement"
 
 Ports = Sequence[tuple[Type, Sharding]]
 
 
 def write(program: Program, mesh: Mesh, boundary: tuple[Ports, Ports] | None = None) -> str:
-    """With `boundary`, the module stands alone: it records its mesh, its shardings and every op's source line."""
-    writer = _Writer(mesh, every_line=boundary is not None)
+    """With `boundary`, the module stands alone: it records its mesh and its shardings."""
+    writer = _Writer(mesh)
     attrs = f"mhlo.num_partitions = {mesh.size} : i32, mhlo.num_replicas = 1 : i32"
     attrs += f", shardwright.mesh = {string(str(mesh))}" if boundary else ""
     writer.lines.append(f"module @{string(program.name)} attributes {{{attrs}}} {{")
@@ -58,8 +58,9 @@ def _attribute(value: Any) -> str:
 
 
 class _Writer:
-    def __init__(self, mesh: Mesh, every_line: bool) -> None:
-        self.mesh, self.every_line = mesh, every_line
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.locations: dict[Location, str] = {}
         self.lines: list[str] = []
         self.names: dict[Value, str] = {}
         self.defined = 0
@@ -89,13 +90,18 @@ class _Writer:
         for op in (*region.ops, Op(last, region.returns, ())):
             if op.name == "sw.axis_index":
                 self.axis_index(op, indent)
+            elif op.name == "sw.copy":  # in a function that a custom call names, which was never partitioned
+                self.names.update(zip(op.results, [self.names[value] for value in op.operands], strict=True))
             else:
                 self.op(op, indent)
 
     def op(self, op: Op, indent: str) -> None:
         name, attrs, regions, names = op.name, op.attrs, op.regions, self.names
-        where = _location(op.location()) if self.every_line or name in _PROFILED else ""
-        if name in COLLECTIVES:
+        if (where := self.locations.get(op.location)) is None:
+            where = self.locations[op.location] = _location(op.location())
+        if name == "sw.place":
+            name, attrs = "stablehlo.custom_call", _placement(op.attr("memory"))
+        elif name in COLLECTIVES:
             if (name, attrs) not in self.collectives:
                 self.collectives[name, attrs] = self.collective(op)
             name, attrs = self.collectives[name, attrs]
@@ -150,6 +156,11 @@ class _Writer:
         for step in b.ops:
             self.op(step, indent)
         self.names[op.result] = self.names[index]
+
+
+def _placement(memory: str) -> Attrs:
+    said = f"{{_xla_buffer_placement = {string(memory)}}}"
+    return ("call_target_name", string(PLACEMENT)), ("has_side_effect", True), (FRONTEND, said)
 
 
 def _location(source: Source) -> str:

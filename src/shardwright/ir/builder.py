@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequen
 from typing import Any, Self
 
 from shardwright.ir.attributes import Attrs, Dense
-from shardwright.ir.program import Location, Op, Region, Source, Value
+from shardwright.ir.program import Location, Op, Origin, Region, Source, Value
 from shardwright.ir.types import Scalar, Type, replaced
 
 COMBINERS = {
@@ -136,6 +136,10 @@ class Builder:
         """The same bits, as elements of another type that is as wide."""
         return x if x.dtype == dtype else self.op("bitcast_convert", (x,), x.type.with_dtype(dtype))
 
+    def place(self, x: Value, memory: str) -> Value:
+        """A copy in another kind of memory."""
+        return self.op("sw.place", (x,), x.type, memory=memory)
+
     def broadcast(self, x: Value, shape: Sequence[int], dims: Iterable[int]) -> Value:
         dims = tuple(dims)
         if x.shape == tuple(shape) and dims == tuple(range(x.rank)):
@@ -235,10 +239,13 @@ class Builder:
         """Run a region here. `outer` stands in for the values that it uses from around it."""
         names = {} if outer is None else outer
         names.update(zip(region.args, args, strict=True))
+        around = self.location
         for op in region.ops:
+            self.location = around.within(op.location) if isinstance(around, Origin) else around
             results = operands = tuple([names[v] for v in op.operands])
             if op.name != "sw.copy":
                 regions = [self._copied(inner, names) for inner in op.regions]
                 results = self.emit(op.name, operands, [v.type for v in op.results], op.attrs, regions)
             names.update(zip(op.results, results, strict=True))
+        self.location = around
         return [names[value] for value in region.returns]

@@ -15,6 +15,9 @@ from shardwright.ir.types import Scalar, Type
 
 MAX_NESTING = 64  # of regions and calls
 CONTROL_FLOW = frozenset({"stablehlo.while", "stablehlo.case"})
+# Memory kinds. `sw.place` copies a value to the one in its attribute `memory`.
+DEVICE = "device"
+HOST = "pinned_host"
 # Ops that do no arithmetic: each element of a result is a copy of one of an operand, or a constant.
 _COPYING = """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather imag optimization_barrier pad real
 reshape reverse select slice transpose"""
@@ -34,6 +37,16 @@ class Source(NamedTuple):
 
 # Finding a line means walking a stack trace, and few ops are ever asked for theirs.
 Location = Callable[[], Source]
+
+
+class Origin:
+    """A location that says more of an op than its line."""
+
+    __slots__ = ()
+
+    def within(self, inner: Location) -> Location:
+        """The same for an op that is copied from a region, where it has the location `inner`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False, slots=True)

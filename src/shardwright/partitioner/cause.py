@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shardwright.ir import Op, Source, Value
+from shardwright.ir import Location, Op, Source, Value
+from shardwright.ir.program import Origin
 from shardwright.sharding import Sharding
 
 
 @dataclass(slots=True, eq=False)
-class Cause:
+class Cause(Origin):
     """Part of the local program of `op`; or, with a `value`, its reshard from `source` to `target` on the way to `op`.
 
     `role` says what `op` does with it: "operand", "return" (from a region of `op`, or as result `position` if that
@@ -24,6 +25,12 @@ class Cause:
     target: Sharding | None = None
     shared: bool = False
     merged: int = 1  # how many small collectives it stands for. The other fields are the largest one's
+    inner: Location | None = None  # where the user wrote the op, if it comes from a region of `op`
+
+    def within(self, inner: Location) -> Location:
+        return replace(self, inner=inner)
 
     def __call__(self) -> Source:
+        if self.inner and (source := self.inner()).file:
+            return source
         return self.op.location() if self.op else Source()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from shardwright.hardware import Hardware
 from shardwright.ir import Op, Program, Region, Value
+from shardwright.ir.program import COPYING, DEVICE, HOST
 from shardwright.ir.types import identity
 from shardwright.partitioner.cause import Cause
 from shardwright.partitioner.merge import merge_small
@@ -60,7 +61,7 @@ class _Scope:
                 operands = self.gather(op, "operand", op.operands, option.operands)
                 if self.pacer and op.name in ("stablehlo.scatter", "stablehlo.dynamic_update_slice"):
                     operands[0] = self.pacer.filled(operands[0])
-                self.define(op.results, lower(b, op, option, operands))
+                self.define(op.results, self.local(op, option, operands))
             elif op.results and op.results[0] in self.choices.constants:
                 self.tiles[op.results[0]] = {}
             else:
@@ -72,6 +73,14 @@ class _Scope:
         b.location = Cause(owner)
         returns = tuple(self.gather(owner, "return", region.returns, wanted))
         return Region(args, tuple(b.ops), returns)
+
+    def local(self, op: Op, option: Option, operands: list[Value]) -> Sequence[Value]:
+        """The host can only copy. If a copy's local program does more, it runs on the device."""
+        b, host = self.b, self.choices.host
+        if not host or op.name not in COPYING or host.isdisjoint(op.results) or _only_copies(b, op, option, operands):
+            return lower(b, op, option, operands)
+        operands = [b.place(x, DEVICE) if value in host else x for value, x in zip(op.operands, operands, strict=True)]
+        return [b.place(tile, HOST) for tile in lower(b, op, option, operands)]
 
     def gather(self, op: Op | None, role: str, values: Sequence[Value], wanted: Sequence[Sharding]) -> list[Value]:
         return [self.tile(v, s, (op, role, i)) for i, (v, s) in enumerate(zip(values, wanted, strict=False))]
@@ -106,9 +115,13 @@ class _Scope:
         source = self.choices.sources.get(value, {}).get(sharding, self.choices.made[value])
         tile, around = self.tile(value, source, user, True), self.b.location
         self.b.location = Cause(*user, value, source, sharding, shared)
+        if value in self.choices.host:
+            tile = self.b.place(tile, DEVICE)
         if self.pacer and self.b.tile_type(value.type, sharding).size > tile.type.size:
             tile = self.pacer.now(tile)
         tile = reshard(self.b, tile, value.type, source, sharding, self.hardware, value not in self.choices.summed)
+        if value in self.choices.host:
+            tile = self.b.place(tile, HOST)
         self.tiles.setdefault(value, {})[sharding], self.b.location = tile, around
         return tile
 
@@ -143,6 +156,13 @@ class _Scope:
                     self.b, tile, wanted.type, option.results[0], target, self.hardware
                 )
         return self.tiles[value][sharding]
+
+
+def _only_copies(b: DeviceBuilder, op: Op, option: Option, operands: list[Value]) -> bool:
+    trial = b.nested()
+    lower(trial, op, option, operands)
+    steps = {step.name for step in trial.ops if step.results[0].rank}
+    return steps <= {op.name, "stablehlo.reshape", "stablehlo.slice"}
 
 
 def rebuilding(op: Op, rule: Rule, target: Sharding) -> Option:

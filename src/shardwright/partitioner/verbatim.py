@@ -14,7 +14,7 @@ _WIDENED = {
     *(f"stablehlo.{name}" for name in ("select", "concatenate", "pad", "dynamic_update_slice")),
     *(f"sw.{name}" for name in ("all_gather", "all_to_all", "permute")),
 }
-_SHOWING = {*CONTROL_FLOW, "stablehlo.bitcast_convert", "stablehlo.custom_call"}
+_SHOWING = {*CONTROL_FLOW, "stablehlo.bitcast_convert", "stablehlo.custom_call", "sw.place"}
 
 
 def with_bits_kept(region: Region) -> Region:

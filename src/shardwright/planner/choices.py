@@ -45,6 +45,7 @@ class Choices(NamedTuple):
     constants: dict[Value, tuple[Op, Rule]]
     results: list[Sharding]
     summed: set[Value]  # the partial values whose terms must be added. In all others, one device owns each element
+    host: set[Value]  # those that lie in the host's memory
 
 
 def choices(graph: Graph, picks: Picks, hardware: Hardware) -> Choices:
@@ -77,6 +78,7 @@ def choices(graph: Graph, picks: Picks, hardware: Hardware) -> Choices:
         {value: (op, kind.rules[0]) for value, (op, kind) in graph.constants.items()},
         [options[graph.exits[r]].operands[0] for r in range(len(graph.exits))],
         summed(graph, options),
+        graph.host,
     )
 
 

@@ -11,12 +11,16 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from shardwright.ir import Attrs, Location, Op, Region, Source, Value
+from shardwright.planner.host import on_host
 from shardwright.planner.terms import mixing_sites
 from shardwright.rules.rule import Rule, rules_for, unsplit
 from shardwright.sharding import Constraint, count
 
 # What a loop counts for in planning if its trip count is unknown.
 ASSUMED_TRIPS = 8
+# A value on the host is resharded by way of the device. That crosses PCIe twice, at about an eighth of the rate between
+# devices (64 GB/s each way beside 450 on an H100), so in planning it counts as so many reshards.
+_HOST_DETOUR = 16
 
 
 Use = tuple[int, int]  # a site, and which of its operands
@@ -33,6 +37,7 @@ class Boundary(NamedTuple):
     ties: dict[int, int]
     kept: Collection[int] = ()
     even: bool = True  # whether what the planner chooses there must be even
+    from_host: Collection[int] = ()  # the arguments that lie in the host's memory
 
 
 class Kind:
@@ -86,6 +91,9 @@ class Graph:
             if r not in self.exits:
                 self.exits[r] = len(self.sites)
                 self._slot([value], [body], [], 1.0, _on_boundary(constraint, boundary))
+        self.host = on_host(body, [body.args[i] for i in boundary.from_host])
+        for value in self.host & self.trips.keys():
+            self.trips[value] *= _HOST_DETOUR
         for s in mixing_sites(self):
             self.sites[s] = self.sites[s]._replace(passing=False)
 

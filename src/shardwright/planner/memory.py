@@ -27,9 +27,13 @@ class Profile(NamedTuple):
     alive: list[tuple[Value, Op | None]]
 
 
-def profile(body: Region, ties: Mapping[int, int]) -> Profile:
-    """Arguments are held throughout. `ties` maps those that are donated to the results that take their place."""
-    return _profile(body, body.args, {body.returns[r] for r in ties.values()})
+def profile(body: Region, ties: Mapping[int, int], host: Collection[Value] = ()) -> Profile:
+    """Arguments are held throughout, and what lies on the `host` takes no room.
+
+    `ties` maps the arguments that are donated to the results that take their place.
+    """
+    held = [arg for arg in body.args if arg not in host]
+    return _profile(body, held, {body.returns[r] for i, r in ties.items() if body.args[i] not in host}, host)
 
 
 def inputs_of(op: Op) -> Sequence[Value]:
@@ -55,7 +59,7 @@ def folded(region: Region) -> set[Value]:
     }
 
 
-def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profile:
+def _profile(region: Region, held: Sequence[Value], placed: set[Value], host: Collection[Value]) -> Profile:
     """`held` count throughout, and `placed` are written over them."""
     inputs, empty = [inputs_of(op) for op in region.ops], folded(region)
     buffers: dict[Value, Collection[Value]] = {}
@@ -67,7 +71,7 @@ def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profi
         for i, v in enumerate(op.results):
             if op.name == "stablehlo.optimization_barrier":
                 buffers[v] = buffers.get(values[i], ())
-            elif v in placed:
+            elif v in placed or v in host:
                 buffers[v] = ()
             elif v in empty and len(read) < 64:
                 buffers[v] = read
@@ -83,7 +87,7 @@ def _profile(region: Region, held: Sequence[Value], placed: set[Value]) -> Profi
         in_place = op.name in _FUSING or op.name in ("stablehlo.scatter", "stablehlo.while")
         during = max(made[time] - freed[time], 0) if in_place else made[time]
         if op.name in CONTROL_FLOW:
-            inner[time] = max((_profile(r, (), set(r.returns)) for r in op.regions), key=lambda found: found.peak)
+            inner[time] = max((_profile(r, (), set(r.returns), host) for r in op.regions), key=lambda found: found.peak)
             during += inner[time].peak
         curve.append(live + during)
         live += made[time] - freed[time]

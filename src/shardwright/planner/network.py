@@ -65,7 +65,7 @@ class Network:
             self.node_of.append(self._node("site", s))
             for value in site.op.results:
                 uses = self._distinct(graph.uses.get(value, []))
-                if timeline and uses and value.type.bytes > (negligible or 0):
+                if timeline and uses and value.type.bytes > (negligible or 0) and value not in graph.host:
                     spans[value] = timeline.spans(value, uses)
                 if len(uses) > 1 or value in spans:
                     self.legs[value] = self._legs(value, spans.get(value) or [Span(uses, 0, 0, None)])
@@ -123,7 +123,7 @@ class Network:
                 regions.append((op.regions[1], timeline.when[op], end))
                 held.update(op.regions[0].args, op.regions[1].returns)
         for region, start, end in regions:
-            items += [Item(self.made(arg), arg.type, False, start, end) for arg in region.args]
+            items += [Item(self.made(arg), arg.type, False, start, end) for arg in region.args if arg not in graph.host]
             held.update(region.args)
         for value, parts in spans.items():
             type, source, maker = value.type, self.made(value), timeline.born[value][1]

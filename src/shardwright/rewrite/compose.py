@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from shardwright.ir import Op, Region, Value
+from shardwright.ir.marks import marks_of
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.reshard.view import MAX_RUNS, Line, Run, View
 from shardwright.rewrite.prune import live
@@ -16,7 +17,8 @@ _WINDOWED = {"stablehlo.convolution", "stablehlo.reduce_window", "stablehlo.sele
 
 
 def is_view(op: Op | None) -> bool:
-    return op is not None and op.name == "sw.view" and len(op.results) == 1
+    """One with marks does not count: it must stay an op of its own to keep them."""
+    return op is not None and op.name == "sw.view" and len(op.results) == 1 and not marks_of(op)
 
 
 def users_in(region: Region) -> dict[Value, list[Op]]:
@@ -33,7 +35,7 @@ def with_joined(ops: Iterable[Op]) -> tuple[list[Op], dict[Value, Op]]:
     """The ops, with each concatenation that is a view written as one; and the views, by their results."""
     found, views = list(ops), dict[Value, Op]()
     for i, op in enumerate(found):
-        if op.name == "stablehlo.concatenate":
+        if op.name == "stablehlo.concatenate" and not marks_of(op):
             found[i] = op = _joined(op, views) or op
         if is_view(op):
             views[op.result] = op

@@ -13,13 +13,15 @@ from functools import partial
 from shardwright.errors import ShardingError
 from shardwright.ir import Attrs, Builder, Location, Op, Program, Region, Scalar, Source, Value
 from shardwright.ir.attributes import symbols
+from shardwright.ir.marks import CALLS, FRONTEND, marked
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.ir.types import bits, is_integer
 
 MAX_OPS = 5_000_000
 _REPEATS = {f"stablehlo.{name}" for name in ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")}
 _CALLS = {"func.call", "stablehlo.composite", "sdy.named_computation"}
-_NEVER_MERGED = {"stablehlo.custom_call", "stablehlo.rng", "stablehlo.optimization_barrier", "stablehlo.create_token"}
+_NEVER_MERGED = {f"stablehlo.{name}" for name in ("custom_call", "rng", "optimization_barrier", "create_token")}
+_NEVER_MERGED |= {"sw.place"}  # A value is fetched from the host again so that the device need not keep it.
 
 
 def inline(functions: Mapping[str, Region], main: str, name: str, per_device: bool = False) -> Program:
@@ -35,6 +37,12 @@ def inline(functions: Mapping[str, Region], main: str, name: str, per_device: bo
 
 def _callee(op: Op) -> str:
     return symbols(op.attr("callee") or op.attr("decomposition"))[0]
+
+
+def _marks_of_call(op: Op) -> Attrs:
+    """What a call says to XLA, unless that is only to inline it."""
+    marks = tuple((key, value) for key, value in op.attrs if key in (FRONTEND, "mhlo.backend_config"))
+    return () if marks == ((FRONTEND, '{inlineable = "xla_early"}'),) else marks
 
 
 def _size(region: Region, functions: Mapping[str, Region], sizes: dict[str, int]) -> int:
@@ -89,7 +97,11 @@ class _Inliner:
                 )
             if name in self.calls:
                 callee = op.regions[0] if op.regions else self.functions[_callee(op)]
-                results = self.run(callee, dict(zip(callee.args, operands, strict=True)), ops, made, location)
+                bound, first = dict(zip(callee.args, operands, strict=True)), len(ops)
+                marks = _marks_of_call(op)
+                results = self.run(callee, bound, ops, {} if marks else made, location)
+                if marks:
+                    ops[first:] = marked(ops[first:], ((CALLS, (marks,)),))
             elif name == "stablehlo.while":
                 results = self.loop(op, operands, names, ops, call, location)
             elif name == "sw.copy" and attrs[0][1] is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shardwright.ir import Builder, Op, Region, Type, Value
+from shardwright.ir.marks import marked, marks_of
 from shardwright.ir.program import CONTROL_FLOW
 from shardwright.reshard.view import MAX_RUNS, Line, Run, View
 from shardwright.rewrite.indices import Indices
@@ -20,10 +21,11 @@ def simplify(region: Region, makers: dict[Value, Op] | None = None) -> Region:
             op = op.with_regions(simplify(inner, makers) for inner in op.regions)
         for result in op.results:
             makers[result] = op
-        b.location = op.location
+        b.location, first = op.location, len(b.ops)
         if op.name in _REWRITES and _REWRITES[op.name](b, op, Indices(makers)):
             last = b.ops[-1]
             b.ops[-1] = Op(last.name, last.operands, op.results, last.attrs, last.regions, op.location)
+            b.ops[first:] = marked(b.ops[first:], marks_of(op))
         else:
             b.ops.append(op)
     return Region(region.args, tuple(b.ops), region.returns)

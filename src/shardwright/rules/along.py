@@ -91,15 +91,18 @@ def top_k(op: Op) -> Rule:
     along = Loop(x.shape[-1], moves=True)
 
     def best(local: Local, values: Value, n: int) -> Sequence[Value]:
-        return local.emit([values], [type.with_dim(last, n) for type in local.types], k=n)
+        types = [values.type.with_dim(last, n), local.types[1].with_dim(last, n)]
+        return local.emit([values], types, k=n)
 
     def among_the_best(local: Local) -> Sequence[Value]:
         b, (tile,), axes, n = local.b, local.tiles, local.axes(along), local.size(along)
         if not axes:
             return local.emit()
-        # Padding gets the least value there is, and loses ties by coming last. For floats that is a negative NaN.
-        if is_float(x.dtype) and bits(x.dtype) >= 16:
-            least = b.op("bitcast_convert", (b.full(-1, Type((), f"i{bits(x.dtype)}")),), Type((), x.dtype))
+        # Padding gets the least value there is, and loses ties by coming last. For floats that is a negative NaN,
+        # which not all of the narrow ones have.
+        if is_float(x.dtype):
+            tile = b.convert(tile, "f32") if bits(x.dtype) < 16 else tile
+            least = b.bitcast(b.full(-1, Type((), f"i{bits(tile.dtype)}")), tile.dtype)
         else:
             least = b.full(identity("max", x.dtype) or 0, Type((), x.dtype))
         values, indices = best(local, b.mask_padding(tile, last, axes, along.size, least), min(k, n))
@@ -120,7 +123,7 @@ def top_k(op: Op) -> Rule:
             start_index_map=(last,),
             index_vector_dim=x.rank,
         )
-        return values, b.op(
+        return b.convert(values, x.dtype), b.op(
             "gather", (indices, chosen), chosen.type, dimension_numbers=numbers, slice_sizes=(1,) * x.rank
         )
 

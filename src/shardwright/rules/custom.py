@@ -16,6 +16,7 @@ from shardwright.rules.options import Option
 from shardwright.rules.rule import Loop, Rule, parallel, rule, unsplit
 
 CALLBACK = "shardwright.callback."
+LAST_TURN = "shardwright.last_turn"  # raises if a callback has
 
 # Rules that users gave for their own call targets.
 USER_RULES: dict[str, Factors] = {}
@@ -23,6 +24,8 @@ USER_RULES: dict[str, Factors] = {}
 # Calls on stacks of matrices that say nothing of their batch dimensions, as those of the TPU platform.
 _ON_MATRICES = re.compile(r"Qr|Eigh|EighTpu|LuDecomposition|ProductOfElementaryHouseholderReflectors|Cholesky")
 _ON_ELEMENTS = re.compile(r"(cu|hip)_threefry2x32(_ffi)?|mhlo\.(erf|tan)")
+# They compute nothing: one keeps its operand alive, and the other orders the ops that make its two.
+_ON_ANY_TILES = ("dce_sink", "control_dep")
 
 
 class Kernel(Protocol):
@@ -56,7 +59,7 @@ def _traced_again(op: Op, kernel: Kernel) -> Rule:
 
 
 def _on_the_first_device(local: Local) -> Sequence[Value]:
-    """A host callback runs once, on whole values. The other devices are sent what it returns."""
+    """A host callback runs once, on whole values. The other devices are sent what it returns, and its turn."""
     b, op, axes = local.b, local.op, local.b.mesh.axes
 
     def run(b: DeviceBuilder, first: bool) -> Sequence[Value]:
@@ -64,8 +67,8 @@ def _on_the_first_device(local: Local) -> Sequence[Value]:
             return b.emit(op.name, local.tiles, local.types, op.attrs)
         return [b.full(0, type) for type in local.types]
 
-    turn, *results = b.by_tile(axes, [tile == 0 for tile in range(b.mesh.size)], run)
-    return [turn, *(b.all_reduce(result, axes, OWNER) for result in results)]
+    results = b.by_tile(axes, [tile == 0 for tile in range(b.mesh.size)], run)
+    return [b.all_reduce(result, axes, OWNER) for result in results]
 
 
 def _on_clean_tiles(local: Local) -> Sequence[Value]:
@@ -112,9 +115,13 @@ def custom_call(op: Op) -> list[Rule]:
     """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
     if target_of(op).startswith(CALLBACK):
         return [replace(unsplit(op), local=_on_the_first_device)]
+    if target_of(op) == LAST_TURN:
+        return [unsplit(op)]
     if kernel := op.attr("sw.hosted"):
         return [_traced_again(op, kernel)]
     target = target_of(op)
+    if target in _ON_ANY_TILES and len({v.shape for v in op.operands}) == 1 and not op.results:
+        return [Rule([parallel(op.operands[0].shape)] * len(op.operands), [])]
     batch = re.search(r'num_batch_dims = "(\d+)"', op.attr("mhlo.frontend_attributes", ""))
     if op.attr("has_side_effect") or not all(v.type.is_tensor for v in op.operands + op.results):
         return []
@@ -136,4 +143,4 @@ def manual(op: Op) -> Rule:
     """As its specs say: the region is per-device already, and passes through."""
     operands, results = ([[None] * v.rank for v in values] for values in (op.operands, op.results))
     pinned = op.attr("in_shardings"), op.attr("out_shardings")
-    return Rule(operands, results, lambda local: local.b.inline(op.regions[0], local.tiles), pinned=pinned)
+    return Rule(operands, results, lambda local: local.b.inline(local.op.regions[0], local.tiles), pinned=pinned)

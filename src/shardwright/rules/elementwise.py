@@ -48,6 +48,13 @@ def copy(op: Op) -> Rule:
     return Rule(operands, results, lambda local: local.tiles, linear=range(len(operands)), writes=0.05)
 
 
+@rule("sw.place")
+def place(op: Op) -> Rule:
+    """Every dimension: each device moves its tile between its own memory and the host's."""
+    loops = parallel(op.result.shape)
+    return Rule([loops], [loops])
+
+
 @rule("stablehlo.bitcast_convert")
 def bitcast(op: Op) -> Rule:
     """Every dimension but the one that holds the pieces of a wider element."""

@@ -7,6 +7,7 @@ from functools import singledispatch
 from typing import Any, NamedTuple
 
 from shardwright.ir import Op, Type, Value
+from shardwright.ir.marks import marked, marks_of
 from shardwright.ir.types import identity
 from shardwright.reshard.device import DeviceBuilder
 from shardwright.reshard.exchange import Need, exchange
@@ -50,6 +51,14 @@ class Local:
 
 def lower(b: DeviceBuilder, op: Op, option: Option, tiles: Sequence[Value]) -> Sequence[Value]:
     """The results' tiles, from the operands' tiles under `option`."""
+    first = len(b.ops)
+    results = _lower(b, op, option, tiles)
+    if marks := marks_of(op):
+        b.ops[first:] = marked(b.ops[first:], marks)
+    return results
+
+
+def _lower(b: DeviceBuilder, op: Op, option: Option, tiles: Sequence[Value]) -> Sequence[Value]:
     rule, local = option.rule, Local(b, op, option, tiles)
     for i, tensor in enumerate(rule.operands):
         for dim, index in enumerate(tensor if i in rule.masked else ()):

@@ -1,11 +1,13 @@
 """Host callbacks. Each crosses the planner as a custom call, and JAX lowers it for real where the plan is embedded.
 
 The call's first operand and result are its *turn*: a number that is handed from one callback to the next, so that they
-run in order.
+run in order. It is 0, or else the number under which the exception of one of them is kept.
 """
 
 from __future__ import annotations
 
+import secrets
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +19,14 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from shardwright.errors import ShardingError
 from shardwright.formats.mlir import ops_named
 from shardwright.formats.read import HOSTED
-from shardwright.rules.custom import CALLBACK
+from shardwright.rules.custom import CALLBACK, LAST_TURN
 from shardwright.runtime import private
 
 _TURN = jax.core.ShapedArray((), np.dtype("int32"))
+_failures: deque[tuple[int, BaseException]] = deque(maxlen=64)
 
 
 class Callback(NamedTuple):
@@ -31,10 +35,43 @@ class Callback(NamedTuple):
     results: tuple[Any, ...]
 
     def staged(self, *arrays: Any) -> list[Any]:
-        def call(turn: Any, *values: Any) -> list[Any]:
-            return [turn, *self.function(*values)]
+        return io_callback(self._run, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (_TURN, *self.results)], *arrays)
 
-        return io_callback(call, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (_TURN, *self.results)], *arrays)
+    def _run(self, turn: Any, *values: Any) -> list[Any]:
+        if not int(turn):
+            try:
+                return [turn, *self._checked(self.function(*values))]
+            except BaseException as error:
+                turn = np.int32(1 + secrets.randbelow(1 << 30))  # Other processes draw their own.
+                _failures.append((int(turn), error))
+        return [turn, *(np.zeros(aval.shape, aval.dtype) for aval in self.results)]
+
+    def _checked(self, results: Sequence[Any]) -> list[np.ndarray]:
+        """JAX would check them too, but raise on one device alone."""
+        arrays = [np.asarray(x, jax.dtypes.canonicalize_dtype(np.asarray(x).dtype)) for x in results]
+        got, declared = ([f"{x.dtype}{list(x.shape)}" for x in side] for side in (arrays, self.results))
+        if got != declared:
+            raise ShardingError(
+                f"A host callback returned {got}, but is declared to return {declared}. Make them agree."
+            )
+        return arrays
+
+
+def _raise(turn: Any) -> None:
+    for number, error in list(_failures):
+        if number == int(turn):
+            raise error
+    raise ShardingError("A host callback raised in another process. See that one's output.")
+
+
+def _unless_failed(turn: jax.Array, *results: jax.Array) -> list[jax.Array]:
+    """The results pass through the test, so every collective is over before it, and none that follows begins."""
+
+    def fail(*results: jax.Array) -> list[jax.Array]:
+        io_callback(_raise, None, turn)
+        return [jax.numpy.zeros_like(result) for result in results]
+
+    return jax.lax.cond(turn != 0, fail, lambda *results: list(results), *results)
 
 
 class Callbacks:
@@ -59,10 +96,19 @@ class Callbacks:
         return list(op.results)[1:]
 
 
-def attach(ctx: mlir.LoweringRuleContext, function: ir.Operation, callbacks: Sequence[Callback]) -> None:
-    """Replace the custom calls in `function` by JAX's own."""
-    for op in ops_named(function, "stablehlo.custom_call"):
-        if (target := op.attributes["call_target_name"].value).startswith(CALLBACK):
+def attach(ctx: mlir.LoweringRuleContext, functions: Sequence[ir.Operation], callbacks: Sequence[Callback]) -> None:
+    """Replace the custom calls in `functions` by JAX's own. `ctx` is that of the call of the main one."""
+    for op in [op for function in functions for op in ops_named(function, "stablehlo.custom_call")]:
+        target = op.attributes["call_target_name"].value
+        if target == LAST_TURN:
+            end = op.parent.regions[0].blocks[0].operations[-1].operation
+            tiles = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_out]  # type: ignore[union-attr]
+            inner = ctx.replace(avals_in=(_TURN, *tiles), avals_out=tiles, tokens_out=None)
+            with ir.InsertionPoint(end):
+                for i, result in enumerate(mlir.lower_fun(_unless_failed)(inner, *op.operands, *end.operands)):
+                    end.operands[i] = result
+            op.erase()
+        elif target.startswith(CALLBACK):
             callback = callbacks[int(target.removeprefix(CALLBACK))]
             inner = ctx.replace(
                 avals_in=(_TURN, *callback.operands), avals_out=(_TURN, *callback.results), tokens_out=None

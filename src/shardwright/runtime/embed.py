@@ -6,7 +6,8 @@ XLA compiles and runs it, and has nothing left to partition.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -21,76 +22,88 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardwright.errors import ShardingError
 from shardwright.ir import Type
-from shardwright.ir.types import DTYPES, identity
+from shardwright.ir.program import DEVICE
+from shardwright.ir.types import DTYPES
 from shardwright.runtime import private
-from shardwright.runtime.callbacks import Callback, attach
+from shardwright.runtime.arrays import put, space_of
+from shardwright.runtime.callbacks import attach
 from shardwright.runtime.cluster import agree
-from shardwright.runtime.uneven import UnevenArray
-from shardwright.sharding import Axes, Mesh, Sharding, count, cut_axes
+from shardwright.runtime.context import on_mesh
+from shardwright.runtime.convention import Convention, Holding
+from shardwright.runtime.uneven import UnevenArray, is_uneven, padded, value_of
+from shardwright.sharding import Axes, Mesh, Sharding, cut_axes
 
 _per_device = Primitive("shardwright")
 _per_device.multiple_results = True
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _Module:
+    """The primitive's parameter. JAX's caches hold it, so it must not lead back to the plan or its function."""
+
+    name: str
+    text: str
+    platform: str
+    devices: Any
+    shardings: list[str]
+    results: list[Type]
+    convention: Convention
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+private.keep_weakly_in_caches(_Module)
+
+
 @_per_device.def_effectful_abstract_eval
-def _tiles(*_: Any, runner: Runner) -> tuple[list[Any], set[Any]]:
-    tiles = [
-        jax.core.ShapedArray(v.shape, DTYPES[v.dtype], weak_type=i in runner.weak) for i, v in enumerate(runner.results)
-    ]
-    return tiles, private.callback_effects() if runner.callbacks else set()
+def _tiles(*_: Any, module: _Module) -> tuple[list[Any], set[Any]]:
+    convention, tiles = module.convention, []
+    for i, type in enumerate(module.results):
+        space = space_of(convention.outs.get(i, Holding()).memory)
+        tiles.append(
+            jax.core.ShapedArray(type.shape, DTYPES[type.dtype], weak_type=i in convention.weak, memory_space=space)
+        )
+    return tiles, private.callback_effects() if convention.has_effects or convention.callbacks else set()
 
 
 def _refuse(*_: Any, **__: Any) -> Any:
     raise ShardingError(
-        "A plan that is run directly, or whose boundary is uneven or partial, cannot be differentiated or mapped. "
-        "Put grad or vmap inside the function that sw.jit gets."
+        "A plan that is run directly, or whose boundary is uneven or partial, cannot be differentiated, mapped or "
+        "checked. Put grad, vmap or checkify inside the function that sw.jit gets."
     )
 
 
 ad.primitive_jvps[_per_device] = batching.primitive_batchers[_per_device] = _refuse
+private.on_checkify(_per_device, _refuse)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, runner: Runner) -> Sequence[ir.Value]:
+def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, module: _Module) -> Sequence[ir.Value]:
     outer = ctx.module_context
-    if tuple(outer.platforms) != (runner.platform,):
+    if tuple(outer.platforms) != (module.platform,):
         raise ShardingError(
-            f"The plan was made for {runner.platform}, and some ops are lowered differently for {outer.platforms[0]}. "
+            f"The plan was made for {module.platform}, and some ops are lowered differently for {outer.platforms[0]}. "
             f'Plan again with platform="{outer.platforms[0]}".'
         )
-    text = runner.text()
+    text = module.text
     if re.search('[@"]CustomSPMDPartitioning', text):
         raise ShardingError(
             "The module calls a custom_partitioning function, whose body is in Python. Give sw.jit the function."
         )
     if "lapack_" in text:
         private.load_lapack()
-    if isinstance(runner.devices, jax.sharding.Mesh):
-        agree(runner.devices, runner.name, f"{[str(s) for _, s in runner.ins + runner.outs]}\n{text}")
-    name = mlir.merge_mlir_modules(outer.module, runner.name, ir.Module.parse(text), dst_symtab=outer.symbol_table)
-    if runner.callbacks:
-        attach(ctx, outer.symbol_table[name].operation, runner.callbacks)
+    if isinstance(module.devices, jax.sharding.Mesh):
+        agree(module.devices, module.name, f"{module.shardings}\n{text}")
+    earlier = len(outer.module.body.operations)
+    name = mlir.merge_mlir_modules(outer.module, module.name, ir.Module.parse(text), dst_symtab=outer.symbol_table)
+    if callbacks := module.convention.callbacks:
+        attach(ctx, [function.operation for function in list(outer.module.body.operations)[earlier:]], callbacks)
     return func.CallOp(outer.symbol_table[name].type.results, name, list(tiles)).results
 
 
 mlir.register_lowering(_per_device, _lower)
 
 Port = tuple[Type, Sharding]
-
-
-def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def raw(arrays: Iterable[Any]) -> list[Any]:
-    """Random keys as the integers that a program sees."""
-    return [jax.random.key_data(x) if is_key(x) else x for x in arrays]
-
-
-def put(array: Any, sharding: NamedSharding) -> jax.Array:
-    """What is no `jax.Array`, every process has all of."""
-    if isinstance(array, jax.Array):
-        return jax.device_put(array, sharding)
-    return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
 
 
 def is_plain(type: Type, sharding: Sharding) -> bool:
@@ -110,10 +123,11 @@ class Runner:
         ins: list[Port],
         outs: list[Port],
         donated: Sequence[int],
-        callbacks: Sequence[Callback] = (),
-        weak: Collection[int] = (),
+        convention: Convention = Convention(),  # noqa: B008
+        unused: Collection[int] = (),
     ) -> None:
-        self.callbacks, self.weak = callbacks, weak
+        """The `unused` arguments are not passed on, unless they are donated."""
+        self.convention, self.unused = convention, set(unused) - set(donated)
         self.name, self.text, self.platform, self.donated, mesh = name, text, platform, tuple(donated), Mesh.of(devices)
         self.args, self.results = ([t.with_shape(s.tile_shape(t.shape)) for t, s in ports] for ports in (ins, outs))
         # XLA replicates an empty array whatever it is asked, and JAX then cannot read it.
@@ -133,36 +147,68 @@ class Runner:
             self.devices = jax.sharding.Mesh(devices.devices.reshape([part.size for part in parts]), names)
         self.spans_processes = isinstance(devices, jax.sharding.Mesh) and devices.is_multi_process
         self.explicit = AxisType.Explicit in self.devices.axis_types
-        self.in_shardings, self.out_shardings = ([self._named(s) for _, s in ports] for ports in (ins, outs))
-        self.odd_ins, self.odd_outs = (
-            [i for i, port in enumerate(ports) if not is_plain(*port)] for ports in (ins, outs)
-        )
+        self.in_holdings = [convention.ins.get(i, Holding()) for i in range(len(ins))]
+        self.out_holdings = [convention.outs.get(i, Holding()) for i in range(len(outs))]
+        self.in_shardings = list(map(self._named, ins, self.in_holdings))
+        self.out_shardings = list(map(self._named, outs, self.out_holdings))
+        self.odd_ins = _odd(ins, self.in_holdings)
+        self.odd_outs = _odd(outs, self.out_holdings)
+        # XLA cannot compile a `shard_map` that has only empty operands, so those are made inside too.
+        self.passed = [i for i, (type, _) in enumerate(ins) if type.size and i not in self.unused]
 
-    def _named(self, sharding: Sharding) -> NamedSharding:
+    def _named(self, port: Port, holding: Holding) -> NamedSharding:
+        """The terms of an `UnevenArray` lie along a leading dimension."""
+
         def entry(axes: Axes) -> tuple[str, ...] | None:
             return tuple(a.name if a.size == a.full else str(a) for a in cut_axes(axes, self.parts) or ()) or None
 
-        entries = [entry(axes) for axes in ((sharding.partial,) if sharding.partial else ()) + sharding.dims]
+        sharding = port[1]
+        terms = entry(sharding.partial) or ()
+        entries = [terms] if terms and not holding.unreduced else []
+        entries += map(entry, sharding.dims)  # type: ignore[arg-type]
         while entries and entries[-1] is None:
             entries.pop()
-        return NamedSharding(self.devices, PartitionSpec(*entries))
+        reduced = holding.reduced - {axis.name for axis in sharding.axes}
+        spec = PartitionSpec(*entries, unreduced=frozenset(terms if holding.unreduced else ()), reduced=reduced)
+        return NamedSharding(self.devices, spec, memory_kind=None if holding.memory == DEVICE else holding.memory)
+
+    @cached_property
+    def _module(self) -> _Module:
+        shardings = [str(sharding) for _, sharding in self.ins + self.outs]
+        return _Module(self.name, self.text(), self.platform, self.devices, shardings, self.results, self.convention)
 
     def _body(self, *tiles: jax.Array) -> tuple[jax.Array, ...]:
-        given, args = iter(tiles), self.args
-        operands = [next(given).reshape(v.shape) if v.size else jnp.zeros(v.shape, DTYPES[v.dtype]) for v in args]
-        results = _per_device.bind(*operands, runner=self)
-        return tuple(
-            tile[None] if sharding.partial else tile if type.size else tile.reshape(type.shape)
-            for tile, (type, sharding) in zip(results, self.outs, strict=True)
-        )
+        given = dict(zip(self.passed, tiles, strict=True))
+        operands = [
+            given[i].reshape(type.shape) if i in given else jnp.zeros(type.shape, DTYPES[type.dtype])
+            for i, type in enumerate(self.args)
+        ]
+        results = _per_device.bind(*operands, module=self._module)
+        for i, (type, sharding) in enumerate(self.outs):
+            if sharding.partial and not self.out_holdings[i].unreduced:
+                results[i] = results[i][None]
+            elif not type.size:
+                results[i] = results[i].reshape(type.shape)
+        return tuple(results)
 
     def _mapped(self, *arrays: Any) -> tuple[jax.Array, ...]:
-        ins, outs = (tuple(s.spec for s in shardings) for shardings in (self.in_shardings, self.out_shardings))
+        ins = tuple(self.in_shardings[i].spec for i in self.passed)
+        outs = tuple(sharding.spec for sharding in self.out_shardings)
+        operands = [self._as_typed(arrays[i], i) for i in self.passed]
+        return jax.shard_map(self._body, mesh=self.devices, in_specs=ins, out_specs=outs, check_vma=False)(*operands)
+
+    def _as_typed(self, array: Any, i: int) -> Any:
+        """Inside a trace, an argument's memory and its explicit axes are part of its type."""
+        space = space_of(self.in_holdings[i].memory)
+        if jax.typeof(array).memory_space != space:
+            array = jax.device_put(array, space)
         if self.explicit:
-            arrays = tuple(map(jax.sharding.reshard, arrays, self.in_shardings))
-        # XLA cannot compile a `shard_map` that has only empty operands, so those are made inside.
-        ins, arrays = (tuple(x for x, (t, _) in zip(xs, self.ins, strict=True) if t.size) for xs in (ins, arrays))
-        return jax.shard_map(self._body, mesh=self.devices, in_specs=ins, out_specs=outs, check_vma=False)(*arrays)
+            array = jax.sharding.reshard(array, NamedSharding(self.devices, self.in_shardings[i].spec))
+        return array
+
+    @property
+    def jit_options(self) -> dict[str, Any]:
+        return {"keep_unused": self.convention.keep_unused, "compiler_options": dict(self.convention.compiler_options)}
 
     @cached_property
     def jitted(self) -> Any:
@@ -171,25 +217,37 @@ class Runner:
 
         run.__name__ = self.name.removeprefix("jit_")
         shardings = {"in_shardings": tuple(self.in_shardings), "out_shardings": tuple(self.out_shardings)}
-        return jax.jit(run, **shardings, donate_argnums=self.donated)  # type: ignore[call-overload]
+        return jax.jit(run, **shardings, donate_argnums=self.donated, **self.jit_options)  # type: ignore[call-overload]
 
     def place(self, arrays: Sequence[Any]) -> list[Any]:
         """Pad what is uneven, and move what is committed to another sharding. Neither is part of the plan."""
-        placed = []
-        for array, (type, sharding), named in zip(arrays, self.ins, self.in_shardings, strict=True):
-            if isinstance(array, UnevenArray) and array.sharding == sharding:
-                array = array.data
-            elif isinstance(array, UnevenArray) or not is_plain(type, sharding):
-                array = _padded(array, type, sharding)
-            concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-            astray = concrete and array.committed and array.sharding != named
-            placed.append(
-                put(array, named) if astray or (self.spans_processes and not isinstance(array, jax.Array)) else array
-            )
-        return placed
+        return [self._placed(array, i) for i, array in enumerate(arrays)]
+
+    def _placed(self, array: Any, i: int) -> Any:
+        (type, sharding), named, holding = self.ins[i], self.in_shardings[i], self.in_holdings[i]
+        is_odd = not (holding.unreduced or is_plain(type, sharding))
+        if is_odd and is_uneven(array) and array.sharding == sharding:
+            array = array.data
+        elif is_odd:
+            array = value_of(array)
+            array = array if isinstance(array, jax.Array) else np.asarray(array, DTYPES[type.dtype])
+            array = padded(array, type.shape, sharding)
+        else:
+            array = value_of(array)
+        if isinstance(array, jax.core.Tracer):
+            return array
+        if isinstance(array, jax.Array):
+            stays = array.sharding == named or not (array.committed or holding != Holding())
+        else:
+            stays = not self.spans_processes and holding == Holding()
+        if stays:
+            return array
+        with on_mesh(self.devices):
+            return put(array, named)
 
     def run(self, placed: Sequence[Any], traced: bool = False) -> Sequence[Any]:
-        results = self._mapped(*placed) if traced else self.jitted(*placed)
+        with on_mesh(self.devices):
+            results = self._mapped(*placed) if traced else self.jitted(*placed)
         if self.odd_outs:
             results = list(results)
             for i in self.odd_outs:
@@ -197,18 +255,6 @@ class Runner:
         return results
 
 
-def _padded(array: Any, type: Type, sharding: Sharding) -> Any:
-    """An array as the `data` of an `UnevenArray`."""
-    if isinstance(array, UnevenArray):
-        array = np.asarray(array) if array.sharding.partial else array.data[tuple(map(slice, type.shape))]
-    xp: Any = jnp if isinstance(array, jax.Array) else np
-    array = xp.asarray(array, DTYPES[type.dtype])
-    if type.shape:
-        array = xp.pad(
-            array,
-            [(0, padded - size) for padded, size in zip(sharding.padded_shape(type.shape), type.shape, strict=True)],
-        )
-    if sharding.partial:
-        rest = xp.full_like(array, identity(sharding.reduction, type.dtype))
-        array = xp.stack([array, *[rest] * (count(sharding.partial) - 1)])
-    return array
+def _odd(ports: Sequence[Port], holdings: Sequence[Holding]) -> list[int]:
+    """Those that are `UnevenArray`s."""
+    return [i for i, port in enumerate(ports) if not (is_plain(*port) or holdings[i].unreduced)]

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-from jax._src import callback, config, core, custom_partitioning, debugging, distributed, pjit
+from jax._src import callback, checkify, config, core, custom_partitioning, debugging, dispatch, distributed, pjit, util
 from jax._src import mesh as meshes
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 
-_TRACE_SETTINGS = (
-    config.enable_x64,
-    config.default_matmul_precision,
-    config.threefry_partitionable,
-    config.default_prng_impl,
-    config.numpy_dtype_promotion,
-)
+from shardwright.errors import ShardingError
 
 
 def hoisted_constants(lowered: jax.stages.Lowered) -> list[Any]:
@@ -94,9 +89,78 @@ def cluster() -> Any:
     return distributed.global_state.client
 
 
-def calls_back(traced: jax.stages.Traced) -> bool:
-    kinds = debugging.DebugEffect, debugging.OrderedDebugEffect, callback.IOEffect, callback.OrderedIOEffect
-    return any(isinstance(effect, kinds) for effect in traced.jaxpr.effects)
+def outer_effects(traced: jax.stages.Traced) -> set[Any]:
+    """The effects of a call, as the program around it must see them so as to keep it.
+
+    A failed check is `checkify`'s to handle. Named axes and the function's own refs do not show from outside.
+    """
+    unseen = core.NamedAxisEffect, core.InternalMutableArrayEffect
+    effects = {effect for effect in traced.jaxpr.effects if not isinstance(effect, unseen)}
+    checks = {effect for effect in effects if isinstance(effect, checkify.ErrorEffect)}
+    return checks | (callback_effects() if effects - checks else set())
+
+
+def transfer_rule() -> tuple[Any, Any]:
+    """A lowering of `device_put` that marks each move between memories, on every platform."""
+
+    def lower_one(ctx: mlir.LoweringRuleContext, x: Any, target: Any, before: Any, after: Any) -> Any:
+        if before.memory_space == after.memory_space:
+            return x
+        if isinstance(target, jax.sharding.NamedSharding) and not is_per_device(ctx):
+            x = mlir.wrap_with_sharding_op(ctx, x, after, target._to_sdy_sharding(after.ndim))
+        memory = getattr(target, "memory_kind", None) or core.mem_space_to_kind(after.memory_space)
+        return mlir.wrap_with_memory_kind(ctx.module_context, x, memory, after)
+
+    def rule(ctx: mlir.LoweringRuleContext, *xs: Any, devices: Sequence[Any], **_: Any) -> list[Any]:
+        return list(map(partial(lower_one, ctx), xs, devices, ctx.avals_in, ctx.avals_out))
+
+    return dispatch.device_put_p, rule
+
+
+def refusal_of_inspection() -> tuple[Any, Any]:
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise ShardingError(
+            "jax.debug.inspect_array_sharding asks XLA's partitioner, which does not run. Read plan.explain() instead."
+        )
+
+    return debugging.inspect_sharding_p, refuse
+
+
+def on_checkify(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule` gets a function that adds the checks to a jaxpr, a key for what that does, the error and the operands."""
+
+    def with_global_codes(error: Any, kinds: Any, *operands: Any, **params: Any) -> Any:
+        def add_checks(jaxpr: Any, *inputs: Any) -> Any:
+            return checkify.checkify_jaxpr(jaxpr, kinds, *inputs)
+
+        return rule(add_checks, kinds, error, *operands, **params)
+
+    def with_a_counter(counter: Any, error: Any, kinds: Any, *operands: Any, **params: Any) -> Any:
+        """JAX 0.12 numbers the checks of each transformation from 0."""
+
+        def add_checks(jaxpr: Any, *inputs: Any) -> Any:
+            return checkify.checkify_jaxpr(counter, jaxpr, kinds, *inputs)
+
+        error, results = rule(add_checks, (kinds, counter.current_code), error, *operands, **params)
+        while counter.current_code <= max(error._metadata, default=-1):  # The rule may have had them cached.
+            counter.next_code()
+        return error, results
+
+    checkify.error_checks[primitive] = with_a_counter if hasattr(checkify, "CheckifyContext") else with_global_codes
+
+
+def keep_weakly_in_caches(kind: type) -> None:
+    """JAX's caches would keep a primitive's parameters of this type alive, and all that they refer to."""
+    util.weakref_cache_key_types.add(kind)
+
+
+def clear_with_caches(cache: Any) -> None:
+    """`jax.clear_caches` will call its `cache_clear`, for as long as it lives."""
+    util.register_cache(cache, "shardwright")
+
+
+def aval_of(shape: jax.ShapeDtypeStruct) -> Any:
+    return core.shaped_abstractify(shape)
 
 
 def is_tracing() -> bool:
@@ -108,6 +172,6 @@ def context_mesh() -> Any:
     return meshes.get_concrete_mesh()
 
 
-def trace_settings() -> tuple[Any, ...]:
-    """The settings under which a function traces to another program."""
-    return tuple([setting.value for setting in _TRACE_SETTINGS])
+def trace_context() -> Hashable:
+    """All that JAX counts as able to change what a function traces to, and the devices of `jax.set_mesh`."""
+    return config.trace_context(), meshes.get_concrete_mesh()

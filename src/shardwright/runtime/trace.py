@@ -2,67 +2,154 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import re
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from shardwright.errors import ShardingError
 from shardwright.formats.read import Module, read
 from shardwright.ir import Op, Region
-from shardwright.ir.program import with_constraints
+from shardwright.ir.program import DEVICE, with_constraints
 from shardwright.runtime import private
+from shardwright.runtime.arrays import memory_of
 from shardwright.runtime.callbacks import Callbacks
+from shardwright.runtime.context import inside_jit
 from shardwright.runtime.kernels import Kernels
 from shardwright.sharding import Mesh
 
 # Larger closed-over arrays become arguments, so that they are sharded and stay out of the program's text.
 _INLINE_BYTES = 1 << 16
+_RETYPED = "shardwright_retyped"  # the name scope of a `reshard` that only satisfies JAX's types
+_ON_SHARDINGS = re.compile(r"shard|mesh|replicated|reduced|explicit|\d@[\w(]", re.IGNORECASE)
+
+
+class Argument(NamedTuple):
+    """What a function is traced with. `spec` is part of its type only on explicit axes."""
+
+    shape: jax.ShapeDtypeStruct
+    spec: PartitionSpec = PartitionSpec()
+    memory: str = DEVICE
+    is_ref: bool = False
+
+    def abstract(self, mesh: AbstractMesh) -> Any:
+        shape = self.shape
+        if mesh.explicit_axes or self.memory != DEVICE:
+            spec = self.spec if mesh.explicit_axes else PartitionSpec()
+            shape = shape.update(sharding=NamedSharding(mesh, spec, memory_kind=self.memory))
+        return jax.ref.AbstractRef(private.aval_of(shape)) if self.is_ref else shape
 
 
 class Staged(NamedTuple):
-    """`function` takes `constants`, then the arguments, and returns a flat list. `results` is a tree of shapes."""
+    """`function` takes `constants`, then the arguments, and returns a flat list. `results` is a tree of shapes.
+
+    `refs` are the positions of the inputs that stand for refs. After its results, `function` gives their last values.
+    """
 
     function: Callable[..., list[Any]]
     traced: jax.stages.Traced
     constants: list[Any]
     results: Any
     mesh: AbstractMesh
+    refs: list[int]
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether JAX has given each value a sharding as part of its type."""
+        return bool(self.mesh.explicit_axes)
 
 
-def stage(
-    function: Callable[..., Any], shapes: Sequence[Any], mesh: AbstractMesh, specs: Callable[[], Sequence[Any]]
-) -> Staged:
+def automatic(mesh: AbstractMesh) -> AbstractMesh:
+    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+
+
+def stage(function: Callable[..., Any], arguments: Sequence[Argument], mesh: AbstractMesh, typed_first: bool) -> Staged:
     """`function` takes flat arguments. It is traced with `mesh` in context, so that it can name the axes.
 
-    A function for one device does not say how explicit axes pass through it, so they count as automatic. One that
-    fails for that reason is traced again, with its arguments' `specs` in their types.
+    Explicit axes make shardings part of types, and a function for one device need not satisfy their rules. So they can
+    also count as automatic. The other way is tried only if JAX itself objects to a sharding.
     """
-    automatic = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    if AxisType.Explicit not in mesh.axis_types:
-        return _stage(function, shapes, mesh)
-    with suppress(Exception):
-        return _stage(function, shapes, automatic)
-    typed = [s.update(sharding=NamedSharding(mesh, spec)) for s, spec in zip(shapes, specs(), strict=True)]
-    return _stage(function, typed, mesh)
+    if not mesh.explicit_axes:
+        return _stage(function, arguments, mesh)
+    objections: list[Exception] = []
+
+    def watched(*values: Any) -> Any:
+        try:
+            return function(*values)
+        except Exception as error:
+            if _is_objection(error):
+                objections.append(error)
+            raise
+
+    watched.__name__ = function.__name__
+    for attempt, way in enumerate((mesh, automatic(mesh)) if typed_first else (automatic(mesh), mesh)):
+        try:
+            return _stage(watched, arguments, way)
+        except Exception:
+            if len(objections) <= attempt:
+                raise
+    raise objections[0 if typed_first else 1]
 
 
-def _stage(function: Callable[..., Any], shapes: Sequence[Any], mesh: AbstractMesh) -> Staged:
-    with jax.sharding.use_abstract_mesh(mesh):
-        traced = jax.jit(function, keep_unused=True).trace(*shapes)
+def _is_objection(error: Exception) -> bool:
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    by_jax = Path(frame.f_code.co_filename).is_relative_to(Path(jax.__file__).parent)
+    return by_jax and bool(_ON_SHARDINGS.search(f"{type(error).__name__} {error}"))
+
+
+def _stage(function: Callable[..., Any], arguments: Sequence[Argument], mesh: AbstractMesh) -> Staged:
+    with jax.sharding.use_abstract_mesh(mesh), inside_jit(True):
+        traced = jax.jit(function, keep_unused=True).trace(*(argument.abstract(mesh) for argument in arguments))
         closed, results, constants = traced.jaxpr, traced.out_info, private.closed_over_tracers(traced)
-        opens = bool(constants) or sum(getattr(c, "nbytes", 0) for c in closed.consts) > _INLINE_BYTES
-        count, constants = (len(closed.consts), [*closed.consts, *constants]) if opens else (0, [])
+        opens = bool(constants) or _are_arguments(closed.consts)
+        count = len(closed.consts) if opens else 0
+        constants = [*map(snapshot, closed.consts), *constants] if opens else []
+        inputs = [*map(_as_argument, constants), *arguments]
+        refs = [i for i, argument in enumerate(inputs) if argument.is_ref]
+        jaxpr, kept = closed.jaxpr, () if opens else closed.consts
+        avals = [variable.aval for variable in jaxpr.constvars[:count] + jaxpr.invars]
 
         def opened(*values: Any) -> list[Any]:
-            return jax.core.eval_jaxpr(closed.jaxpr, values[:count] if opens else closed.consts, *values[count:])
+            given = [jax.new_ref(x) if i in refs else retyped(x, avals[i]) for i, x in enumerate(values)]
+            results = jax.core.eval_jaxpr(jaxpr, given[:count] if opens else kept, *given[count:])
+            return [*results, *(jax.ref.freeze(given[i]) for i in refs)]
 
         opened.__name__ = function.__name__
-        if opens:
-            traced = jax.jit(opened, keep_unused=True).trace(*map(shape_of, constants), *shapes)
-    return Staged(opened, traced, constants, results, mesh)
+        if opens or refs:
+            shapes = [argument._replace(is_ref=False).abstract(mesh) for argument in inputs]
+            traced = jax.jit(opened, keep_unused=True).trace(*shapes)
+    return Staged(opened, traced, constants, results, mesh, refs)
+
+
+def _are_arguments(constants: Collection[Any]) -> bool:
+    if any(isinstance(constant, jax.Ref) or memory_of(constant) != DEVICE for constant in constants):
+        return True
+    return sum(getattr(constant, "nbytes", 0) for constant in constants) > _INLINE_BYTES
+
+
+def _as_argument(constant: Any) -> Argument:
+    aval = jax.typeof(constant)
+    return Argument(shape_of(constant), aval.sharding.spec, memory_of(constant), isinstance(constant, jax.Ref))
+
+
+def snapshot(constant: Any) -> Any:
+    """A closed-over NumPy array keeps the value that it had when the function was traced."""
+    if isinstance(constant, jax.Array | jax.Ref):
+        return constant
+    return np.array(constant, shape_of(constant).dtype)
+
+
+def retyped(x: Any, aval: Any) -> Any:
+    """`x` with the sharding that is part of the type `aval`. That promises nothing."""
+    if not aval.sharding.mesh.explicit_axes or jax.typeof(x).sharding.spec == aval.sharding.spec:
+        return x
+    with jax.named_scope(_RETYPED):
+        return jax.sharding.reshard(x, aval.sharding)
 
 
 def lower(
@@ -71,11 +158,13 @@ def lower(
     """The module; the constants that it takes ahead of `staged.constants`; and its host callbacks."""
     kernels = Kernels(staged.mesh, platform)
     callbacks = Callbacks(kernels.found)
-    with jax.sharding.use_abstract_mesh(staged.mesh):
-        lowered = private.lower(staged.traced, platform, (*kernels.rules, *callbacks.rules, *rules))
+    with jax.sharding.use_abstract_mesh(staged.mesh), inside_jit(True):
+        rules = (*kernels.rules, *callbacks.rules, private.transfer_rule(), private.refusal_of_inspection(), *rules)
+        lowered = private.lower(staged.traced, platform, rules)
     if private.host_callbacks(lowered):
         raise ShardingError(
-            "The function has a kind of host callback that cannot be partitioned. Use jax.debug.callback."
+            "The function has a kind of host callback that cannot be partitioned, such as buffer_callback or call_tf. "
+            "Use jax.pure_callback, io_callback or jax.debug.callback."
         )
     module = read(lowered.compiler_ir("stablehlo"), mesh, staged.function.__name__, kernels.found)
     main, functions = module.functions[module.main], dict(module.functions)
@@ -83,17 +172,20 @@ def lower(
     tokens = sum(not arg.type.is_tensor for arg in main.args)
     made = tuple(Op("stablehlo.create_token", (), (arg,)) for arg in main.args[:tokens])
     functions[module.main] = Region(main.args[tokens:], made + main.ops, main.returns[tokens:])
-    if AxisType.Explicit in staged.mesh.axis_types:
+    if staged.is_typed:
         functions = {name: with_constraints(body, _is_asked_for) for name, body in functions.items()}
-    return module._replace(functions=functions), private.hoisted_constants(lowered), callbacks.found
+    hoisted = list(map(snapshot, private.hoisted_constants(lowered)))
+    return module._replace(functions=functions), hoisted, callbacks.found
 
 
 def _is_asked_for(op: Op) -> bool:
     """Under explicit axes JAX constrains every result. Only what the user asked for is a promise."""
-    return op.location().scope.endswith(("reshard", "sharding_constraint"))
+    scope = op.location().scope
+    return scope.endswith(("reshard", "sharding_constraint", "device_put")) and _RETYPED not in scope
 
 
 def shape_of(value: Any) -> jax.ShapeDtypeStruct:
-    aval = value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)
+    """Of a ref, that of its contents."""
+    aval = value if isinstance(value, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(value)
     dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=aval.weak_type)

@@ -5,10 +5,19 @@ They use only scalar code and allocate nothing, which keeps that compilation sho
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
 from numba import njit
 from numpy import inf, ndarray
 
-kernel = njit(cache=True, error_model="numpy", _nrt=False, fastmath={"nnan", "nsz"})
+
+def kernel(function: Callable[..., Any]) -> Any:
+    compiled = njit(error_model="numpy", _nrt=False, fastmath={"nnan", "nsz"})(function)
+    with suppress(RuntimeError):  # No folder can be written, so each process compiles.
+        compiled.enable_caching()
+    return compiled
 
 
 @kernel

@@ -1,0 +1,136 @@
+"""Random sequences of calls: one function under `sw.jit` and under `jax.jit`, while the world around them changes."""
+
+import random
+from contextlib import ExitStack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardwright as sw
+from support import SPLITTING, assert_same
+from support.generate import Program, recipe
+
+_OFFSET = jax.make_user_context(0)
+EVENTS = []
+
+
+def event(method):
+    EVENTS.append(method)
+    return method
+
+
+def statistics(tree):
+    """What a training loop computes of a tree. Padding would change each of them."""
+    leaves = [jnp.nan_to_num(leaf.astype(jnp.complex64).real).clip(-9, 9) for leaf in jax.tree.leaves(tree)]
+    return [sum((leaf + 1).sum() for leaf in leaves), sum(jnp.ones_like(leaf).sum() for leaf in leaves)]
+
+
+class Sequence:
+    def __init__(self, seed):
+        self.rng, self.log, self.hidden = random.Random(seed), [], 0
+        self.program, self.axes = Program(recipe(seed)), recipe(seed).axes
+        self.kind = self.rng.choice([AxisType.Auto, AxisType.Explicit])
+        self.where = self.rng.choice(["sizes", "mesh", "context"])
+        self.mesh, self.offset = self._mesh(jax.devices()), 0
+        self.theirs = jax.jit(lambda *args: self.function(*args))
+        results = self.theirs.eval_shape(*self.program.args)
+        self.ours = sw.jit(
+            self.function,
+            mesh={"sizes": self.axes, "mesh": self.mesh, "context": None}[self.where],
+            in_shardings=tuple(map(self._spec, self.program.args)),
+            out_shardings=jax.tree.map(self._spec, results),
+            hardware=SPLITTING,
+        )
+        self.log.append(f"{self.program.names} on {self.axes}, {self.kind.name}, given as {self.where}")
+
+    def function(self, *args):
+        """It depends on a context, which a cache key must cover, and on a value that only a new trace sees."""
+        return {"results": self.program(*args, one_device=True), "added": jnp.arange(5) + _OFFSET.value + self.hidden}
+
+    def _mesh(self, devices):
+        sizes = tuple(self.axes.values())
+        return Mesh(np.reshape(devices[: np.prod(sizes)], sizes), tuple(self.axes), (self.kind,) * len(sizes))
+
+    def _spec(self, x, even=False):
+        dims = [[] for _ in x.shape]
+        for name, size in self.axes.items():
+            dim = self.rng.randrange(x.ndim + 1)
+            if dim < x.ndim and not (even and (dims[dim] or x.shape[dim] % size or not x.size)):
+                dims[dim].append(name)
+        return P(*map(tuple, dims)) if even or self.rng.random() < 0.7 else None
+
+    def _check(self, ours, theirs, args=None):
+        """`ours` and `theirs` get the function, and give what is called."""
+        with ExitStack() as stack:
+            stack.enter_context(_OFFSET(self.offset))
+            want = theirs(self.theirs)(*self.program.args)
+            if self.where == "context":
+                stack.enter_context(jax.set_mesh(self.mesh))
+            got = ours(self.ours)(*(args or self.program.args))
+        assert_same(got, want, 1e-4)
+        return got, want
+
+    @event
+    def call(self):
+        got, want = self._check(lambda f: f, lambda f: f)
+        assert_same(statistics(jax.device_get(got)), statistics(want), 1e-3)
+        assert [leaf.shape for leaf in jax.tree.leaves(got)] == [leaf.shape for leaf in jax.tree.leaves(want)]
+        assert np.all(got["added"] == np.asarray(want["added"]))
+        devices = jax.tree.leaves(got["added"])[0].devices()
+        assert devices == set(self.mesh.devices.flat)
+
+    @event
+    def call_on_placed_arrays(self):
+        args = [jax.device_put(x, NamedSharding(self.mesh, self._spec(x, even=True))) for x in self.program.args]
+        for _ in range(2):
+            self._check(lambda f: f, lambda f: f, args)
+
+    @event
+    def call_inside_another(self):
+        mesh = None if self.where == "context" else self.mesh
+        self._check(
+            lambda f: sw.jit(lambda *args: statistics(f(*args)["added"]) + f(*args)["results"], mesh=mesh),
+            lambda f: lambda *args: statistics(f(*args)["added"]) + f(*args)["results"],
+        )
+
+    @event
+    def call_inside_jax_jit(self):
+        self._check(lambda f: jax.jit(lambda *args: f(*args)), lambda f: f)
+
+    @event
+    def change_the_context(self):
+        self.offset += 1
+        self.call()
+
+    @event
+    def change_the_devices(self):
+        if self.where == "context":
+            self.mesh = self._mesh(self.rng.sample(jax.devices(), 8))
+        self.call()
+
+    @event
+    def clear_the_cache(self):
+        self.hidden += 10
+        self.ours.clear_cache()
+        self.theirs.clear_cache()
+        self.call()
+
+
+def failure(seed):
+    """What happened and what went wrong, or None."""
+    with jax.enable_x64(recipe(seed).has_64_bits):
+        sequence = Sequence(seed)
+        try:
+            jax.block_until_ready(sequence.theirs(*sequence.program.args))
+        except jax.errors.JaxRuntimeError:
+            return None  # XLA cannot run it on one device.
+        for happening in sequence.rng.choices(EVENTS, k=3):
+            sequence.log.append(happening.__name__)
+            try:
+                happening(sequence)
+            except Exception as error:
+                return f"seed {seed}: {'; '.join(sequence.log)}: {error!r:.600}"
+    return None
