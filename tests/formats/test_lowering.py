@@ -1,6 +1,7 @@
 """docs/lowering.md lists all that the installed JAX can emit, and each row is true."""
 
 import re
+import sys
 import warnings
 from fnmatch import fnmatchcase
 from functools import cache
@@ -81,8 +82,19 @@ def test_a_call_that_is_split_needs_no_collective(target):
 
 @pytest.mark.parametrize("target", rows("Custom calls", "refused"))
 def test_a_call_is_refused_by_name(target):
-    with pytest.raises(sw.ShardingError, match=f"custom call {target} "):
-        planned(target)
+    pin = "%m = stablehlo.custom_call @Pin(%x) : (tensor<8xf32>) -> memref<8xf32>"
+    make = "%m = stablehlo.custom_call @CreateBuffer() : () -> memref<8xf32>"
+    unpin = "%y = stablehlo.custom_call @Unpin(%m) : (memref<8xf32>) -> tensor<8xf32>"
+    if target in ("Pin", "CreateBuffer", "Unpin"):  # Unpin takes what one of the others made.
+        first = make if target == "CreateBuffer" else pin
+        text = (
+            f"func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {{\n{first}\n{unpin}\nreturn %y : tensor<8xf32>\n}}"
+        )
+        with pytest.raises(sw.ShardingError, match=r"custom call (Pin|CreateBuffer) works on a pinned buffer"):
+            sw.partition(text, mesh={"x": 8})
+    else:
+        with pytest.raises(sw.ShardingError, match=f"custom call {target} "):
+            planned(target)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
@@ -126,7 +138,11 @@ def test_a_modules_memory_kinds_are_read_and_its_layouts_are_warned_of():
 
 
 def classes_of(kind):
-    return {kind, *(found for inner in kind.__subclasses__() for found in classes_of(inner))}
+    """A dataclass with slots leaves an earlier class of its name behind."""
+    current = [
+        inner for inner in kind.__subclasses__() if vars(sys.modules[inner.__module__]).get(inner.__name__) is inner
+    ]
+    return {kind, *(found for inner in current for found in classes_of(inner))}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 
@@ -24,10 +25,17 @@ def numbers(*shape, dtype=np.float32, seed=0):
     return np.asarray(rng.integers(-3, 4, shape)).astype(dtype)
 
 
+def split(fn, **options):
+    """`sw.jit` on a machine where every split pays. By default all is split over eight devices by rows."""
+    rows = {"mesh": mesh_of(x=8), "in_shardings": P("x"), "out_shardings": P("x")}
+    return sw.jit(fn, **rows | {"hardware": SPLITTING} | options)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
+@np.errstate(invalid="ignore")
 def assert_same(got, want, tolerance=1e-5):
     """Every replica of every leaf, to within `tolerance` of the leaf's largest value."""
     for ours, theirs in zip(

@@ -187,6 +187,14 @@ case("pool_gradient_strided", jax.grad(lambda x: pool(x, (3, 1), (2, 3)).sum()),
 case("cumsum", lambda x: jnp.cumsum(x, 0), a)
 case("cummax_backward", lambda x: lax.cummax(x, 0, reverse=True), a)
 case("cumlogsumexp", lambda x: lax.cumlogsumexp(x, 0), numbers(7))
+case("top_k of a type without zero", lambda x: lax.top_k(x, 2), (2.0**a.T).astype("float8_e8m0fnu"))
+CASES["placement"] = lambda: one_op(
+    "stablehlo.custom_call",
+    '{call_target_name = "annotate_device_placement", has_side_effect = true, '
+    'mhlo.frontend_attributes = {_xla_buffer_placement = "pinned_host"}}',
+    "tensor<5x4xf32>",
+    numbers(5, 4),
+)
 case("top_k", lambda x: lax.top_k(x, 3), np.where(a.T < 1, -np.inf, a.T))
 case("sort", lambda k, v: lax.sort((k, v), dimension=0), numbers(11, 2), numbers(11, 2, seed=1))
 case("sort_integers", jnp.sort, ints(12))

@@ -314,12 +314,13 @@ def select_and_scatter(op, x, source, init):
 @meaning("dot_general")
 def dot(op, x, y):
     numbers, dtype = op.attr("dot_dimension_numbers"), DTYPES[op.result.dtype]
+    x, y = (t.astype(np.float32) if t.dtype == np.float16 else _native(t) for t in (x, y))
     left, right = list(range(x.ndim)), list(range(x.ndim, x.ndim + y.ndim))
     for kind in ("batching", "contracting"):
         for i, j in zip(numbers.ints(f"lhs_{kind}_dimensions"), numbers.ints(f"rhs_{kind}_dimensions"), strict=True):
             right[j] = i
     result = [*numbers.ints("lhs_batching_dimensions"), *sorted({*left} ^ {*right})]
-    return np.asarray(np.einsum(_native(x), left, _native(y), right, result)).astype(dtype)
+    return np.asarray(np.einsum(x, left, y, right, result)).astype(dtype)
 
 
 @meaning("convolution")

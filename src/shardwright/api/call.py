@@ -53,6 +53,10 @@ class Later:
         return (body.ins[len(body.ins) - len(self.call.shapes) :], body.outs)[self.side][self.position][1]
 
 
+def memory_said(given: Any) -> str | None:
+    return given.call.holdings[given.side][given.position].memory if isinstance(given, Later) else memory_in(given)
+
+
 class Given(NamedTuple):
     """One argument: its shape, how it comes, and what the user said of its sharding."""
 
@@ -113,7 +117,7 @@ class Call:
 
     def _holding(self, given: Given) -> Holding:
         """Without a word on it, an argument stays in the memory where it is."""
-        memory = memory_in(given.entry[0]) or given.holding.memory
+        memory = memory_said(given.entry[0]) or given.holding.memory
         if not (given.holding.unreduced and self._promise(given.entry, given.shape).sharding.partial):
             return given.holding._replace(memory=memory, unreduced=False)
         return given.holding._replace(memory=memory)
@@ -144,7 +148,7 @@ class Call:
         return entries
 
     def _result_holding(self, entry: Entry, aval: Any) -> Holding:
-        memory = memory_in(entry[0]) or memory_of(aval)
+        memory = memory_said(entry[0]) or memory_of(aval)
         if not self.is_explicit:
             return Holding(memory)
         spec = aval.sharding.spec if entry[0] is None else _spec_in(entry[0])

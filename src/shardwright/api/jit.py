@@ -108,7 +108,7 @@ class _Method(functools.partial[Any]):
 
 
 class _Cache:
-    """What one function has traced. `jax.clear_caches` empties it, and a copy starts empty."""
+    """What one function has traced. `jax.clear_caches` empties it, and it is pickled empty."""
 
     def __init__(self) -> None:
         self.calls: dict[Hashable, Call] = {}
@@ -137,6 +137,10 @@ class Jitted:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
+
+    def __deepcopy__(self, memo: Any) -> Jitted:
+        """As for any function."""
+        return self
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arrays or `ShapeDtypeStruct`s. Nothing is compiled or run."""

@@ -24,7 +24,7 @@ def nested(function: Callable[..., Any], ins: Sequence[Entry], outs: Any, settin
 
     def keep(x: Any, entry: Entry) -> Any:
         x = value_of(x)
-        if entry[0] is None:
+        if entry[0] is None or isinstance(x, jax.Ref):
             return x
         x = constrained(x, constraint_of(*entry, Type(jax.typeof(x).shape, "f32"), settings.mesh), settings)
         memory = memory_in(entry[0]) or memory_of(x)

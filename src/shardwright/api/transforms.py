@@ -12,8 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardwright.api.boundary import AUTO, memory_in, spec_of, type_spec
-from shardwright.api.call import NESTED, Call, Given, Later
+from shardwright.api.boundary import AUTO, spec_of, type_spec
+from shardwright.api.call import NESTED, Call, Given, Later, memory_said
 from shardwright.api.nested import constrained
 from shardwright.api.pipeline import Caller
 from shardwright.runtime import private
@@ -65,7 +65,7 @@ def _derive(
 ) -> Call:
     function.__name__ = f"{how}_{call.staged.function.__name__}"
     given = [
-        Given(shape_of(array), (sharding, "in_shardings", ()), Holding(memory_in(sharding) or memory_of(array)))
+        Given(shape_of(array), (sharding, "in_shardings", ()), Holding(memory_said(sharding) or memory_of(array)))
         for array, sharding in zip(arrays, ins, strict=True)
     ]
     caller = Caller(names, (), home=call.caller.home)
@@ -93,7 +93,7 @@ def _linearized(call: Call, moving: tuple[int, ...]) -> tuple[Call, list[int], C
     """The call that also gives residuals; for each residual its place among that call's arguments and results; the call
     from residuals and tangents to tangents; and the results that have tangents."""
     smooth = [i for i, shape in enumerate(call.results) if jnp.issubdtype(shape.dtype, jnp.inexact)]
-    trees, places = list[Any](), list[int]()
+    trees, places, types = list[Any](), list[int](), list[Any]()
 
     def forward(*arrays: Any) -> tuple[list[Any], list[Any]]:
         def of_moving(*values: Any) -> tuple[list[Any], list[Any]]:
@@ -107,6 +107,7 @@ def _linearized(call: Call, moving: tuple[int, ...]) -> tuple[Call, list[int], C
         fresh = [x for x in residuals if id(x) not in known]
         known |= {id(x): i for i, x in enumerate(fresh, len(arrays) + len(results))}
         trees[:], places[:] = [tree], [known[id(x)] for x in residuals]
+        types[:] = [*map(jax.typeof, residuals), *(jax.typeof(arrays[i]).to_tangent_aval() for i in moving)]
         return results, fresh
 
     first = _derive(
@@ -119,7 +120,8 @@ def _linearized(call: Call, moving: tuple[int, ...]) -> tuple[Call, list[int], C
     titles = [names[i] for i in places] + [f"the tangent of {names[i]}" for i in moving]
 
     def linear(*arrays: Any) -> list[Any]:
-        return trees[0].unflatten(arrays[: len(places)])(*arrays[len(places) :])
+        inputs = list(map(retyped, arrays, types))
+        return trees[0].unflatten(inputs[: len(places)])(*inputs[len(places) :])
 
     shapes, outs = [*call.shapes, *first.results], [ports[len(own) + i] for i in smooth]
     second = _derive(call, "linear", linear, [shapes[i] for i in (*places, *moving)], ins, outs, titles)

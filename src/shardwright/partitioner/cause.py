@@ -31,6 +31,10 @@ class Cause(Origin):
         return replace(self, inner=inner)
 
     def __call__(self) -> Source:
-        if self.inner and (source := self.inner()).file:
-            return source
-        return self.op.location() if self.op else Source()
+        outer = self.op.location() if self.op else Source()
+        if not self.inner:
+            return outer
+        inner = self.inner()
+        file, line, _ = inner if inner.file else outer
+        scopes = [inner.scope] if inner.scope.startswith(outer.scope) else [outer.scope, inner.scope]
+        return Source(file, line, "/".join(filter(None, scopes)))

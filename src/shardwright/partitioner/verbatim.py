@@ -10,10 +10,7 @@ from shardwright.ir import Builder, Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW, COPYING
 
 _PATTERNS = {"bf16": "ui16", "f8E5M2": "ui8"}
-_WIDENED = {
-    *(f"stablehlo.{name}" for name in ("select", "concatenate", "pad", "dynamic_update_slice")),
-    *(f"sw.{name}" for name in ("all_gather", "all_to_all", "permute")),
-}
+_MOVING = COPYING | {f"sw.{name}" for name in ("all_gather", "all_to_all", "permute")}
 _SHOWING = {*CONTROL_FLOW, "stablehlo.bitcast_convert", "stablehlo.custom_call", "sw.place"}
 
 
@@ -22,12 +19,12 @@ def with_bits_kept(region: Region) -> Region:
     backwards: list[Op] = []
     for op in reversed(region.ops):
         is_seen = not seen.isdisjoint(op.results)
-        if op.name in _SHOWING or (is_seen and (op.name in COPYING or op.name in _WIDENED)):
+        if op.name in _SHOWING or (is_seen and op.name in _MOVING):
             seen.update(op.operands)
         if op.name in CONTROL_FLOW:
             seen.update(value for inner in op.regions for value in inner.captures())
             backwards.append(op.with_regions(map(with_bits_kept, op.regions)))
-        elif is_seen and op.name in _WIDENED and op.result.dtype in _PATTERNS:
+        elif is_seen and op.name in _MOVING and len(op.results) == 1 and op.result.dtype in _PATTERNS:
             backwards += reversed(_on_patterns(op))
         else:
             backwards.append(op)

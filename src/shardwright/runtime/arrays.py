@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardwright.ir.program import DEVICE, HOST
+from shardwright.runtime.context import on_mesh
 from shardwright.runtime.uneven import UnevenArray, is_uneven
 
 
@@ -52,9 +53,25 @@ def typed(array: Any, like: jax.ShapeDtypeStruct) -> Any:
 
 def put(array: Any, sharding: NamedSharding) -> jax.Array:
     """What is no `jax.Array`, every process has all of."""
+    if isinstance(array, jax.Array) and jax.typeof(array).sharding.spec.unreduced:
+        own: Any = array.sharding  # `device_put` takes no such array.
+        spec = sharding.spec if own.mesh == sharding.mesh else PartitionSpec()
+        with on_mesh(own.mesh):
+            array = jax.sharding.reshard(array, NamedSharding(own.mesh, spec))
+        return array if spec.unreduced else jax.device_put(array, sharding)
     if isinstance(array, jax.Array):
         return jax.device_put(array, sharding)
     return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
+
+
+def lies_as(array: jax.Array, sharding: NamedSharding) -> bool:
+    """A spec may or may not end in dimensions that are whole."""
+    own = array.sharding
+    if not isinstance(own, NamedSharding) or own == sharding:
+        return own == sharding
+    longer = (*sharding.spec.partitions, *[None] * array.ndim)[: len(own.spec.partitions)]
+    is_padded = len(longer) > len(sharding.spec.partitions)
+    return is_padded and own == sharding.update(spec=sharding.spec.update(partitions=longer))
 
 
 def memory_of(array: Any) -> str:

@@ -40,21 +40,11 @@ class Callback(NamedTuple):
     def _run(self, turn: Any, *values: Any) -> list[Any]:
         if not int(turn):
             try:
-                return [turn, *self._checked(self.function(*values))]
+                return [turn, *map(np.asarray, self.function(*values))]
             except BaseException as error:
                 turn = np.int32(1 + secrets.randbelow(1 << 30))  # Other processes draw their own.
                 _failures.append((int(turn), error))
         return [turn, *(np.zeros(aval.shape, aval.dtype) for aval in self.results)]
-
-    def _checked(self, results: Sequence[Any]) -> list[np.ndarray]:
-        """JAX would check them too, but raise on one device alone."""
-        arrays = [np.asarray(x, jax.dtypes.canonicalize_dtype(np.asarray(x).dtype)) for x in results]
-        got, declared = ([f"{x.dtype}{list(x.shape)}" for x in side] for side in (arrays, self.results))
-        if got != declared:
-            raise ShardingError(
-                f"A host callback returned {got}, but is declared to return {declared}. Make them agree."
-            )
-        return arrays
 
 
 def _raise(turn: Any) -> None:

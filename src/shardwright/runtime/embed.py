@@ -25,7 +25,7 @@ from shardwright.ir import Type
 from shardwright.ir.program import DEVICE
 from shardwright.ir.types import DTYPES
 from shardwright.runtime import private
-from shardwright.runtime.arrays import put, space_of
+from shardwright.runtime.arrays import lies_as, put, space_of
 from shardwright.runtime.callbacks import attach
 from shardwright.runtime.cluster import agree
 from shardwright.runtime.context import on_mesh
@@ -203,7 +203,10 @@ class Runner:
         if jax.typeof(array).memory_space != space:
             array = jax.device_put(array, space)
         if self.explicit:
-            array = jax.sharding.reshard(array, NamedSharding(self.devices, self.in_shardings[i].spec))
+            spec, names = self.in_shardings[i].spec, self.devices.explicit_axes
+            entries = [(entry,) if isinstance(entry, str) else entry or () for entry in spec.partitions]
+            explicit = [tuple(name for name in entry if name in names) or None for entry in entries]
+            array = jax.sharding.reshard(array, NamedSharding(self.devices, spec.update(partitions=explicit)))
         return array
 
     @property
@@ -237,7 +240,7 @@ class Runner:
         if isinstance(array, jax.core.Tracer):
             return array
         if isinstance(array, jax.Array):
-            stays = array.sharding == named or not (array.committed or holding != Holding())
+            stays = lies_as(array, named) or not (array.committed or holding != Holding())
         else:
             stays = not self.spans_processes and holding == Holding()
         if stays:

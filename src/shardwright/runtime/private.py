@@ -7,7 +7,19 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax._src import callback, checkify, config, core, custom_partitioning, debugging, dispatch, distributed, pjit, util
+from jax._src import (
+    callback,
+    checkify,
+    config,
+    core,
+    custom_partitioning,
+    debugging,
+    dispatch,
+    distributed,
+    pjit,
+    tree_util,
+    util,
+)
 from jax._src import mesh as meshes
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
@@ -157,6 +169,20 @@ def keep_weakly_in_caches(kind: type) -> None:
 def clear_with_caches(cache: Any) -> None:
     """`jax.clear_caches` will call its `cache_clear`, for as long as it lives."""
     util.register_cache(cache, "shardwright")
+
+
+def register_slow_pytree(kind: type, flatten_with_keys: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+    """For a node whose leaves are computed. JAX's fast dispatch would take them for a program's very outputs."""
+
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        keyed, rest = flatten_with_keys(node)
+        return [leaf for _, leaf in keyed], rest
+
+    for registry in tree_util._all_registries:
+        if registry is tree_util.dispatch_registry:
+            registry.register_node(kind, lambda node: ([NotImplemented], None), unflatten, None)
+        else:
+            registry.register_node(kind, flatten, unflatten, flatten_with_keys)
 
 
 def aval_of(shape: jax.ShapeDtypeStruct) -> Any:

@@ -19,8 +19,9 @@ from shardwright.ir.program import DEVICE, with_constraints
 from shardwright.runtime import private
 from shardwright.runtime.arrays import memory_of
 from shardwright.runtime.callbacks import Callbacks
-from shardwright.runtime.context import inside_jit
+from shardwright.runtime.context import tracing_on
 from shardwright.runtime.kernels import Kernels
+from shardwright.runtime.unreduced import with_partial_values
 from shardwright.sharding import Mesh
 
 # Larger closed-over arrays become arguments, so that they are sharded and stay out of the program's text.
@@ -103,7 +104,7 @@ def _is_objection(error: Exception) -> bool:
 
 
 def _stage(function: Callable[..., Any], arguments: Sequence[Argument], mesh: AbstractMesh) -> Staged:
-    with jax.sharding.use_abstract_mesh(mesh), inside_jit(True):
+    with tracing_on(mesh):
         traced = jax.jit(function, keep_unused=True).trace(*(argument.abstract(mesh) for argument in arguments))
         closed, results, constants = traced.jaxpr, traced.out_info, private.closed_over_tracers(traced)
         opens = bool(constants) or _are_arguments(closed.consts)
@@ -145,7 +146,9 @@ def snapshot(constant: Any) -> Any:
 
 
 def retyped(x: Any, aval: Any) -> Any:
-    """`x` with the sharding that is part of the type `aval`. That promises nothing."""
+    """`x` with the memory and the sharding that are part of the type `aval`. The sharding is no promise."""
+    if jax.typeof(x).memory_space != aval.memory_space:
+        x = jax.device_put(x, aval.memory_space)
     if not aval.sharding.mesh.explicit_axes or jax.typeof(x).sharding.spec == aval.sharding.spec:
         return x
     with jax.named_scope(_RETYPED):
@@ -158,7 +161,7 @@ def lower(
     """The module; the constants that it takes ahead of `staged.constants`; and its host callbacks."""
     kernels = Kernels(staged.mesh, platform)
     callbacks = Callbacks(kernels.found)
-    with jax.sharding.use_abstract_mesh(staged.mesh), inside_jit(True):
+    with tracing_on(staged.mesh):
         rules = (*kernels.rules, *callbacks.rules, private.transfer_rule(), private.refusal_of_inspection(), *rules)
         lowered = private.lower(staged.traced, platform, rules)
     if private.host_callbacks(lowered):
@@ -174,6 +177,8 @@ def lower(
     functions[module.main] = Region(main.args[tokens:], made + main.ops, main.returns[tokens:])
     if staged.is_typed:
         functions = {name: with_constraints(body, _is_asked_for) for name, body in functions.items()}
+        jaxpr = staged.traced.jaxpr
+        functions[module.main] = with_partial_values(functions[module.main], jaxpr.in_avals, jaxpr.out_avals, mesh)
     hoisted = list(map(snapshot, private.hoisted_constants(lowered)))
     return module._replace(functions=functions), hoisted, callbacks.found
 

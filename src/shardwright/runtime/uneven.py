@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardwright.ir.types import DTYPES, identity
+from shardwright.runtime import private
 from shardwright.runtime.context import on_mesh
 from shardwright.sharding import Sharding, count
 
@@ -207,7 +208,7 @@ def _unflatten(node: tuple[tuple[int, ...], Sharding], leaves: Any) -> UnevenArr
     return array
 
 
-jax.tree_util.register_pytree_with_keys(UnevenArray, _flatten, _unflatten)
+private.register_slow_pytree(UnevenArray, _flatten, _unflatten)
 jax.tree_util.register_pytree_node(
     Padded,
     lambda outer: ([outer.array.data], (outer.array.shape, outer.array.sharding)),

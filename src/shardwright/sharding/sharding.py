@@ -90,6 +90,9 @@ class Sharding:
     @staticmethod
     def from_spec(spec: jax.sharding.PartitionSpec, mesh: Any) -> Sharding:
         mesh = Mesh.of(mesh)
+        kind = getattr(getattr(spec, "unreduced_kind", None), "name", "sum")
+        if kind != "sum":
+            raise ShardingError(f"it is unreduced for {kind}, and only sums are taken from JAX. Reshard it first.")
         entries = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec.partitions]
         dims = tuple(tuple(map(mesh.axis, names)) for names in entries)
         return Sharding.of(mesh, dims, tuple(map(mesh.axis, sorted(spec.unreduced))), "sum")
