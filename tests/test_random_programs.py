@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -14,6 +15,8 @@ from shardwright.ir import Region
 from shardwright.planner import timeline
 from shardwright.planner.search import Search
 from shardwright.reshard.device import DeviceBuilder
+from shardwright.rules.custom import manual
+from shardwright.rules.rule import REGISTRY
 
 
 @pytest.mark.parametrize("drawn", [*map(recipe, range(300)), *(recipe(seed, True) for seed in range(300, 340))])
@@ -55,7 +58,13 @@ def test_they_find_regions_that_differ_only_in_what_they_capture():
         def get(self, value, _):
             return super().get(value)
 
-    with mock.patch.object(Region, "_signature", careless):
+    def from_the_first_of_its_kind(op):
+        return replace(manual(op), local=lambda local: local.b.inline(op.regions[0], local.tiles))
+
+    with (
+        mock.patch.object(Region, "_signature", careless),
+        mock.patch.dict(REGISTRY, {"sdy.manual_computation": from_the_first_of_its_kind}),
+    ):
         assert first_to_fail(range(300))
 
 

@@ -5,11 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax._src.dispatch import runtime_tokens
 from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 from support import assert_same, mesh_of, split
 
 GOOD, BAD = np.ones((8, 4), "f4"), -np.ones((8, 4), "f4")
+
+
+@pytest.fixture(autouse=True)
+def forget_the_failure():
+    """JAX would raise it again at the next `effects_barrier`."""
+    yield
+    runtime_tokens.clear()
 
 
 def positive(x):
@@ -58,6 +66,7 @@ def test_it_passes_through_an_outer_jit_with_collectives_of_its_own():
     step = split(guarded)
     with pytest.raises(Exception, match="below zero"):
         jax.block_until_ready(jax.jit(lambda x: step(x).sum(0))(BAD))
+    jax.effects_barrier()  # A pure callback leaves nothing to wait for.
 
 
 def test_no_callback_runs_after_it():

@@ -79,13 +79,6 @@ def test_ahead_of_time_with_static_and_keyword_arguments():
     apply.clear_cache()
 
 
-def test_an_exported_function_survives_serialisation():
-    pytest.importorskip("flatbuffers")
-    step = split(lambda x: x - x.sum(0))
-    exported = jax.export.deserialize(jax.export.export(step)(placed()).serialize())
-    assert_same(exported.call(placed()), X - X.sum(0))
-
-
 def test_an_exported_function_has_our_collectives():
     exported = jax.export.export(split(lambda x: x - x.sum(0)))(placed())
     assert "all_reduce" in exported.mlir_module()

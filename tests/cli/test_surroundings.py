@@ -23,21 +23,18 @@ PROBLEM = {
 }
 
 
-def started(*args, **environment):
-    """A shell that runs the tests in the background would hand down an ignored Ctrl-C."""
-    return subprocess.Popen(
-        [sys.executable, *args],
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+def started(script, *args, **environment):
+    """A shell that runs the tests in the background hands down an ignored Ctrl-C, so that is undone first."""
+    script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{script}"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", script, *args], env=os.environ | environment, **pipes)
 
 
 def test_ctrl_c_ends_a_first_run_quietly(tmp_path):
     (path := tmp_path / "problem.json").write_text(json.dumps({"problem": PROBLEM}))
-    process = started("-m", "shardwright", "solve", path, NUMBA_CACHE_DIR=str(tmp_path / "empty"))
+    process = started(
+        "from shardwright.cli.main import main; main()", "solve", path, NUMBA_CACHE_DIR=str(tmp_path / "empty")
+    )
     assert "2 nodes" in process.stderr.readline()
     time.sleep(0.5)  # Numba is compiling.
     process.send_signal(signal.SIGINT)
@@ -54,7 +51,7 @@ with interrupts.ending_the_process():
     files.write({str(tmp_path / "out")!r}, b"whole")
     print("went on")
 """
-    assert started("-c", script).communicate(timeout=60) == ("", "")
+    assert started(script).communicate(timeout=60) == ("", "")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"out": b"whole"}
 
 
@@ -65,7 +62,7 @@ def test_the_solver_runs_where_nothing_can_be_cached(tmp_path):
     script = "import numpy as np; from shardwright.solver import kernels as k; a = np.zeros(1); "
     script += "k.spread(a, a + 2, a + 3, 0, 1, 1, a.copy()); print(k.__file__, a[0])"
     home = str(tmp_path / "home")
-    process = started("-c", script, PYTHONPATH=str(tmp_path), HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")
+    process = started(script, PYTHONPATH=str(tmp_path), HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")
     assert process.communicate(timeout=120)[0].split() == [str(tmp_path / "shardwright/solver/kernels.py"), "5.0"]
 
 

@@ -333,8 +333,11 @@ def convolution(op, x, kernel):
     windows = _windows(x, 0, op, kernel.shape[2:], ("window_strides", "lhs_dilation", "rhs_dilation"), lead=2)
     by_batch, by_feature = op.attr("batch_group_count"), op.attr("feature_group_count")
     groups = np.split(windows, by_batch, 0) if by_batch > 1 else np.split(windows, by_feature, 1)
-    summed = [1, *range(x.ndim, windows.ndim)], [1, *range(2, x.ndim)]
-    parts = [np.tensordot(a, b, summed) for a, b in zip(groups, np.split(kernel, len(groups), 0), strict=True)]
+    places, taps = list(range(3, x.ndim + 1)), list(range(x.ndim + 1, 2 * x.ndim - 1))
+    parts = [  # BLAS, and so `tensordot`, may take a NaN times zero for zero.
+        np.einsum(group, [0, 1, *places, *taps], filters, [2, 1, *taps], [0, *places, 2])
+        for group, filters in zip(groups, np.split(kernel, len(groups)), strict=True)
+    ]
     return np.moveaxis(np.concatenate(parts, -1), -1, 1).transpose(np.argsort(orders[2]))
 
 

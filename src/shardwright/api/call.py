@@ -193,7 +193,7 @@ class Call:
                 outs=unusual(self.holdings[1]),
                 weak=[i for i, shape in enumerate(self.results) if shape.weak_type],
                 callbacks=callbacks,
-                has_effects=bool(callbacks or private.outer_effects(self.staged.traced)),
+                has_effects=bool(private.outer_effects(self.staged.traced)),
                 keep_unused=settings.keep_unused,
                 compiler_options=settings.compiler_options or {},
             )

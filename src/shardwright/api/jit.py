@@ -174,7 +174,7 @@ class Jitted:
             key = shortcut = None
         if shortcut and not private.is_tracing():
             return shortcut(leaves)
-        if inside_jit.value:
+        if inside_jit.value and private.is_tracing():
             return self._inside_another(dynamic, static)
         call, given = self._call(args, kwargs)
         arrays = [*call.constants, *given]

@@ -64,7 +64,7 @@ def _tiles(*_: Any, module: _Module) -> tuple[list[Any], set[Any]]:
         tiles.append(
             jax.core.ShapedArray(type.shape, DTYPES[type.dtype], weak_type=i in convention.weak, memory_space=space)
         )
-    return tiles, private.callback_effects() if convention.has_effects or convention.callbacks else set()
+    return tiles, private.callback_effects() if convention.has_effects else set()
 
 
 def _refuse(*_: Any, **__: Any) -> Any:
