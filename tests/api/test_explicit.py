@@ -84,6 +84,7 @@ def test_code_for_one_device_needs_no_types():
     a = jax.device_put(A, P("x"))
     inner = jit(lambda a: jnp.sort(a.T @ a, 0)[1:])
     assert_same([inner(a), jit(lambda a: inner(a) + 1)(a) - 1], [np.sort(A.T @ A, 0)[1:]] * 2)
+    sw.check(inner, a)
     assert_same(jax.grad(lambda a: jit(lambda a: a.T @ a)(a).sum())(a), 2 * A.sum(1, keepdims=True) + 0 * A)
 
 

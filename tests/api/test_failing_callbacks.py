@@ -66,7 +66,6 @@ def test_it_passes_through_an_outer_jit_with_collectives_of_its_own():
     step = split(guarded)
     with pytest.raises(Exception, match="below zero"):
         jax.block_until_ready(jax.jit(lambda x: step(x).sum(0))(BAD))
-    jax.effects_barrier()  # A pure callback leaves nothing to wait for.
 
 
 def test_no_callback_runs_after_it():

@@ -83,6 +83,8 @@ def test_an_exported_function_has_our_collectives():
     exported = jax.export.export(split(lambda x: x - x.sum(0)))(placed())
     assert "all_reduce" in exported.mlir_module()
     assert_same(exported.call(placed()), X - X.sum(0))
+    with pytest.raises(sw.ShardingError, match="one platform, not for cpu, cuda"):
+        jax.export.export(split(jnp.sin), platforms=["cpu", "cuda"])(X)
 
 
 def test_float0_goes_in_and_out():

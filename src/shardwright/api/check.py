@@ -68,8 +68,8 @@ def _unsplit(plan: Plan, flat: Callable[..., Any], leaves: list[Any]) -> list[An
     mesh, ops = plan._settings.devices, plan._draft.job.program.body.walk()
     alone = not any(op.attr("constraint") or op.name == "sdy.manual_computation" for op in ops)
     where = mesh.local_devices[0] if alone else NamedSharding(mesh, PartitionSpec())
-    leaves = jax.device_put(leaves, where)
     with jax.set_mesh(None if alone else mesh):
+        leaves = jax.device_put(leaves, where)
         traced = jax.jit(lambda *leaves: raw(jax.tree.leaves(flat(*leaves)))).trace(*leaves)
         return private.lower(traced, plan.platform, private.without_constraints()).compile()(*leaves)
 

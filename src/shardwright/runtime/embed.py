@@ -69,8 +69,8 @@ def _tiles(*_: Any, module: _Module) -> tuple[list[Any], set[Any]]:
 
 def _refuse(*_: Any, **__: Any) -> Any:
     raise ShardingError(
-        "A plan that is run directly, or whose boundary is uneven or partial, cannot be differentiated, mapped or "
-        "checked. Put grad, vmap or checkify inside the function that sw.jit gets."
+        "A plan that is run directly or exported, or whose boundary is uneven or partial, cannot be differentiated, "
+        "mapped or checked. Put grad, vmap or checkify inside the function that sw.jit gets."
     )
 
 
@@ -80,6 +80,10 @@ private.on_checkify(_per_device, _refuse)
 
 def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, module: _Module) -> Sequence[ir.Value]:
     outer = ctx.module_context
+    if len(outer.platforms) > 1:
+        raise ShardingError(
+            f"A plan is for one platform, not for {', '.join(outer.platforms)}. Export each on its own."
+        )
     if tuple(outer.platforms) != (module.platform,):
         raise ShardingError(
             f"The plan was made for {module.platform}, and some ops are lowered differently for {outer.platforms[0]}. "
