@@ -67,6 +67,7 @@ def _unsplit(plan: Plan, flat: Callable[..., Any], leaves: list[Any]) -> list[An
     """A function that names the mesh must run on it. Without its constraints, every device then does all the work."""
     mesh, ops = plan._settings.devices, plan._draft.job.program.body.walk()
     alone = not any(op.attr("constraint") or op.name == "sdy.manual_computation" for op in ops)
+    alone = alone and not mesh.explicit_axes  # Those stay in an array's type, also on one device.
     where = mesh.local_devices[0] if alone else NamedSharding(mesh, PartitionSpec())
     with jax.set_mesh(None if alone else mesh):
         leaves = jax.device_put(leaves, where)
