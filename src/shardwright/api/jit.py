@@ -183,9 +183,8 @@ class Jitted:
             return call.finish(arrays, bind(call, values))
         if private.is_tracing() and call.settings.compiler_options:
             raise call.settings.nested_options(call.original.__name__)
-        if key and not private.is_tracing() and _needs_no_change(call, leaves):
-            run, unflatten = call.plan._runner.run, call.out_tree.unflatten
-            self._cache.shortcuts[key] = lambda leaves: unflatten(run(leaves))
+        if key and not private.is_tracing() and not call.staged.refs:
+            self._cache.shortcuts[key] = _shortcut(call, leaves)
         return call.finish(arrays, call.run(arrays))
 
     def _inside_another(self, dynamic: Any, static: tuple[Any, ...]) -> Any:
@@ -249,9 +248,15 @@ def _mesh_key(mesh: Any, settings: Settings) -> Hashable:
     return None if mesh is settings.given_mesh else mesh
 
 
-def _needs_no_change(call: Call, leaves: list[Any]) -> bool:
-    """Whether the compiled program takes the arguments, and gives the results, as they are."""
-    runner = call.plan._runner
-    if call.plan._caller.constants or runner.odd_ins or not all(map(is_ordinary, [*leaves, *call.results])):
-        return False
-    return all(placed is leaf for placed, leaf in zip(runner.place(leaves), leaves, strict=True))
+def _shortcut(call: Call, leaves: list[Any]) -> Callable[[Sequence[Any]], Any]:
+    """The same call again: on arrays like `leaves`, and in the same context."""
+    runner, unflatten = call.plan._runner, call.out_tree.unflatten
+    is_as_compiled = (
+        not (call.plan._caller.constants or runner.odd_ins or runner.odd_outs)
+        and all(map(is_ordinary, [*leaves, *call.results]))
+        and all(placed is leaf for placed, leaf in zip(runner.place(leaves), leaves, strict=True))
+        and (jax.sharding.get_abstract_mesh().empty or private.context_mesh() == runner.devices)
+    )
+    if is_as_compiled:
+        return lambda leaves: unflatten(runner.jitted(*leaves))
+    return lambda leaves: unflatten(call.run([*call.constants, *leaves]))

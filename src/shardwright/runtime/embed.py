@@ -231,8 +231,8 @@ class Runner:
         return [self._placed(array, i) for i, array in enumerate(arrays)]
 
     def _placed(self, array: Any, i: int) -> Any:
-        (type, sharding), named, holding = self.ins[i], self.in_shardings[i], self.in_holdings[i]
-        is_odd = not (holding.unreduced or is_plain(type, sharding))
+        (type, sharding), named, is_usual = self.ins[i], self.in_shardings[i], i not in self.convention.ins
+        is_odd = i in self.odd_ins
         if is_odd and is_uneven(array) and array.sharding == sharding:
             array = array.data
         elif is_odd:
@@ -244,9 +244,9 @@ class Runner:
         if isinstance(array, jax.core.Tracer):
             return array
         if isinstance(array, jax.Array):
-            stays = lies_as(array, named) or not (array.committed or holding != Holding())
+            stays = lies_as(array, named) or (not array.committed and is_usual)
         else:
-            stays = not self.spans_processes and holding == Holding()
+            stays = not self.spans_processes and is_usual
         if stays:
             return array
         with on_mesh(self.devices):
@@ -262,6 +262,6 @@ class Runner:
         return results
 
 
-def _odd(ports: Sequence[Port], holdings: Sequence[Holding]) -> list[int]:
+def _odd(ports: Sequence[Port], holdings: Sequence[Holding]) -> set[int]:
     """Those that are `UnevenArray`s."""
-    return [i for i, port in enumerate(ports) if not (is_plain(*port) or holdings[i].unreduced)]
+    return {i for i, port in enumerate(ports) if not (is_plain(*port) or holdings[i].unreduced)}
