@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from support import kinds, normal, split
 from support.forced import Forced
 from support.simulate import simulate
-from support.steps import patterns
+from support.steps import FLOATS, patterns
 
 import shardwright as sw
 from shardwright.ir import Builder, Type
@@ -19,7 +19,7 @@ def moves(x, i):
     return x[i], x[jnp.stack([i, 0, 15])], x[3:4], jnp.roll(x, 3, 0), jnp.concatenate([x[i][None], x[1:2]])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "complex64", "float8_e5m2", "float4_e2m1fn"])
+@pytest.mark.parametrize("dtype", ["float32", "complex64", *FLOATS])
 def test_moved_data_keeps_its_bits(dtype):
     x = patterns(16, 6, dtype=dtype, seed=0)
     step = split(moves, in_shardings=(P("x"), P()), out_shardings=P(), hardware=sw.Hardware.preset("h100"))

@@ -68,10 +68,11 @@ class Trial:
 
 
 def assert_same_bits(got, want):
-    """On one device too, XLA's CPU back end replaces some NaNs of bf16 and f8E5M2. Those may have kept their bits."""
+    """On one device too, XLA's CPU back end replaces some NaNs of bf16 and f8. Those may have kept their bits."""
     got, want = got.ravel(), want.ravel()
-    if want.dtype in (jnp.bfloat16, jnp.float8_e5m2):
-        is_usual = np.isin(want.view(f"u{want.itemsize}"), [0x7FC0, 0xFFC0, 0x7E, 0xFE, 0x7F, 0xFF])
+    if want.dtype in (jnp.bfloat16, jnp.float8_e5m2, jnp.float8_e4m3, jnp.float8_e3m4):
+        patterns = f"u{want.itemsize}"
+        is_usual = np.isin(want.view(patterns), [*np.array([np.nan, -np.nan], want.dtype).view(patterns), 0x7F, 0xFF])
         with np.errstate(invalid="ignore"):
             want = np.where(is_usual & np.isnan(want) & np.isnan(got), got, want)
     np.testing.assert_array_equal(got.view("u1"), want.view("u1"))

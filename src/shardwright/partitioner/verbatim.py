@@ -1,6 +1,6 @@
 """Keep the bits of narrow floats on the CPU.
 
-Its back end widens bf16 and f8E5M2 for most ops that move data, and the way back replaces each NaN by one of its own.
+Its back end widens bf16 and f8 for most ops that move data, and the way back replaces each NaN by one of its own.
 So where the bits can still be seen afterwards, those ops run on integers.
 """
 
@@ -9,7 +9,8 @@ from __future__ import annotations
 from shardwright.ir import Builder, Op, Region, Value
 from shardwright.ir.program import CONTROL_FLOW, COPYING
 
-_PATTERNS = {"bf16": "ui16", "f8E5M2": "ui8"}
+# The types that it widens and that have more than one NaN of each sign.
+_PATTERNS = {"bf16": "ui16", "f8E5M2": "ui8", "f8E4M3": "ui8", "f8E3M4": "ui8"}
 _MOVING = COPYING | {f"sw.{name}" for name in ("all_gather", "all_to_all", "permute")}
 _SHOWING = {*CONTROL_FLOW, "stablehlo.bitcast_convert", "stablehlo.custom_call", "sw.place"}
 
