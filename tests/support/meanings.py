@@ -83,7 +83,10 @@ def elementwise(op, *operands):
 def convert(op, x):
     if x.dtype.kind == "c" and not op.result.dtype.startswith("complex"):
         x = x.real
-    return _native(x).astype(DTYPES[op.result.dtype])
+    x = _native(x)
+    if x.dtype.kind == "f" and is_integer(op.result.dtype):
+        x = np.where(np.isnan(x), 0, x)  # NumPy leaves that to the processor, and XLA gives 0.
+    return x.astype(DTYPES[op.result.dtype])
 
 
 @meaning("complex")
