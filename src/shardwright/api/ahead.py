@@ -9,10 +9,9 @@ import jax
 from shardwright.api.call import Call
 from shardwright.errors import ShardingError
 from shardwright.ir import Type
-from shardwright.ir.program import DEVICE
 from shardwright.runtime import private
 from shardwright.runtime.context import on_mesh
-from shardwright.runtime.embed import is_plain
+from shardwright.runtime.embed import as_named
 from shardwright.runtime.uneven import Padded, is_uneven
 
 
@@ -52,10 +51,7 @@ def result_shapes(call: Call) -> Any:
     """Nothing is planned, so a shape has a sharding only where that is promised in full and JAX can say it."""
     shapes = []
     for shape, promise, holding in zip(call.results, call.promises(1), call.holdings[1], strict=True):
-        sharding = promise.sharding
-        is_sayable = holding.unreduced or is_plain(Type(shape.shape, "f32"), sharding)
-        if is_sayable and not promise.open and all(axis.size == axis.full for axis in sharding.axes):
-            named = sharding.to_named(call.settings.shown_mesh)
-            shape = shape.update(sharding=named if holding.memory == DEVICE else named.with_memory_kind(holding.memory))
-        shapes.append(shape)
+        port = Type(shape.shape, "f32"), promise.sharding
+        named = None if promise.open else as_named(port, holding, call.settings.shown_mesh)
+        shapes.append(shape if named is None else shape.update(sharding=named))
     return call.caller.out_tree(shapes)

@@ -91,7 +91,8 @@ class Call:
         self.is_explicit = bool(settings.abstract_mesh.explicit_axes)
         holdings = list(map(self._holding, given))
         arguments = list(map(self._argument, given, holdings))
-        fetched = {i for i, holding in enumerate(holdings) if holding.memory != DEVICE == given[i].holding.memory}
+        on_host = [i for i, holding in enumerate(holdings) if holding.memory != DEVICE]
+        fetched = {i for i in on_host if given[i].holding.memory == DEVICE}
         self.staged = staged = stage(_fetching(function, fetched), arguments, settings.abstract_mesh, typed_first)
         self.constants, extra = staged.constants, len(staged.constants)
         self.shapes = [*map(shape_of, self.constants), *(argument.shape for argument in given)]
@@ -118,9 +119,8 @@ class Call:
     def _holding(self, given: Given) -> Holding:
         """Without a word on it, an argument stays in the memory where it is."""
         memory = memory_said(given.entry[0]) or given.holding.memory
-        if not (given.holding.unreduced and self._promise(given.entry, given.shape).sharding.partial):
-            return given.holding._replace(memory=memory, unreduced=False)
-        return given.holding._replace(memory=memory)
+        unreduced = given.holding.unreduced and bool(self._promise(given.entry, given.shape).sharding.partial)
+        return given.holding._replace(memory=memory, unreduced=unreduced)
 
     def _argument(self, given: Given, holding: Holding) -> Argument:
         if not self.is_explicit:

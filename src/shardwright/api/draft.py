@@ -61,8 +61,7 @@ class Draft:
     def unused(self) -> list[int]:
         """The arguments that the program never reads."""
         body = self.program.body
-        read = {value for op in body.walk() for value in op.operands}
-        read.update(body.returns, *(inner.returns for op in body.walk() for inner in op.regions))
+        read = set(replace(body, args=()).captures())
         return [i for i, arg in enumerate(body.args) if arg not in read]
 
     @cached_property

@@ -17,13 +17,12 @@ from shardwright.api.expect import failures
 from shardwright.api.pipeline import Caller
 from shardwright.api.stored import Stored, packed, unpacked
 from shardwright.errors import ShardingError
-from shardwright.ir.program import DEVICE
 from shardwright.ir.types import DTYPES
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
 from shardwright.runtime.arrays import raw
 from shardwright.runtime.convention import Holding
-from shardwright.runtime.embed import Port, Runner, is_plain
+from shardwright.runtime.embed import Port, Runner, as_named
 from shardwright.runtime.uneven import is_uneven
 from shardwright.sharding import Mesh
 
@@ -60,11 +59,7 @@ class Plan:
         return self._caller.in_tree(ins[len(self._caller.constants) :]), self._caller.out_tree(outs)
 
     def _shown(self, port: Port, holding: Holding) -> Any:
-        type, sharding = port
-        if not (holding.unreduced or is_plain(type, sharding)) or any(a.size < a.full for a in sharding.axes):
-            return sharding
-        named = sharding.to_named(self._settings.shown_mesh)
-        return named if holding.memory == DEVICE else named.with_memory_kind(holding.memory)
+        return as_named(port, holding, self._settings.shown_mesh) or port[1]
 
     @property
     def cost(self) -> Cost:

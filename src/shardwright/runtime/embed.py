@@ -115,6 +115,15 @@ def is_plain(type: Type, sharding: Sharding) -> bool:
     return not sharding.partial and sharding.is_even(type.shape)
 
 
+def as_named(port: Port, holding: Holding, mesh: Any) -> NamedSharding | None:
+    """The port's sharding on a JAX mesh, if a `jax.Array` there can have it."""
+    type, sharding = port
+    if not (holding.unreduced or is_plain(type, sharding)) or any(axis.size < axis.full for axis in sharding.axes):
+        return None
+    named = sharding.to_named(mesh)
+    return named if holding.memory == DEVICE else named.with_memory_kind(holding.memory)
+
+
 class Runner:
     """Calls a per-device program on whole arrays. On an abstract mesh of `devices` it can only be lowered."""
 
