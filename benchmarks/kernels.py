@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from shardwright import ShardingError
-from shardwright.asm.places import Document
-from shardwright.dialects import load
-from shardwright.opencl.runtime import Compiled, built, opened
+from shardwright.mlir.asm.places import Document
+from shardwright.mlir.dialects import load
 from shardwright.report.tables import table
-from shardwright.tiles.kernel import Launch
-from shardwright.tiles.launch import kernels
-from shardwright.tiles.passes import to_lanes
+from shardwright.xegpu.kernel import Launch
+from shardwright.xegpu.launch import kernels
+from shardwright.xegpu.opencl.runtime import Compiled, built, opened
+from shardwright.xegpu.passes import to_lanes
 
 N = 512
 # A work-item holds ROWS x COLUMNS vectors of the result: one lane of each, or all 16.

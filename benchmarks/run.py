@@ -23,9 +23,9 @@ from workloads import SMALL_LLAMA, llama, workloads
 
 import shardwright as sw
 from shardwright.cli.llama import Llama
+from shardwright.jax_runtime.calibrate import calibrate
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
-from shardwright.runtime.calibrate import calibrate
 
 GRID = {"data": 2, "model": 4}
 

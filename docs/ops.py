@@ -4,9 +4,9 @@ import inspect
 from collections import defaultdict
 from pathlib import Path
 
-import shardwright.grid.rules
-import shardwright.rules  # noqa: F401
-from shardwright.rules.rule import REGISTRY
+import shardwright.mlir.shard.rules
+import shardwright.stablehlo.rules  # noqa: F401
+from shardwright.core.rules.rule import REGISTRY
 
 ARRIVE_AS = {"sw.view": "slice, pad, reverse", "sw.fft": "fft", "sw.copy": "sharding constraints, optimization_barrier"}
 

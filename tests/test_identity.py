@@ -10,7 +10,7 @@ from support import assert_same, mesh_of, numbers, split
 
 import shardwright as sw
 from shardwright.api import cache
-from shardwright.ir import Builder, Type, Value
+from shardwright.core.ir import Builder, Type, Value
 
 SCALAR = Type((), "f32")
 

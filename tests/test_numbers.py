@@ -12,7 +12,7 @@ from support.simulate import simulate
 from support.steps import FLOATS, patterns
 
 import shardwright as sw
-from shardwright.ir import Builder, Type
+from shardwright.core.ir import Builder, Type
 
 
 def moves(x, i):

@@ -11,12 +11,12 @@ from support.trials import Trial, describe, failure, shrink
 
 import shardwright as sw
 from shardwright.api.draft import Draft
-from shardwright.ir import Region
-from shardwright.planner import timeline
-from shardwright.planner.search import Search
-from shardwright.reshard.device import DeviceBuilder
-from shardwright.rules.custom import manual
-from shardwright.rules.rule import REGISTRY
+from shardwright.core.ir import Region
+from shardwright.core.planner import timeline
+from shardwright.core.planner.search import Search
+from shardwright.core.rules.rule import REGISTRY
+from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.rules.custom import manual
 
 
 @pytest.mark.parametrize("drawn", [*map(recipe, range(300)), *(recipe(seed, True) for seed in range(300, 340))])
@@ -44,7 +44,7 @@ def test_they_find_ops_that_are_merged_by_their_first_result():
     def careless(name, attrs, operands, results):
         return name, attrs, operands, results[0].type
 
-    with mock.patch.object(sys.modules["shardwright.rewrite.inline"], "_key", careless):
+    with mock.patch.object(sys.modules["shardwright.stablehlo.rewrites.inline"], "_key", careless):
         assert first_to_fail(range(300))
 
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 from support.sequences import failure
 
-from shardwright.runtime import private, uneven
+from shardwright.jax_runtime import private, uneven
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from shardwright.api.patterns import shardings_by_name
     from shardwright.api.plan import Plan, load
     from shardwright.api.rules import check_rule, register_rule
-    from shardwright.errors import FallbackWarning, ShardingError
-    from shardwright.hardware import Hardware
-    from shardwright.runtime.uneven import UnevenArray
-    from shardwright.sharding import Mesh, Sharding
+    from shardwright.core.errors import FallbackWarning, ShardingError
+    from shardwright.core.sharding import Mesh, Sharding
+    from shardwright.core.target.hardware import Hardware
+    from shardwright.jax_runtime.uneven import UnevenArray
 
 __all__ = [
     "AUTO",
@@ -54,12 +54,12 @@ _HOMES = {
     "load": "api.plan",
     "check_rule": "api.rules",
     "register_rule": "api.rules",
-    "FallbackWarning": "errors",
-    "ShardingError": "errors",
-    "Hardware": "hardware",
-    "UnevenArray": "runtime.uneven",
-    "Mesh": "sharding",
-    "Sharding": "sharding",
+    "FallbackWarning": "core.errors",
+    "ShardingError": "core.errors",
+    "Hardware": "core.target.hardware",
+    "UnevenArray": "jax_runtime.uneven",
+    "Mesh": "core.sharding",
+    "Sharding": "core.sharding",
 }
 
 

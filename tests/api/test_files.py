@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from support import SPLITTING, assert_same, mesh_of, normal
 
 import shardwright as sw
-from shardwright.api.pipeline import Job
-from shardwright.formats import container
+from shardwright.api import container
+from shardwright.core.compile import Job
 
 VERSION_1 = Path(__file__).parent / "version-1.plan"
 TABLE = np.arange(8 * 4096, dtype=np.float32).reshape(8, -1) % 13 / 13

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from support import assert_same, kinds, mesh_of, numbers, split
 
 import shardwright as sw
-from shardwright.api.pipeline import Job
+from shardwright.core.compile import Job
 
 X = numbers(16, 4)
 

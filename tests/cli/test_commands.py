@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardwright as sw
-from shardwright.formats.mlir import parse
+from shardwright.stablehlo.reader.parse import parse
 
 SHAPE = jax.ShapeDtypeStruct((4096, 4096), "float32")
 MODEL = jax.jit(jnp.matmul).lower(SHAPE, SHAPE).as_text()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import shardwright as sw
-from shardwright import files
+from shardwright.core.system import files
 
 FIGURES = {"flops_per_s": 1e12, "bytes_per_s": 1e9, "latency_s": 0}
 PROBLEM = {
@@ -44,7 +44,7 @@ def test_ctrl_c_ends_a_first_run_quietly(tmp_path):
 def test_ctrl_c_leaves_no_file_half_written(tmp_path):
     script = f"""
 import pathlib, signal
-from shardwright import files, interrupts
+from shardwright.core.system import files, interrupts
 write = pathlib.Path.write_bytes
 pathlib.Path.write_bytes = lambda path, content: (signal.raise_signal(signal.SIGINT), write(path, content))
 with interrupts.ending_the_process():
@@ -59,7 +59,7 @@ def test_the_solver_runs_where_nothing_can_be_cached(tmp_path):
     shutil.copytree(Path(sw.__file__).parent, tmp_path / "shardwright", ignore=shutil.ignore_patterns("__pycache__"))
     for blocked in (tmp_path / "home", tmp_path / "shardwright" / "solver" / "__pycache__"):
         blocked.touch()
-    script = "import numpy as np; from shardwright.solver import kernels as k; a = np.zeros(1); "
+    script = "import numpy as np; from shardwright.core.solver import kernels as k; a = np.zeros(1); "
     script += "k.spread(a, a + 2, a + 3, 0, 1, 1, a.copy()); print(k.__file__, a[0])"
     home = str(tmp_path / "home")
     process = started(script, PYTHONPATH=str(tmp_path), HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")

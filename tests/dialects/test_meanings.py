@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from support.mlir import function, mlir_opt, needs_mlir_opt, opt, run
 
-from shardwright.asm.literals import linear
-from shardwright.asm.places import Document
-from shardwright.asm.syntax import SYNTAX
-from shardwright.dialects import load, structured, tosa
-from shardwright.dialects.scalars import is_scalar_op
+from shardwright.mlir.asm.literals import linear
+from shardwright.mlir.asm.places import Document
+from shardwright.mlir.asm.syntax import SYNTAX
+from shardwright.mlir.dialects import load, structured, tosa
+from shardwright.mlir.dialects.scalars import is_scalar_op
 
 pytestmark = needs_mlir_opt
 REMOVED = re.compile("_transpose_|int_div")  # LLVM 22 no longer has these

@@ -1,7 +1,7 @@
 import pytest
 
 import shardwright as sw
-from shardwright import files
+from shardwright.core.system import files
 
 T = "tensor<i32>"
 

@@ -17,7 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from support import SPLITTING, kinds
 
 import shardwright as sw
-from shardwright.runtime import private
+from shardwright.jax_runtime import private
 
 PAGE = (Path(__file__).parents[2] / "docs" / "lowering.md").read_text()
 IN_JAX = {

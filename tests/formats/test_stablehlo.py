@@ -9,7 +9,7 @@ from support import SLOW_LINKS, SPLITTING, assert_same, kinds, mesh_of, numbers
 from support.forced import on_one_device
 
 import shardwright as sw
-from shardwright.formats.mlir import bytecode, parse
+from shardwright.stablehlo.reader.parse import bytecode, parse
 
 x = numbers(8, 8)
 T = "tensor<8x8xf32>"

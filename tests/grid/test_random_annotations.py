@@ -12,9 +12,9 @@ from support import numbers
 from support.mlir import BOTH, expanded, function, mlir_opt, needs_mlir_opt, opt, run
 from support.structured import CASES
 
-from shardwright.asm.literals import type_of
-from shardwright.grid.layout import balanced
-from shardwright.ir.types import DTYPES, DYNAMIC
+from shardwright.core.ir.types import DTYPES, DYNAMIC
+from shardwright.mlir.asm.literals import type_of
+from shardwright.mlir.shard.layout import balanced
 
 GRID = (2, 3)
 SEEDS = range(int(os.environ.get("SHARDWRIGHT_TEST_SEEDS", 3)))

@@ -5,7 +5,7 @@ import pytest
 from support.mlir import function, mlir_opt, needs_mlir_opt, opt, run
 
 import shardwright as sw
-from shardwright.dialects.shard import AS_MESH
+from shardwright.mlir.dialects.shard import AS_MESH
 
 X = (10 * np.arange(6)[:, None] + np.arange(6)).astype("i4")
 GRID = X.reshape(2, 3, 6)

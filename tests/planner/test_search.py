@@ -12,16 +12,16 @@ from support import SLOW_LINKS, SPLITTING, checked, kinds, mesh_of, normal, numb
 
 import shardwright as sw
 from shardwright.cli.llama import Llama
-from shardwright.formats.read import read
-from shardwright.planner.cost import OptionCosts
-from shardwright.planner.graph import Boundary, Graph
-from shardwright.planner.menus import Menus
-from shardwright.planner.prices import Prices
-from shardwright.planner.search import Search
+from shardwright.core.cost.timeline import OptionCosts
+from shardwright.core.planner.graph import Boundary, Graph
+from shardwright.core.planner.menus import Menus
+from shardwright.core.planner.prices import Prices
+from shardwright.core.planner.search import Search
+from shardwright.core.reshard.route import route
+from shardwright.core.sharding import Constraint
 from shardwright.report.compiled import traffic
-from shardwright.reshard.route import route
-from shardwright.rewrite import prepare
-from shardwright.sharding import Constraint
+from shardwright.stablehlo.reader.module import read
+from shardwright.stablehlo.rewrites import prepare
 
 TINY = Llama(layers=1, width=32, hidden=64, heads=8, kv_heads=4, vocabulary=64)
 

@@ -8,13 +8,13 @@ import pytest
 from support import SLOW_LINKS, SPLITTING, mesh_of, numbers
 
 import shardwright as sw
-from shardwright.formats.write import write
-from shardwright.ir import Program, Region, Type, Value
-from shardwright.reshard.device import DeviceBuilder
-from shardwright.reshard.emit import reshard
-from shardwright.reshard.route import route
-from shardwright.runtime.embed import Runner
-from shardwright.sharding import REDUCTIONS, Sharding
+from shardwright.core.ir import Program, Region, Type, Value
+from shardwright.core.reshard.route import route
+from shardwright.core.sharding import REDUCTIONS, Sharding
+from shardwright.jax_runtime.embed import Runner
+from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.reshard.emit import reshard
+from shardwright.stablehlo.write import write
 
 
 def random_sharding(rng, mesh, rank, reductions=()):

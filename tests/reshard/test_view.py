@@ -1,7 +1,7 @@
 import random
 
-from shardwright.reshard.exchange import Need, schedule
-from shardwright.reshard.view import Line
+from shardwright.core.sharding.view import Line
+from shardwright.stablehlo.reshard.exchange import Need, schedule
 
 
 def shown(line, source):

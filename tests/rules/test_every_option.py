@@ -7,8 +7,8 @@ from support import assert_same
 from support.cases import CASES, elementwise
 from support.forced import Forced, on_one_device
 
-from shardwright.rules.elementwise import ELEMENTWISE
-from shardwright.rules.rule import REGISTRY
+from shardwright.core.rules.rule import REGISTRY
+from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 
 # Tokens and tuples have no dimensions, and so one option. tests/formats covers them.
 WITHOUT_DIMENSIONS = {f"stablehlo.{name}" for name in ("after_all", "create_token", "tuple", "get_tuple_element")}

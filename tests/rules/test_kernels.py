@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from support import SPLITTING, assert_same, checked, kinds, mesh_of, normal, numbers
 
 import shardwright as sw
-from shardwright.rules.custom import USER_RULES
+from shardwright.stablehlo.rules.custom import USER_RULES
 
 
 def softmax(x, interpret=True):

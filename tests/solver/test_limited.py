@@ -8,7 +8,7 @@ import pytest
 
 import shardwright as sw
 from shardwright.cli.solve import run
-from shardwright.solver import Memory, Problem, solve
+from shardwright.core.solver import Memory, Problem, solve
 
 
 def random_problem(seed, count=7):

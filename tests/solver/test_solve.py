@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from shardwright.solver import Problem, solve
+from shardwright.core.solver import Problem, solve
 
 
 def random_problem(rng, nodes, edges):

@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 from jax.extend.backend import get_backend, get_compile_options
 
-from shardwright.formats.mlir import parse
-from shardwright.formats.read import read
-from shardwright.formats.write import write
-from shardwright.ir import Program, Region
-from shardwright.ir.types import DTYPES, bits, is_complex, is_float, is_integer
-from shardwright.partitioner import partition as partitioner
-from shardwright.partitioner.verbatim import with_bits_kept
-from shardwright.planner.choices import Picks, choices
-from shardwright.planner.graph import Boundary, Graph
-from shardwright.planner.menus import constrained
-from shardwright.rewrite import prepare
-from shardwright.rewrite.inline import inline
-from shardwright.rules.local import lower
-from shardwright.rules.options import option, options, placements
-from shardwright.runtime.embed import Runner
-from shardwright.runtime.private import load_lapack
-from shardwright.sharding import Constraint, Mesh
+from shardwright.core.ir import Program, Region
+from shardwright.core.ir.types import DTYPES, bits, is_complex, is_float, is_integer
+from shardwright.core.partitioner import partition as partitioner
+from shardwright.core.planner.choices import Picks, choices
+from shardwright.core.planner.graph import Boundary, Graph
+from shardwright.core.planner.menus import constrained
+from shardwright.core.rules.local import lower
+from shardwright.core.rules.options import option, options, placements
+from shardwright.core.sharding import Constraint, Mesh
+from shardwright.jax_runtime.embed import Runner
+from shardwright.jax_runtime.private import load_lapack
+from shardwright.stablehlo.lowering.verbatim import with_bits_kept
+from shardwright.stablehlo.reader.module import read
+from shardwright.stablehlo.reader.parse import parse
+from shardwright.stablehlo.rewrites import prepare
+from shardwright.stablehlo.rewrites.inline import inline
+from shardwright.stablehlo.write import write
 from support import SPLITTING, mesh_of
 
 

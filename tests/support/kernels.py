@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import shardwright as sw
-from shardwright.asm.places import Document
-from shardwright.dialects import load
-from shardwright.opencl.runtime import opened
+from shardwright.mlir.asm.places import Document
+from shardwright.mlir.dialects import load
 from shardwright.tiles import Layout
-from shardwright.tiles.launch import kernels, launched
-from shardwright.tiles.verify import verify
+from shardwright.xegpu.launch import kernels, launched
+from shardwright.xegpu.opencl.runtime import opened
+from shardwright.xegpu.verify import verify
 from support.mlir import opt
 
 SEEDS = range(int(os.environ.get("SHARDWRIGHT_TEST_SEEDS", 3)))

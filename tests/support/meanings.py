@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from shardwright.ir.types import DTYPES, bits, is_float, is_integer
-from shardwright.rules.convolution import layouts
-from shardwright.rules.indexing import Indexing
+from shardwright.core.ir.types import DTYPES, bits, is_float, is_integer
+from shardwright.stablehlo.rules.convolution import layouts
+from shardwright.stablehlo.rules.indexing import Indexing
 
 MEANINGS = {}
 

@@ -7,12 +7,12 @@ import subprocess
 import numpy as np
 import pytest
 
-from shardwright.asm.places import Document
 from shardwright.cli.pipeline import apply, parse_pipeline
-from shardwright.dialects import dump, load
-from shardwright.dialects.control import symbols
-from shardwright.interpret.whole import Run
-from shardwright.ir.types import DTYPES, DYNAMIC
+from shardwright.core.ir.types import DTYPES, DYNAMIC
+from shardwright.mlir.asm.places import Document
+from shardwright.mlir.dialects import dump, load
+from shardwright.mlir.dialects.control import symbols
+from shardwright.mlir.interpret.whole import Run
 from support import SPLITTING, numbers
 
 MLIR_OPT = shutil.which("mlir-opt-22")

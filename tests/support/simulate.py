@@ -8,9 +8,9 @@ from functools import cache, reduce
 
 import numpy as np
 
-from shardwright.ir.attributes import symbols
-from shardwright.ir.types import DTYPES
-from shardwright.reshard.device import COLLECTIVES, WRITTEN_COLLECTIVES
+from shardwright.core.ir.attributes import symbols
+from shardwright.core.ir.types import DTYPES
+from shardwright.stablehlo.device import COLLECTIVES, WRITTEN_COLLECTIVES
 from support.meanings import MEANINGS
 
 _dtype = cache(DTYPES.get)

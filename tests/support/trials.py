@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardwright.formats.read import read
-from shardwright.sharding import Mesh
+from shardwright.core.sharding import Mesh
+from shardwright.stablehlo.reader.module import read
 from support import assert_same
 from support.forced import Forced, on_one_device, on_the_mesh
 from support.generate import Program

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import shardwright as sw
-from shardwright.tiles import Layout, Owner, draw
+from shardwright.tiles import Layout, Owner
+from shardwright.xegpu import draw
 
 
 def test_round_robin_shared_blocks_order_and_slices():

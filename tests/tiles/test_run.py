@@ -11,8 +11,8 @@ from support.kernels import kernel, levels, run
 from support.mlir import mlir_opt, needs_mlir_opt, opt
 
 import shardwright as sw
-from shardwright.asm.syntax import SYNTAX
-from shardwright.dialects.scalars import is_scalar_op
+from shardwright.mlir.asm.syntax import SYNTAX
+from shardwright.mlir.dialects.scalars import is_scalar_op
 
 both = pytest.mark.parametrize("backend", ["numpy", "opencl"])
 TWO = "attributes {known_block_size = array<i32: 32, 1, 1>}"

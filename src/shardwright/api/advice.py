@@ -9,13 +9,13 @@ from typing import Any
 
 from shardwright.api.boundary import tied
 from shardwright.api.draft import Draft, cause_of
-from shardwright.api.pipeline import DoesNotFit, Job
-from shardwright.collector import without_collection
-from shardwright.ir import Op, Source
-from shardwright.ir.program import with_constraints
+from shardwright.core.compile import DoesNotFit, Job
+from shardwright.core.ir import Op, Source
+from shardwright.core.ir.program import with_constraints
+from shardwright.core.sharding import Constraint, Sharding
+from shardwright.core.system.collector import without_collection
 from shardwright.report.facts import Advice, pattern
 from shardwright.report.reasons import place
-from shardwright.sharding import Constraint, Sharding
 
 _TRIED = 3  # of constraints, and of groups of arguments or results
 _WORTH = 0.01  # the least share of the modelled time that is worth a change

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 from shardwright.api.call import Call
-from shardwright.errors import ShardingError
-from shardwright.ir import Type
-from shardwright.runtime import private
-from shardwright.runtime.context import on_mesh
-from shardwright.runtime.embed import as_named
-from shardwright.runtime.uneven import Padded, is_uneven
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Type
+from shardwright.jax_runtime import private
+from shardwright.jax_runtime.context import on_mesh
+from shardwright.jax_runtime.embed import as_named
+from shardwright.jax_runtime.uneven import Padded, is_uneven
 
 
 def traced(call: Call, dynamic: Any) -> jax.stages.Traced:

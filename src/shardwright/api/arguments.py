@@ -11,14 +11,14 @@ from jax.sharding import AbstractMesh, NamedSharding
 from shardwright.api.boundary import Entry, constraint_of, path_text
 from shardwright.api.call import Given
 from shardwright.api.settings import Settings
-from shardwright.errors import ShardingError
-from shardwright.ir import Type
-from shardwright.runtime import private
-from shardwright.runtime.arrays import memory_of
-from shardwright.runtime.convention import Holding
-from shardwright.runtime.trace import shape_of
-from shardwright.runtime.uneven import is_uneven
-from shardwright.sharding import Mesh, Sharding
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Type
+from shardwright.core.sharding import Mesh, Sharding
+from shardwright.jax_runtime import private
+from shardwright.jax_runtime.arrays import memory_of
+from shardwright.jax_runtime.convention import Holding
+from shardwright.jax_runtime.trace import shape_of
+from shardwright.jax_runtime.uneven import is_uneven
 
 
 def shapes_of(dynamic: Any, leaves: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:

@@ -12,11 +12,11 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import DictKey, KeyPath
 
-from shardwright.errors import ShardingError
-from shardwright.ir import Type
-from shardwright.ir.types import identity
-from shardwright.planner.graph import Boundary
-from shardwright.sharding import Constraint, Mesh, Sharding, count
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Type
+from shardwright.core.ir.types import identity
+from shardwright.core.planner.graph import Boundary
+from shardwright.core.sharding import Constraint, Mesh, Sharding, count
 
 PyTreeDef = Any  # JAX's class has no type stubs.
 # What the user gave for one leaf, and where: a root such as "in_shardings" and a path.

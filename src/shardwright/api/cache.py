@@ -18,22 +18,22 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from shardwright import files
 from shardwright.api.draft import Draft
-from shardwright.api.pipeline import Caller, Job
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.api.stored import packed, unpacked
-from shardwright.errors import FallbackWarning, ShardingError
-from shardwright.formats.read import Module
-from shardwright.ir.program import DEVICE
-from shardwright.planner.host import with_results_placed
+from shardwright.core.compile import Caller, Job
+from shardwright.core.cost.host import with_results_placed
+from shardwright.core.errors import FallbackWarning, ShardingError
+from shardwright.core.ir.program import DEVICE
+from shardwright.core.rules.notation import Factors
+from shardwright.core.sharding import Constraint
+from shardwright.core.system import files
+from shardwright.jax_runtime.convention import Convention, Holding, unusual
 from shardwright.report.facts import Fallback
-from shardwright.rewrite import prepare
-from shardwright.rules.custom import USER_RULES
-from shardwright.rules.notation import Factors
-from shardwright.runtime.convention import Convention, Holding, unusual
-from shardwright.sharding import Constraint
+from shardwright.stablehlo.reader.module import Module
+from shardwright.stablehlo.rewrites import prepare
+from shardwright.stablehlo.rules.custom import USER_RULES
 
 
 def make_plan(

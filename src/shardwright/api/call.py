@@ -22,19 +22,19 @@ from shardwright.api.boundary import (
     type_spec,
 )
 from shardwright.api.cache import make_plan
-from shardwright.api.pipeline import Caller
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
-from shardwright.collector import without_collection
-from shardwright.ir import Type
-from shardwright.ir.program import DEVICE
-from shardwright.runtime import private
-from shardwright.runtime.arrays import memory_of, raw, typed
-from shardwright.runtime.convention import Convention, Holding, unusual
-from shardwright.runtime.embed import Runner, is_plain
-from shardwright.runtime.trace import Argument, lower, shape_of, stage
-from shardwright.runtime.uneven import value_of
-from shardwright.sharding import Constraint
+from shardwright.core.compile import Caller
+from shardwright.core.ir import Type
+from shardwright.core.ir.program import DEVICE
+from shardwright.core.sharding import Constraint
+from shardwright.core.system.collector import without_collection
+from shardwright.jax_runtime import private
+from shardwright.jax_runtime.arrays import memory_of, raw, typed
+from shardwright.jax_runtime.convention import Convention, Holding, unusual
+from shardwright.jax_runtime.embed import Runner, is_plain
+from shardwright.jax_runtime.trace import Argument, lower, shape_of, stage
+from shardwright.jax_runtime.uneven import value_of
 
 # Lowering rules that a call needs for the calls inside it.
 NESTED: list[tuple[Any, Any]] = []

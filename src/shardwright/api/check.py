@@ -11,19 +11,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardwright.api.agreement import difference
 from shardwright.api.jit import planned
 from shardwright.api.plan import Plan
-from shardwright.errors import ShardingError
-from shardwright.formats.write import write
-from shardwright.ir import Op, Program, Region, Value
-from shardwright.partitioner.partition import partition
-from shardwright.planner.choices import Choices, Picks, choices
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Op, Program, Region, Value
+from shardwright.core.partitioner.partition import partition
+from shardwright.core.planner.choices import Choices, Picks, choices
+from shardwright.core.rules.options import Option, option
+from shardwright.core.rules.rule import unsplit
+from shardwright.jax_runtime import private
+from shardwright.jax_runtime.arrays import raw
+from shardwright.jax_runtime.convention import Convention
+from shardwright.jax_runtime.embed import Runner
+from shardwright.jax_runtime.uneven import value_of
 from shardwright.report.names import title
-from shardwright.rules.options import Option, option
-from shardwright.rules.rule import unsplit
-from shardwright.runtime import private
-from shardwright.runtime.arrays import raw
-from shardwright.runtime.convention import Convention
-from shardwright.runtime.embed import Runner
-from shardwright.runtime.uneven import value_of
+from shardwright.stablehlo.write import write
 
 # How many bytes of intermediate values one run hands out.
 _PROBED = 1 << 28

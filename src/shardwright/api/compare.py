@@ -12,12 +12,12 @@ import jax
 from jax.sharding import NamedSharding
 
 from shardwright.api.jit import planned
-from shardwright.errors import ShardingError
+from shardwright.core.errors import ShardingError
+from shardwright.jax_runtime.arrays import put, raw
+from shardwright.jax_runtime.trace import shape_of
 from shardwright.report.compiled import memory, traffic
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
-from shardwright.runtime.arrays import put, raw
-from shardwright.runtime.trace import shape_of
 
 
 @dataclass(frozen=True)

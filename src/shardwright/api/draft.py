@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardwright.formats.write import write
-from shardwright.ir import Op
-from shardwright.ir.program import CONTROL_FLOW
-from shardwright.partitioner.cause import Cause
-from shardwright.partitioner.outline import outlined
-from shardwright.partitioner.pace import Pace
-from shardwright.partitioner.partition import partition
-from shardwright.partitioner.verbatim import with_bits_kept
-from shardwright.planner.choices import Picks, choices
-from shardwright.planner.cost import Work, work_of
-from shardwright.planner.host import on_host
-from shardwright.planner.memory import Profile, profile
+from shardwright.core.cost.host import on_host
+from shardwright.core.cost.memory import Profile, profile
+from shardwright.core.cost.timeline import Work, work_of
+from shardwright.core.ir import Op
+from shardwright.core.ir.program import CONTROL_FLOW
+from shardwright.core.partitioner.cause import Cause
+from shardwright.core.partitioner.partition import partition
+from shardwright.core.planner.choices import Picks, choices
+from shardwright.core.schedule.pace import Pace
 from shardwright.report.facts import Collective, Cost, Details, Held, Tensor, pattern
 from shardwright.report.names import title
 from shardwright.report.reasons import Reasons, place
+from shardwright.stablehlo.lowering.outline import outlined
+from shardwright.stablehlo.lowering.verbatim import with_bits_kept
+from shardwright.stablehlo.write import write
 
 if TYPE_CHECKING:
-    from shardwright.api.pipeline import Job
+    from shardwright.core.compile import Job
 
 _POINTS = 600  # on the memory curve
 _CONTEXT = 2  # lines of source around each that costs something

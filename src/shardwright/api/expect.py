@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from shardwright.api.settings import bytes_of
-from shardwright.errors import ShardingError, suggestion
+from shardwright.core.errors import ShardingError, suggestion
 from shardwright.report.explain import collective_rows, held_rows
 from shardwright.report.units import size
-from shardwright.reshard.device import COLLECTIVES
+from shardwright.stablehlo.device import COLLECTIVES
 
 if TYPE_CHECKING:
     from shardwright.api.plan import Plan

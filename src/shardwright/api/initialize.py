@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from shardwright.api.jit import jit
-from shardwright.errors import FallbackWarning, ShardingError
-from shardwright.hardware import Hardware
+from shardwright.core.errors import FallbackWarning, ShardingError
+from shardwright.core.target.hardware import Hardware
 from shardwright.report.names import title
 
 # On this machine all that counts is how much a device touches.

@@ -16,16 +16,16 @@ from shardwright.api.boundary import Entry, PyTreeDef, spread
 from shardwright.api.call import Call
 from shardwright.api.nested import nested
 from shardwright.api.parameters import Chosen, Parameters
-from shardwright.api.pipeline import Caller
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.api.transforms import bind
-from shardwright.errors import ShardingError
-from shardwright.hardware import Hardware
-from shardwright.runtime import private
-from shardwright.runtime.arrays import is_ordinary
-from shardwright.runtime.context import inside_jit
-from shardwright.runtime.uneven import flattened_quickly, is_uneven, value_of
+from shardwright.core.compile import Caller
+from shardwright.core.errors import ShardingError
+from shardwright.core.target.hardware import Hardware
+from shardwright.jax_runtime import private
+from shardwright.jax_runtime.arrays import is_ordinary
+from shardwright.jax_runtime.context import inside_jit
+from shardwright.jax_runtime.uneven import flattened_quickly, is_uneven, value_of
 
 
 def jit(

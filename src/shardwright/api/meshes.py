@@ -7,16 +7,16 @@ from typing import Any
 
 from shardwright.api.boundary import AUTO
 from shardwright.api.jit import jit
-from shardwright.api.pipeline import DoesNotFit, Job
 from shardwright.api.plan import Plan
-from shardwright.collector import without_collection
-from shardwright.errors import ShardingError
-from shardwright.formats.machine import hardware_of
-from shardwright.hardware import Hardware
+from shardwright.core.compile import DoesNotFit, Job
+from shardwright.core.errors import ShardingError
+from shardwright.core.reshard.moves import primes
+from shardwright.core.sharding import Mesh
+from shardwright.core.system.collector import without_collection
+from shardwright.core.target.hardware import Hardware
+from shardwright.core.target.hardware_file import hardware_of
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
-from shardwright.reshard.moves import primes
-from shardwright.sharding import Mesh
 
 
 class Ranking(list[Plan]):

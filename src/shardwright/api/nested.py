@@ -10,11 +10,11 @@ from jax.sharding import PartitionSpec
 
 from shardwright.api.boundary import Entry, constraint_of, memory_in, spec_of, spread, type_spec
 from shardwright.api.settings import Settings
-from shardwright.ir import Type
-from shardwright.runtime.arrays import memory_of, space_of
-from shardwright.runtime.trace import automatic
-from shardwright.runtime.uneven import is_uneven, value_of
-from shardwright.sharding import Constraint
+from shardwright.core.ir import Type
+from shardwright.core.sharding import Constraint
+from shardwright.jax_runtime.arrays import memory_of, space_of
+from shardwright.jax_runtime.trace import automatic
+from shardwright.jax_runtime.uneven import is_uneven, value_of
 
 
 def nested(function: Callable[..., Any], ins: Sequence[Entry], outs: Any, settings: Settings) -> Callable[..., Any]:

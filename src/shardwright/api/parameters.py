@@ -10,8 +10,8 @@ import jax
 
 from shardwright.api.boundary import PyTreeDef
 from shardwright.api.call import names
-from shardwright.errors import ShardingError
-from shardwright.ir import Source
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Source
 
 
 def _positional(fun: Callable[..., Any]) -> list[str]:

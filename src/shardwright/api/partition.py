@@ -12,13 +12,13 @@ from shardwright.api.boundary import constraint_of, spread
 from shardwright.api.cache import make_plan
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
-from shardwright.collector import without_collection
-from shardwright.errors import ShardingError
-from shardwright.formats.mlir import parse
-from shardwright.formats.read import read
-from shardwright.hardware import Hardware
-from shardwright.ir import Value
-from shardwright.sharding import Constraint, Mesh
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Value
+from shardwright.core.sharding import Constraint, Mesh
+from shardwright.core.system.collector import without_collection
+from shardwright.core.target.hardware import Hardware
+from shardwright.stablehlo.reader.module import read
+from shardwright.stablehlo.reader.parse import parse
 
 
 def partition(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from shardwright.api.boundary import AUTO
-from shardwright.errors import ShardingError
+from shardwright.core.errors import ShardingError
 
 
 def shardings_by_name(tree: Any, rules: Mapping[str, Any], default: Any = AUTO) -> Any:

@@ -10,21 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardwright import files
 from shardwright.api.advice import advise
 from shardwright.api.draft import Draft
 from shardwright.api.expect import failures
-from shardwright.api.pipeline import Caller
 from shardwright.api.stored import Stored, packed, unpacked
-from shardwright.errors import ShardingError
-from shardwright.ir.types import DTYPES
+from shardwright.core.compile import Caller
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir.types import DTYPES
+from shardwright.core.sharding import Mesh
+from shardwright.core.system import files
+from shardwright.jax_runtime.arrays import raw
+from shardwright.jax_runtime.convention import Holding
+from shardwright.jax_runtime.embed import Port, Runner, as_named
+from shardwright.jax_runtime.uneven import is_uneven
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
-from shardwright.runtime.arrays import raw
-from shardwright.runtime.convention import Holding
-from shardwright.runtime.embed import Port, Runner, as_named
-from shardwright.runtime.uneven import is_uneven
-from shardwright.sharding import Mesh
 
 
 class Plan:

@@ -12,13 +12,13 @@ from shardwright.api.agreement import difference
 from shardwright.api.draft import Draft
 from shardwright.api.jit import jit
 from shardwright.api.plan import Plan
-from shardwright.errors import ShardingError
-from shardwright.planner.choices import Picks
-from shardwright.planner.propagate import propagate
-from shardwright.rules import notation
-from shardwright.rules.custom import USER_RULES, target_of
-from shardwright.rules.options import options
-from shardwright.runtime.kernels import with_rule
+from shardwright.core.errors import ShardingError
+from shardwright.core.planner.choices import Picks
+from shardwright.core.planner.propagate import propagate
+from shardwright.core.rules import notation
+from shardwright.core.rules.options import options
+from shardwright.jax_runtime.kernels import with_rule
+from shardwright.stablehlo.rules.custom import USER_RULES, target_of
 
 _PALLAS = re.compile(r"tpu_custom_call|mosaic_gpu.*|.*\.triton")
 

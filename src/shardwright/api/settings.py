@@ -14,12 +14,12 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
-from shardwright.errors import ShardingError, suggestion
-from shardwright.formats.machine import hardware_of
-from shardwright.hardware import PRESETS, Hardware, link_bytes_per_s
-from shardwright.planner.propagate import TRAVERSALS
+from shardwright.core.errors import ShardingError, suggestion
+from shardwright.core.planner.propagate import TRAVERSALS
+from shardwright.core.sharding import Mesh
+from shardwright.core.target.hardware import PRESETS, Hardware, link_bytes_per_s
+from shardwright.core.target.hardware_file import hardware_of
 from shardwright.report.units import parse_size
-from shardwright.sharding import Mesh
 
 METHODS = ("search", "propagate", *(f"propagate:{traversal}" for traversal in TRAVERSALS))
 MAX_AXES = 6

@@ -13,21 +13,21 @@ from typing import Any
 import jax
 import numpy as np
 
+from shardwright.api import container
 from shardwright.api.draft import Draft
-from shardwright.api.pipeline import Caller
 from shardwright.api.settings import Settings
-from shardwright.errors import ShardingError
-from shardwright.formats import container
-from shardwright.formats.mlir import parse
-from shardwright.hardware import Hardware
-from shardwright.ir import Source, Type
-from shardwright.ir.types import DTYPES
+from shardwright.core.compile import Caller
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Source, Type
+from shardwright.core.ir.types import DTYPES
+from shardwright.core.sharding import Mesh, Sharding
+from shardwright.core.target.hardware import Hardware
+from shardwright.jax_runtime.arrays import raw
+from shardwright.jax_runtime.convention import Convention, Holding
+from shardwright.jax_runtime.embed import Port
+from shardwright.jax_runtime.portable import portable
 from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, Tensor
-from shardwright.runtime.arrays import raw
-from shardwright.runtime.convention import Convention, Holding
-from shardwright.runtime.embed import Port
-from shardwright.runtime.portable import portable
-from shardwright.sharding import Mesh, Sharding
+from shardwright.stablehlo.reader.parse import parse
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardwright.api.boundary import AUTO, spec_of, type_spec
 from shardwright.api.call import NESTED, Call, Given, Later, memory_said
 from shardwright.api.nested import constrained
-from shardwright.api.pipeline import Caller
-from shardwright.runtime import private
-from shardwright.runtime.arrays import memory_of, space_of
-from shardwright.runtime.convention import Holding
-from shardwright.runtime.trace import retyped, shape_of
-from shardwright.sharding import Constraint
+from shardwright.core.compile import Caller
+from shardwright.core.sharding import Constraint
+from shardwright.jax_runtime import private
+from shardwright.jax_runtime.arrays import memory_of, space_of
+from shardwright.jax_runtime.convention import Holding
+from shardwright.jax_runtime.trace import retyped, shape_of
 
 _call = Primitive("shardwright_call")
 _call.multiple_results = True

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.options import tell
-from shardwright.errors import ShardingError
+from shardwright.core.errors import ShardingError
 
 # The module of each command, and an example. Only the one that is called is imported.
 _COMMANDS = {

@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardwright import files
 from shardwright.cli.options import console
-from shardwright.errors import ShardingError
-from shardwright.tiles import Layout, draw
+from shardwright.core.errors import ShardingError
+from shardwright.core.system import files
+from shardwright.tiles import Layout
+from shardwright.xegpu import draw
 
 
 def layout(

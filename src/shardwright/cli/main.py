@@ -1,6 +1,6 @@
 """The entry point of the `shardwright` command."""
 
-from shardwright.interrupts import ending_the_process
+from shardwright.core.system.interrupts import ending_the_process
 
 
 def main() -> None:

@@ -9,16 +9,16 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from shardwright import files
-from shardwright.asm.expected import mismatches
-from shardwright.asm.places import Diagnostic, Document
 from shardwright.cli import options as flags
 from shardwright.cli.pipeline import ALIASES, PASSES, Pass, apply, parse_pipeline
-from shardwright.collector import without_collection
-from shardwright.dialects import dump, load
-from shardwright.errors import ShardingError
-from shardwright.formats.machine import hardware_of
-from shardwright.tiles.verify import verify
+from shardwright.core.errors import ShardingError
+from shardwright.core.system import files
+from shardwright.core.system.collector import without_collection
+from shardwright.core.target.hardware_file import hardware_of
+from shardwright.mlir.asm.expected import mismatches
+from shardwright.mlir.asm.places import Diagnostic, Document
+from shardwright.mlir.dialects import dump, load
+from shardwright.xegpu.verify import verify
 
 NOTES = "Passes run in the order given.\n\n" + "".join(f"--{name}: {text}.\n\n" for name, text in PASSES.items())
 _MARKER = "// -----"

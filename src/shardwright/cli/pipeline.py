@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from shardwright.errors import ShardingError, suggestion
-from shardwright.grid.passes import planned
-from shardwright.grid.simplify import simplified
-from shardwright.hardware import Hardware
-from shardwright.ir import Op
-from shardwright.planner.propagate import TRAVERSALS
-from shardwright.tiles.layout import LEVELS
-from shardwright.tiles.passes import on_kernels, propagated, to_instructions, to_lanes, to_subgroups
+from shardwright.core.errors import ShardingError, suggestion
+from shardwright.core.ir import Op
+from shardwright.core.planner.propagate import TRAVERSALS
+from shardwright.core.target.hardware import Hardware
+from shardwright.mlir.shard.passes import planned
+from shardwright.mlir.shard.simplify import simplified
+from shardwright.xegpu.layout import LEVELS
+from shardwright.xegpu.passes import on_kernels, propagated, to_instructions, to_lanes, to_subgroups
 
 PASSES = {
     "sharding-propagation": f"annotate every tensor; takes traversal={'|'.join(TRAVERSALS)}",

@@ -11,20 +11,20 @@ from typing import Any
 
 import jax
 
-from shardwright import files
 from shardwright.api.boundary import constraint_of
 from shardwright.api.cache import make_plan
+from shardwright.api.container import MAGIC
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.api.stored import unpacked
 from shardwright.cli.options import name_of, tell
-from shardwright.collector import without_collection
-from shardwright.errors import FallbackWarning, ShardingError
-from shardwright.formats.container import MAGIC
-from shardwright.formats.mlir import parse
-from shardwright.formats.read import read
-from shardwright.ir import Value
-from shardwright.sharding import Constraint, Mesh
+from shardwright.core.errors import FallbackWarning, ShardingError
+from shardwright.core.ir import Value
+from shardwright.core.sharding import Constraint, Mesh
+from shardwright.core.system import files
+from shardwright.core.system.collector import without_collection
+from shardwright.stablehlo.reader.module import read
+from shardwright.stablehlo.reader.parse import parse
 
 
 def summary(plan: Plan) -> dict[str, Any]:

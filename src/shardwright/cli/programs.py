@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from shardwright import files
 from shardwright.api.meshes import rank
 from shardwright.cli import options as flags
 from shardwright.cli import planned
 from shardwright.cli.options import console, print_json
-from shardwright.formats.mlir import bytecode
+from shardwright.core.system import files
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
+from shardwright.stablehlo.reader.parse import bytecode
 
 
 def partition(

@@ -10,24 +10,23 @@ import jax
 import numpy as np
 import typer
 
-from shardwright import files
-from shardwright.asm.places import Document
+from shardwright.api.container import MAGIC
+from shardwright.cli import arrays, planned
 from shardwright.cli import options as flags
-from shardwright.cli import planned
-from shardwright.dialects import load
-from shardwright.dialects.control import symbols
-from shardwright.errors import ShardingError, suggestion
-from shardwright.formats import arrays
-from shardwright.formats.container import MAGIC
-from shardwright.formats.mlir import is_bytecode, parse
-from shardwright.formats.partitioned import partitioned
-from shardwright.interpret.whole import Run
-from shardwright.ir import Op
-from shardwright.ir.program import everything
-from shardwright.runtime.embed import Runner
-from shardwright.tiles.kernel import argument_types, is_uncounted
-from shardwright.tiles.launch import kernels, launched
-from shardwright.tiles.verify import verify
+from shardwright.core.errors import ShardingError, suggestion
+from shardwright.core.ir import Op
+from shardwright.core.ir.program import everything
+from shardwright.core.system import files
+from shardwright.jax_runtime.embed import Runner
+from shardwright.mlir.asm.places import Document
+from shardwright.mlir.dialects import load
+from shardwright.mlir.dialects.control import symbols
+from shardwright.mlir.interpret.whole import Run
+from shardwright.stablehlo.reader.parse import is_bytecode, parse
+from shardwright.stablehlo.reader.partitioned import partitioned
+from shardwright.xegpu.kernel import argument_types, is_uncounted
+from shardwright.xegpu.launch import kernels, launched
+from shardwright.xegpu.verify import verify
 
 _STABLEHLO = re.compile(rb'(?m)^(?:[^/\n]*?[\s"](?:stablehlo|chlo|sdy)\.\w|[^/\n]*?\bmhlo\.|\W*HloModule\b)')
 

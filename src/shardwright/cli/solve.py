@@ -7,11 +7,11 @@ import time
 from itertools import chain
 from typing import Any
 
-from shardwright import files, interrupts
-from shardwright.collector import without_collection
-from shardwright.errors import ShardingError
-from shardwright.formats.contest import Instance
-from shardwright.solver.limited import Search
+from shardwright.cli.contest import Instance
+from shardwright.core.errors import ShardingError
+from shardwright.core.solver.limited import Search
+from shardwright.core.system import files, interrupts
+from shardwright.core.system.collector import without_collection
 
 _LEAST_STEPS = 12  # Until something fits, so many are taken even if the time is up.
 

@@ -8,22 +8,22 @@ from typing import Annotated
 
 import typer
 
-from shardwright import files
 from shardwright.api.boundary import constraint_of
 from shardwright.api.settings import Settings
 from shardwright.cli import options as flags
 from shardwright.cli import planned
 from shardwright.cli.options import console, print_json
-from shardwright.errors import ShardingError
-from shardwright.formats.machine import dumped, hardware_of
-from shardwright.ir import Region, Type, Value
-from shardwright.planner.cost import work_of
-from shardwright.progress import progress
+from shardwright.core.cost.timeline import work_of
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Region, Type, Value
+from shardwright.core.sharding import Mesh
+from shardwright.core.system import files
+from shardwright.core.system.progress import progress
+from shardwright.core.target.hardware_file import dumped, hardware_of
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
-from shardwright.reshard.device import DeviceBuilder
-from shardwright.reshard.emit import reshard as emit_reshard
-from shardwright.sharding import Mesh
+from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.reshard.emit import reshard as emit_reshard
 
 
 def demo(
@@ -111,7 +111,7 @@ def calibrate(
     """Measure compute, memory and each axis's links, and write a file that --hardware and hardware= take."""
     import jax
 
-    from shardwright.runtime.calibrate import calibrate as measure
+    from shardwright.jax_runtime.calibrate import calibrate as measure
 
     wanted = Mesh.parse(mesh) if mesh else None
     if cluster:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardwright.ir import Source
+from shardwright.core.ir import Source
 
 
 @dataclass(frozen=True)

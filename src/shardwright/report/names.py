@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from shardwright.ir import Op
-from shardwright.rules.custom import CALLBACK
+from shardwright.core.ir import Op
+from shardwright.stablehlo.rules.custom import CALLBACK
 
 _TITLES = {
     "dot_general": "matmul",

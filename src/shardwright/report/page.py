@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
+from shardwright.core.sharding import Axes, Mesh, Sharding, count
 from shardwright.report.facts import Collective, Details, Fallback, folded, pattern
 from shardwright.report.reasons import place
-from shardwright.sharding import Axes, Mesh, Sharding, count
 
 
 def _axes(axes: Axes) -> list[list[int]]:

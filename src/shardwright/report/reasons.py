@@ -7,20 +7,20 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from shardwright.hardware import Hardware
-from shardwright.ir import Op, Region, Source, Value
-from shardwright.partitioner.cause import Cause
-from shardwright.planner.choices import Choices
-from shardwright.planner.cost import work_of
-from shardwright.planner.graph import Graph
+from shardwright.core.cost.timeline import work_of
+from shardwright.core.ir import Op, Region, Source, Value
+from shardwright.core.partitioner.cause import Cause
+from shardwright.core.planner.choices import Choices
+from shardwright.core.planner.graph import Graph
+from shardwright.core.reshard.route import route
+from shardwright.core.rules.local import lower
+from shardwright.core.rules.options import Option, follow
+from shardwright.core.rules.rule import Window, loops_of
+from shardwright.core.sharding import Axes, Sharding, count
+from shardwright.core.target.hardware import Hardware
 from shardwright.report.names import title
 from shardwright.report.units import size
-from shardwright.reshard.device import DeviceBuilder, tile_type
-from shardwright.reshard.route import route
-from shardwright.rules.local import lower
-from shardwright.rules.options import Option, follow
-from shardwright.rules.rule import Window, loops_of
-from shardwright.sharding import Axes, Sharding, count
+from shardwright.stablehlo.device import DeviceBuilder, tile_type
 
 _ALTERED = {"transpose": "transposed", "reshape": "reshaped", "convert": "converted", "broadcast_in_dim": "broadcast"}
 

@@ -1,5 +1,5 @@
 """Inside one device: XeGPU's layouts, and kernels distributed by them. docs/xegpu.md describes them."""
 
-from shardwright.tiles.layout import Layout, Owner
+from shardwright.xegpu.layout import Layout, Owner
 
 __all__ = ["Layout", "Owner"]

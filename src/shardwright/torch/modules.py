@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from shardwright.errors import ShardingError
+from shardwright.core.errors import ShardingError
 from shardwright.torch.bridge import environment
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from shardwright.errors import ShardingError
-from shardwright.sharding import Axes, Mesh, Sharding, count
+from shardwright.core.errors import ShardingError
+from shardwright.core.sharding import Axes, Mesh, Sharding, count
 
 _REDUCTIONS = ("sum", "product", "max", "min")
 

@@ -1,7 +1,7 @@
 """XLA's HloSharding, and the utilities that XLA and TensorFlow have for it. docs/hlo-sharding.md describes them."""
 
+from shardwright.stablehlo.hlo_sharding.hlo import HloSharding
 from shardwright.xla.cores import core_types, join_outputs, split_inputs, validate
-from shardwright.xla.hlo import HloSharding
 from shardwright.xla.through import gather, reshape, reverse, scatter, transpose
 from shardwright.xla.tilings import common, group, is_more_specific, merge, refines, replicate, ungroup
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwright.errors import ShardingError
-from shardwright.xla.hlo import HloSharding, check_rank, given
+from shardwright.core.errors import ShardingError
+from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, check_rank, given
 from shardwright.xla.tilings import Given
 
 Shardings = Sequence[Given | None] | Given

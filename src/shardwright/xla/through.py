@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import shardwright.rules  # noqa: F401
-from shardwright.errors import ShardingError
-from shardwright.ir import Op, Type, Value
-from shardwright.rules.options import follow
-from shardwright.rules.rule import rules_for
-from shardwright.sharding import Mesh, Sharding
-from shardwright.xla.hlo import HloSharding, check_rank, given, grid_of, on_axes, tiled
+import shardwright.stablehlo.rules  # noqa: F401
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Op, Type, Value
+from shardwright.core.rules.options import follow
+from shardwright.core.rules.rule import rules_for
+from shardwright.core.sharding import Mesh, Sharding
+from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, check_rank, given, grid_of, on_axes, tiled
 from shardwright.xla.tilings import Given
 
 Shape = Sequence[int]
@@ -89,8 +89,8 @@ def _indexing(
 ) -> list[HloSharding]:
     import jax
 
-    from shardwright.formats.mlir import parse
-    from shardwright.formats.read import read
+    from shardwright.stablehlo.reader.module import read
+    from shardwright.stablehlo.reader.parse import parse
 
     if len(chosen := [(i, s) for i, s in enumerate(known) if s is not None]) != 1:
         raise ShardingError(f"Give {name} the sharding of exactly one tensor. To use several, merge what each gives.")

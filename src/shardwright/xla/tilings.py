@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.errors import ShardingError
-from shardwright.xla.hlo import HloSharding, check_rank, given, grid_of, tiled
+from shardwright.core.errors import ShardingError
+from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, check_rank, given, grid_of, tiled
 
 Given = HloSharding | str
 

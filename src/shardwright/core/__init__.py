@@ -1,0 +1,1 @@
+"""The compiler itself. It knows no dialect, and nothing of JAX."""

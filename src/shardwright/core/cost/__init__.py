@@ -1,0 +1,1 @@
+"""The estimate of a per-device program, and the prices that it shares with the search."""

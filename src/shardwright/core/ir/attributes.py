@@ -1,0 +1,71 @@
+"""Attributes of ops.
+
+An attribute is a bool, an int, a tuple of ints or of bools, a `Dense`, a `Struct`, or text in MLIR's syntax that is
+written out as it came. Shardwright's own ops may hold any hashable value.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.core.ir.types import DTYPES, Scalar, Type, bits, is_complex, is_float
+
+Attrs = tuple[tuple[str, Any], ...]
+
+
+class Dense(NamedTuple):
+    """A literal tensor. `values` holds its one repeated element, or all elements of a small integer tensor."""
+
+    type: Type
+    text: str
+    values: tuple[Scalar, ...] | None
+
+    @staticmethod
+    def splat(value: Scalar, type: Type) -> Dense:
+        if is_float(type.dtype):
+            element = np.array(value, DTYPES[type.dtype])
+            pattern = int(element.view(f"u{element.itemsize}")) & ((1 << bits(type.dtype)) - 1)
+            return Dense(type, f"dense<0x{pattern:X}>", known_values(float(element)))
+        if is_complex(type.dtype):
+            return Dense(type, f"dense<({value:.17e}, 0.0)>", (value,))
+        return Dense(type, f"dense<{str(bool(value)).lower() if type.dtype == 'i1' else int(value)}>", (value,))
+
+    @staticmethod
+    def ints(values: Iterable[Any], dtype: str = "i64") -> Dense:
+        array = np.array(list(values), np.int64)
+        text = f"dense<{array.tolist() if array.size else ''}>"
+        return Dense(Type(array.shape, dtype), text, tuple(array.ravel().tolist()))
+
+    def array(self) -> np.ndarray:
+        assert self.values is not None
+        return np.resize(np.array(self.values), self.type.shape)
+
+
+def known_values(element: Scalar) -> tuple[Scalar] | None:
+    """The `values` of a splat. NaN does not equal itself and -0.0 equals 0.0, so neither can be part of a key."""
+    return None if element != element or str(element) == "-0.0" else (element,)
+
+
+class Struct(NamedTuple):
+    """Named integers and lists of integers, such as `#stablehlo.dot<lhs_contracting_dimensions = [1]>`."""
+
+    name: str
+    fields: Attrs
+
+    def ints(self, field: str) -> tuple[int, ...]:
+        return dict(self.fields).get(field, ())
+
+    def number(self, field: str) -> int:
+        return dict(self.fields).get(field, 0)
+
+    def changed(self, **fields: Any) -> Struct:
+        return Struct(self.name, tuple((k, v) for k, v in (dict(self.fields) | fields).items() if v != ()))
+
+
+def symbols(text: str) -> list[str]:
+    """The names of the functions that an attribute refers to."""
+    return [quoted or bare for quoted, bare in re.findall(r'@(?:"(.*?)"|([\w$.-]+))', text)]

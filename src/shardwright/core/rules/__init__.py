@@ -1,0 +1,1 @@
+"""How an op says along which dimensions it can be split, and what follows from that."""

@@ -1,0 +1,1 @@
+"""Passes that decide when the ops of a per-device program run."""

@@ -1,0 +1,196 @@
+"""How one tensor lies on a mesh.
+
+Each dimension is cut by its axes, major first, into tiles of ceil(n/k) elements. What lies past the end is padding and
+may hold anything. Along partial axes, the tensor is the reduction of the devices' tiles. Other axes replicate.
+
+>>> sharding = Sharding.parse("x, _; sum y", "x=4, y=2")
+>>> sharding.tile_shape((5, 3))
+(2, 3)
+>>> [sharding.tile((5, 3), position)[0] for position in (0, 2, 4, 6)]
+[slice(0, 2, None), slice(2, 4, None), slice(4, 5, None), slice(5, 5, None)]
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
+
+from shardwright.core.errors import ShardingError
+from shardwright.core.sharding.mesh import NAME, Axes, Axis, Mesh, count, merge_axes, unquote
+
+if TYPE_CHECKING:
+    import jax
+
+REDUCTIONS = ("sum", "product", "max", "min", "and", "or", "xor")
+
+_AXIS = rf"({NAME})(?::\((\d{{1,9}})\)(\d{{1,9}}))?"
+_AXES = rf"{_AXIS}(?:\s*\*\s*{_AXIS})*"
+_TEXT = re.compile(
+    rf"\s*(?:\(\)|(?P<dims>{_AXES}(?:\s*,\s*{_AXES})*))?\s*(?:;\s*(?P<kind>\w+)\s+(?P<partial>{_AXES})\s*)?"
+)
+
+
+def tile_size(size: int, axes: Iterable[Axis]) -> int:
+    return -(-size // count(axes))
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Sharding:
+    """For each dimension, the axes that split it; and the axes over which the tensor is still to be reduced."""
+
+    mesh: Mesh
+    dims: tuple[Axes, ...]
+    partial: Axes = ()
+    reduction: str = "sum"
+    _hash: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.reduction not in REDUCTIONS:
+            raise ShardingError(f'"{self.reduction}" is not a reduction. Use one of {", ".join(REDUCTIONS)}.')
+        for first, second in combinations(self.axes, 2):
+            if first.clashes(second):
+                cause = f'axis "{first}" is used twice' if first == second else f"{first} and {second} overlap"
+                raise ShardingError(f"{cause}. An axis can split only one dimension, once.")
+        object.__setattr__(self, "dims", tuple(merge_axes(a for a in axes if a.size > 1) for axes in self.dims))
+        object.__setattr__(self, "partial", merge_axes(sorted(a for a in self.partial if a.size > 1)))
+        object.__setattr__(self, "reduction", self.reduction if self.partial else "sum")
+        object.__setattr__(self, "_hash", hash((self.dims, self.partial, self.reduction)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding, (self.mesh, self.dims, self.partial, self.reduction)
+
+    @staticmethod
+    @lru_cache(maxsize=1 << 16)
+    def of(mesh: Mesh, dims: tuple[Axes, ...], partial: Axes = (), reduction: str = "sum") -> Sharding:
+        """The constructor, remembered: planning asks for the same few shardings many times."""
+        return Sharding(mesh, dims, partial, reduction)
+
+    @staticmethod
+    def replicated(mesh: Any, rank: int) -> Sharding:
+        return Sharding.of(Mesh.of(mesh), ((),) * rank, (), "sum")
+
+    @staticmethod
+    def parse(text: str, mesh: Any) -> Sharding:
+        """The inverse of `str`: "x, _", "x*y, z", "x:(2)2, _" or "x, _; sum y"."""
+        mesh, found = Mesh.of(mesh), _TEXT.fullmatch(text)
+        if not found:
+            raise ShardingError(
+                f'"{text}" is not a sharding. Give each dimension its axes or _, as in "data, _" or "data*model, _".'
+            )
+        dims = tuple(_parse_axes(dim[0], mesh) for dim in re.finditer(_AXES, found["dims"] or ""))
+        return Sharding(mesh, dims, _parse_axes(found["partial"] or "", mesh), found["kind"] or "sum")
+
+    @staticmethod
+    def from_spec(spec: jax.sharding.PartitionSpec, mesh: Any) -> Sharding:
+        mesh = Mesh.of(mesh)
+        kind = getattr(getattr(spec, "unreduced_kind", None), "name", "sum")
+        if kind != "sum":
+            raise ShardingError(f"it is unreduced for {kind}, and only sums are taken from JAX. Reshard it first.")
+        entries = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec.partitions]
+        dims = tuple(tuple(map(mesh.axis, names)) for names in entries)
+        return Sharding.of(mesh, dims, tuple(map(mesh.axis, sorted(spec.unreduced))), "sum")
+
+    @staticmethod
+    def from_named(named: jax.sharding.NamedSharding) -> Sharding:
+        return Sharding.from_spec(named.spec, named.mesh)
+
+    def to_spec(self) -> jax.sharding.PartitionSpec:
+        from jax.sharding import PartitionSpec
+
+        if any(axis.size != axis.full for axis in self.axes) or self.reduction != "sum":
+            raise ShardingError(f'A PartitionSpec cannot say "{self}": it has only whole axes and partial sums.')
+        names = [tuple(axis.name for axis in axes) or None for axes in self.dims]
+        while names and names[-1] is None:
+            names.pop()
+        return PartitionSpec(*names, unreduced=frozenset(axis.name for axis in self.partial))
+
+    def to_named(self, mesh: Any = None) -> jax.sharding.NamedSharding:
+        """On the JAX mesh `mesh`, or else on an abstract one."""
+        from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+        if mesh is None:
+            kind = AxisType.Explicit if self.partial else AxisType.Auto
+            mesh = AbstractMesh(self.mesh.sizes, self.mesh.names, (kind,) * len(self.mesh.names))
+        return NamedSharding(mesh, self.to_spec())
+
+    @property
+    def axes(self) -> Axes:
+        """Every axis that does not replicate."""
+        return sum(self.dims, ()) + self.partial
+
+    def with_dims(self, dims: Iterable[Axes]) -> Sharding:
+        return Sharding.of(self.mesh, tuple(dims), self.partial, self.reduction)
+
+    def reduced(self) -> Sharding:
+        return Sharding.of(self.mesh, self.dims, (), "sum") if self.partial else self
+
+    def with_rank(self, rank: int) -> Sharding:
+        """Leave the dimensions that were not mentioned whole."""
+        if len(self.dims) > rank:
+            raise ShardingError(
+                f"it has entries for {len(self.dims)} dimensions and the array has {rank}. Give at most one each."
+            )
+        return self.with_dims(self.dims + ((),) * (rank - len(self.dims)))
+
+    def tile_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape that each device holds, padding included."""
+        return tuple(map(tile_size, shape, self.with_rank(len(shape)).dims))
+
+    def padded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        dims = self.with_rank(len(shape)).dims
+        return tuple(tile_size(size, axes) * count(axes) for size, axes in zip(shape, dims, strict=True))
+
+    def is_even(self, shape: Sequence[int]) -> bool:
+        return self.padded_shape(shape) == tuple(shape)
+
+    def tile(self, shape: Sequence[int], position: int) -> tuple[slice, ...]:
+        """The part of the tensor that the device at `position` holds."""
+        slices = []
+        for size, axes in zip(shape, self.with_rank(len(shape)).dims, strict=True):
+            number, step = 0, tile_size(size, axes)
+            for axis in axes:
+                number = number * axis.size + position // axis.stride % axis.size
+            slices.append(slice(min(number * step, size), min((number + 1) * step, size)))
+        return tuple(slices)
+
+    def __str__(self) -> str:
+        dims = ", ".join("*".join(map(str, axes)) or "_" for axes in self.dims) or "()"
+        return dims + (f"; {self.reduction} {'*'.join(map(str, self.partial))}" if self.partial else "")
+
+    def _repr_html_(self) -> str:
+        from shardwright.core.sharding.html import tiles_html
+
+        return tiles_html(self)
+
+    def __repr__(self) -> str:
+        return f"Sharding.parse({str(self)!r}, {str(self.mesh)!r})"
+
+
+def _parse_axes(text: str, mesh: Mesh) -> Axes:
+    axes = []
+    for name, pre, size in re.findall(_AXIS, "" if text == "_" else text):
+        axis = mesh.axis(unquote(name))
+        if pre and (not int(pre) * int(size) or axis.size % (int(pre) * int(size))):
+            raise ShardingError(f"{name}:({pre}){size} is no part of {name}={axis.size}: {pre}*{size} must divide it.")
+        axes.append(axis.part(int(pre), int(size)) if pre else axis)
+    return tuple(axes)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A promise about a sharding. The planner may append axes to the `open` dimensions, except those in `barred`."""
+
+    sharding: Sharding
+    open: frozenset[int] = frozenset()
+    barred: Axes = ()
+
+    @staticmethod
+    def free(mesh: Mesh, rank: int) -> Constraint:
+        return Constraint(Sharding.replicated(mesh, rank), frozenset(range(rank)))

@@ -1,0 +1,1 @@
+"""Files, signals, the terminal and the garbage collector."""

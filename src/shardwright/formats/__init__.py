@@ -1,1 +1,0 @@
-"""Read and write programs. Nothing here knows of planning."""

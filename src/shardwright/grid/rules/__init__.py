@@ -1,3 +1,0 @@
-"""Rules for the ops of MLIR's own dialects. Importing this package registers them."""
-
-from shardwright.grid.rules import boundary, linalg, pointwise, tensor, tosa  # noqa: F401

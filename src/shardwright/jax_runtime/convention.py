@@ -1,0 +1,39 @@
+"""How JAX calls a per-device program, apart from the types and shardings of its arguments and results."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardwright.core.ir.program import DEVICE
+
+if TYPE_CHECKING:
+    from shardwright.jax_runtime.callbacks import Callback
+
+
+class Holding(NamedTuple):
+    """How a `jax.Array` holds one argument or result. `unreduced` and `reduced` exist only on explicit axes."""
+
+    memory: str = DEVICE
+    unreduced: bool = False  # whether its partial sums are those of JAX, and not of an `UnevenArray`
+    reduced: frozenset[str] = frozenset()
+
+
+class Convention(NamedTuple):
+    """`ins` and `outs` have the arguments and results, by position, that are not held in the default way."""
+
+    ins: Mapping[int, Holding] = {}
+    outs: Mapping[int, Holding] = {}
+    weak: Collection[int] = ()  # the results that are weakly typed
+    callbacks: Sequence[Callback] = ()
+    has_effects: bool = False
+    keep_unused: bool = False
+    compiler_options: Mapping[str, Any] = {}
+
+    @property
+    def from_host(self) -> list[int]:
+        return [i for i, holding in self.ins.items() if holding.memory != DEVICE]
+
+
+def unusual(holdings: Sequence[Holding], first: int = 0) -> dict[int, Holding]:
+    return {i: holding for i, holding in enumerate(holdings, first) if holding != Holding()}

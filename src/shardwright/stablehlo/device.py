@@ -1,0 +1,188 @@
+"""A builder for the program that every device runs.
+
+It adds a few ops of our own, which each output format spells in its way: `sw.axis_index` and the collectives
+`sw.all_gather`, `sw.all_reduce`, `sw.reduce_scatter`, `sw.all_to_all` and `sw.permute`. Each has `axes`, and numbers
+the members of a group as tiles are numbered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Self, TypeVar
+
+from shardwright.core.ir import Builder, Dense, Type, Value
+from shardwright.core.ir.builder import Operand
+from shardwright.core.ir.types import bits, identity, is_complex, is_float, is_integer
+from shardwright.core.sharding import Axes, Mesh, Sharding, count, merge_axes, tile_size
+
+COLLECTIVES = {f"sw.{kind}": kind for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute")}
+# Those that users wrote themselves, inside a `shard_map`. They pass through as they are.
+WRITTEN_COLLECTIVES = {f"stablehlo.{kind}": kind for kind in COLLECTIVES.values() if kind != "permute"}
+WRITTEN_COLLECTIVES |= {"stablehlo.collective_permute": "permute", "stablehlo.collective_broadcast": "permute"}
+# In place of a reduction: all terms but one are zero bits, and the result has the bits of that one.
+OWNER = "owner"
+INDEX = Type((), "i32")
+Kind = TypeVar("Kind", bound=Hashable)
+
+
+def tile_type(type: Type, sharding: Sharding) -> Type:
+    return Type(tuple(map(tile_size, type.shape, sharding.dims)), type.dtype, type.form)
+
+
+class DeviceBuilder(Builder):
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+
+    def tile_type(self, type: Type, sharding: Sharding) -> Type:
+        return tile_type(type, sharding)
+
+    def axis_index(self, axes: Axes) -> Value:
+        """Which of the `count(axes)` tiles this device holds."""
+        return self.once(("index", axes), lambda: self.op("sw.axis_index", (), INDEX, axes=merge_axes(axes)))
+
+    def offset(self, axes: Axes, step: int) -> Value:
+        """This device's tile number times `step`."""
+        dtype = "i32" if step * count(axes) < 1 << 30 else "i64"
+        return self.once(
+            ("offset", axes, step), lambda: self.multiply(self.convert(self.axis_index(axes), dtype), step)
+        )
+
+    def positions(self, axes: Axes, size: int, step: int | None = None) -> Value:
+        """The global index of each element of a tile of `size`. Tiles start `step` apart, by default `size`."""
+        inside = self.iota((size,), 0, "i32" if size < 1 << 30 else "i64")
+        if not axes:
+            return inside
+        offset = self.offset(axes, size if step is None else step)
+        return self.once(("at", axes, size, step), lambda: self.add(inside, offset))
+
+    def lookup(self, axes: Axes, table: dict[int, int]) -> Value | int:
+        """The entry for this device's tile, as a number if all agree. Tiles without an entry get any of them."""
+        if len(set(table.values())) == 1:
+            return next(iter(table.values()))
+        entries = [table.get(tile, min(table.values())) for tile in range(count(axes))]
+        literal = self.literal(Dense.ints(entries, "i32" if max(map(abs, entries)) < 1 << 30 else "i64"))
+        return self.reshape(self.window(literal, 0, self.axis_index(axes), 1), ())
+
+    def by_tile(
+        self, axes: Axes, kinds: Sequence[Kind], body: Callable[[Self, Kind], Iterable[Value]]
+    ) -> tuple[Value, ...]:
+        """Run static code for the kind of this device's tile. Devices diverge, so `body` must not communicate."""
+        distinct = list(dict.fromkeys(kinds))
+        index = self.lookup(axes, {tile: distinct.index(kind) for tile, kind in enumerate(kinds)})
+        if isinstance(index, int):
+            return tuple(body(self, distinct[0]))
+        return self.case(index, [lambda b, kind=kind: body(b, kind) for kind in distinct])  # type: ignore[misc]
+
+    def mask_padding(self, x: Value, dim: int, axes: Axes, size: int, fill: Operand) -> Value:
+        """Put `fill` where a dimension of global `size` has ended."""
+        if x.shape[dim] * count(axes) == size:
+            return x
+        return self.select_along(dim, self.compare(self.positions(axes, x.shape[dim]), "LT", size), x, fill)
+
+    def count_once(self, x: Value, axes: Axes, reduction: str) -> Value:
+        """Make a value that is the same along `axes` partial over them."""
+        if not axes or reduction in ("max", "min", "and", "or"):
+            return x
+        neutral = identity(reduction, x.dtype)
+        assert neutral is not None
+        return self.select(self.compare(self.axis_index(axes), "EQ", 0), x, neutral)
+
+    def all_gather(self, x: Value, axes: Axes, dim: int) -> Value:
+        return self._move("sw.all_gather", x, x.type.with_dim(dim, x.shape[dim] * count(axes)), axes, dim=dim)
+
+    def stack(self, x: Value, axes: Axes) -> Value:
+        """Every member's `x`, along a new first dimension."""
+        return self.all_gather(self.reshape(x, (1, *x.shape)), axes, 0)
+
+    def all_to_all(self, x: Value, axes: Axes, split: int, concat: int) -> Value:
+        piece = x.type.with_dim(split, x.shape[split] // count(axes))
+        type = piece.with_dim(concat, piece.shape[concat] * count(axes))
+        if 1 not in piece.shape or x.rank == 1:
+            return self._move("sw.all_to_all", x, type, axes, split=split, concat=concat)
+        # XLA's CPU back end may give pieces with a dimension of size 1 different layouts, and then refuses them.
+        parts = self.reshape(x, (*x.shape[:split], count(axes), *piece.shape[split:]))
+        flat = self.all_to_all(self.reshape(self.move_dim(parts, split, 0), (x.type.size,)), axes, 0, 0)
+        return self.reshape(self.move_dim(self.reshape(flat, (count(axes), *piece.shape)), 0, concat), type.shape)
+
+    def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]], **attrs: object) -> Value:
+        """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""
+        return self._move("sw.permute", x, x.type, axes, pairs=tuple(sorted(pairs)), **attrs)
+
+    def _move(self, name: str, x: Value, type: Type, axes: Axes, **attrs: object) -> Value:
+        if not axes:
+            return x
+        if bits(x.dtype) >= 8:
+            return self.op(name, (x,), type, axes=merge_axes(axes), **attrs)
+        # XLA packs narrower elements, and its collectives cut only at whole bytes.
+        wide = self.convert(x, "f16" if is_float(x.dtype) else "i8")
+        return self.convert(self._move(name, wide, Type(type.shape, wide.dtype), axes, **attrs), x.dtype)
+
+    def all_reduce(self, x: Value, axes: Axes, reduction: str) -> Value:
+        return self._combine(x, axes, reduction, None)
+
+    def reduce_scatter(self, x: Value, axes: Axes, reduction: str, dim: int) -> Value:
+        return self._combine(x, axes, reduction, dim)
+
+    def _combine(self, x: Value, axes: Axes, reduction: str, dim: int | None) -> Value:
+        dtype, n = x.dtype, count(axes)
+        if not axes:
+            return x
+        if reduction == OWNER:
+            return self._from_owners(x, axes, dim)
+        if is_float(dtype) and bits(dtype) >= 16 and reduction in ("max", "min"):
+            # The back ends' collectives lose a NaN in a maximum. Integers in the same order do not.
+            ordered = self._ordered(self.bitcast(x, f"i{bits(dtype)}"))
+            keys = self.select(self.compare(x, "EQ", x), ordered, _nan_key(reduction, ordered.dtype))
+            best = self._ordered(self._combine(keys, axes, reduction, dim))
+            return self.bitcast(best, dtype)
+        bitwise = is_integer(dtype) and reduction in ("and", "or")
+        narrow = bits(dtype) < (16 if is_float(dtype) else 8)
+        if bitwise or narrow or reduction == "xor" or (is_complex(dtype) and reduction != "sum"):
+            # The back ends' collectives have no such reduction: move the terms and reduce them here.
+            if dim is None:
+                terms = self.stack(x, axes)
+            else:
+                pieces = self.reshape(x, (*x.shape[:dim], n, x.shape[dim] // n, *x.shape[dim + 1 :]))
+                terms = self.all_to_all(self.move_dim(pieces, dim, 0), axes, 0, 0)
+            return self.reduce_with(terms, (0,), reduction)
+        if dim is None:
+            return self.op("sw.all_reduce", (x,), x.type, axes=merge_axes(axes), reduction=reduction)
+        type = x.type.with_dim(dim, x.shape[dim] // n)
+        return self.op("sw.reduce_scatter", (x,), type, axes=merge_axes(axes), reduction=reduction, dim=dim)
+
+    def _from_owners(self, x: Value, axes: Axes, dim: int | None) -> Value:
+        """Integers are added exactly, and with a single term that is not zero nothing is carried."""
+        if is_complex(x.dtype):
+            part_type = Type(x.shape, x.dtype.removeprefix("complex<").removesuffix(">"))
+            parts = [self.reshape(self.op(name, (x,), part_type), (*x.shape, 1)) for name in ("real", "imag")]
+            both = self._from_owners(self.concatenate(parts, x.rank), axes, dim)
+            parts = [self.reshape(self.slice(both, x.rank, i, i + 1), both.shape[:-1]) for i in range(2)]
+            return self.op("complex", parts, Type(both.shape[:-1], x.dtype))
+        if not is_float(x.dtype):
+            return self._combine(x, axes, "sum", dim)
+        pieces = count(axes) if dim == x.rank - 1 else 1
+        if bits(x.dtype) == 16 and x.rank and x.shape[-1] % (2 * pieces) == 0:
+            # NCCL has no 16-bit integers, and XLA would widen them. In pairs they take no more bytes.
+            pairs = self.reshape(x, (*x.shape[:-1], x.shape[-1] // 2, 2))
+            words = self.op("bitcast_convert", (pairs,), Type(pairs.shape[:-1], "ui32"))
+            words = self._combine(words, axes, "sum", dim)
+            pairs = self.op("bitcast_convert", (words,), Type((*words.shape, 2), x.dtype))
+            return self.reshape(pairs, (*words.shape[:-1], 2 * words.shape[-1]))
+        return self.bitcast(self._combine(self.bitcast(x, f"ui{bits(x.dtype)}"), axes, "sum", dim), x.dtype)
+
+    def _ordered(self, pattern: Value) -> Value:
+        """Between a float's bits and an integer that sorts as the float does. It is its own inverse."""
+        flipped = self.binary("xor", pattern, (1 << bits(pattern.dtype) - 1) - 1)
+        return self.select(self.compare(pattern, "LT", 0), flipped, pattern)
+
+    def reduce_with(self, x: Value, dims: Iterable[int], reduction: str) -> Value:
+        neutral = identity(reduction, x.dtype)
+        assert neutral is not None
+        return self.reduce([x], [self.full(neutral, Type((), x.dtype))], dims, self.combiner(reduction, x.dtype))[0]
+
+
+def _nan_key(reduction: str, dtype: str) -> int:
+    """The integer that wins `reduction`. Read as a float, it is a NaN."""
+    top = 1 << bits(dtype) - 1
+    return top - 1 if reduction == "max" else -top

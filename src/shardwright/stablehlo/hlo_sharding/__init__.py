@@ -1,0 +1,1 @@
+"""XLA's HloSharding: the value, its text and its proto."""

@@ -1,0 +1,1 @@
+"""The last passes before a per-device program is written for XLA."""

@@ -1,0 +1,1 @@
+"""Read StableHLO, with Shardy's and XLA's annotations, and HLO text."""

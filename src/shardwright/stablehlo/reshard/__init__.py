@@ -1,0 +1,1 @@
+"""Write the movement of data between devices as StableHLO."""
