@@ -1,6 +1,6 @@
 """Compare random programs with one device, and shrink those that differ.
 
-python tests/fuzz.py [compiled | simulated | sequences] FIRST_SEED LAST_SEED
+python -m tests.fuzz [compiled | simulated | sequences] FIRST_SEED LAST_SEED
 """
 
 import gc
@@ -11,8 +11,9 @@ from pathlib import Path
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).parent.parent / "conftest.py"))
     import jax
-    from support import sequences, trials
-    from support.generate import recipe
+
+    from tests.support import sequences, trials
+    from tests.support.generate import recipe
 
     def report(seed, mode="compiled"):
         if mode == "sequences":

@@ -1,18 +1,18 @@
 """Run the test programs on JAX's default devices, such as a GPU: through a plan for all of them, and on one.
 
-python tests/on_accelerator.py
+python -m tests.on_accelerator
 """
 
 import sys
 
 if __name__ == "__main__":
     import jax
-    from support import SPLITTING, assert_same
-    from support.cases import CASES
-    from support.forced import on_one_device
-    from support.generate import Program, recipe
 
     import shardwright as sw
+    from tests.support import SPLITTING, assert_same
+    from tests.support.cases import CASES
+    from tests.support.forced import on_one_device
+    from tests.support.generate import Program, recipe
 
     jax.config.update("jax_default_matmul_precision", "highest")
 

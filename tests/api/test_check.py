@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from support import SLOW_LINKS, SPLITTING, normal
 
 import shardwright as sw
+from tests.support import SLOW_LINKS, SPLITTING, normal
 
 # A rule that lies: the rows are not independent.
 centred = sw.register_rule(lambda x: x - x.mean(0), "i j -> i j")

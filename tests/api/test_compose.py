@@ -6,9 +6,9 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import SPLITTING, assert_same, kinds, mesh_of, normal
 
 import shardwright as sw
+from tests.support import SPLITTING, assert_same, kinds, mesh_of, normal
 
 W, X = normal(8, 8) / 3, normal(16, 8)
 

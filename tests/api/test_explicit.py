@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import SPLITTING, assert_same, kinds, numbers
 
 import shardwright as sw
+from tests.support import SPLITTING, assert_same, kinds, numbers
 
 MESH = jax.make_mesh((2, 4), ("x", "y"))
 A, W = numbers(8, 8), numbers(8, 8, seed=1)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import SPLITTING, assert_same, mesh_of, normal
 
 import shardwright as sw
 from shardwright.api import container
 from shardwright.core.compile import Job
+from tests.support import SPLITTING, assert_same, mesh_of, normal
 
 VERSION_1 = Path(__file__).parent / "version-1.plan"
 TABLE = np.arange(8 * 4096, dtype=np.float32).reshape(8, -1) % 13 / 13

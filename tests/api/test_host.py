@@ -13,9 +13,9 @@ from jax.experimental.scheduling_groups import scheduling_group
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_same, kinds, mesh_of, numbers, split
 
 import shardwright as sw
+from tests.support import assert_same, kinds, mesh_of, numbers, split
 
 X = numbers(16, 8)
 DEVICE = NamedSharding(mesh_of(x=8), P("x"))

@@ -16,10 +16,10 @@ import pytest
 from jax.experimental import checkify
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_same, kinds, mesh_of, numbers, split
 
 import shardwright as sw
 from shardwright.core.compile import Job
+from tests.support import assert_same, kinds, mesh_of, numbers, split
 
 X = numbers(16, 4)
 

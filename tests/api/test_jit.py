@@ -11,9 +11,9 @@ import pytest
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import SPLITTING, assert_same, checked, kinds, mesh_of, normal, numbers
 
 import shardwright as sw
+from tests.support import SPLITTING, assert_same, checked, kinds, mesh_of, normal, numbers
 
 MESH = mesh_of(x=4, y=2)
 x, w = numbers(8, 16), numbers(16, 4)

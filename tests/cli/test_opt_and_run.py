@@ -5,8 +5,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import numbers
-from support.mlir import collectives, expanded, function
+
+from tests.support import numbers
+from tests.support.mlir import collectives, expanded, function
 
 BODY = "%r0 = linalg.matmul ins(%a, %b : <5x6>, <6x3>) outs(%c : <5x3>) -> <5x3>"
 MODULE = expanded(function("2x2", ["<5x6>", "<6x3>", "<5x3>"], BODY, ["<5x3>"], ["[[0], [1]]"]))
@@ -90,7 +91,7 @@ def test_a_refusal(run, args, cause):
 
 
 def test_a_kernel_for_a_chip_and_its_picture(run):
-    text = (Path(__file__).parent.parent.parent / "examples" / "xegpu" / "transpose.mlir").read_text()
+    text = (Path(__file__).parents[2] / "examples" / "xegpu" / "transpose.mlir").read_text()
     code, _, err = run("opt", "--chip", "arc", stdin=text)
     assert code == 1 and "the layout has 16 lanes, and a subgroup of arc has 8" in err
     np.savez("in.npz", numbers(64, 16), numbers(16, 64))

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from support import SLOW_LINKS
 
 import shardwright as sw
 from shardwright.cli.llama import Llama
+from tests.support import SLOW_LINKS
 
 MESH = {"data": 2, "model": 4}
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import SLOW_LINKS
 
 import shardwright as sw
+from tests.support import SLOW_LINKS
 
 NAME = "</script><img src=x onerror=document.title='broken'><!--"
 

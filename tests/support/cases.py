@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from support import mesh_of, normal, numbers
-from support.forced import ragged_dot_by_masks
+from tests.support import mesh_of, normal, numbers
+from tests.support.forced import ragged_dot_by_masks
 
 CASES = {}
 _MLIR = {"float32": "f32", "int32": "i32", "complex64": "complex<f32>", "bool": "i1", "uint32": "ui32"}

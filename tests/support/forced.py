@@ -25,7 +25,7 @@ from shardwright.stablehlo.reader.parse import parse
 from shardwright.stablehlo.rewrites import prepare
 from shardwright.stablehlo.rewrites.inline import inline
 from shardwright.stablehlo.write import write
-from support import SPLITTING, mesh_of
+from tests.support import SPLITTING, mesh_of
 
 
 def on_one_device(text, args):

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from support import numbers
-from support.steps import FLOATS, MOVES, SIZES, STEPS, Draw, patterns
+from tests.support import numbers
+from tests.support.steps import FLOATS, MOVES, SIZES, STEPS, Draw, patterns
 
 MESHES = [
     {"x": 2},

@@ -13,7 +13,7 @@ from shardwright.tiles import Layout
 from shardwright.xegpu.launch import kernels, launched
 from shardwright.xegpu.opencl.runtime import opened
 from shardwright.xegpu.verify import verify
-from support.mlir import opt
+from tests.support.mlir import opt
 
 SEEDS = range(int(os.environ.get("SHARDWRIGHT_TEST_SEEDS", 3)))
 PASSES = ["xegpu-wg-to-sg-distribute", "xegpu-blocking", "xegpu-subgroup-distribute"]

@@ -13,7 +13,7 @@ from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import dump, load
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.interpret.whole import Run
-from support import SPLITTING, numbers
+from tests.support import SPLITTING, numbers
 
 MLIR_OPT = shutil.which("mlir-opt-22")
 needs_mlir_opt = pytest.mark.skipif(not MLIR_OPT, reason="needs mlir-opt-22, from Debian's mlir-22-tools")

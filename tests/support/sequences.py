@@ -10,8 +10,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from support import SPLITTING, assert_same
-from support.generate import Program, recipe
+from tests.support import SPLITTING, assert_same
+from tests.support.generate import Program, recipe
 
 _OFFSET = jax.make_user_context(0)
 EVENTS = []

@@ -11,7 +11,7 @@ import numpy as np
 from shardwright.core.ir.attributes import symbols
 from shardwright.core.ir.types import DTYPES
 from shardwright.stablehlo.device import COLLECTIVES, WRITTEN_COLLECTIVES
-from support.meanings import MEANINGS
+from tests.support.meanings import MEANINGS
 
 _dtype = cache(DTYPES.get)
 _REDUCTIONS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from support import mesh_of, numbers
+from tests.support import mesh_of, numbers
 
 SIZES = [0] + [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16] * 4
 FLOATS = ["bfloat16", "float16", "float4_e2m1fn", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn"]

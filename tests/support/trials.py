@@ -13,10 +13,10 @@ import numpy as np
 
 from shardwright.core.sharding import Mesh
 from shardwright.stablehlo.reader.module import read
-from support import assert_same
-from support.forced import Forced, on_one_device, on_the_mesh
-from support.generate import Program
-from support.simulate import simulate
+from tests.support import assert_same
+from tests.support.forced import Forced, on_one_device, on_the_mesh
+from tests.support.generate import Program
+from tests.support.simulate import simulate
 
 
 class Trial:

@@ -9,10 +9,10 @@ import pytest
 from jax._src.lib import xla_client
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import SLOW_LINKS, kinds, mesh_of, numbers
 
 import shardwright as sw
 from shardwright.xla import HloSharding
+from tests.support import SLOW_LINKS, kinds, mesh_of, numbers
 
 FORMS = """{replicated}; {maximal device=3}; {manual}; {unknown}; {unreduced}; {}; {{replicated}, {devices=[2]0,1}}
 {devices=[2,2]0,2,1,3}; {devices=[2,4]<=[4,2]T(1,0)}; {devices=[8]<=[2,2,2]T(1,2,0)}; {devices=[1,1]<=[1]}

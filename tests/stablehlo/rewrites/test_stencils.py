@@ -1,0 +1,86 @@
+"""Stencils, however they are written, exchange only halos."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from tests.support import checked, kinds, numbers
+
+GRID, TILED = {"x": 4, "y": 2}, P("x", "y")
+
+
+def cross(p, w=1):
+    return p[2 * w :, w:-w] + 2 * p[: -2 * w, w:-w] + 3 * p[w:-w, 2 * w :] + 5 * p[w:-w, : -2 * w]
+
+
+def life(u):
+    return sum((3 * i + j + 5) * jnp.roll(u, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1))
+
+
+def fluxes(u):
+    down, right = (jnp.abs(jnp.diff(u, axis=d)) for d in (0, 1))
+    return u + jnp.diff(jnp.pad(down, [(1, 1), (0, 0)]), axis=0) + jnp.diff(jnp.pad(right, [(0, 0), (1, 1)]), axis=1)
+
+
+STENCILS = {
+    **{mode: lambda u, mode=mode: cross(jnp.pad(u, 1, mode)) for mode in ("edge", "reflect", "symmetric", "wrap")},
+    "a wide edge": lambda u: cross(jnp.pad(u, 3, "edge"), 3),
+    "rolls": life,
+    "indices that wrap or stop": lambda u: u[(jnp.arange(len(u)) + 1) % len(u)] + u[(jnp.arange(len(u)) - 1).clip(0)],
+    "fluxes": fluxes,
+    "red and black": lambda u: (
+        u.at[1:-1:2, 1:-1:2].set(cross(u)[::2, ::2]).at[2:-1:2, 2:-1:2].add(cross(u)[1::2, 1::2])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STENCILS)
+def test_a_stencil_moves_only_halos(name):
+    plan = checked(STENCILS[name], numbers(256, 128), mesh=GRID, ins=TILED, outs=TILED)
+    width, exchanges = 3 if "wide" in name else 1, 2 if "black" in name else 1
+    assert set(kinds(plan)) == {"permute"}
+    assert plan.cost.bytes <= exchanges * 4 * width * (64 + 2 * width) * 4
+
+
+@pytest.mark.parametrize("name", STENCILS)
+def test_its_gradient_on_uneven_tiles(name):
+    checked(jax.grad(lambda u: (STENCILS[name](u) ** 2).sum()), numbers(18, 13), mesh=GRID, ins=TILED, outs=TILED)
+
+
+def test_upsampling_and_its_gradient_move_nothing():
+    def doubled(u):
+        return jax.vjp(lambda u: jax.image.resize(u, (128, 96), "nearest") ** 2, u)
+
+    plan = checked(lambda u: (y := doubled(u))[1](y[0]), numbers(64, 32), mesh=GRID, ins=TILED, outs=TILED)
+    assert kinds(plan) == []
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_evenly_spaced_indices(seed):
+    """Some run out of range, wrap round or repeat, and must stay what they are."""
+    rng, u = random.Random(seed), numbers(9, 8, 3)
+
+    def index(size):
+        start, step, count = rng.randint(-1, 3), rng.choice([1, 2, 3, -1, 0]), rng.randint(1, 4)
+        by, period = rng.choice([1, 1, 2, 3]), rng.choice([size, 3, 100])
+        return lambda: [
+            slice(start % size, None, step or 2),
+            start,
+            (start + step * jnp.arange(count * by) // by) % period,
+        ]
+
+    lists, picks = list(map(index, u.shape)), rng.sample([0, rng.choice([0, 1]), rng.choice([0, 2])], 3)
+
+    def touch(u):
+        at = tuple(options()[pick] for options, pick in zip(lists, picks, strict=True))
+        block = u.at[at].get(mode="clip")
+        return (
+            block,
+            u.at[at].add(2 * block),
+            jax.grad(lambda u: (u.at[at].max(-1 - jnp.abs(block)) ** 2).sum())(u + 0.5),
+        )
+
+    checked(touch, u, mesh=GRID, ins=TILED, outs=None)
