@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from shardwright.core.ir import Attrs, Builder, Dense, Location, Op, Program, Region, Source, Struct, Type, Value
+from shardwright.core.ir.text import string_literal
 from shardwright.core.sharding import Mesh, Sharding, count
 from shardwright.stablehlo.device import COLLECTIVES
 from shardwright.stablehlo.marks import FRONTEND
@@ -22,20 +23,12 @@ def write(program: Program, mesh: Mesh, boundary: tuple[Ports, Ports] | None = N
     """With `boundary`, the module stands alone: it records its mesh and its shardings."""
     writer = _Writer(mesh)
     attrs = f"mhlo.num_partitions = {mesh.size} : i32, mhlo.num_replicas = 1 : i32"
-    attrs += f", shardwright.mesh = {string(str(mesh))}" if boundary else ""
-    writer.lines.append(f"module @{string(program.name)} attributes {{{attrs}}} {{")
+    attrs += f", shardwright.mesh = {string_literal(str(mesh))}" if boundary else ""
+    writer.lines.append(f"module @{string_literal(program.name)} attributes {{{attrs}}} {{")
     writer.function("public @main", program.body, boundary)
     for name, body in program.functions:
-        writer.function(f"private @{string(name)}", body, None)
+        writer.function(f"private @{string_literal(name)}", body, None)
     return "\n".join([*writer.lines, "}", ""])
-
-
-def string(text: str) -> str:
-    """An MLIR string literal."""
-    if text.isascii() and text.isprintable() and '"' not in text and "\\" not in text:
-        return f'"{text}"'
-    raw = text.encode(errors="replace")
-    return '"' + "".join(chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in raw) + '"'
 
 
 @lru_cache(maxsize=4096)
@@ -80,7 +73,7 @@ class _Writer:
         for types, ports in zip((args, results), boundary or (), strict=False):
             for i, (whole, sharding) in enumerate(ports):
                 shape = "" if sharding.is_even(whole.shape) else f", shardwright.shape = {_attribute(whole.shape)}"
-                types[i] += f" {{shardwright.sharding = {string(str(sharding))}{shape}}}"
+                types[i] += f" {{shardwright.sharding = {string_literal(str(sharding))}{shape}}}"
         named = ", ".join(f"{name}: {type}" for name, type in zip(self.define(body.args), args, strict=True))
         self.lines.append(f"  func.func {head}({named}) -> ({', '.join(results)}) {{")
         self.block(body, "    ", "func.return")
@@ -108,7 +101,7 @@ class _Writer:
             regions = (Builder().combiner(op.attr("reduction"), op.result.dtype),) if op.attr("reduction") else ()
         if (text := self.attrs.get(attrs)) is None:
             shown = ", ".join(
-                f"{string(k)[1:-1] if k.replace('.', '_').isidentifier() else string(k)} = {_attribute(v)}"
+                f"{string_literal(k)[1:-1] if k.replace('.', '_').isidentifier() else string_literal(k)} = {_attribute(v)}"
                 for k, v in attrs
                 if not k.startswith("sw.")
             )
@@ -159,12 +152,12 @@ class _Writer:
 
 
 def _placement(memory: str) -> Attrs:
-    said = f"{{_xla_buffer_placement = {string(memory)}}}"
-    return ("call_target_name", string(PLACEMENT)), ("has_side_effect", True), (FRONTEND, said)
+    said = f"{{_xla_buffer_placement = {string_literal(memory)}}}"
+    return ("call_target_name", string_literal(PLACEMENT)), ("has_side_effect", True), (FRONTEND, said)
 
 
 def _location(source: Source) -> str:
-    line = f"{string(source.file)}:{source.line}:0" if source.file else ""
+    line = f"{string_literal(source.file)}:{source.line}:0" if source.file else ""
     if source.scope:
-        return f" loc({string(source.scope)}({line}))" if line else f" loc({string(source.scope)})"
+        return f" loc({string_literal(source.scope)}({line}))" if line else f" loc({string_literal(source.scope)})"
     return f" loc({line})" if line else ""

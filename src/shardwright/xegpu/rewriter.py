@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, Self
 
 from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.builder import OpBuilder
 from shardwright.mlir.asm.places import at, need
 from shardwright.mlir.dialects.scalars import is_scalar_op
 from shardwright.mlir.dialects.scf import SCF
-from shardwright.stablehlo.rewrites.prune import live
 
 _PURE = ("vector.", "xegpu.create_", "xegpu.load", "xegpu.convert_layout", "gpu.lane_id", "gpu.subgroup_id")
 
@@ -67,7 +67,7 @@ class Rewriter:
         signature = signature._replace(inputs=tuple(v.type for v in args[: len(signature.inputs)]))
         # What the author left unused stays, and what only the rewriting did goes.
         kept = {part for value in self.unused for part in self.parts.get(value, ())}
-        made = live(Region(args, tuple(b.ops), returns), kept, _has_effects)
+        made = without_dead_ops(Region(args, tuple(b.ops), returns), kept, _has_effects)
         return Op(
             function.name, (), (), function.attrs_with(function_type=signature, **attrs), (made,), function.location
         )

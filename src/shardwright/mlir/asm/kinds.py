@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.core.ir import Dense
+from shardwright.core.ir.text import string_literal
 from shardwright.mlir.asm.literals import spell, type_of
 from shardwright.mlir.asm.places import Invalid, need
-from shardwright.stablehlo.write import string
 
 if TYPE_CHECKING:
     from shardwright.mlir.asm.tokens import Cursor
@@ -50,7 +50,7 @@ def unquoted(text: str) -> str:
 
 
 def quoted(name: str) -> str:
-    return name if re.fullmatch(r"[a-zA-Z_][\w$.]*", name, re.ASCII) else string(name)
+    return name if re.fullmatch(r"[a-zA-Z_][\w$.]*", name, re.ASCII) else string_literal(name)
 
 
 def listed(values: Iterable[Any]) -> str:
@@ -176,8 +176,8 @@ KINDS = {
         _parse_extents, lambda v: "x".join("?" if n is None else str(n) for n in v), _extents, integers("i64").write
     ),
     "symbol": SYMBOL,
-    "name": SYMBOL._replace(read=unquoted, write=string),
-    "string": attribute(unquoted, string),
+    "name": SYMBOL._replace(read=unquoted, write=string_literal),
+    "string": attribute(unquoted, string_literal),
     "unit": Kind(lambda _: True, lambda _: "", lambda _: True, lambda _: ""),
     "text": attribute(str, str),
     "typed": attribute(_typed, _spell_typed),

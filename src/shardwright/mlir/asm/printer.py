@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir.text import string_literal
 from shardwright.mlir.asm.kinds import KINDS, quoted
 from shardwright.mlir.asm.literals import spell
 from shardwright.mlir.asm.parser import RESOURCES
 from shardwright.mlir.asm.syntax import CUSTOM, PIECES, SYNTAX, Element, Syntax
-from shardwright.stablehlo.write import string
 
 
 def types(values: Iterable[Value]) -> str:
@@ -88,7 +88,9 @@ class Writer:
             groups = syntax.split(op)
             sizes = tuple(len(groups.get(key, ())) for key in syntax.segments.split())
             properties.append(("operandSegmentSizes", KINDS["i32s"].write(sizes)))
-        text = f"{string(name)}({self.operands(op.operands)})" + (f" <{dictionary(properties)}>" if properties else "")
+        text = f"{string_literal(name)}({self.operands(op.operands)})" + (
+            f" <{dictionary(properties)}>" if properties else ""
+        )
         shown = [self.region(op, number, syntax) for number in range(len(op.regions))]
         shown += ["{\n" + self.indent + "}"] * ({"func.func": 1, "scf.if": 2}.get(name, 0) - len(shown))
         text += f" ({', '.join(shown)})" if shown else ""

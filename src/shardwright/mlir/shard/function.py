@@ -10,6 +10,7 @@ import shardwright.mlir.shard.rules
 import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.cost.timeline import OptionCosts
 from shardwright.core.ir import Op, Program, Region, Value
+from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.partitioner.partition import partition
@@ -29,7 +30,6 @@ from shardwright.mlir.shard.layout import Cuts, Grids, Layout, mesh_of
 from shardwright.mlir.shard.lift import FOR_USERS, LAYOUT, Lifter, Ports, restored
 from shardwright.mlir.shard.moving import laid_out, outer_type, taken_in
 from shardwright.mlir.shard.rules.boundary import PORTS
-from shardwright.stablehlo.rewrites.prune import live
 
 
 class _Costs(OptionCosts):
@@ -116,7 +116,7 @@ class Planned:
         returns = tuple(laid_out(b, x, v.type, at) for x, v, at in zip(local.returns, whole.returns, outs, strict=True))
         body = Region(args, tuple(b.ops), returns)
         body = body.renamed(names) if names else body
-        body = live(body, None, lambda op: b.spare.isdisjoint(op.results)) if b.spare else body
+        body = without_dead_ops(body, stays=lambda op: b.spare.isdisjoint(op.results)) if b.spare else body
         signature = Signature(tuple(v.type for v in args), tuple(v.type for v in body.returns))
         attrs = self.function.attrs_with(
             function_type=signature,

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View
 from shardwright.stablehlo.marks import marks_of
-from shardwright.stablehlo.rewrites.prune import live
 from shardwright.stablehlo.rules.convolution import layouts
 from shardwright.stablehlo.rules.views import VIEWS, view_of
 
@@ -48,7 +48,7 @@ def compose_views(region: Region) -> Region:
     )
     if not views:
         return Region(region.args, tuple(ops), region.returns)
-    region = live(Region(region.args, tuple(ops), region.returns))
+    region = without_dead_ops(Region(region.args, tuple(ops), region.returns))
     users, ops, pools, views = users_in(region), list(region.ops), dict[Value, int](), {}
     for i, op in enumerate(ops):
         for k, operand in enumerate(op.operands):

@@ -5,31 +5,13 @@ A shared broadcast would be resharded at its full size. Apart, each is made from
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 
 
 def prune(region: Region) -> Region:
-    return _own_broadcasts(live(region))
-
-
-def live(region: Region, used: set[Value] | None = None, stays: Callable[[Op], bool] | None = None) -> Region:
-    """The region without its dead ops. `used` has what is needed anyway, and collects what it uses from around it.
-
-    For MLIR's own dialects, in which any region may use values from around it, `stays` says which ops cannot go.
-    """
-    used = set() if used is None else used
-    used.update(region.returns)
-    ops = []
-    for op in reversed(region.ops):
-        if not used.isdisjoint(op.results) or (stays(op) if stays else op.has_effects):
-            if op.regions and (stays or op.name in CONTROL_FLOW):
-                op = op.with_regions(live(inner, used, stays) for inner in op.regions)
-            used.update(op.operands)
-            ops.append(op)
-    return Region(region.args, tuple(reversed(ops)), region.returns)
+    return _own_broadcasts(without_dead_ops(region))
 
 
 def _own_broadcasts(region: Region) -> Region:

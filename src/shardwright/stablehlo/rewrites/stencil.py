@@ -11,10 +11,10 @@ from collections import defaultdict
 from operator import add
 
 from shardwright.core.ir import Builder, Op, Region, Value
+from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding.view import Line, Run, View
 from shardwright.stablehlo.rewrites.compose import is_view, users_in, with_joined
-from shardwright.stablehlo.rewrites.prune import live
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from shardwright.stablehlo.rules.views import VIEWS, view, view_of
 
@@ -58,7 +58,7 @@ def _shifts(seen: View) -> list[int] | None:
 
 
 def _into_frames(region: Region) -> Region:
-    region = live(region)
+    region = without_dead_ops(region)
     b, users, makers = Builder(), users_in(region), {value: op for op in region.ops for value in op.results}
     order = {op: i for i, op in enumerate(region.ops)}
     for op in region.ops:
@@ -101,7 +101,7 @@ def _into_frames(region: Region) -> Region:
                 )
                 op = op.with_operands((*op.operands[:k], cropped, *op.operands[k + 1 :]))
         b.ops.append(op)
-    return live(Region(region.args, tuple(b.ops), region.returns))
+    return without_dead_ops(Region(region.args, tuple(b.ops), region.returns))
 
 
 def _turns(op: Op) -> list[int] | None:
@@ -140,7 +140,7 @@ def _families(region: Region) -> dict[tuple[Value, tuple[int, ...]], dict[Op, li
 def _siblings_merged(region: Region) -> Region:
     ops, views = with_joined(region.ops)
     if any(map(_turns, views.values())):  # Otherwise the parts of a roll would pass for a stencil's slices.
-        region = live(Region(region.args, tuple(ops), region.returns))
+        region = without_dead_ops(Region(region.args, tuple(ops), region.returns))
     order = {op: i for i, op in enumerate(region.ops) if is_view(op)}
     merged: dict[Op, Op | None] = {}
     for (source, shape), family in _families(region).items():
