@@ -12,6 +12,7 @@ from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.kinds import KINDS
 from shardwright.mlir.asm.places import at, need
 from shardwright.mlir.asm.syntax import SYNTAX, group
+from shardwright.xegpu import dialect  # noqa: F401 (registers the syntax that `group` reads)
 from shardwright.xegpu.descriptors import TENSOR_DESC, descriptor, descriptor_of, is_shared, lanes_of, value_of
 from shardwright.xegpu.layout import Layout
 

@@ -12,7 +12,7 @@ from shardwright.core.ir.types import DYNAMIC
 from shardwright.mlir.asm.literals import spell
 from shardwright.mlir.asm.places import Invalid, at, need
 from shardwright.mlir.asm.syntax import group
-from shardwright.xegpu import chips
+from shardwright.xegpu import chips, dialect  # noqa: F401 (registers the syntax that `group` reads)
 from shardwright.xegpu.descriptors import (
     MEM_DESC,
     TENSOR_DESC,

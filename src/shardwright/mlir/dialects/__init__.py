@@ -11,7 +11,6 @@ from shardwright.mlir.asm.places import Document, Invalid, refusal
 from shardwright.mlir.asm.printer import write
 from shardwright.mlir.asm.syntax import CUSTOM, SYNTAX, Scope
 from shardwright.mlir.dialects import arith, control, linalg, memref, scf, shard, tensor, tosa, vector  # noqa: F401
-from shardwright.xegpu import dialect as xegpu  # noqa: F401
 
 
 class Loaded(NamedTuple):
