@@ -25,7 +25,7 @@ ACCESSES = {
         f"xegpu.{name}"
         for name in ("load_nd", "store_nd", "load", "store", "load_matrix", "store_matrix", "atomic_rmw")
     ),
-    *(f"{dialect}.{name}" for dialect in ("memref", "vector") for name in ("load", "store")),
+    *(f"{prefix}.{name}" for prefix in ("memref", "vector") for name in ("load", "store")),
 }
 _PER_LANE = {"gpu.lane_id", "gpu.thread_id", "gpu.global_id", "gpu.shuffle", "gpu.subgroup_reduce"}
 

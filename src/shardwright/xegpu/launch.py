@@ -11,7 +11,7 @@ from shardwright.core.ir.program import everything
 from shardwright.xegpu import chips
 from shardwright.xegpu.kernel import Launch, is_kernel, is_told_apart
 from shardwright.xegpu.passes import on_kernels, to_lanes, to_subgroups
-from shardwright.xegpu.simulate import simulate
+from shardwright.xegpu.simulator.workgroup import simulate
 
 
 def kernels(module: Op) -> dict[str, Op]:

@@ -22,13 +22,13 @@ from shardwright.mlir.dialects.vector import MOVING, combining
 from shardwright.mlir.interpret.thread import fields
 from shardwright.xegpu.descriptors import is_shared, value_of
 from shardwright.xegpu.kernel import ACCESSES, Launch, argument_types
-from shardwright.xegpu.opencl.across import Across
-from shardwright.xegpu.opencl.flow import Flow
-from shardwright.xegpu.opencl.places import Window, buffer_of, places, scalar, shifted, term_array
+from shardwright.xegpu.opencl.across_lanes import Across
+from shardwright.xegpu.opencl.addresses import Window, buffer_of, places, scalar, shifted, term_array
+from shardwright.xegpu.opencl.control_flow import Flow
 from shardwright.xegpu.opencl.scalars import PRELUDE, Term, expression
-from shardwright.xegpu.opencl.source import Buffer, Source
 from shardwright.xegpu.opencl.vectors import bitcast, constants, moving, pointwise, reduced
-from shardwright.xegpu.thread import HINTS
+from shardwright.xegpu.opencl.writer import Buffer, Source
+from shardwright.xegpu.simulator.thread import HINTS
 
 
 class Generated(NamedTuple):

@@ -17,9 +17,9 @@ from shardwright.mlir.dialects.scalars import as_arith
 from shardwright.mlir.dialects.vector import combining, moved
 from shardwright.mlir.interpret.thread import fields
 from shardwright.xegpu.descriptors import width
-from shardwright.xegpu.opencl.places import scalar, term_array
+from shardwright.xegpu.opencl.addresses import scalar, term_array
 from shardwright.xegpu.opencl.scalars import Term, constant, expression
-from shardwright.xegpu.opencl.source import Buffer, Source
+from shardwright.xegpu.opencl.writer import Buffer, Source
 
 
 def constants(x: np.ndarray, type: Type) -> np.ndarray:

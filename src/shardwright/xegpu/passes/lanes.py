@@ -19,11 +19,11 @@ from shardwright.mlir.asm.syntax import SYNTAX, group
 from shardwright.mlir.dialects.vector import MOVING, combiner, moved, vector
 from shardwright.xegpu import chips
 from shardwright.xegpu.descriptors import chunk_of, order_of, width
-from shardwright.xegpu.fragments import Fragments
 from shardwright.xegpu.kernel import RESULT, moved_value
 from shardwright.xegpu.levels import Level, Shape, native
-from shardwright.xegpu.rewriter import KernelBuilder
-from shardwright.xegpu.rules import is_pointwise
+from shardwright.xegpu.passes.fragment_moves import Fragments
+from shardwright.xegpu.passes.rewriter import KernelBuilder
+from shardwright.xegpu.passes.rules import is_pointwise
 
 
 def _numbered(shape: Shape) -> np.ndarray:

@@ -8,10 +8,7 @@ from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.places import at, need, refusal
 from shardwright.xegpu import chips
-from shardwright.xegpu.blocks import Blocks
 from shardwright.xegpu.descriptors import descriptor
-from shardwright.xegpu.distributor import Distributor
-from shardwright.xegpu.infer import BLOCKS, DPAS, GATHERS, defaults, infer, merged, stated
 from shardwright.xegpu.kernel import (
     ACCESSES,
     COUNTS,
@@ -26,11 +23,14 @@ from shardwright.xegpu.kernel import (
     origin_of,
     source_of,
 )
-from shardwright.xegpu.lanes import Lanes
 from shardwright.xegpu.layout import LEVELS, Layout
-from shardwright.xegpu.ordering import ordered
-from shardwright.xegpu.plain import Plain
-from shardwright.xegpu.rewriter import KernelBuilder, Rewriter
+from shardwright.xegpu.passes.barriers import ordered
+from shardwright.xegpu.passes.blocks import Blocks
+from shardwright.xegpu.passes.distributor import Distributor
+from shardwright.xegpu.passes.lanes import Lanes
+from shardwright.xegpu.passes.normalize import Plain
+from shardwright.xegpu.passes.propagate import BLOCKS, DPAS, GATHERS, defaults, infer, merged, stated
+from shardwright.xegpu.passes.rewriter import KernelBuilder, Rewriter
 
 Pass = Callable[[Op, int], Op]  # It gets a kernel, and how many lanes a subgroup has.
 

@@ -14,10 +14,10 @@ from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.places import need
 from shardwright.mlir.dialects.vector import vector
 from shardwright.xegpu.descriptors import MEM_DESC, width
-from shardwright.xegpu.distributor import Distributor
 from shardwright.xegpu.kernel import id_range
 from shardwright.xegpu.levels import Cut, Level, Shape
-from shardwright.xegpu.rewriter import KernelBuilder
+from shardwright.xegpu.passes.distributor import Distributor
+from shardwright.xegpu.passes.rewriter import KernelBuilder
 
 
 class Parts(Distributor):

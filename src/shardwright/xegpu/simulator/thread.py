@@ -19,7 +19,7 @@ from shardwright.mlir.dialects.vector import MOVING, combining, moved
 from shardwright.mlir.interpret.thread import Thread, fields
 from shardwright.xegpu.descriptors import block_places, chunk_of, descriptor_of, is_shared, matrix_offset, value_of
 from shardwright.xegpu.kernel import ACCESSES, Launch
-from shardwright.xegpu.memory import Access, Pointer
+from shardwright.xegpu.simulator.memory import Access, Pointer
 
 ACROSS_LANES = {"xegpu.dpas", "gpu.shuffle", "gpu.subgroup_reduce"}
 BARRIERS = {"gpu.barrier", "xegpu.nbarrier_arrive", "xegpu.nbarrier_wait"}

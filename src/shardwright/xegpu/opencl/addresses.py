@@ -13,7 +13,7 @@ from shardwright.mlir.asm.places import need
 from shardwright.mlir.interpret.thread import fields
 from shardwright.xegpu.descriptors import block_places, chunk_of, descriptor_of, matrix_offset, value_of
 from shardwright.xegpu.opencl.scalars import Term
-from shardwright.xegpu.opencl.source import Buffer, Place, Source
+from shardwright.xegpu.opencl.writer import Buffer, Place, Source
 
 
 class Window(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.mlir.asm.places import need
-from shardwright.xegpu.opencl.places import Window, scalar, term_array
+from shardwright.xegpu.opencl.addresses import Window, scalar, term_array
 from shardwright.xegpu.opencl.scalars import Term
-from shardwright.xegpu.opencl.source import Buffer, Source
+from shardwright.xegpu.opencl.writer import Buffer, Source
 
 _CHOICE = "OpenCL cannot choose between buffers here. Choose between offsets into one."
 

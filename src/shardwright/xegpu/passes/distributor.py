@@ -17,7 +17,7 @@ from shardwright.xegpu.descriptors import descriptor
 from shardwright.xegpu.kernel import RESULT, is_private
 from shardwright.xegpu.layout import Layout
 from shardwright.xegpu.levels import Cut, Level, Shape
-from shardwright.xegpu.rewriter import KernelBuilder, Rewriter
+from shardwright.xegpu.passes.rewriter import KernelBuilder, Rewriter
 
 _STORES = ("memref.store", "memref.copy", "vector.store")
 

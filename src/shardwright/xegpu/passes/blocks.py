@@ -16,14 +16,14 @@ from shardwright.mlir.asm.places import need
 from shardwright.mlir.asm.syntax import SYNTAX, group
 from shardwright.mlir.dialects.vector import combiner
 from shardwright.xegpu.descriptors import MEM_DESC, descriptor, order_of
-from shardwright.xegpu.distributor import is_valid
-from shardwright.xegpu.infer import DPAS, stated, transposed
 from shardwright.xegpu.kernel import RESULT, moved_value
 from shardwright.xegpu.layout import Layout
 from shardwright.xegpu.levels import Cut, Level, Shape
-from shardwright.xegpu.parts import Parts
-from shardwright.xegpu.rewriter import KernelBuilder
-from shardwright.xegpu.rules import is_pointwise, rule_of
+from shardwright.xegpu.passes.block_moves import Parts
+from shardwright.xegpu.passes.distributor import is_valid
+from shardwright.xegpu.passes.propagate import DPAS, stated, transposed
+from shardwright.xegpu.passes.rewriter import KernelBuilder
+from shardwright.xegpu.passes.rules import is_pointwise, rule_of
 
 
 class Blocks(Parts):

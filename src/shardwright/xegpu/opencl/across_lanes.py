@@ -13,10 +13,10 @@ from shardwright.core.ir import Op
 from shardwright.core.ir.types import is_float
 from shardwright.mlir.asm.places import need
 from shardwright.xegpu.levels import native
-from shardwright.xegpu.opencl.places import scalar, term_array
+from shardwright.xegpu.opencl.addresses import scalar, term_array
 from shardwright.xegpu.opencl.scalars import Term, ctype, rounded
-from shardwright.xegpu.opencl.source import Source
 from shardwright.xegpu.opencl.vectors import reduced
+from shardwright.xegpu.opencl.writer import Source
 
 
 class Across:

@@ -14,9 +14,9 @@ from shardwright.core.ir import Type, Value
 from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.literals import INDEX, literal
 from shardwright.mlir.dialects.vector import vector
-from shardwright.xegpu.distributor import Distributor
 from shardwright.xegpu.levels import Level
-from shardwright.xegpu.rewriter import KernelBuilder
+from shardwright.xegpu.passes.distributor import Distributor
+from shardwright.xegpu.passes.rewriter import KernelBuilder
 
 # A fragment, and for each lane the numbers of the elements in it.
 Held = tuple[Value, np.ndarray]

@@ -17,10 +17,10 @@ from shardwright.mlir.asm.syntax import SYNTAX, assembled, group, mixed
 from shardwright.mlir.dialects.shard import each_dim
 from shardwright.mlir.dialects.vector import vector
 from shardwright.xegpu.descriptors import TENSOR_DESC, descriptor, descriptor_of, order_of, width
-from shardwright.xegpu.infer import transposed
 from shardwright.xegpu.kernel import RESULT, source_of
 from shardwright.xegpu.layout import Layout
-from shardwright.xegpu.rewriter import KernelBuilder, Rewriter
+from shardwright.xegpu.passes.propagate import transposed
+from shardwright.xegpu.passes.rewriter import KernelBuilder, Rewriter
 
 _LISTS = ("const_offsets", "const_shape", "const_strides")
 

@@ -14,12 +14,12 @@ from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.places import at, need, refusal
 from shardwright.mlir.interpret.thread import Request
-from shardwright.xegpu import memory
 from shardwright.xegpu.descriptors import value_of
 from shardwright.xegpu.kernel import Launch, argument_types
 from shardwright.xegpu.levels import native
-from shardwright.xegpu.memory import Access, Pointer, Visitor
-from shardwright.xegpu.thread import ACROSS_LANES, KernelThread, combined, product
+from shardwright.xegpu.simulator import memory
+from shardwright.xegpu.simulator.memory import Access, Pointer, Visitor
+from shardwright.xegpu.simulator.thread import ACROSS_LANES, KernelThread, combined, product
 
 
 def simulate(

@@ -19,7 +19,7 @@ from shardwright.xegpu.descriptors import chunk_of, descriptor_of, width
 from shardwright.xegpu.kernel import RESULT, moved_value
 from shardwright.xegpu.layout import LEVELS, Layout
 from shardwright.xegpu.levels import Shape, native
-from shardwright.xegpu.rules import rule_of
+from shardwright.xegpu.passes.rules import rule_of
 
 BLOCKS = ("xegpu.load_nd", "xegpu.store_nd", "xegpu.prefetch_nd", "xegpu.load_matrix", "xegpu.store_matrix")
 GATHERS = ("xegpu.load", "xegpu.store", "xegpu.prefetch", "xegpu.atomic_rmw")
