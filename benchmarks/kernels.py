@@ -11,7 +11,7 @@ from shardwright.mlir.dialects import load
 from shardwright.report.tables import table
 from shardwright.xegpu.kernel import Launch
 from shardwright.xegpu.launch import kernels
-from shardwright.xegpu.opencl.runtime import Compiled, built, opened
+from shardwright.xegpu.opencl.runtime import CompiledKernel, build, open_device
 from shardwright.xegpu.passes import to_lanes
 
 N = 512
@@ -72,7 +72,7 @@ def source(rows, columns):
 def gemm():
     """A 512x512x512 GEMM in f32 on an OpenCL device: the best of 100 runs, taking turns."""
     try:
-        context, queue = opened()
+        context, queue = open_device()
     except ShardingError as error:
         return print(error)
     import pyopencl as cl
@@ -81,13 +81,13 @@ def gemm():
     want, runs = a @ b, {("NumPy", ""): partial(np.matmul, a, b, np.empty_like(a))}
     for rows, columns in BLOCKS:
         kernel = to_lanes(kernels(load(Document("gemm", source(rows, 16 * columns))).module)["gemm"], 16)
-        compiled = Compiled(kernel, Launch.of(kernel, (N // 8 // rows, N // 16 // columns)), [a, b, 0 * a])
+        compiled = CompiledKernel(kernel, Launch.of(kernel, (N // 8 // rows, N // 16 // columns)), [a, b, 0 * a])
         compiled.run()
         np.testing.assert_allclose(compiled.results()[2], want, atol=1e-3)
         runs["generated", f"{rows}x{16 * columns}"] = compiled.run
         for (name, text), lanes in zip(BY_HAND.items(), (16, 1), strict=True):
             macros = {"N": N, "ROWS": rows, "COLUMNS": columns, "EACH": EACH}
-            own = built("".join(f"#define {key} {value}\n" for key, value in macros.items()) + text)
+            own = build("".join(f"#define {key} {value}\n" for key, value in macros.items()) + text)
             buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for x in (a, b, 0 * a)]
             call = partial(own, queue, (lanes, N // rows, N // 16 // columns), (lanes, 8, 1), *buffers)
             runs["by hand", f"{rows}x{16 * columns}, {name}"] = lambda call=call: call().wait()

@@ -11,7 +11,7 @@ from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import load
 from shardwright.tiles import Layout
 from shardwright.xegpu.launch import kernels, launched
-from shardwright.xegpu.opencl.runtime import opened
+from shardwright.xegpu.opencl.runtime import open_device
 from shardwright.xegpu.verify import verify
 from tests.support.mlir import opt
 
@@ -57,7 +57,7 @@ def checked(text, **how):
 
 def needs_opencl():
     try:
-        opened()
+        open_device()
     except sw.ShardingError as error:
         pytest.skip(str(error))
 

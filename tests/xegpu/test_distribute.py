@@ -268,3 +268,25 @@ def test_matching_layouts_need_no_shuffle_and_no_shared_memory():
     assert not re.search("gpu.shuffle|alloca", case("gemm", "example")[0][-1] + case("transpose", "example")[0][-1])
     assert case("gemm", "example")[0][-1].count("xegpu.dpas") == 8
     assert case("softmax", "example")[0][-3].count("alloca") == 2
+
+
+def test_one_long_chunk_at_a_scalar_offset_is_distributed():
+    make, b, v = window("b", "%B : M<16>", (16,))
+    body = f"""%at = arith.constant 8 : index
+    %mask = arith.constant true
+    %x = xegpu.load %A[%at], %mask <{{chunk_size = 16}}> : M<32>, index, i1 -> {v}
+    {make}
+    xegpu.store_nd %x, %b[0] : {v}, {b}"""
+    x = numbers(32)
+    lanes = levels(kernel("%A: M<32>, %B: M<16>", body))[-1]
+    np.testing.assert_array_equal(run(lanes, x, numbers(16))[1], x[8:24])
+
+
+def test_lanes_in_column_order_are_propagated_to_an_op_that_has_only_inst_data():
+    make, a, v = window("a", "%A : M<16x16>", (16, 16))
+    body = f"""{make}
+    %x = xegpu.load_nd %a[0, 0] <{{layout = L<lane_layout = [2, 8], order = [0, 1]>}}> : {a} -> {v}
+    xegpu.store_nd %x, %a[0, 0] <{{layout = L<inst_data = [8, 16]>}}> : {v}, {a}"""
+    text = opt(kernel("%A: M<16x16>", body), "xegpu-propagate-layout")
+    (store,) = re.findall("xegpu.store_nd.*", text)
+    assert "<inst_data = [8, 16], lane_layout = [2, 8], order = [0, 1]>" in store

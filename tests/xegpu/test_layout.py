@@ -49,8 +49,8 @@ def test_an_element_is_followed_from_the_whole_tensor():
 
 
 def test_pictures():
-    rows = draw.cells(Layout.parse("sg_layout = [2, 2], sg_data = [1, 4], lane_layout = [1, 2]"), (2, 4), "subgroup")
-    assert draw.for_terminal(rows).plain.split() == ["0+"] * 4 + ["2+"] * 4
+    rows = draw.picture(Layout.parse("sg_layout = [2, 2], sg_data = [1, 4], lane_layout = [1, 2]"), (2, 4), "subgroup")
+    assert draw.as_text(rows).plain.split() == ["0+"] * 4 + ["2+"] * 4
     cells = list(ElementTree.fromstring(draw.as_svg(rows)))
     assert len(cells) == 8 and cells[7][0].text == "[1, 3]: subgroup 2, lane 1, slot 1"
     assert cells[0][1].get("fill") == cells[3][1].get("fill") != cells[4][1].get("fill")

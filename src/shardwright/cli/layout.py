@@ -27,11 +27,13 @@ def layout(
     """Draw which subgroup or lane of an XeGPU layout holds each element."""
     if not re.fullmatch(r"[1-9]\d{0,8}([x,][1-9]\d{0,8})*", shape):
         raise ShardingError(f'--shape is "{shape}". Give positive sizes, such as 8x16.')
-    found = Layout.parse(text)
-    shown = show or ("subgroup" if found.sg_layout else "lane")
-    rows = draw.cells(found, tuple(map(int, re.findall(r"\d+", shape))), shown)
+    sizes = tuple(map(int, re.findall(r"\d+", shape)))
+    parsed = Layout.parse(text)
+    if not show:
+        show = "subgroup" if parsed.has("subgroup") else "lane"
+    rows = draw.picture(parsed, sizes, show)
     if svg:
         files.write(svg, draw.as_svg(rows).encode())
     else:
-        console().print(draw.for_terminal(rows))
-        console().print(f"Each cell shows {draw.LEGEND[shown]}. With +, others hold the element too.")
+        console().print(draw.as_text(rows))
+        console().print(f"Each cell shows {draw.LEGEND[show]}. With +, others hold the element too.")

@@ -1,69 +1,117 @@
-"""Pictures of who owns each element of a tile, for a terminal and as SVG."""
+"""Pictures of who owns each element of a tile, for a terminal and as SVG.
+
+>>> print(as_text(picture(Layout(lane_layout=(2, 2)), (2, 4), "lane")))
+ 0 1 0 1
+ 2 3 2 3
+"""
 
 from __future__ import annotations
 
 import colorsys
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from rich.text import Text
 
 from shardwright.core.errors import ShardingError
-from shardwright.xegpu.layout import Layout
+from shardwright.xegpu.layout import Layout, lane_table
 from shardwright.xegpu.levels import Shape
 
-MAX_CELLS = 1 << 16
 LEGEND = {"subgroup": "the subgroup", "lane": "the lane", "slot": "lane:slot"}
+MAX_CELLS = 1 << 16
+_MAX_SUBGROUPS = 64  # for a picture of MAX_CELLS, because each subgroup takes a pass over the tile
+_HUE_STEP = 0.382  # the golden angle, which keeps the colours of neighbours far apart
 
 
 class Cell(NamedTuple):
     label: str
     colour: str
-    title: str
+    title: str  # the tooltip
 
 
-def cells(layout: Layout, shape: Shape, show: str) -> list[list[Cell]]:
-    """A cell shows its first owner, with a + if there are more."""
+class _Ownership(NamedTuple):
+    """The first owner of an element, and how many hold it."""
+
+    subgroup: int
+    lane: int
+    slot: int
+    subgroup_count: int
+    lane_count: int  # within the first subgroup
+
+
+def picture(layout: Layout, shape: Shape, show: str) -> list[list[Cell]]:
+    """The rows of cells. Each shows its first owner as `LEGEND[show]` says, with a + if there are more."""
     layout.check(shape)
-    if len(shape) > 2 or math.prod(shape) * layout.subgroups > MAX_CELLS * 64 or math.prod(shape) > MAX_CELLS:
-        raise ShardingError(f"A picture has two dimensions, and {MAX_CELLS:,} cells for up to 64 subgroups. Draw less.")
-    first, counts = np.zeros((math.prod(shape), 3), int), np.zeros((math.prod(shape), 2), int)
+    size = math.prod(shape)
+    if len(shape) > 2 or size > MAX_CELLS or size * layout.subgroups > MAX_CELLS * _MAX_SUBGROUPS:
+        raise ShardingError(
+            f"A picture has two dimensions, and {MAX_CELLS:,} cells for up to {_MAX_SUBGROUPS} subgroups. Draw less."
+        )
+    elements = zip(np.ndindex(*shape), _ownerships(layout, shape), strict=True)
+    cells = [_cell(element, owner, show) for element, owner in elements]
+    width = shape[-1]
+    return [cells[start : start + width] for start in range(0, size, width)]
+
+
+def _ownerships(layout: Layout, shape: Shape) -> list[_Ownership]:
+    """That of each element, in row-major order."""
+    columns = np.zeros((len(_Ownership._fields), math.prod(shape)), int)
+    subgroups, lanes, slots, subgroup_counts, lane_counts = columns
+    # Backwards, so that the first subgroup overwrites the others.
     for subgroup in reversed(range(layout.subgroups)):
-        table = layout._table(shape, subgroup)
-        numbers, places, lanes = np.unique(table, return_index=True, return_counts=True)
-        first[numbers] = np.transpose([np.full_like(places, subgroup), *np.divmod(places, table.shape[1])])
-        counts[numbers, 0], counts[numbers, 1] = counts[numbers, 0] + 1, lanes
-
-    def each() -> Iterator[Cell]:
-        for at, (subgroup, lane, slot), shared in zip(np.ndindex(*shape), first.tolist(), counts.tolist(), strict=True):
-            label = {"subgroup": f"{subgroup}", "lane": f"{lane}", "slot": f"{lane}:{slot}"}[show]
-            hue = (subgroup if show == "subgroup" else lane) * 0.382 % 1
-            parts = colorsys.hls_to_rgb(hue, 0.84 - 0.14 * (subgroup % 2) * (show != "subgroup"), 0.6)
-            title = f"{list(at)}: subgroup {subgroup}, lane {lane}, slot {slot}"
-            colour = "#" + "".join(f"{round(255 * part):02x}" for part in parts)
-            yield Cell(label + "+" * (shared[show != "subgroup"] > 1), colour, title)
-
-    flat = list(each())
-    return [flat[start : start + shape[-1]] for start in range(0, len(flat), shape[-1])]
+        table = lane_table(layout, shape, subgroup)
+        elements, first_places, counts = np.unique(table, return_index=True, return_counts=True)
+        subgroups[elements] = subgroup
+        lanes[elements], slots[elements] = np.divmod(first_places, table.shape[1])
+        subgroup_counts[elements] += 1
+        lane_counts[elements] = counts
+    return [_Ownership(*row) for row in columns.T.tolist()]
 
 
-def for_terminal(rows: list[list[Cell]]) -> Text:
-    width = max(len(cell.label) for row in rows for cell in row) + 1
-    lines = (Text.assemble(*((cell.label.rjust(width), f"black on {cell.colour}") for cell in row)) for row in rows)
+def _cell(element: Shape, owner: _Ownership, show: str) -> Cell:
+    if show == "subgroup":
+        label = f"{owner.subgroup}"
+        holders = owner.subgroup_count
+        colour = _colour(owner.subgroup, darker=False)
+    else:
+        label = f"{owner.lane}" if show == "lane" else f"{owner.lane}:{owner.slot}"
+        holders = owner.lane_count
+        colour = _colour(owner.lane, darker=owner.subgroup % 2 == 1)
+    if holders > 1:
+        label += "+"
+    return Cell(label, colour, f"{list(element)}: subgroup {owner.subgroup}, lane {owner.lane}, slot {owner.slot}")
+
+
+def _colour(number: int, darker: bool) -> str:
+    channels = colorsys.hls_to_rgb(number * _HUE_STEP % 1, 0.7 if darker else 0.84, 0.6)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
+
+
+def _longest_label(rows: list[list[Cell]]) -> int:
+    return max(len(cell.label) for row in rows for cell in row)
+
+
+def as_text(rows: list[list[Cell]]) -> Text:
+    """For a terminal, in colour."""
+    width = _longest_label(rows) + 1
+    lines = []
+    for row in rows:
+        spans = [(cell.label.rjust(width), f"black on {cell.colour}") for cell in row]
+        lines.append(Text.assemble(*spans))
     return Text("\n").join(lines)
 
 
 def as_svg(rows: list[list[Cell]]) -> str:
-    width, height = 8 + 7 * max(len(cell.label) for row in rows for cell in row), 20
+    width = 8 + 7 * _longest_label(rows)
+    height = 20
     size = f'width="{width * len(rows[0])}" height="{height * len(rows)}"'
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="11" text-anchor="middle">'
-    ]
+    font = 'font-family="monospace" font-size="11" text-anchor="middle"'
+    lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>']
     for i, row in enumerate(rows):
-        for j, (label, colour, title) in enumerate(row):
-            box = f'<rect width="{width}" height="{height}" fill="{colour}" stroke="white"/>'
-            text = f'<text x="{width / 2}" y="14">{label}</text>'
-            lines.append(f'<g transform="translate({j * width},{i * height})"><title>{title}</title>{box}{text}</g>')
+        for j, cell in enumerate(row):
+            title = f"<title>{cell.title}</title>"
+            box = f'<rect width="{width}" height="{height}" fill="{cell.colour}" stroke="white"/>'
+            text = f'<text x="{width / 2}" y="14">{cell.label}</text>'
+            lines.append(f'<g transform="translate({j * width},{i * height})">{title}{box}{text}</g>')
     return "\n".join([*lines, "</svg>", ""])

@@ -1,138 +1,176 @@
-"""A kernel: the level at which it is written, how many threads run it, and which of its arguments are buffers."""
+"""Questions about a whole kernel: the level at which it is written, how many threads run it, and what it takes.
+
+A thread runs the kernel's text once. It is a lane, a subgroup or a whole workgroup, as the kernel's level says.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.kinds import KINDS
 from shardwright.mlir.asm.places import at, need
-from shardwright.mlir.asm.syntax import SYNTAX, group
-from shardwright.xegpu import dialect  # noqa: F401 (registers the syntax that `group` reads)
-from shardwright.xegpu.descriptors import TENSOR_DESC, descriptor, descriptor_of, is_shared, lanes_of, value_of
+from shardwright.mlir.asm.syntax import SYNTAX
+from shardwright.xegpu.accesses import descriptor_of, lanes_per_block, moved_type, source_of, underlying_buffer
+from shardwright.xegpu.chips import DEFAULT_LANES
+from shardwright.xegpu.descriptors import TENSOR_DESC, parse_descriptor
 from shardwright.xegpu.layout import Layout
 
-# What the passes note on a function: how many of each run it. Without it, the code is for all of them at once.
-COUNTS = {"subgroup": "shardwright.subgroups", "lane": "shardwright.lanes"}
-RESULT = "layout_result_0"
-MAX_THREADS = 1 << 14
-ACCESSES = {
-    *(
-        f"xegpu.{name}"
-        for name in ("load_nd", "store_nd", "load", "store", "load_matrix", "store_matrix", "atomic_rmw")
-    ),
-    *(f"{prefix}.{name}" for prefix in ("memref", "vector") for name in ("load", "store")),
-}
-_PER_LANE = {"gpu.lane_id", "gpu.thread_id", "gpu.global_id", "gpu.shuffle", "gpu.subgroup_reduce"}
+# The attributes in which the passes record how many run a function. Without one, the code is for all of them at once.
+COUNT_ATTRIBUTES = {"subgroup": "shardwright.subgroups", "lane": "shardwright.lanes"}
+RESULT_LAYOUT = "layout_result_0"  # the attribute in which any op may give the layout of its result
+MAX_THREADS = 1 << 14  # of a workgroup; the simulator keeps them all alive at once
+_POINTER = "*"  # the form of an argument's type, if it is an address
+_LANE_OPS = {"gpu.lane_id", "gpu.thread_id", "gpu.global_id", "gpu.shuffle", "gpu.subgroup_reduce"}
 
 
-def is_kernel(function: Op) -> bool:
-    return function.name == "gpu.func" or any(op.name.startswith("xegpu.") for op in everything(function))
+def is_kernel(op: Op) -> bool:
+    """Whether it is a function with a body that is for a GPU."""
+    if not (op.name.endswith(".func") and op.regions):
+        return False
+    return op.name == "gpu.func" or any(inner.name.startswith("xegpu.") for inner in everything(op))
 
 
-def layouts(function: Op) -> Iterator[Layout]:
-    for op in everything(function):
-        values = (*op.results, *(arg for region in op.regions for arg in region.args))
-        yield from filter(None, (descriptor(v.type).layout for v in values if v.type.kind == TENSOR_DESC))
-        yield from (value for _, value in op.attrs if isinstance(value, Layout))
-        yield from [Layout.parse(op.attr(RESULT))] if op.attr(RESULT) else ()
+def defining_ops(function: Op) -> dict[Value, Op]:
+    return {result: op for op in everything(function) for result in op.results}
 
 
-def is_told_apart(function: Op) -> bool:
-    """Whether its subgroups ask which they are."""
+def defined_values(op: Op) -> list[Value]:
+    """Its results, and the arguments of its regions."""
+    return [*op.results, *(arg for region in op.regions for arg in region.args)]
+
+
+def reduction_dims(op: Op) -> tuple[int, ...]:
+    """Those of a vector.multi_reduction, or the one of a vector.reduction."""
+    return op.attr("reduction_dims", (0,))
+
+
+def result_layout(op: Op) -> Layout | None:
+    text = op.attr(RESULT_LAYOUT)
+    return Layout.parse(text) if text else None
+
+
+def layouts_with(function: Op, level: str) -> list[Layout]:
+    """The layouts in a function's types and attributes that describe a level."""
+    return [layout for op in everything(function) for layout in _layouts_on(op) if layout and layout.has(level)]
+
+
+def _layouts_on(op: Op) -> Iterator[Layout | None]:
+    for value in defined_values(op):
+        if value.type.kind == TENSOR_DESC:
+            yield parse_descriptor(value.type).layout
+    for _, attribute in op.attrs:
+        if isinstance(attribute, Layout):
+            yield attribute
+    yield result_layout(op)
+
+
+def asks_for_subgroup_id(function: Op) -> bool:
     return any(op.name == "gpu.subgroup_id" for op in everything(function))
 
 
-def id_range(op: Op) -> range | None:
+def subgroup_range(op: Op) -> range | None:
     """The subgroups among which the layouts inside a branch deal out their blocks, if they are not all."""
     found = re.fullmatch(r"#xegpu.range<\[(\d+), (\d+)\]>", op.attr("sg_id_range", ""))
     return range(int(found[1]), int(found[2])) if found and op.name == "scf.if" else None
 
 
-def noted(function: Op, level: str) -> int | None:
-    return KINDS["i64"].read(text) if (text := function.attr(COUNTS[level])) else None
+def _recorded_count(function: Op, level: str) -> int | None:
+    text = function.attr(COUNT_ATTRIBUTES[level])
+    return KINDS["i64"].read(text) if text else None
 
 
-def lanes_shown(function: Op, default: int = 16) -> int | None:
+def _lanes_sharing(op: Op) -> int:
+    """Among how many lanes an access through a descriptor is dealt out. 1 for any other op."""
+    descriptor = descriptor_of(op)
+    if descriptor and op.name in ("xegpu.load_nd", "xegpu.store_nd"):
+        return lanes_per_block(op, descriptor)
+    if descriptor and op.name in ("xegpu.load", "xegpu.store"):
+        return math.prod(descriptor.shape) // moved_type(op).size
+    return 1
+
+
+def _is_for_one_lane(op: Op) -> bool:
+    return op.name in _LANE_OPS or (op.name == "xegpu.dpas" and op.result.rank == 1)
+
+
+def lanes_written_for(function: Op, subgroup_size: int = DEFAULT_LANES) -> int | None:
     """How many lanes run it, or None if it is not written for lanes."""
-    counts, marked = set[int](), False
-    for op in everything(function):
-        own = descriptor_of(op)
-        if own and op.name in ("xegpu.load_nd", "xegpu.store_nd"):
-            counts.add(lanes_of(op, own))
-        elif own and op.name in ("xegpu.load", "xegpu.store"):
-            counts.add(math.prod(own.shape) // value_of(op).size)
-        marked |= op.name in _PER_LANE or (op.name == "xegpu.dpas" and op.result.rank == 1)
-    counts = (counts | {noted(function, "lane") or 1}) - {1}
+    ops = list(everything(function))
+    counts = {_lanes_sharing(op) for op in ops}
+    recorded = _recorded_count(function, "lane")
+    counts.add(recorded or 1)
+    counts.discard(1)
     need(len(counts) < 2, f"it is written for {' and for '.join(map(str, sorted(counts)))} lanes. Use one number.")
-    return counts.pop() if counts else noted(function, "lane") or (default if marked else None)
+    if counts:
+        return counts.pop()
+    if recorded:
+        return recorded
+    return subgroup_size if any(map(_is_for_one_lane, ops)) else None
 
 
 def is_uncounted(function: Op) -> bool:
     """Whether it tells subgroups apart without saying how many there are."""
-    counted = noted(function, "subgroup") or function.attr("known_block_size")
-    return not counted and is_told_apart(function) and not any(own.has("subgroup") for own in layouts(function))
+    if _recorded_count(function, "subgroup") or function.attr("known_block_size"):
+        return False
+    return asks_for_subgroup_id(function) and not layouts_with(function, "subgroup")
 
 
 class Launch(NamedTuple):
-    """`lanes` is 1 for code in which a thread stands for a whole subgroup, and `subgroups` likewise."""
+    """How many threads run a kernel."""
 
-    workgroups: tuple[int, ...]
-    subgroups: int
-    lanes: int
+    workgroups: tuple[int, ...]  # along x, y and z
+    subgroups: int  # 1 if a thread stands for a whole workgroup
+    lanes: int  # 1 if a thread stands for a whole subgroup
 
     @staticmethod
-    def of(function: Op, workgroups: tuple[int, ...] = (), subgroups: int | None = None, width: int = 16) -> Launch:
+    def of(
+        function: Op,
+        workgroups: tuple[int, ...] = (),
+        subgroups: int | None = None,
+        subgroup_size: int = DEFAULT_LANES,
+    ) -> Launch:
+        """What is not given comes from the function's attributes, or else is 1."""
         with at(function):
-            lanes, threads = lanes_shown(function, width), math.prod(function.attr("known_block_size", ()))
-            whole = any(layout.has("subgroup") for layout in layouts(function))
-            count = 1 if whole else subgroups or noted(function, "subgroup") or max(threads // (lanes or width), 1)
-            grid = (*(workgroups or function.attr("known_grid_size", ())), 1, 1, 1)[:3]
-            need(min(*grid, count, lanes or 1) > 0, "it needs at least one workgroup, subgroup and lane.")
-            need(count * (lanes or 1) <= MAX_THREADS, f"a workgroup can have at most {MAX_THREADS:,} threads.")
-        return Launch(grid, count, lanes or 1)
+            lanes = lanes_written_for(function, subgroup_size)
+            if layouts_with(function, "subgroup"):
+                subgroups = 1
+            elif not subgroups:
+                threads = math.prod(function.attr("known_block_size", ()))
+                subgroups = _recorded_count(function, "subgroup") or max(threads // (lanes or subgroup_size), 1)
+            workgroups = workgroups or function.attr("known_grid_size", ())
+            grid = (*workgroups, 1, 1, 1)[:3]
+            lanes = lanes or 1
+            need(min(*grid, subgroups, lanes) > 0, "it needs at least one workgroup, subgroup and lane.")
+            need(subgroups * lanes <= MAX_THREADS, f"a workgroup can have at most {MAX_THREADS:,} threads.")
+        return Launch(grid, subgroups, lanes)
 
 
-def moved_value(op: Op) -> Value | None:
-    """The vector that an access loads or stores."""
-    return op.result if op.results else op.operands[0] if "x" in SYNTAX[op.name].groups else None
-
-
-def source_of(op: Op) -> Value:
-    """The descriptor, buffer or address of an access."""
-    return group(op, "source" if op.name.startswith("xegpu.") else "tensor")[0]
-
-
-def origin_of(value: Value, makers: Mapping[Value, Op]) -> Value:
-    """The buffer or address that a descriptor, view or cast comes from, as far as no choice is on the way."""
-    while (op := makers.get(value)) and op.operands and not (op.regions or re.search("alloc|select|call", op.name)):
-        value = op.operands[0]
-    return value
-
-
-def is_private(value: Value, makers: Mapping[Value, Op]) -> bool:
-    """Whether it leads to a buffer of which each thread has its own."""
-    maker = makers.get(buffer := origin_of(value, makers))
-    return bool(maker and "alloc" in maker.name) and not is_shared(buffer.type)
-
-
-def pointers(function: Op) -> dict[Value, str]:
-    """The integer arguments that are addresses, and the type of what lies there."""
-    makers, found = {v: op for op in everything(function) for v in op.results}, dict[Value, str]()
+def _pointee_dtypes(function: Op) -> dict[Value, str]:
+    """For each integer that is used as an address, the type of what lies there."""
+    definitions = defining_ops(function)
+    dtypes: dict[Value, str] = {}
     for op in everything(function):
-        if op.name in SYNTAX and "source" in SYNTAX[op.name].groups and op.name != "xegpu.prefetch":
-            source = source_of(op)
-            if not source.type.kind and not (source := origin_of(source, makers)).type.kind:
-                found.setdefault(source, value_of(op).dtype)
-    return found
+        has_source = op.name in SYNTAX and "source" in SYNTAX[op.name].groups
+        if not has_source or op.name == "xegpu.prefetch" or source_of(op).type.kind:
+            continue
+        address = underlying_buffer(source_of(op), definitions)
+        if not address.type.kind:
+            dtypes.setdefault(address, moved_type(op).dtype)
+    return dtypes
 
 
 def argument_types(function: Op) -> list[Type]:
-    """A pointer takes an array of any shape."""
-    addresses, body = pointers(function), function.regions[0]
-    args = body.args[: len(function.attr("function_type").inputs)]
-    return [Type((), addresses[arg], "*") if arg in addresses else arg.type for arg in args]
+    """The types of what a caller passes. That of an address has the form "*", and takes an array of any shape."""
+    pointees = _pointee_dtypes(function)
+    # The body's further arguments are the workgroup's own buffers.
+    args = function.regions[0].args[: len(function.attr("function_type").inputs)]
+    return [Type((), pointees[arg], _POINTER) if arg in pointees else arg.type for arg in args]
+
+
+def is_buffer(argument_type: Type) -> bool:
+    return argument_type.kind in ("memref", _POINTER)

@@ -1,4 +1,4 @@
-"""Find a module's kernels, and run one."""
+"""Find a module's kernels, and run one on either back end."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import numpy as np
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
 from shardwright.xegpu import chips
-from shardwright.xegpu.kernel import Launch, is_kernel, is_told_apart
+from shardwright.xegpu.kernel import Launch, asks_for_subgroup_id, is_kernel
 from shardwright.xegpu.passes import on_kernels, to_lanes, to_subgroups
 from shardwright.xegpu.simulator.workgroup import simulate
 
 
 def kernels(module: Op) -> dict[str, Op]:
-    functions = (op for op in everything(module) if op.name.endswith(".func") and op.regions)
-    return {op.attr("sym_name"): op for op in functions if is_kernel(op)}
+    """The module's kernels, by name."""
+    return {op.attr("sym_name"): op for op in everything(module) if is_kernel(op)}
 
 
 def launched(
@@ -28,19 +28,24 @@ def launched(
     subgroups: int | None = None,
     chip: str | None = None,
 ) -> list[np.ndarray]:
-    """The kernel's buffers afterwards. For OpenCL it is first distributed to lanes."""
-    home = next(op for op in everything(module) if op.regions and kernel in op.regions[0].ops)
-    chip = chip or chips.of(home)
-    width = chips.LANES.get(chip or "", 16)
+    """Run a kernel on copies of `arrays`, and return its buffers. For OpenCL it is first distributed to lanes."""
+    parent = next(op for op in everything(module) if op.regions and kernel in op.regions[0].ops)
+    chip = chip or chips.target_of(parent)
+    subgroup_size = chips.subgroup_size(chip)
+
     if backend == "opencl":
-        from shardwright.xegpu.opencl.runtime import Compiled
+        # Every command that reads MLIR imports this module, and few need the generator.
+        from shardwright.xegpu.opencl.runtime import CompiledKernel
 
         kernel = on_kernels(kernel, to_lanes, chip)
-        compiled = Compiled(kernel, Launch.of(kernel, workgroups, subgroups, width), arrays)
+        compiled = CompiledKernel(kernel, Launch.of(kernel, workgroups, subgroups, subgroup_size), arrays)
         compiled.run()
         return compiled.results()
-    if is_told_apart(kernel):  # No one thread can then stand for the workgroup.
+
+    if asks_for_subgroup_id(kernel):  # No one thread can then stand for the workgroup.
         kernel = on_kernels(kernel, to_subgroups, chip)
-    launch = Launch.of(kernel, workgroups, subgroups, width)
-    functions = {op.attr("sym_name"): op for op in home.regions[0].ops if op.name.endswith(".func")}
-    return simulate(kernel, functions, arrays, launch, launch.lanes if launch.lanes > 1 else width)
+    launch = Launch.of(kernel, workgroups, subgroups, subgroup_size)
+    if launch.lanes > 1:
+        subgroup_size = launch.lanes
+    functions = {op.attr("sym_name"): op for op in parent.regions[0].ops if op.name.endswith(".func")}
+    return simulate(kernel, functions, arrays, launch, subgroup_size)

@@ -1,5 +1,7 @@
 """XeGPU's layouts: which subgroup and which lane hold each element of a tile, and in which slot.
 
+A layout has up to three levels. Subgroups cut the tile into blocks, instructions cut those, and lanes cut the rest.
+
 >>> Layout.parse("#xegpu.sg_map<wi_layout = [1, 16], wi_data = [2, 1]>").owners((5, 3), (16, 16))
 [Owner(subgroup=0, lane=3, slot=5, device=0, tile=(0, 0))]
 """
@@ -11,20 +13,35 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.core.errors import ShardingError, suggestion
 from shardwright.core.sharding import Sharding
-from shardwright.xegpu.levels import Level, Shape
+from shardwright.xegpu.levels import Level, Shape, element_numbers
 
-# The fields of each level: the grid of its owners, and a block's shape.
-LEVELS = {"subgroup": ("sg_layout", "sg_data"), "inst": ("", "inst_data"), "lane": ("lane_layout", "lane_data")}
+
+class LevelFields(NamedTuple):
+    """The names of the fields that describe one level."""
+
+    grid: str  # that of its owners; instructions have none
+    data: str  # a block's shape
+
+
+LEVELS = {
+    "subgroup": LevelFields("sg_layout", "sg_data"),
+    "inst": LevelFields("", "inst_data"),
+    "lane": LevelFields("lane_layout", "lane_data"),
+}
+MAX_OWNERS = 1 << 10  # No workgroup has more subgroups or lanes.
+_MAX_SLICES = 8  # Each is matched against all the text inside it, so deep nesting would be slow to refuse.
 _FIELDS = ("sg_layout", "sg_data", "inst_data", "lane_layout", "lane_data", "order")
-MAX_OWNERS = 1 << 10
-_OLDER = {"wi_layout": "lane_layout", "wi_data": "lane_data"}
+_SG_MAP_FIELDS = {"wi_layout": "lane_layout", "wi_data": "lane_data"}
+
 _LIST = r"\[\s*(-?\d{1,9}(?:\s*,\s*-?\d{1,9})*)\s*\]"
+_ENTRY = rf"\s*(\w+)\s*=\s*{_LIST}\s*"
+_SLICE = rf"(?s)#xegpu\.slice<\s*(.*),\s*dims\s*=\s*{_LIST}\s*>"
 
 
 class Owner(NamedTuple):
@@ -52,142 +69,70 @@ class Layout:
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, tuple(map(int, getattr(self, field.name))))
-        given = {name: value for name in _FIELDS if (value := getattr(self, name))}
+        self._check_presence()
+        self._check_entries()
+
+    def _given_fields(self) -> dict[str, Shape]:
+        return {name: getattr(self, name) for name in _FIELDS if getattr(self, name)}
+
+    def _check_presence(self) -> None:
         if not (self.sg_layout or self.inst_data or self.lane_layout):
             raise ShardingError("a layout needs sg_layout, inst_data or lane_layout. Give one.")
-        for name, needed in (("sg_data", "sg_layout"), ("lane_data", "lane_layout")):
-            if name in given and needed not in given:
-                raise ShardingError(f"the layout has {name} without {needed}. Add that.")
+        for grid, data in (LEVELS["subgroup"], LEVELS["lane"]):
+            if getattr(self, data) and not getattr(self, grid):
+                raise ShardingError(f"the layout has {data} without {grid}. Add that.")
         if self.order and not (self.sg_layout or self.lane_layout):
             raise ShardingError("the layout has an order without sg_layout or lane_layout. Add one.")
-        first, rank = next((name, len(value)) for name, value in given.items())
-        for name, value in given.items():
-            if len(value) != rank:
+
+    def _check_entries(self) -> None:
+        given = self._given_fields()
+        first = next(iter(given))
+        rank = len(given[first])
+        for name, entries in given.items():
+            if len(entries) != rank:
                 raise ShardingError(
-                    f"{first} has {rank} entries and {name} has {len(value)}. Give each one a dimension."
+                    f"{first} has {rank} entries and {name} has {len(entries)}. Give each one a dimension."
                 )
-            if name != "order" and min(value) < 1:
-                raise ShardingError(f"{name} is {list(value)}. Give positive numbers.")
+            if name != "order" and min(entries) < 1:
+                raise ShardingError(f"{name} is {list(entries)}. Give positive numbers.")
         if max(self.subgroups, self.lanes) > MAX_OWNERS:
             raise ShardingError(f"the layout has too many subgroups or lanes. Use at most {MAX_OWNERS:,} of each.")
         if self.order and sorted(self.order) != list(range(rank)):
             raise ShardingError(f"order is {list(self.order)}. Give each of 0 to {rank - 1} once.")
-        if len(set(self.sliced) & set(range(rank))) < len(self.sliced):
-            raise ShardingError(f"a slice has dims {list(self.sliced)}. Give different ones from 0 to {rank - 1}.")
+        _check_sliced_dims(self.sliced, rank)
 
     @staticmethod
     @lru_cache(maxsize=1024)
     def parse(text: str) -> Layout:
         """From `#xegpu.layout<...>`, `#xegpu.slice<...>` or `#xegpu.sg_map<...>`, or only a layout's fields."""
-        inner, slices = text.strip(), list[Shape]()
-        while len(slices) < 8 and (
-            found := re.fullmatch(rf"(?s)#xegpu\.slice<\s*(.*),\s*dims\s*=\s*{_LIST}\s*>", inner)
-        ):
-            inner, slices = found[1].strip(), [_numbers(found[2]), *slices]
-        found, given = re.fullmatch(r"(?s)#xegpu\.(layout|sg_map)<(.*)>", inner), dict[str, Shape]()
-        body, entry = found[2] if found else inner, rf"\s*(\w+)\s*=\s*{_LIST}\s*"
-        if not re.fullmatch(rf"(?:{entry}(?:,{entry})*)?", body):
-            example = "#xegpu.layout<lane_layout = [1, 16], lane_data = [1, 1]>"
-            raise ShardingError(f'Cannot read the layout "{text[:200]}". Write it as in {example}.')
-        known = [*_FIELDS, *_OLDER] if not found else list(_OLDER) if found[1] == "sg_map" else list(_FIELDS)
-        for name, numbers in re.findall(entry, body):
-            if name not in known or given.setdefault(_OLDER.get(name, name), value := _numbers(numbers)) is not value:
-                raise ShardingError(
-                    f"the layout cannot have {name} here. Give each of {', '.join(known)} at most once."
-                    + suggestion(name, set(known) - {name})
-                )
-        layout = Layout(**given)
-        if found and found[1] == "sg_map" and (len(given), layout.rank) != (2, 2):
-            raise ShardingError("an sg_map needs wi_layout and wi_data, with 2 entries each.")
-        for dims in slices:
+        inner = text.strip()
+        slices: list[Shape] = []
+        for _ in range(_MAX_SLICES):
+            found = re.fullmatch(_SLICE, inner)
+            if not found:
+                break
+            inner = found[1].strip()
+            slices.append(_parse_numbers(found[2]))
+        layout = _parse_unsliced(inner, text)
+        for dims in reversed(slices):
             layout = layout.slice(dims)
         return layout
 
     def slice(self, dims: Sequence[int]) -> Layout:
-        """That of a vector that lacks `dims`, as the result of a reduction does."""
-        if len(set(dims) & set(range(self.rank))) < len(dims):
-            raise ShardingError(f"a slice has dims {list(dims)}. Give different ones from 0 to {self.rank - 1}.")
-        return replace(self, sliced=tuple(sorted([*self.sliced, *(self.dims[d] for d in dims)])))
+        """The layout of a vector that lacks `dims`, as the result of a reduction does."""
+        _check_sliced_dims(dims, self.rank)
+        sliced = [*self.sliced, *(self.dims[d] for d in dims)]
+        return replace(self, sliced=tuple(sorted(sliced)))
 
     @property
     def dims(self) -> list[int]:
-        """Those of the fields that a vector has."""
-        return [d for d in range(len(self.sg_layout or self.inst_data or self.lane_layout)) if d not in self.sliced]
+        """For each dimension of a vector, which entry of the fields describes it."""
+        entries = len(self.sg_layout or self.inst_data or self.lane_layout)
+        return [d for d in range(entries) if d not in self.sliced]
 
     @property
     def rank(self) -> int:
         return len(self.dims)
-
-    def __str__(self) -> str:
-        text = f"#xegpu.layout<{', '.join(f'{n} = {list(v)}' for n in _FIELDS if (v := getattr(self, n)))}>"
-        return f"#xegpu.slice<{text}, dims = {list(self.sliced)}>" if self.sliced else text
-
-    def __repr__(self) -> str:
-        return f"Layout.parse({str(self)!r})"
-
-    def to_sg_map(self) -> str:
-        """In the older spelling, which has only lanes in row-major order, and two entries even for one dimension."""
-        plain = Layout(lane_layout=self.lane_layout or (1,), lane_data=self.lane_data)
-        if replace(self, order=()) != plain or self.order not in ((), (0,), (1, 0)) or self.rank > 2:
-            raise ShardingError(f"An sg_map cannot say {self}. Keep only lane_layout and lane_data, of rank 1 or 2.")
-        grid, data = ([1, *part][-2:] for part in (self.lane_layout, self.lane_data or (1, 1)))
-        return f"#xegpu.sg_map<wi_layout = {grid}, wi_data = {data}>"
-
-    def has(self, level: str) -> bool:
-        return bool(getattr(self, LEVELS[level][0] or "inst_data"))
-
-    def without(self, level: str) -> Layout | None:
-        left: dict[str, Any] = {name: getattr(self, name) for name in _FIELDS if name not in LEVELS[level]}
-        if not (left.get("sg_layout") or left.get("lane_layout")):
-            del left["order"]
-        return Layout(**left, sliced=self.sliced) if any(left.values()) else None
-
-    def on(self, shape: Sequence[int]) -> Layout:
-        """An sg_map has two entries even for one dimension, and then the first are 1."""
-        older = (len(shape), self.rank) == (1, 2) and self.without("lane") is None and not self.sliced
-        unit = older and self.lane_layout[0] == (self.lane_data or (1,))[0] == 1
-        return Layout(lane_layout=self.lane_layout[1:], lane_data=self.lane_data[1:]) if unit else self
-
-    def level(self, level: str, shape: Shape) -> Level:
-        grid, data = (getattr(self, name, ()) for name in LEVELS[level])
-        ones = (1,) * (self.rank + len(self.sliced))
-        if level == "subgroup" and grid and not data:
-            sizes = dict(zip(self.dims, shape, strict=True))
-            data = tuple(max(sizes.get(d, 1) // n, 1) for d, n in enumerate(grid))
-        return Level.of(shape, grid or ones, data or (ones if grid else (0,) * len(ones)), self.order, self.sliced)
-
-    def check(self, shape: Sequence[int]) -> None:
-        """Raise a `ShardingError` unless each level divides the one above."""
-        own, tile, above = self.on(shape), tuple(shape), "the tile"
-        if own.rank != len(tile) or min(tile, default=1) < 1:
-            raise ShardingError(f"the layout has rank {own.rank}, and the tile is {list(tile)}. Make them agree.")
-        for level, names in LEVELS.items():
-            if not own.has(level):
-                continue
-            grid, data = (
-                [part[d] for d in own.dims] if (part := getattr(own, n, ())) else [1] * len(tile) for n in names
-            )
-            units = [n * size for n, size in zip(grid, data, strict=True)]
-            dealt = all(size % unit == 0 for size, unit in zip(tile, units, strict=True))
-            shared = all(size % d == unit % size == 0 for size, d, unit in zip(tile, data, units, strict=True))
-            if not (dealt or (shared and level == "subgroup")):
-                said = " x ".join(
-                    f"{n} {part}" for n, part in zip(names, (grid, data), strict=True) if getattr(own, n, ())
-                )
-                also = ", or else share it in every dimension" * (level == "subgroup")
-                raise ShardingError(f"{said} covers {units}, which must divide {above}, {list(tile)}{also}.")
-            tile, above = own.level(level, tile).block, names[1]
-
-    def _table(self, shape: Shape, subgroup: int) -> np.ndarray:
-        """For each lane, the row-major numbers of its elements."""
-        own, numbers = self.on(shape), np.arange(math.prod(shape)).reshape(1, *shape)
-        for name in ("subgroup", "inst"):
-            level = own.level(name, numbers.shape[1:])
-            mine = [cut.held(np.array(subgroup)).reshape(cut.rounds, cut.data) for cut in level.cuts]
-            picks = (np.ix_(*(rows[k] for rows, k in zip(mine, block, strict=True))) for block in level.blocks())
-            numbers = np.stack([numbers[:, *pick] for pick in picks], 1).reshape(-1, *level.block)
-        table = own.level("lane", numbers.shape[1:]).table()
-        return numbers.reshape(len(numbers), -1)[:, table].swapaxes(0, 1).reshape(len(table), -1)
 
     @property
     def subgroups(self) -> int:
@@ -197,22 +142,115 @@ class Layout:
     def lanes(self) -> int:
         return math.prod(self.lane_layout)
 
+    def __str__(self) -> str:
+        entries = ", ".join(f"{name} = {list(value)}" for name, value in self._given_fields().items())
+        text = f"#xegpu.layout<{entries}>"
+        return f"#xegpu.slice<{text}, dims = {list(self.sliced)}>" if self.sliced else text
+
+    def __repr__(self) -> str:
+        return f"Layout.parse({str(self)!r})"
+
+    def to_sg_map(self) -> str:
+        """In the older spelling, which has only lanes in row-major order, and two entries even for one dimension."""
+        only_lanes = not (self.sg_layout or self.inst_data or self.sliced)
+        row_major = self.order in ((), (0,), (1, 0))
+        if not (only_lanes and row_major and self.rank <= 2):
+            raise ShardingError(f"An sg_map cannot say {self}. Keep only lane_layout and lane_data, of rank 1 or 2.")
+        grid = [1, *self.lane_layout][-2:]
+        data = [1, 1, *self.lane_data][-2:]
+        return f"#xegpu.sg_map<wi_layout = {grid}, wi_data = {data}>"
+
+    def has(self, level: str) -> bool:
+        """Whether it describes the level "subgroup", "inst" or "lane"."""
+        names = LEVELS[level]
+        return bool(getattr(self, names.grid or names.data))
+
+    def without(self, level: str) -> Layout | None:
+        """The other levels, or None if it has no others."""
+        left = {name: value for name, value in self._given_fields().items() if name not in LEVELS[level]}
+        if "sg_layout" not in left and "lane_layout" not in left:
+            left.pop("order", None)
+        return Layout(**left, sliced=self.sliced) if left else None
+
+    def on(self, shape: Sequence[int]) -> Layout:
+        """The layout for a tile of `shape`. An sg_map has two entries even for one dimension, and the first are 1."""
+        if len(shape) != 1 or self.rank != 2 or self.sliced or self.without("lane"):
+            return self
+        if self.lane_layout[0] != 1 or (self.lane_data and self.lane_data[0] != 1):
+            return self
+        return Layout(lane_layout=self.lane_layout[1:], lane_data=self.lane_data[1:])
+
+    def level(self, level: str, shape: Shape) -> Level:
+        """How one level deals out a tile of `shape`. A level that the layout lacks leaves it whole."""
+        names = LEVELS[level]
+        grid = getattr(self, names.grid, ())
+        data = getattr(self, names.data) or self._default_data(level, shape)
+        return Level.of(shape, grid or (1,) * len(data), data, self.order, self.sliced)
+
+    def _default_data(self, level: str, shape: Shape) -> Shape:
+        """Subgroups get equal shares, and lanes single elements."""
+        entries = self.rank + len(self.sliced)
+        if not self.has(level):
+            return (0,) * entries
+        if level == "lane":
+            return (1,) * entries
+        sizes = dict(zip(self.dims, shape, strict=True))
+        return tuple(max(sizes.get(d, 1) // count, 1) for d, count in enumerate(self.sg_layout))
+
+    def check(self, shape: Sequence[int]) -> None:
+        """Raise a `ShardingError` unless each level divides the one above."""
+        layout = self.on(shape)
+        tile = tuple(shape)
+        if layout.rank != len(tile) or min(tile, default=1) < 1:
+            raise ShardingError(f"the layout has rank {layout.rank}, and the tile is {list(tile)}. Make them agree.")
+        tile_name = "the tile"
+        for level, names in LEVELS.items():
+            if layout.has(level):
+                layout._check_level(level, tile, tile_name)
+                tile = layout.level(level, tile).block
+                tile_name = names.data
+
+    def _check_level(self, level: str, tile: Shape, tile_name: str) -> None:
+        names = LEVELS[level]
+        grid = self._unsliced_entries(names.grid)
+        data = self._unsliced_entries(names.data)
+        covered = [count * block for count, block in zip(grid, data, strict=True)]
+        if all(size % cover == 0 for size, cover in zip(tile, covered, strict=True)):
+            return
+        may_share = level == "subgroup"
+        dims = zip(tile, data, covered, strict=True)
+        if may_share and all(size % block == 0 and cover % size == 0 for size, block, cover in dims):
+            return
+        given = [f"{name} {self._unsliced_entries(name)}" for name in names if getattr(self, name, ())]
+        alternative = ", or else share it in every dimension" if may_share else ""
+        raise ShardingError(
+            f"{' x '.join(given)} covers {covered}, which must divide {tile_name}, {list(tile)}{alternative}."
+        )
+
+    def _unsliced_entries(self, name: str) -> list[int]:
+        """A field's entry for each dimension of a vector, or ones if the field is absent."""
+        entries = getattr(self, name, ())
+        return [entries[d] if entries else 1 for d in self.dims]
+
     def held(self, shape: Sequence[int], subgroup: int = 0, lane: int = 0) -> list[Shape]:
         """The elements that a lane holds, slot by slot. Without lanes in the layout, lane 0 has all of a subgroup's."""
         self.check(shape)
         if not (0 <= subgroup < self.subgroups and 0 <= lane < self.lanes):
             raise ShardingError(f"The layout has {self.subgroups} subgroups of {self.lanes} lanes. Count them from 0.")
-        return list(
-            map(tuple, np.transpose(np.unravel_index(self._table(tuple(shape), subgroup)[lane], shape)).tolist())
-        )
+        numbers = lane_table(self, shape, subgroup)[lane]
+        elements = np.transpose(np.unravel_index(numbers, shape))
+        return [tuple(element) for element in elements.tolist()]
 
     def owners(self, element: Sequence[int], shape: Sequence[int]) -> list[Owner]:
         """All that hold an element of a tile of `shape`. There are several where blocks are shared."""
         self.check(shape)
         _check_inside(element, shape)
-        number, origin = np.ravel_multi_index(tuple(element), shape), (0,) * len(shape)
-        found = (np.argwhere(self._table(tuple(shape), s) == number).tolist() for s in range(self.subgroups))
-        return [Owner(s, lane, slot, 0, origin) for s, places in enumerate(found) for lane, slot in places]
+        number = np.ravel_multi_index(tuple(element), shape)
+        owners = []
+        for subgroup in range(self.subgroups):
+            for lane, slot in np.argwhere(lane_table(self, shape, subgroup) == number).tolist():
+                owners.append(Owner(subgroup, lane, slot, tile=(0,) * len(shape)))
+        return owners
 
     def follow(
         self, element: Sequence[int], shape: Sequence[int], sharding: Sharding, tile: Sequence[int]
@@ -221,18 +259,74 @@ class Layout:
         self.check(tile)
         _check_inside(element, shape)
         _check_inside([0] * len(shape), tile)
-        mesh, dims = sharding.mesh, sharding.with_rank(len(shape)).dims
-        numbers, within = np.divmod(element, sharding.tile_shape(shape))
-        places = np.flatnonzero(
-            np.all([mesh.tile_numbers(axes) == n for axes, n in zip(dims, numbers, strict=True)], 0)
-        )
-        which, inside = (tuple(part.tolist()) for part in np.divmod(within, tile))
-        devices, owners = np.take(mesh.device_ids or range(mesh.size), places).tolist(), self.owners(inside, tile)
-        return [owner._replace(device=device, tile=which) for device in devices for owner in owners]
+        sharding = sharding.with_rank(len(shape))
+        part_index, in_part = np.divmod(element, sharding.tile_shape(shape))
+        tile_index, in_tile = np.divmod(in_part, tile)
+        owners = self.owners(in_tile.tolist(), tile)
+        return [
+            owner._replace(device=device, tile=tuple(tile_index.tolist()))
+            for device in _devices_holding(sharding, part_index)
+            for owner in owners
+        ]
 
 
-def _numbers(text: str) -> Shape:
+def lane_table(layout: Layout, shape: Sequence[int], subgroup: int) -> np.ndarray:
+    """For each lane of a subgroup, a row with the row-major number of the element in each of its slots."""
+    layout = layout.on(shape)
+    blocks = element_numbers(shape)[None]
+    for name in ("subgroup", "inst"):
+        blocks = _cut_blocks(blocks, layout.level(name, blocks.shape[1:]), subgroup)
+    table = layout.level("lane", blocks.shape[1:]).table()
+    by_block_and_lane = blocks.reshape(len(blocks), -1)[:, table]
+    return by_block_and_lane.swapaxes(0, 1).reshape(len(table), -1)
+
+
+def _cut_blocks(tiles: np.ndarray, level: Level, owner: int) -> np.ndarray:
+    """From a stack of tiles to the stack of the blocks that `owner` has of them."""
+    by_round = [cut.indices(np.array(owner)).reshape(cut.rounds, cut.data) for cut in level.cuts]
+    blocks = []
+    for index in level.block_indices():
+        indices = [rows[k] for rows, k in zip(by_round, index, strict=True)]
+        blocks.append(tiles[:, *np.ix_(*indices)])
+    return np.stack(blocks, 1).reshape(-1, *level.block)
+
+
+def _devices_holding(sharding: Sharding, part_index: np.ndarray) -> list[int]:
+    mesh = sharding.mesh
+    matches = [mesh.tile_numbers(axes) == number for axes, number in zip(sharding.dims, part_index, strict=True)]
+    positions = np.flatnonzero(np.all(matches, 0))
+    return np.take(mesh.device_ids or range(mesh.size), positions).tolist()
+
+
+def _parse_unsliced(text: str, whole_text: str) -> Layout:
+    attribute = re.fullmatch(r"(?s)#xegpu\.(layout|sg_map)<(.*)>", text)
+    kind, body = attribute.groups() if attribute else ("", text)
+    if not re.fullmatch(rf"(?:{_ENTRY}(?:,{_ENTRY})*)?", body):
+        example = "#xegpu.layout<lane_layout = [1, 16], lane_data = [1, 1]>"
+        raise ShardingError(f'Cannot read the layout "{whole_text[:200]}". Write it as in {example}.')
+    known = {"layout": [*_FIELDS], "sg_map": [*_SG_MAP_FIELDS], "": [*_FIELDS, *_SG_MAP_FIELDS]}[kind]
+    given: dict[str, Shape] = {}
+    for name, numbers in re.findall(_ENTRY, body):
+        field = _SG_MAP_FIELDS.get(name, name)
+        if name not in known or field in given:
+            hint = suggestion(name, set(known) - {name})
+            raise ShardingError(
+                f"the layout cannot have {name} here. Give each of {', '.join(known)} at most once.{hint}"
+            )
+        given[field] = _parse_numbers(numbers)
+    layout = Layout(**given)
+    if kind == "sg_map" and (len(given) != 2 or layout.rank != 2):
+        raise ShardingError("an sg_map needs wi_layout and wi_data, with 2 entries each.")
+    return layout
+
+
+def _parse_numbers(text: str) -> Shape:
     return tuple(map(int, text.split(",")))
+
+
+def _check_sliced_dims(dims: Sequence[int], rank: int) -> None:
+    if len(set(dims) & set(range(rank))) < len(dims):
+        raise ShardingError(f"a slice has dims {list(dims)}. Give different ones from 0 to {rank - 1}.")
 
 
 def _check_inside(element: Sequence[int], shape: Sequence[int]) -> None:

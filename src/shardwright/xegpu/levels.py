@@ -1,9 +1,9 @@
-"""One level of a layout: blocks of a tile dealt out to subgroups, to instructions or to lanes.
+"""One level of a layout: the blocks of a tile, dealt out to owners, which are subgroups, instructions or lanes.
 
-An owner's place along a dimension is one digit of its number, as a device's is along a mesh axis. Blocks go round the
-owners until the tile is used up. Where the owners outlast the tile, they share its blocks.
+An owner's position along a dimension is one digit of its number, as a device's is along a mesh axis. Blocks go round
+the owners until the tile is used up. Where the owners outlast the tile, they share its blocks.
 
->>> Level.of((8,), grid=(2,), data=(2,)).cuts[0].held(np.arange(2)).tolist()
+>>> Level.of((8,), grid=(2,), data=(2,)).table().tolist()
 [[0, 1, 4, 5], [2, 3, 6, 7]]
 """
 
@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -21,12 +21,34 @@ from shardwright.core.sharding import Axes, Axis, Mesh
 Shape = tuple[int, ...]
 
 
-def digit(axis: Axis, owners: Any) -> Any:
+class _Arithmetic(Protocol):
+    def __add__(self, other: Self | int, /) -> Self: ...
+    def __sub__(self, other: Self, /) -> Self: ...
+    def __mul__(self, other: int, /) -> Self: ...
+    def __floordiv__(self, other: int, /) -> Self: ...
+    def __mod__(self, other: int, /) -> Self: ...
+
+
+IndexLike = TypeVar("IndexLike", bound=_Arithmetic)  # a number or an array in the simulator, an expression in OpenCL
+
+
+def positions_along(axis: Axis, owners: np.ndarray) -> np.ndarray:
     return owners // axis.stride % axis.size
 
 
+def element_numbers(shape: Sequence[int]) -> np.ndarray:
+    """An array in which each element is its own row-major number."""
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def common_step(numbers: np.ndarray) -> int | None:
+    """The difference between neighbours, if that is always the same."""
+    steps = set(np.diff(numbers).tolist()) or {0}
+    return steps.pop() if len(steps) == 1 else None
+
+
 class Cut(NamedTuple):
-    """A dimension of `size`, dealt out along `axis` in blocks of `data`."""
+    """A dimension of `size`, dealt out along `axis` in blocks of `data`. In one round, each owner gets one block."""
 
     size: int
     axis: Axis
@@ -34,53 +56,81 @@ class Cut(NamedTuple):
 
     @staticmethod
     def fitted(size: int, axis: Axis, data: int) -> Cut:
-        """Blocks that do not fit give way to the whole dimension, which all then share."""
-        fits = size % data == 0 and (size <= axis.size * data or size % (axis.size * data) == 0)
+        """Blocks that do not fit give way to the whole dimension, which all owners then share."""
+        full_round = axis.size * data
+        fits = size % data == 0 and (size <= full_round or size % full_round == 0)
         return Cut(size, axis, data if fits else size)
 
     @property
-    def unit(self) -> int:
-        """What one round covers."""
+    def round_size(self) -> int:
+        """How many elements one round covers."""
         return min(self.size, self.axis.size * self.data)
 
     @property
     def rounds(self) -> int:
-        return self.size // self.unit
+        return self.size // self.round_size
+
+    @property
+    def blocks_per_round(self) -> int:
+        """How many owners along the axis hold different elements."""
+        return self.round_size // self.data
 
     @property
     def is_whole(self) -> bool:
-        return self.unit == self.data
+        """Whether every owner holds all of the dimension."""
+        return self.round_size == self.data
 
-    def held(self, owners: np.ndarray) -> np.ndarray:
-        """A row of indices for each owner."""
-        own = np.add.outer(np.arange(self.rounds) * self.unit, np.arange(self.data)).ravel()
-        return np.add.outer(digit(self.axis, owners) * self.data % self.size, own)
+    def indices(self, owners: np.ndarray) -> np.ndarray:
+        """For each of the `owners`, a row with the indices that it holds."""
+        first_owners = np.add.outer(np.arange(self.rounds) * self.round_size, np.arange(self.data)).ravel()
+        starts = positions_along(self.axis, owners) * self.data % self.size
+        return np.add.outer(starts, first_owners)
 
-    def holds_as(self, other: Cut, owners: int) -> bool:
-        return np.array_equal(self.held(np.arange(owners)), other.held(np.arange(owners)))
+    def holds_same(self, other: Cut, owners: int) -> bool:
+        """Whether both give each of so many owners the same indices, in the same order."""
+        everyone = np.arange(owners)
+        return np.array_equal(self.indices(everyone), other.indices(everyone))
+
+
+class SharedAxis(NamedTuple):
+    """Along `axis`, only the first `distinct` owners hold blocks of their own. The others repeat them."""
+
+    axis: Axis
+    distinct: int
 
 
 class Level(NamedTuple):
-    """Along the `spare` axes, owners hold the same."""
+    """How a tile is dealt out among a number of `owners`."""
 
-    cuts: tuple[Cut, ...]
-    spare: Axes
+    cuts: tuple[Cut, ...]  # one for each dimension
+    replicated: Axes  # the axes that cut no dimension, along which owners hold the same
     owners: int
 
     @staticmethod
     @lru_cache(maxsize=4096)
     def of(shape: Shape, grid: Shape, data: Shape, order: Shape = (), sliced: Shape = ()) -> Level:
-        """`grid`, `data` and `order` also have the `sliced` dimensions. `order` starts with the fastest."""
-        slowest = order[::-1] or range(len(grid))
-        mesh = Mesh(tuple(map(str, slowest)), tuple(grid[d] for d in slowest))
-        axes, kept = [mesh.axis(str(d)) for d in range(len(grid))], [d for d in range(len(grid)) if d not in sliced]
+        """Blocks of the shape `data` on a `grid` of owners. A 0 in `data` stands for the whole dimension.
+
+        `grid`, `data` and `order` also have the `sliced` dimensions, which `shape` lacks. `order` starts with the
+        dimension along which the owners' numbers change fastest.
+        """
+        slowest_first = order[::-1] or range(len(grid))
+        mesh = Mesh(tuple(map(str, slowest_first)), tuple(grid[d] for d in slowest_first))
+        axes = [mesh.axis(str(d)) for d in range(len(grid))]
+        kept = [d for d in range(len(grid)) if d not in sliced]
         cuts = tuple(Cut.fitted(size, axes[d], data[d] or size) for size, d in zip(shape, kept, strict=True))
         return Level(cuts, tuple(axes[d] for d in sliced), mesh.size)
 
     @staticmethod
     def whole(shape: Shape, owners: int) -> Level:
         """Every owner has everything."""
-        return Level.of(shape, (*[1] * len(shape), owners), (*shape, 1), (), (len(shape),))
+        rank = len(shape)
+        return Level.of(shape, (1,) * rank + (owners,), (*shape, 1), (), (rank,))
+
+    @staticmethod
+    def one_owner(shape: Shape, block: Shape) -> Level:
+        """A single owner has all the blocks."""
+        return Level.of(shape, (1,) * len(shape), block)
 
     @property
     def shape(self) -> Shape:
@@ -95,39 +145,59 @@ class Level(NamedTuple):
         return tuple(cut.rounds for cut in self.cuts)
 
     @property
-    def local(self) -> Shape:
+    def block_count(self) -> int:
+        """How many blocks each owner has."""
+        return math.prod(self.rounds)
+
+    @property
+    def local_shape(self) -> Shape:
         """The shape of an owner's blocks, side by side."""
         return tuple(cut.rounds * cut.data for cut in self.cuts)
 
-    def blocks(self) -> Iterator[Shape]:
+    def block_indices(self) -> Iterator[Shape]:
+        """For each of an owner's blocks, its round along each dimension. Lists of blocks have this order."""
         return np.ndindex(*self.rounds)
 
-    def keeping(self, dims: Sequence[int]) -> Level:
-        """With `dims` whole."""
-        return self._replace(cuts=tuple(c._replace(data=c.size) if d in dims else c for d, c in enumerate(self.cuts)))
+    def local_corners(self) -> list[Shape]:
+        """Where each of an owner's blocks starts in `local_shape`."""
+        return [tuple(np.multiply(index, self.block).tolist()) for index in self.block_indices()]
 
-    def sharers(self) -> list[tuple[Axis, int]]:
-        """The axes along which owners repeat each other, and the place from which they do."""
-        found = [(cut.axis, cut.size // cut.data) for cut in self.cuts] + [(axis, 1) for axis in self.spare]
-        return [(axis, first) for axis, first in found if first < axis.size]
+    def with_whole(self, dims: Sequence[int]) -> Level:
+        """The same, but each of `dims` is one block."""
+        cuts = (cut._replace(data=cut.size) if d in dims else cut for d, cut in enumerate(self.cuts))
+        return self._replace(cuts=tuple(cuts))
 
-    def holds_as(self, other: Level) -> bool:
+    def shared_axes(self) -> list[SharedAxis]:
+        """The axes along which owners repeat each other. Without any, each element has one owner."""
+        candidates = [SharedAxis(cut.axis, cut.size // cut.data) for cut in self.cuts]
+        candidates += [SharedAxis(axis, 1) for axis in self.replicated]
+        return [shared for shared in candidates if shared.distinct < shared.axis.size]
+
+    def holds_same(self, other: Level) -> bool:
         owners = max(self.owners, other.owners)
-        return all(a.holds_as(b, owners) for a, b in zip(self.cuts, other.cuts, strict=True))
+        return all(ours.holds_same(theirs, owners) for ours, theirs in zip(self.cuts, other.cuts, strict=True))
 
     def table(self) -> np.ndarray:
-        """For each owner, the row-major numbers of its elements, in the row-major order of `local`."""
-        numbers, everyone = np.zeros((self.owners, 1), int), np.arange(self.owners)
+        """For each owner, a row with the row-major numbers of its elements, in the row-major order of `local_shape`."""
+        everyone = np.arange(self.owners)
+        numbers = np.zeros((self.owners, 1), int)
         for cut in self.cuts:
-            numbers = (numbers[:, :, None] * cut.size + cut.held(everyone)[:, None]).reshape(self.owners, -1)
+            numbers = numbers[:, :, None] * cut.size + cut.indices(everyone)[:, None]
+            numbers = numbers.reshape(self.owners, -1)
         return numbers
 
 
-def native(shape: Shape, lanes: int) -> Level | None:
-    """How the hardware deals out a block that it loads, stores or multiplies: each row goes across the lanes."""
+def hardware_level(shape: Shape, lanes: int) -> Level | None:
+    """How the hardware deals out a block that it loads, stores or multiplies, or None if it cannot.
+
+    Each row goes across the lanes: in equal runs if it is longer than the subgroup, and several rows at once if it is
+    shorter. A block of one dimension goes round the lanes element by element.
+    """
     *rows, width = shape
-    if len(shape) == 1 or width % lanes == 0:
-        data = (*[1] * len(rows), width // lanes if rows else 1)
-        return Level.of(shape, (*[1] * len(rows), lanes), data) if width % lanes == 0 else None
-    fits = len(shape) == 2 and lanes % width == 0 and math.prod(shape) % lanes == 0
-    return Level.of(shape, (lanes // width, width), (1, 1)) if fits else None
+    if width % lanes == 0:
+        ones = (1,) * len(rows)
+        run = width // lanes if rows else 1
+        return Level.of(shape, (*ones, lanes), (*ones, run))
+    if len(shape) == 2 and lanes % width == 0 and math.prod(shape) % lanes == 0:
+        return Level.of(shape, (lanes // width, width), (1, 1))
+    return None

@@ -1,1 +1,6 @@
-"""OpenCL C from a lane's program, and running it."""
+"""Write a lane's program as OpenCL C with sub-groups, and run it.
+
+`generate` walks the kernel, and stands in each of its `values` by C expressions, which are `terms`. It leaves the ops
+to `vectors` (with `scalars`), `across_lanes`, `control_flow` and `memory` (with `addresses`), which add lines to a
+`writer`. `runtime` builds the text and runs it.
+"""

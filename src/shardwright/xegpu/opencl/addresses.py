@@ -1,91 +1,120 @@
-"""Which elements of which buffer a lane's access touches."""
+"""Which elements of which buffer a lane's access touches. `simulator.addresses` does the same with numbers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shardwright.core.ir import Op
-from shardwright.mlir.asm.places import need
 from shardwright.mlir.interpret.thread import fields
-from shardwright.xegpu.descriptors import block_places, chunk_of, descriptor_of, matrix_offset, value_of
-from shardwright.xegpu.opencl.scalars import Term
-from shardwright.xegpu.opencl.writer import Buffer, Place, Source
+from shardwright.xegpu.accesses import block_coordinates, chunk_size_of, descriptor_of, moved_type, source_of
+from shardwright.xegpu.descriptors import Descriptor, matrix_offset
+from shardwright.xegpu.opencl.terms import Term, as_term
+from shardwright.xegpu.opencl.values import Buffer, DescriptorTerms, Symbolic, expect_buffer
+from shardwright.xegpu.opencl.writer import CodeWriter
 
 
-class Window(NamedTuple):
-    """A descriptor. A scattered one has no shape."""
+@dataclass(frozen=True)
+class Address:
+    """One element. It is skipped unless all tests of `wanted` hold, and is a fault unless those of `inside` do too."""
 
     buffer: Buffer
-    offsets: np.ndarray
-    shape: Sequence[Term] = ()
-    strides: Sequence[Term] = ()
+    index: Term  # from the buffer's offset
+    wanted: Sequence[str] = ()
+    inside: Sequence[str] = ()
 
 
-def term_array(values: Any, shape: Sequence[int]) -> np.ndarray:
-    return np.array(list(values), object).reshape(shape)
-
-
-def scalar(x: Any) -> Term:
-    return Term.of(x.item() if isinstance(x, np.ndarray) else x)
-
-
-def shifted(window: Window, by: Sequence[Any]) -> Window:
-    steps = [0] * (len(window.offsets) - len(by)) + list(by)
-    return window._replace(
-        offsets=term_array((x + scalar(y) for x, y in zip(window.offsets, steps, strict=True)), [-1])
-    )
-
-
-def buffer_of(source: Any) -> Buffer:
-    need(isinstance(source, Buffer), "its source is a number, and no address. Pass an array there.")
-    return source
-
-
-def _dot(indices: Any, strides: Sequence[Any]) -> Term:
-    return sum((i * n for i, n in zip(indices, strides, strict=True)), Term.of(0))
-
-
-def _inside(indices: Any, shape: Sequence[Term | int]) -> list[str]:
-    return [test for i, n in zip(indices, shape, strict=True) for test in i.inside(n)]
-
-
-def places(c: Source, op: Op, xs: Sequence[Any], lane: Term) -> list[Place]:
-    given, own, value = fields(op, xs), descriptor_of(op), value_of(op)
-    source: Any = given.get("source", given.get("tensor"))
+def addresses_of(code: CodeWriter, op: Op, operands: Sequence[Symbolic], lane: Term) -> list[Address]:
+    """That of each element that `lane` moves."""
+    given = fields(op, operands)
     if "indices" in given:
-        steps = np.ndindex((1,) * (len(source.shape) - value.rank) + value.shape)
-        elements = ([scalar(x) + i for x, i in zip(given["indices"], k, strict=True)] for k in steps)
-        return [Place(source, _dot(at, source.strides), (), _inside(at, source.shape)) for at in elements]
-    if "matrix" in op.name:
-        type, (row, column) = op.operands[not op.results].type, map(scalar, given["const_offsets"])
-        block = bool(op.attr("subgroup_block_io"))
-        shape = (*value.shape, 1)[:2] if block else (1, 1, *value.shape)[-2:]
-        pairs = ((row + i, column + (lane + j * c.lanes if block else j)) for i, j in np.ndindex(*shape))
-        return [
-            Place(source, matrix_offset(type, i, j), (), i.inside(type.shape[0]) + j.inside(type.shape[1]))
-            for i, j in pairs
-        ]
-    if own and not own.scattered:
-        window, table, found = shifted(source, given["const_offsets"]), block_places(op), []
-        corner = shifted(window, [c.by_lane(row[:, 0] - row[0, 0], lane) for row in table]).offsets
-        start = _dot(corner, window.strides)
-        last = Term.of(sum((size - 1) * n for size, n in zip(window.shape, window.strides, strict=True)))
-        for slot in table[:, 0].T:
-            element = shifted(window._replace(offsets=corner), slot).offsets
-            tests = _inside(element, window.shape)
-            index = start + sum(int(i) * n for i, n in zip(slot, window.strides[-len(slot) :], strict=True))
-            if all(n.low >= 0 for n in window.strides):  # It is only used where the tests hold.
-                index = replace(index, low=max(index.low, 0), high=min(index.high, last.high))
-            found.append(Place(window.buffer, index, *((tests, ()) if own.boundary_check else ((), tests))))
-        return found
-    buffer, offsets = source[:2] if own else (buffer_of(source), given["offsets"][0])
-    offsets, mask, chunk = list(offsets.flat), list(given["mask"].flat), chunk_of(op)
-    if value.size < len(offsets) * chunk:
-        offsets, mask = [c.pick("index", offsets, lane)], [c.pick("i1", mask, lane)]
-    return [
-        Place(buffer, offset + i, [str(bit)]) for offset, bit in zip(offsets, mask, strict=True) for i in range(chunk)
-    ]
+        return _memref_addresses(op, given["tensor"], [as_term(index) for index in given["indices"]])
+    if op.name in ("xegpu.load_matrix", "xegpu.store_matrix"):
+        corner = [as_term(offset) for offset in given["const_offsets"]]
+        return _matrix_addresses(op, given["source"], corner, lane, code.lanes)
+    descriptor = descriptor_of(op)
+    if descriptor and not descriptor.scattered:
+        return _block_addresses(code, op, descriptor, given["source"].shifted(given["const_offsets"]), lane)
+    return _scattered_addresses(code, op, given, lane)
+
+
+def _flat_index(coordinates: Iterable[Term | int], strides: Sequence[Term | int]) -> Term:
+    return sum((Term.of(i * stride) for i, stride in zip(coordinates, strides, strict=True)), Term.of(0))
+
+
+def _bounds_tests(coordinates: Iterable[Term], shape: Sequence[Term | int]) -> list[str]:
+    return [test for i, size in zip(coordinates, shape, strict=True) for test in i.bounds_tests(size)]
+
+
+def _memref_addresses(op: Op, memref: Buffer, corner: Sequence[Term]) -> list[Address]:
+    moved = moved_type(op)
+    shape = (1,) * (len(memref.shape) - moved.rank) + moved.shape
+    addresses = []
+    for steps in np.ndindex(shape):
+        coordinates = [start + step for start, step in zip(corner, steps, strict=True)]
+        index = _flat_index(coordinates, memref.strides)
+        addresses.append(Address(memref, index, inside=_bounds_tests(coordinates, memref.shape)))
+    return addresses
+
+
+def _matrix_addresses(op: Op, buffer: Buffer, corner: Sequence[Term], lane: Term, lanes: int) -> list[Address]:
+    matrix = source_of(op).type
+    shape = moved_type(op).shape
+    steps: list[tuple[int, Term | int]]
+    if op.attr("subgroup_block_io"):  # The columns go round the lanes, and a flat vector is one column.
+        steps = [(i, lane + j * lanes) for i, j in np.ndindex((*shape, 1)[:2])]
+    else:
+        steps = [(i, j) for i, j in np.ndindex((1, 1, *shape)[-2:])]
+    first_row, first_column = corner
+    addresses = []
+    for i, j in steps:
+        row = first_row + i
+        column = first_column + j
+        tests = _bounds_tests((row, column), matrix.shape)
+        addresses.append(Address(buffer, matrix_offset(matrix, row, column), inside=tests))
+    return addresses
+
+
+def _block_addresses(
+    code: CodeWriter, op: Op, descriptor: Descriptor, block: DescriptorTerms, lane: Term
+) -> list[Address]:
+    """Every lane's elements lie as those of lane 0 do, from a corner of its own."""
+    coordinates = block_coordinates(op)
+    first_elements = coordinates[:, :, 0]
+    own = block.shifted([code.by_lane(by_lane - by_lane[0], lane) for by_lane in first_elements])
+    start = _flat_index(own.offsets, block.strides)
+    last = _flat_index([size - 1 for size in block.shape], block.strides)
+    goes_forward = all(stride.low >= 0 for stride in block.strides)
+
+    addresses = []
+    for steps in coordinates[:, 0].T.tolist():
+        tests = _bounds_tests(own.shifted(steps).offsets, block.shape)
+        index = start + _flat_index(steps, block.strides[-len(steps) :])
+        if goes_forward:  # The index is only used where the tests hold.
+            index = replace(index, low=max(index.low, 0), high=min(index.high, last.high))
+        if descriptor.boundary_check:
+            addresses.append(Address(block.buffer, index, wanted=tests))
+        else:
+            addresses.append(Address(block.buffer, index, inside=tests))
+    return addresses
+
+
+def _scattered_addresses(code: CodeWriter, op: Op, given: Mapping[str, Symbolic], lane: Term) -> list[Address]:
+    source = given["source"]
+    if isinstance(source, DescriptorTerms):
+        buffer = source.buffer
+        offsets = list(source.offsets.flat)
+    else:
+        buffer = expect_buffer(source)
+        offsets = list(given["offsets"][0].flat)
+    mask = list(given["mask"].flat)
+    chunk = chunk_size_of(op)
+    if moved_type(op).size < len(offsets) * chunk:  # They are those of all lanes.
+        offsets = [code.look_up("index", offsets, lane)]
+        mask = [code.look_up("i1", mask, lane)]
+    addresses = []
+    for offset, wanted in zip(offsets, mask, strict=True):
+        addresses += [Address(buffer, offset + i, wanted=[wanted.text]) for i in range(chunk)]
+    return addresses

@@ -1,79 +1,113 @@
-"""Loops and branches. What they hand on lives in variables; of a descriptor, those are its offsets."""
+"""Loops and branches. What they pass on lives in C variables; of a descriptor, those are its offsets."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.mlir.asm.places import need
-from shardwright.xegpu.opencl.addresses import Window, scalar, term_array
-from shardwright.xegpu.opencl.scalars import Term
-from shardwright.xegpu.opencl.writer import Buffer, Source
+from shardwright.xegpu.opencl.terms import Term, as_term, scalar_array, term_array
+from shardwright.xegpu.opencl.values import Buffer, DescriptorTerms, Symbolic
+from shardwright.xegpu.opencl.writer import CodeWriter
 
-_CHOICE = "OpenCL cannot choose between buffers here. Choose between offsets into one."
-
-
-def _terms(x: Any) -> np.ndarray:
-    need(not isinstance(x, Buffer), _CHOICE)
-    return x.offsets if isinstance(x, Window) else x
+EmitRegion = Callable[[Region, Sequence[Symbolic]], list[Symbolic]]  # from its arguments to what it yields
+_NO_CHOICE = "OpenCL cannot choose between buffers here. Choose between offsets into one."
 
 
-class Flow:
-    """`region` writes one. `varying` has the values that are known to differ between lanes, and gets more."""
+def _passed_terms(x: Symbolic) -> np.ndarray:
+    need(not isinstance(x, Buffer), _NO_CHOICE)
+    return x.offsets if isinstance(x, DescriptorTerms) else x
 
-    def __init__(self, c: Source, region: Callable[[Region, Sequence[Any]], list[Any]], varying: set[Value]) -> None:
-        self.c, self.region, self.varying = c, region, varying
 
-    def variables(self, xs: Sequence[Any], values: Sequence[Value], parts: bool) -> list[Any]:
-        """They start as `xs`. If lanes have `parts`, they may end up different in each."""
-        found = []
-        for x, value in zip(xs, values, strict=True):
-            dtype, terms = "index" if isinstance(x, Window) else value.dtype, _terms(x)
-            self.varying.update([value] if parts or any(t.varies for t in terms.flat) else [])
-            made = term_array((self.c.let(dtype, str(t), value in self.varying) for t in terms.flat), terms.shape)
-            found.append(x._replace(offsets=made) if isinstance(x, Window) else made)
-        return found
+class ControlFlowWriter:
+    """`varying` has the values that are known to differ between lanes. It adds those that it finds to."""
 
-    def unset(self, op: Op, parts: bool) -> list[Any]:
-        need(all(v.type.kind in ("", "vector") for v in op.results), _CHOICE)
-        return self.variables([np.full(v.shape, Term("0")) for v in op.results], op.results, parts)
+    def __init__(self, code: CodeWriter, emit_region: EmitRegion, varying: set[Value]) -> None:
+        self._code = code
+        self._emit_region = emit_region
+        self._varying = varying
 
-    def assign(self, held: Sequence[Any], xs: Sequence[Any], values: Sequence[Value], parts: bool) -> None:
-        same = all(not isinstance(x, Window) or (x[0], *x[2:]) == (y[0], *y[2:]) for x, y in zip(xs, held, strict=True))
-        need(same, _CHOICE)
-        for x, y in zip(self.variables(xs, values, parts), held, strict=True):  # Copies, as they may swap.
-            self.c.line(" ".join(f"{to} = {term};" for term, to in zip(_terms(x).flat, _terms(y).flat, strict=True)))
+    def emit(self, op: Op, operands: Sequence[Symbolic]) -> list[Symbolic]:
+        if op.name == "scf.if":
+            return self._emit_if(op, as_term(operands[0]))
+        if op.name == "scf.for":
+            return self._emit_for(op, operands)
+        return self._emit_while(op, operands)
 
-    def scf_if(self, op: Op, xs: Sequence[Any]) -> list[Any]:
-        test = scalar(xs[0])
-        held = self.unset(op, test.varies)
-        for head, region in zip((f"if ({test})", "else"), op.regions, strict=False):
-            with self.c.block(head, test.varies):
-                self.assign(held, self.region(region, ()), op.results, test.varies)
-        return held
-
-    def scf_for(self, op: Op, xs: Sequence[Any]) -> list[Any]:
-        low, high, step = map(scalar, xs[:3])
-        parts, name = low.varies or high.varies or step.varies, self.c.name()
-        held = self.variables(xs[3:], op.results, parts)
-        exact = low.low == low.high and step.low == step.high > 0 and high.high < math.inf
-        last = low.low + (high.high - 1 - low.low) // step.low * step.low if exact else high.high - 1
-        counter = term_array([Term(name, parts, low.low, last)], ())
-        with self.c.block(f"for (long {name} = {low}; {name} < {high} && {step} > 0; {name} += {step})", parts):
-            self.assign(held, self.region(op.regions[0], [counter, *held]), op.results, parts)
-        return held
-
-    def scf_while(self, op: Op, xs: Sequence[Any]) -> list[Any]:
-        (test, body), parts = op.regions, op.regions[0].returns[0] in self.varying
-        held, results = self.variables(xs, test.args, parts), self.unset(op, parts)
-        with self.c.block("while (1)", parts):
-            going, *passed = self.region(test, held)
-            self.varying.update(test.returns[:1] if scalar(going).varies else ())
-            self.assign(results, passed, op.results, parts)
-            self.c.line(f"if (!{scalar(going)}) break;")
-            self.assign(held, self.region(body, results), test.args, parts)
+    def _emit_if(self, op: Op, condition: Term) -> list[Symbolic]:
+        divergent = condition.varies
+        results = self._declare_results(op, divergent)
+        for head, region in zip((f"if ({condition})", "else"), op.regions, strict=False):
+            with self._code.block(head, divergent):
+                self._assign(results, self._emit_region(region, ()), op.results, divergent)
         return results
+
+    def _emit_for(self, op: Op, operands: Sequence[Symbolic]) -> list[Symbolic]:
+        low, high, step = map(as_term, operands[:3])
+        divergent = low.varies or high.varies or step.varies
+        counter = Term(self._code.fresh_name(), divergent, low.low, _last_count(low, high, step))
+        carries = self._declare(operands[3:], op.results, divergent)
+        head = f"for (long {counter} = {low}; {counter} < {high} && {step} > 0; {counter} += {step})"
+        with self._code.block(head, divergent):
+            yielded = self._emit_region(op.regions[0], [scalar_array(counter), *carries])
+            self._assign(carries, yielded, op.results, divergent)
+        return carries
+
+    def _emit_while(self, op: Op, operands: Sequence[Symbolic]) -> list[Symbolic]:
+        test, body = op.regions
+        condition_value = test.returns[0]
+        divergent = condition_value in self._varying
+        carries = self._declare(operands, test.args, divergent)
+        results = self._declare_results(op, divergent)
+        with self._code.block("while (1)", divergent):
+            condition, *passed = self._emit_region(test, carries)
+            if as_term(condition).varies:
+                self._varying.add(condition_value)
+            self._assign(results, passed, op.results, divergent)
+            self._code.line(f"if (!{as_term(condition)}) break;")
+            self._assign(carries, self._emit_region(body, results), test.args, divergent)
+        return results
+
+    def _declare(self, initial: Sequence[Symbolic], values: Sequence[Value], divergent: bool) -> list[Symbolic]:
+        """New variables for the `values`. Where control flow is `divergent`, they may end up different in each lane."""
+        variables: list[Symbolic] = []
+        for x, value in zip(initial, values, strict=True):
+            terms = _passed_terms(x)
+            if divergent or any(term.varies for term in terms.flat):
+                self._varying.add(value)
+            if isinstance(x, DescriptorTerms):
+                variables.append(x._replace(offsets=self._copy(terms, "index", value)))
+            else:
+                variables.append(self._copy(terms, value.dtype, value))
+        return variables
+
+    def _copy(self, terms: np.ndarray, dtype: str, value: Value) -> np.ndarray:
+        varies = value in self._varying
+        return term_array([self._code.let(dtype, term.text, varies) for term in terms.flat], terms.shape)
+
+    def _declare_results(self, op: Op, divergent: bool) -> list[Symbolic]:
+        need(all(result.type.kind in ("", "vector") for result in op.results), _NO_CHOICE)
+        zeros = [np.full(result.shape, Term("0")) for result in op.results]
+        return self._declare(zeros, op.results, divergent)
+
+    def _assign(
+        self, variables: Sequence[Symbolic], news: Sequence[Symbolic], values: Sequence[Value], divergent: bool
+    ) -> None:
+        for variable, new in zip(variables, news, strict=True):
+            if isinstance(new, DescriptorTerms):
+                need(new.differs_only_in_offsets(variable), _NO_CHOICE)
+        copies = self._declare(news, values, divergent)  # The new values may be the variables themselves, swapped.
+        for variable, copy in zip(variables, copies, strict=True):
+            pairs = zip(_passed_terms(variable).flat, _passed_terms(copy).flat, strict=True)
+            self._code.line(" ".join(f"{target} = {term};" for target, term in pairs))
+
+
+def _last_count(low: Term, high: Term, step: Term) -> float:
+    """The most that a loop's counter can be."""
+    limit = high.high - 1
+    if low.constant is None or step.constant is None or step.constant <= 0 or limit == math.inf:
+        return limit
+    return low.constant + (limit - low.constant) // step.constant * step.constant

@@ -1,34 +1,29 @@
-"""Write a lane's program as an OpenCL kernel with sub-groups.
-
-A vector is an array of names, so ops that only move elements cost nothing.
-"""
+"""Write a lane's program as an OpenCL kernel with sub-groups."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.ir import Op, Region, Type, Value
-from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import Invalid, at, need
+from shardwright.core.ir import Op, Region, Value
+from shardwright.mlir.asm.places import at, need
 from shardwright.mlir.dialects.memref import VIEWS, strides_of, viewed
 from shardwright.mlir.dialects.scalars import is_scalar_op
 from shardwright.mlir.dialects.scf import SCF
-from shardwright.mlir.dialects.vector import MOVING, combining
+from shardwright.mlir.dialects.vector import MOVING
 from shardwright.mlir.interpret.thread import fields
-from shardwright.xegpu.descriptors import is_shared, value_of
-from shardwright.xegpu.kernel import ACCESSES, Launch, argument_types
-from shardwright.xegpu.opencl.across_lanes import Across
-from shardwright.xegpu.opencl.addresses import Window, buffer_of, places, scalar, shifted, term_array
-from shardwright.xegpu.opencl.control_flow import Flow
-from shardwright.xegpu.opencl.scalars import PRELUDE, Term, expression
-from shardwright.xegpu.opencl.vectors import bitcast, constants, moving, pointwise, reduced
-from shardwright.xegpu.opencl.writer import Buffer, Source
-from shardwright.xegpu.simulator.thread import HINTS
+from shardwright.xegpu.accesses import ACCESSES, HINTS
+from shardwright.xegpu.kernel import Launch, argument_types, is_buffer
+from shardwright.xegpu.opencl import vectors
+from shardwright.xegpu.opencl.across_lanes import ACROSS_LANES, AcrossLanesWriter
+from shardwright.xegpu.opencl.control_flow import ControlFlowWriter
+from shardwright.xegpu.opencl.memory import MemoryWriter
+from shardwright.xegpu.opencl.scalars import PRELUDE, unknown_op
+from shardwright.xegpu.opencl.terms import Term, as_term, scalar_array, term_array
+from shardwright.xegpu.opencl.values import Buffer, DescriptorTerms, Symbolic, expect_buffer
+from shardwright.xegpu.opencl.writer import CodeWriter
 
 
 class Generated(NamedTuple):
@@ -36,167 +31,172 @@ class Generated(NamedTuple):
 
     text: str
     faults: Sequence[Op]
-    written: set[str]
 
 
 def generate(kernel: Op, launch: Launch, arrays: Sequence[np.ndarray]) -> Generated:
-    """For buffers of the shapes of `arrays`, and for their scalars."""
-    # Each round assumes what the one before found: which buffers change, and which carries differ between lanes.
-    written, varying = set[str](), set[Value]()
+    """The kernel for buffers of the shapes of `arrays`, and for the values of their scalars."""
+    # Each attempt assumes what the one before found: which buffers change, and which carries differ between lanes.
+    mutable: set[str] = set()
+    varying: set[Value] = set()
     while True:
-        generator = _Generator(launch, written, set(varying))
-        found = generator.kernel(kernel, arrays)
-        if (found.written, generator.flow.varying) == (written, varying):
-            return found
-        written, varying = found.written, generator.flow.varying
+        generator = _Generator(launch, mutable, varying)
+        text = generator.emit_kernel(kernel, arrays)
+        if generator.memory.written == mutable and generator.varying == varying:
+            return Generated(text, generator.memory.faults)
+        mutable = generator.memory.written
+        varying = generator.varying
 
 
 class _Generator:
-    def __init__(self, launch: Launch, written: set[str], varying: set[Value]) -> None:
-        self.launch, self.c, self.values = launch, Source(launch.lanes, written), dict[Value, Any]()
-        self.across, self.flow = Across(self.c), Flow(self.c, self.region, varying)
+    def __init__(self, launch: Launch, mutable: set[str], varying: set[Value]) -> None:
+        self._launch = launch
+        self._code = CodeWriter(launch.lanes)
+        self._values: dict[Value, Symbolic] = {}
+        self._queries = _query_answers(launch, self._code.lane)
+        self.varying = set(varying)
+        self.memory = MemoryWriter(self._code, mutable)
+        self._across_lanes = AcrossLanesWriter(self._code, self.memory.rereaders)
+        self._control_flow = ControlFlowWriter(self._code, self._emit_region, self.varying)
 
-    def kernel(self, kernel: Op, arrays: Sequence[np.ndarray]) -> Generated:
-        (body,), args, lanes = kernel.regions, list[Any](), self.launch.lanes
+    def emit_kernel(self, kernel: Op, arrays: Sequence[np.ndarray]) -> str:
+        (body,) = kernel.regions
         with at(kernel):
             need(not body.returns, "an OpenCL kernel returns nothing. Store its results.")
-            for i, (x, type) in enumerate(zip(arrays, argument_types(kernel), strict=True)):
-                own = type.kind in ("memref", "*")
-                args.append(
-                    Buffer(f"arg{i}", "__global", x.nbytes, x.shape, strides_of(x.shape)) if own else constants(x, type)
-                )
-            self.region(body, args + [self.allocate(v.type) for v in body.args[len(args) :]])
-        self.c.line("")
-        buffers = [f"__global char *restrict {arg.name}" for arg in args if isinstance(arg, Buffer)]
-        head = f"__attribute__((intel_reqd_sub_group_size({lanes})))\n"
-        # A subgroup is a row of the workgroup: the compiler does not know that get_sub_group_id is uniform.
-        head += f"__attribute__((reqd_work_group_size({lanes}, {self.launch.subgroups}, 1)))\n"
-        head += f"__kernel void run({', '.join([*buffers, '__global int *restrict fault'])}) {{"
-        lines = [PRELUDE, head, *self.c.heading, "  const long lane = get_sub_group_local_id();", "  int failed = 0;"]
-        lines += [*self.c.lines, "  if (failed) *fault = failed;", "}"]
-        return Generated("\n".join(lines), self.c.faults, self.c.writes)
+            args = _arguments(kernel, arrays)
+            own_buffers = [self.memory.allocate(arg.type) for arg in body.args[len(args) :]]
+            self._emit_region(body, args + own_buffers)
+        self._code.line("if (failed) *fault = failed;")
 
-    def allocate(self, type: Type) -> Buffer:
-        need(DYNAMIC not in type.shape, "OpenCL needs its size to be static.")
-        size, space = type.size * numpy_type(type.dtype).itemsize, "__local" if is_shared(type) else "__private"
-        self.c.heading.append(f"  {space} long {(name := self.c.name())}[{size // 8 + 1}];")
-        return Buffer(name, space, size, type.shape, strides_of(type.shape))
+        parameters = [f"__global char *restrict {arg.name}" for arg in args if isinstance(arg, Buffer)]
+        parameters.append("__global int *restrict fault")
+        lines = [
+            PRELUDE,
+            f"__attribute__((intel_reqd_sub_group_size({self._launch.lanes})))",
+            # A subgroup is a row of the workgroup: the compiler does not know that get_sub_group_id is uniform.
+            f"__attribute__((reqd_work_group_size({self._launch.lanes}, {self._launch.subgroups}, 1)))",
+            f"__kernel void run({', '.join(parameters)}) {{",
+            *self._code.finish(prologue=["const long lane = get_sub_group_local_id();", "int failed = 0;"]),
+            "}",
+        ]
+        return "\n".join(lines)
 
-    def region(self, region: Region, args: Sequence[Any]) -> list[Any]:
-        self.values.update(zip(region.args, args, strict=True))
+    def _emit_region(self, region: Region, args: Sequence[Symbolic]) -> list[Symbolic]:
+        self._values.update(zip(region.args, args, strict=True))
         for op in region.ops:
             with at(op):
-                made = self.op(op, [self.values[v] for v in op.operands])
-            self.values.update(zip(op.results, made if isinstance(made, list) else [made], strict=False))
-            self.c.settle()
-        return [self.values[v] for v in region.returns]
+                results = self._emit_op(op, [self._values[operand] for operand in op.operands])
+            self._values.update(zip(op.results, results, strict=True))
+            self.memory.synchronize_lanes()
+        return [self._values[value] for value in region.returns]
 
-    def op(self, op: Op, xs: list[Any]) -> Any:
-        c, name, launch = self.c, op.name.partition(".")[2], self.launch
-        if op.name in HINTS or name in ("init_nbarrier", "nbarrier_arrive"):
-            whole = name != "init_nbarrier" or scalar(xs[1]).low == launch.subgroups
-            return need(whole, "OpenCL has no barrier for some subgroups only. Let all take part.")
-        if is_scalar_op(op.name) or op.name == "vector.fma":
-            return pointwise(c, op, xs)
-        if op.name in VIEWS:
-            return viewed(op, fields(op, xs), scalar)
+    def _emit_op(self, op: Op, operands: Sequence[Symbolic]) -> Sequence[Symbolic]:
+        """Write an op, and return its results."""
+        # A named barrier must have all subgroups, so waiting for it is a plain barrier, and arriving is nothing.
+        if op.name in HINTS or op.name == "xegpu.nbarrier_arrive":
+            return []
+        if op.name in ("gpu.barrier", "xegpu.nbarrier_wait"):
+            need(not self._code.lanes_may_diverge, "only some lanes get here. Let all of them reach it.")
+            self._code.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
+            return []
         if op.name in SCF:
-            return getattr(self.flow, f"scf_{name}")(op, xs)
-        if op.name == "vector.bitcast":
-            return bitcast(c, xs[0], op.operands[0].dtype, op.result.type)
-        if op.name in MOVING:
-            return moving(c, op, xs)
+            return self._control_flow.emit(op, operands)
         if op.name in ACCESSES:
-            return self.access(op, xs)
-        axis = "xyz".find(op.attr("dimension", "x"))
-        group = Term(f"(long)get_group_id({axis})", False, 0, launch.workgroups[axis] - 1)
-        subgroup = Term("(long)get_local_id(1)", False, 0, launch.subgroups - 1)
-        known = {
-            "block_id": group,
-            "grid_dim": launch.workgroups[axis],
-            "thread_id": (subgroup * launch.lanes + c.lane, 0, 0)[axis],
-            "global_id": group if axis else (group * launch.subgroups + subgroup) * launch.lanes + c.lane,
-            "block_dim": (launch.subgroups * launch.lanes, 1, 1)[axis],
-            "lane_id": c.lane,
-            "subgroup_id": subgroup,
-            "num_subgroups": launch.subgroups,
-            "subgroup_size": launch.lanes,
-        }
-        match name:
-            case _ if name in known:
-                return term_array([Term.of(known[name])], ())
+            return self.memory.emit_access(op, operands)
+        if op.name in ACROSS_LANES:
+            return self._across_lanes.emit(op, operands)
+        return [self._emit_single_result(op, operands)]
+
+    def _emit_single_result(self, op: Op, operands: Sequence[Symbolic]) -> Symbolic:
+        if is_scalar_op(op.name) or op.name == "vector.fma":
+            return vectors.emit_pointwise(self._code, op, operands)
+        if op.name in MOVING:
+            return vectors.emit_moving(self._code, op, operands)
+        if op.name in VIEWS:
+            return viewed(op, fields(op, operands), as_term)
+        if op.name in self._queries:
+            answer = self._queries[op.name]["xyz".index(op.attr("dimension", "x"))]
+            return scalar_array(Term.of(answer))
+        if op.name.endswith((".alloc", ".alloca")):
+            return self.memory.allocate(op.result.type)
+        if op.name.startswith("xegpu."):
+            return self._evaluate_xegpu(op, operands)
+        return self._emit_other(op, operands)
+
+    def _evaluate_xegpu(self, op: Op, operands: Sequence[Symbolic]) -> Symbolic:
+        match op.name:
+            case "xegpu.convert_layout" | "xegpu.create_mem_desc":
+                return operands[0]
+            case "xegpu.init_nbarrier":
+                _, members = operands
+                has_all = as_term(members).low == self._launch.subgroups
+                need(has_all, "OpenCL has no barrier for some subgroups only. Let all take part.")
+                return None
+            case "xegpu.create_tdesc":
+                source, offsets = operands
+                return DescriptorTerms(expect_buffer(source), offsets)
+            case "xegpu.update_offset":
+                descriptor, added = operands
+                return descriptor._replace(offsets=descriptor.offsets + added)
+            case "xegpu.update_nd_offset":
+                return operands[0].shifted(fields(op, operands)["const_offsets"])
+            case "xegpu.create_nd_tdesc":
+                return _block_descriptor(op, operands)
+        raise unknown_op()
+
+    def _emit_other(self, op: Op, operands: Sequence[Symbolic]) -> Symbolic:
+        # Without the dialect, so that tensor.dim and tensor.cast count as memref's do.
+        match op.name.partition(".")[2]:
             case "poison":
-                return constants(np.zeros(op.result.shape), op.result.type)
-            case "barrier" | "nbarrier_wait":
-                need(not c.parted, "only some lanes get here. Let all of them reach it.")
-                return c.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
-            case "dpas" | "shuffle" | "subgroup_reduce":
-                need(not c.parted, "only some lanes get here. It needs all.")
-                return getattr(self.across, name)(op, *xs)
+                return vectors.constant_terms(np.zeros(op.result.shape), op.result.dtype)
             case "step":
-                return constants(np.arange(op.result.type.size), op.result.type)
+                return vectors.constant_terms(np.arange(op.result.type.size), op.result.dtype)
             case "constant_mask" | "create_mask":
-                sizes = list(map(scalar, op.attr("mask_dim_sizes", xs)))
-                tests = (
-                    " && ".join(f"{i} < {n}" for i, n in zip(k, sizes, strict=True))
-                    for k in np.ndindex(*op.result.shape)
-                )
-                return term_array((c.let("i1", test, any(n.varies for n in sizes)) for test in tests), op.result.shape)
+                return vectors.emit_mask(self._code, op, operands)
             case "multi_reduction" | "reduction":
-                dims = op.attr("reduction_dims", (0,))
-                rows = np.moveaxis(xs[0], dims, range(len(dims))).reshape(-1, *op.result.shape)
-                return reduced(
-                    c, op.attr("kind"), op.result.dtype, [*xs[1:], *(rows[i, ...] for i in range(len(rows)))]
-                )
-            case "alloc" | "alloca":
-                return self.allocate(op.result.type)
-            case "dim" if scalar(xs[1]).low == scalar(xs[1]).high:
-                return term_array([Term.of(xs[0].shape[int(scalar(xs[1]).low)])], ())
-            case "convert_layout" | "cast" | "create_mem_desc":
-                return xs[0]
-            case "create_tdesc":
-                return Window(buffer_of(xs[0]), xs[1])
-            case "update_offset":
-                return xs[0]._replace(offsets=xs[0].offsets + xs[1])
-            case "update_nd_offset":
-                return shifted(xs[0], fields(op, xs)["const_offsets"])
-            case "create_nd_tdesc":
-                given, buffer = fields(op, xs), buffer_of(xs[0])
-                shape = list(map(scalar, given["const_shape"] or buffer.shape))
-                strides = list(map(scalar, given["const_strides"] or buffer.strides))
-                return shifted(
-                    Window(buffer, term_array([Term.of(0)] * len(shape), [-1]), shape, strides), given["const_offsets"]
-                )
-        raise Invalid("the OpenCL back end does not know this op. Run it in the simulator.")
+                return vectors.emit_reduction(self._code, op, *operands)
+            case "bitcast":
+                return vectors.emit_bitcast(self._code, op, *operands)
+            case "cast":
+                return operands[0]
+            case "dim":
+                memref, dim = operands
+                if as_term(dim).constant is not None:
+                    return scalar_array(Term.of(memref.shape[as_term(dim).constant]))
+        raise unknown_op()
 
-    def access(self, op: Op, xs: Sequence[Any]) -> Any:
-        c, type, own = self.c, value_of(op), places(self.c, op, xs, self.c.lane)
-        if op.name == "xegpu.atomic_rmw":
 
-            def combined(x: Term, old: Term) -> str:
-                return (
-                    str(x)
-                    if op.attr("kind") == "assign"
-                    else expression(combining(op.attr("kind"), type.dtype), [old, x])
-                )
+def _arguments(kernel: Op, arrays: Sequence[np.ndarray]) -> list[Symbolic]:
+    args: list[Symbolic] = []
+    for i, (array, type) in enumerate(zip(arrays, argument_types(kernel), strict=True)):
+        if is_buffer(type):
+            args.append(Buffer(f"arg{i}", "__global", array.nbytes, array.shape, strides_of(array.shape)))
+        else:
+            args.append(vectors.constant_terms(array, type.dtype))
+    return args
 
-            pairs = zip(own, xs[2].flat, strict=True)
-            return term_array((c.update(op, place, type.dtype, partial(combined, x)) for place, x in pairs), type.shape)
-        if not op.results:
-            return [c.store(op, place, type.dtype, x) for place, x in zip(own, xs[0].flat, strict=True)]  # type: ignore[func-returns-value]
-        if (
-            op.name != "xegpu.load_nd"
-            or own[0].buffer.name in c.written
-            or any(c.may_fail(place, type.dtype) for place in own)
-        ):
-            # A gather's mask may differ between lanes, and so may what each keeps in a buffer of its own.
-            alike = op.name != "xegpu.load" and own[0].buffer.space != "__private"
-            loads = (c.let(type.dtype, c.load(op, p, type.dtype), p.index.varies or not alike) for p in own)
-            return term_array(loads, type.shape)
-        # It is read where it is used.
-        terms = [Term(c.load(op, place, type.dtype), True) for place in own]
-        if not places(self.c, op, xs, Term.of(0))[0].index.varies:
-            theirs = [places(self.c, op, xs, Term.of(lane)) for lane in range(c.lanes)]
-            for slot, term in enumerate(terms):
-                self.across.elsewhere[term] = lambda lane, slot=slot: c.load(op, theirs[lane][slot], type.dtype)  # type: ignore[misc]
-        return term_array(terms, type.shape)
+
+def _query_answers(launch: Launch, lane: Term) -> dict[str, Sequence[Term | int]]:
+    """What the ops that ask for ids and sizes give, along x, y and z. Threads lie along x."""
+    workgroup = [Term(f"(long)get_group_id({d})", low=0, high=count - 1) for d, count in enumerate(launch.workgroups)]
+    x, y, z = workgroup
+    subgroup = Term("(long)get_local_id(1)", low=0, high=launch.subgroups - 1)
+    return {
+        "gpu.block_id": workgroup,
+        "gpu.grid_dim": launch.workgroups,
+        "gpu.thread_id": (subgroup * launch.lanes + lane, 0, 0),
+        "gpu.block_dim": (launch.subgroups * launch.lanes, 1, 1),
+        "gpu.global_id": ((x * launch.subgroups + subgroup) * launch.lanes + lane, y, z),
+        "gpu.lane_id": (lane,),
+        "gpu.subgroup_id": (subgroup,),
+        "gpu.num_subgroups": (launch.subgroups,),
+        "gpu.subgroup_size": (launch.lanes,),
+    }
+
+
+def _block_descriptor(op: Op, operands: Sequence[Symbolic]) -> DescriptorTerms:
+    given = fields(op, operands)
+    buffer = expect_buffer(given["source"])
+    shape = [as_term(size) for size in given["const_shape"] or buffer.shape]
+    strides = [as_term(stride) for stride in given["const_strides"] or buffer.strides]
+    origin = term_array([Term.of(0)] * len(shape))
+    return DescriptorTerms(buffer, origin, shape, strides).shifted(given["const_offsets"])

@@ -1,141 +1,122 @@
-"""The passes on kernels. Each leaves a kernel alone that is below its level already."""
+"""The passes on kernels, from a workgroup's program down to a lane's.
+
+Each pass first runs those above it, and leaves a kernel alone that is below its level already. Its steps are:
+
+    normalize      descriptors no longer move, and loads give plain blocks
+    propagate      every vector gets a layout, through `rules` and `transfer`
+    barriers       accesses keep their order once subgroups share the work
+    blocks, lanes  each vector becomes one owner's part
+
+`rewriter` is the walk over a kernel, and `distributor` adds what `blocks` and `lanes` share. Where an op needs
+elements that its owner does not hold, `block_moves` and `fragment_moves` bring them there.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.places import at, need, refusal
 from shardwright.xegpu import chips
-from shardwright.xegpu.descriptors import descriptor
+from shardwright.xegpu.accesses import ACCESSES, SCATTERED_OPS, is_private, source_of, underlying_buffer
 from shardwright.xegpu.kernel import (
-    ACCESSES,
-    COUNTS,
-    RESULT,
-    id_range,
+    COUNT_ATTRIBUTES,
+    asks_for_subgroup_id,
+    defining_ops,
     is_kernel,
-    is_private,
-    is_told_apart,
-    lanes_shown,
-    layouts,
-    moved_value,
-    origin_of,
-    source_of,
+    lanes_written_for,
+    layouts_with,
+    subgroup_range,
 )
 from shardwright.xegpu.layout import LEVELS, Layout
-from shardwright.xegpu.passes.barriers import ordered
-from shardwright.xegpu.passes.blocks import Blocks
-from shardwright.xegpu.passes.distributor import Distributor
-from shardwright.xegpu.passes.lanes import Lanes
-from shardwright.xegpu.passes.normalize import Plain
-from shardwright.xegpu.passes.propagate import BLOCKS, DPAS, GATHERS, defaults, infer, merged, stated
-from shardwright.xegpu.passes.rewriter import KernelBuilder, Rewriter
+from shardwright.xegpu.passes.annotate import annotate
+from shardwright.xegpu.passes.barriers import insert_barriers
+from shardwright.xegpu.passes.blocks import BlockDistributor
+from shardwright.xegpu.passes.lanes import LaneDistributor
+from shardwright.xegpu.passes.normalize import normalize
+from shardwright.xegpu.passes.propagate import propagate_layouts
+from shardwright.xegpu.passes.transfer import merge_level
 
-Pass = Callable[[Op, int], Op]  # It gets a kernel, and how many lanes a subgroup has.
+KernelPass = Callable[[Op, int], Op]  # It gets a kernel, and how many lanes a subgroup has.
 
 
-def on_kernels(op: Op, rewrite: Pass, chip: str | None = None) -> Op:
+def on_kernels(op: Op, rewrite: KernelPass, chip: str | None = None) -> Op:
+    """Apply a pass to a kernel, or to every kernel in a module, unless it is written for lanes."""
     if op.name.endswith(".module"):
-        chip = chip or chips.of(op)
-        return op.with_regions([Region((), tuple(on_kernels(inner, rewrite, chip) for inner in op.regions[0].ops), ())])
-    if not (op.name.endswith(".func") and op.regions and is_kernel(op)):
+        chip = chip or chips.target_of(op)
+        ops = tuple(on_kernels(inner, rewrite, chip) for inner in op.regions[0].ops)
+        return op.with_regions([Region((), ops, ())])
+    if not is_kernel(op):
         return op
     with at(op):
-        if lanes_shown(op):
+        if lanes_written_for(op):
             return op
-        need(
-            not any(o.name in GATHERS and o.attr("transpose") for o in everything(op)),
-            "it transposes a gather, as only the era of sg_map can. Write it as LLVM 22 does.",
-        )
-        _refuse_private(op)
-        counts = [layout.lanes for layout in layouts(op) if layout.has("lane")]
-        return rewrite(op, counts[0] if counts else chips.LANES.get(chip or "", 16))
+        _refuse_transposed_gathers(op)
+        _refuse_private_stores(op)
+        layouts = layouts_with(op, "lane")
+        return rewrite(op, layouts[0].lanes if layouts else chips.subgroup_size(chip))
 
 
-def _refuse_private(kernel: Op) -> None:
+def _refuse_transposed_gathers(kernel: Op) -> None:
+    need(
+        not any(op.name in SCATTERED_OPS and op.attr("transpose") for op in everything(kernel)),
+        "it transposes a gather, as only the era of sg_map can. Write it as LLVM 22 does.",
+    )
+
+
+def _refuse_private_stores(kernel: Op) -> None:
     """Each owner would write only its part to its own copy, and find the rest missing."""
-    makers = {v: op for op in everything(kernel) for v in op.results}
-    accesses = {op: origin_of(source_of(op), makers) for op in everything(kernel) if op.name in ACCESSES}
-    read = {buffer for op, buffer in accesses.items() if op.results}
-    for op, buffer in accesses.items():
-        if op.name.startswith("xegpu.") and "load" not in op.name and buffer in read and is_private(buffer, makers):
+    definitions = defining_ops(kernel)
+    buffers = {op: underlying_buffer(source_of(op), definitions) for op in everything(kernel) if op.name in ACCESSES}
+    read = {buffer for op, buffer in buffers.items() if op.results}
+    for op, buffer in buffers.items():
+        is_distributed_write = op.name.startswith("xegpu.") and "load" not in op.name
+        if is_distributed_write and buffer in read and is_private(buffer, definitions):
             raise refusal(op, f"{op.name} writes a buffer of which each thread has its own. Put that in shared memory.")
 
 
-def to_subgroups(kernel: Op, _: int) -> Op:
-    if not (counts := [layout.subgroups for layout in layouts(kernel) if layout.has("subgroup")]):
+def to_subgroups(kernel: Op, lanes: int) -> Op:
+    """Give each subgroup its blocks."""
+    layouts = layouts_with(kernel, "subgroup")
+    if not layouts:
         return kernel
-    count = max([counts[0], *(own.stop for own in map(id_range, everything(kernel)) if own)])
-    apart, kernel = is_told_apart(kernel), Plain().function(kernel)
-    blocks = Blocks("subgroup", infer(kernel, "subgroup"), count, apart)
+    count = layouts[0].subgroups
+    for op in everything(kernel):
+        if ids := subgroup_range(op):
+            count = max(count, ids.stop)
+    told_apart = asks_for_subgroup_id(kernel)
+    kernel = normalize(kernel)
+    distributor = BlockDistributor("subgroup", propagate_layouts(kernel, "subgroup"), count, told_apart)
     # Subgroups that tell themselves apart may not all reach a barrier, so they place their own.
-    kernel = kernel if apart or count == 1 else ordered(kernel, blocks.wanted)
-    return blocks.function(kernel, **{COUNTS["subgroup"]: f"{count} : i64"})
+    if count > 1 and not told_apart:
+        kernel = insert_barriers(kernel, distributor.access_level)
+    return distributor.rewrite_function(kernel, **{COUNT_ATTRIBUTES["subgroup"]: f"{count} : i64"})
 
 
 def to_instructions(kernel: Op, lanes: int) -> Op:
-    if not any(layout.has("inst") for layout in layouts(kernel)):
+    """Cut vectors into the blocks of inst_data."""
+    if not layouts_with(kernel, "inst"):
         return kernel
-    kernel = Plain().function(to_subgroups(kernel, lanes))
-    return Blocks("inst", infer(kernel, "inst"), 1).function(kernel)
+    kernel = normalize(to_subgroups(kernel, lanes))
+    distributor = BlockDistributor("inst", propagate_layouts(kernel, "inst"), owners=1)
+    return distributor.rewrite_function(kernel)
 
 
 def to_lanes(kernel: Op, lanes: int) -> Op:
-    kernel = Plain().function(to_instructions(to_subgroups(kernel, lanes), lanes))
-    return Lanes("lane", infer(kernel, "lane", lanes), lanes).function(kernel, **{COUNTS["lane"]: f"{lanes} : i64"})
+    """Give each lane its fragment of every vector."""
+    kernel = to_subgroups(kernel, lanes)
+    kernel = normalize(to_instructions(kernel, lanes))
+    distributor = LaneDistributor("lane", propagate_layouts(kernel, "lane", lanes), lanes)
+    return distributor.rewrite_function(kernel, **{COUNT_ATTRIBUTES["lane"]: f"{lanes} : i64"})
 
 
 def propagated(kernel: Op, lanes: int, kind: str = "lane") -> Op:
-    """Every vector gets the layouts that reach it. The level `kind` falls back on the hardware's own."""
-    kernel = Plain().function(kernel)
-    found: dict[Value, Layout | None] = {}
+    """Write on every vector the layouts that reach it. At the level `kind`, the hardware's own fill in."""
+    kernel = normalize(kernel)
+    layouts: dict[Value, Layout | None] = {}
     for level in LEVELS:
-        for value, layout in infer(kernel, level, lanes if level == kind != "subgroup" else None).items():
-            found[value] = merged(found.get(value), layout, level)
-    return _Annotator(found, kind, lanes).function(kernel)
-
-
-class _Annotator(Distributor):
-    def __init__(self, found: dict[Value, Layout | None], kind: str, lanes: int) -> None:
-        super().__init__(kind, {}, 1)
-        self.found, self.lanes = found, lanes
-
-    def enter(self, b: KernelBuilder, args: Sequence[Value]) -> tuple[Value, ...]:
-        return Rewriter.enter(self, b, args)  # Arguments keep their layouts.
-
-    def get(self, b: KernelBuilder, value: Value, level: object) -> list[Value]:
-        return self.parts[value]
-
-    def idle(self, source: Value) -> Value:
-        return self.window(source, source.shape, descriptor(source.type).layout)
-
-    def xegpu_create_tdesc(self, b: KernelBuilder, op: Op) -> None:
-        self.other(b, op)
-
-    def layout(self, op: Op, value: Value) -> Layout | None:
-        said = next((layout for own, layout in stated(op) if own is value), None)
-        if op.name == "xegpu.dpas" and self.level != "subgroup":
-            own = next((layout for own, layout in defaults(op, self.level, self.lanes) if own is value), None)
-            if not (self.found.get(value) or Layout((1,))).has("subgroup"):
-                said = merged(said, own, self.level)
-        for level in LEVELS:
-            said = merged(said, self.found.get(value), level)
-        return said
-
-    def other(self, b: KernelBuilder, op: Op) -> None:
-        attrs: dict[str, object] = {}
-        moved = moved_value(op) if op.name in BLOCKS + GATHERS else None
-        if op.name == "xegpu.dpas":
-            attrs = {key: self.layout(op, v) for key, v in zip(DPAS, (*op.operands[:2], op.result), strict=True)}
-        elif moved:
-            attrs = {"layout": self.layout(op, moved)}
-        elif len(op.results) == 1 and op.name != "xegpu.convert_layout" and (layout := self.layout(op, op.result)):
-            attrs = {RESULT: str(layout)}
-        own = None if op.attr("transpose") else attrs.get("layout")
-        assert own is None or isinstance(own, Layout)
-        operands = [
-            self.window(v, v.shape, own or descriptor(v.type).layout) if v in self.creators else self.one(v)
-            for v in op.operands
-        ]
-        self.parts.update((old, [new]) for old, new in zip(op.results, b.again(op, operands, **attrs), strict=True))
+        fills_in = level == kind and level != "subgroup"  # The hardware has no layouts for subgroups.
+        for value, layout in propagate_layouts(kernel, level, lanes if fills_in else None).items():
+            layouts[value] = merge_level(layouts.get(value), layout, level)
+    return annotate(kernel, layouts, kind, lanes)

@@ -1,11 +1,12 @@
-"""The blocks that a subgroup has of a vector, and how it gets others: from what it holds, or through shared memory."""
+"""Bring a subgroup the blocks of a vector that an op needs: out of what it holds, or else through shared memory.
+
+The parts of a vector are an owner's blocks, in the order of `Level.block_indices`.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,118 +14,166 @@ from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.places import need
 from shardwright.mlir.dialects.vector import vector
-from shardwright.xegpu.descriptors import MEM_DESC, width
-from shardwright.xegpu.kernel import id_range
-from shardwright.xegpu.levels import Cut, Level, Shape
+from shardwright.xegpu.descriptors import MEM_DESC, bit_width
+from shardwright.xegpu.kernel import subgroup_range
+from shardwright.xegpu.levels import Cut, Level, Shape, element_numbers
+from shardwright.xegpu.passes.builder import KernelBuilder
 from shardwright.xegpu.passes.distributor import Distributor
-from shardwright.xegpu.passes.rewriter import KernelBuilder
+
+_STORED_AS = {"index": "i64", "i1": "i8"}  # A matrix cannot hold these types.
 
 
-class Parts(Distributor):
-    ranged = False  # whether only some subgroups are here
-    outside: frozenset[Value] = frozenset()  # then, the vectors that others have parts of
+def join_blocks(b: KernelBuilder, level: Level, blocks: Sequence[Value]) -> Value:
+    """One vector with an owner's blocks side by side."""
+    if len(blocks) == 1:
+        return blocks[0]
+    joined = b.number(0, vector(level.local_shape, blocks[0].dtype))
+    ones = (1,) * joined.rank
+    for corner, block in zip(level.local_corners(), blocks, strict=True):
+        joined = b.put("vector.insert_strided_slice", joined.type, x=block, into=joined, offsets=corner, strides=ones)
+    return joined
 
-    def branch(self, op: Op, region: Region, b: KernelBuilder) -> list[Value]:
-        if self.level != "subgroup" or region is not op.regions[0] or not (ids := id_range(op)):
-            return super().branch(op, region, b)
-        outer = self.first, self.owners, self.ranged, self.outside
-        split = frozenset(v for v in region.captures() if not all(cut.is_whole for cut in self.actual(v).cuts))
-        self.first, self.owners, self.ranged, self.outside = ids.start, len(ids), True, split
-        parts = super().branch(op, region, b)
-        self.first, self.owners, self.ranged, self.outside = outer
-        return parts
 
-    def planned(self, value: Value) -> Level:
-        if (layout := self.layouts.get(value)) and layout.subgroups < self.owners and self.told_apart:
-            return Level.whole(value.shape, self.owners)  # Its layout is that of a range, which takes its blocks.
-        return super().planned(value)
+def split_blocks(b: KernelBuilder, level: Level, joined: Value) -> list[Value]:
+    """The inverse of `join_blocks`."""
+    return [b.extract_block(joined, corner, level.block) for corner in level.local_corners()]
 
-    def joined(self, b: KernelBuilder, level: Level, parts: Sequence[Value]) -> Value:
-        """An owner's blocks, side by side."""
-        if len(parts) == 1:
-            return parts[0]
-        whole, ones = b.number(0, vector(level.local, parts[0].dtype)), (1,) * len(level.cuts)
-        for block, part in zip(level.blocks(), parts, strict=True):
-            offsets = tuple(np.multiply(block, level.block).tolist())
-            whole = b.put("vector.insert_strided_slice", whole.type, x=part, into=whole, offsets=offsets, strides=ones)
-        return whole
 
-    def split(self, b: KernelBuilder, level: Level, x: Value) -> list[Value]:
-        return [_cut(b, x, np.multiply(k, level.block).tolist(), level.block) for k in level.blocks()]
+class BlockMover(Distributor):
+    # Inside an scf.if with sg_id_range, the vectors from around it of which other subgroups hold parts. Else None.
+    _out_of_reach: frozenset[Value] | None = None
 
-    def get(self, b: KernelBuilder, value: Value, level: Level) -> list[Value]:
-        own, parts = self.actual(value), self.parts[value]
-        need(value not in self.outside, "other subgroups hold part of its operand. Make that inside sg_id_range.")
-        if own.holds_as(level) and own.block == level.block:
-            return parts
+    def rewrite_branch(self, op: Op, region: Region, b: KernelBuilder) -> list[Value]:
+        """In the first region of an scf.if with sg_id_range, the owners are the subgroups of that range."""
+        ids = subgroup_range(op)
+        if not ids or self.level != "subgroup" or region is not op.regions[0]:
+            return super().rewrite_branch(op, region, b)
+        saved = (self.first_owner, self.owners, self._out_of_reach)
+        self._out_of_reach = frozenset(value for value in region.captures() if self._is_split(value))
+        self.first_owner = ids.start
+        self.owners = len(ids)
+        yielded = super().rewrite_branch(op, region, b)
+        self.first_owner, self.owners, self._out_of_reach = saved
+        return yielded
 
-        def converted() -> Any:
-            differing = [d for d, cut in enumerate(own.cuts) if not cut.holds_as(level.cuts[d], self.owners)]
-            if not all(own.cuts[d].is_whole for d in differing):
-                return self.exchanged(b, own, parts, level)
-            x = self.joined(b, own, parts)
-            for d in differing:
-                x = self.picked(b, x, d, level.cuts[d])
-            return self.split(b, level, x)
+    def _is_split(self, value: Value) -> bool:
+        return not all(cut.is_whole for cut in self.actual_level(value).cuts)
 
-        return b.once((value, level, self.first), converted)  # type: ignore[return-value]
+    def planned_level(self, value: Value) -> Level:
+        layout = self.layouts.get(value)
+        if layout and layout.subgroups < self.owners and self.told_apart:
+            return self.whole_level(value)  # Its layout is that of a range, which takes its blocks.
+        return super().planned_level(value)
 
-    def picked(self, b: KernelBuilder, x: Value, dim: int, cut: Cut) -> Value:
-        """This owner's blocks along a dimension that it has whole. No vector op takes a slice at a dynamic offset."""
-        block, choices = x.type.with_dim(dim, cut.data).shape, cut.unit // cut.data
-        place, found = b.arithmetic("remui", self.place(b, cut.axis), choices), []
-        for start in range(0, cut.size, cut.unit):
-            corners = ([(start + i * cut.data) * (d == dim) for d in range(x.rank)] for i in range(choices))
-            own, *others = (_cut(b, x, corner, block) for corner in corners)
+    def parts_at(self, b: KernelBuilder, value: Value, level: Level) -> list[Value]:
+        if self._out_of_reach:
+            need(
+                value not in self._out_of_reach,
+                "other subgroups hold part of its operand. Make that inside sg_id_range.",
+            )
+        actual = self.actual_level(value)
+        blocks = self.parts[value]
+        if actual.holds_same(level) and actual.block == level.block:
+            return blocks
+        return b.once((value, level, self.first_owner), lambda: self._move(b, blocks, actual, level))
+
+    def _move(self, b: KernelBuilder, blocks: Sequence[Value], old: Level, new: Level) -> list[Value]:
+        differing = [d for d, cut in enumerate(old.cuts) if not cut.holds_same(new.cuts[d], self.owners)]
+        if not all(old.cuts[d].is_whole for d in differing):
+            return self.move_through_shared_memory(b, blocks, old, new)
+        joined = join_blocks(b, old, blocks)
+        for d in differing:
+            joined = self._select_own(b, joined, d, new.cuts[d])
+        return split_blocks(b, new, joined)
+
+    def _select_own(self, b: KernelBuilder, x: Value, dim: int, cut: Cut) -> Value:
+        """This owner's blocks along a dimension that it has whole.
+
+        No vector op takes a slice at a dynamic offset, so each round's blocks are all extracted, and one is selected.
+        """
+        block_shape = x.type.with_dim(dim, cut.data).shape
+        position = b.arithmetic("remui", self.position_along(b, cut.axis), cut.blocks_per_round)
+
+        def extract(start: int) -> Value:
+            return b.extract_block(x, [start if d == dim else 0 for d in range(x.rank)], block_shape)
+
+        blocks = []
+        for round_start in range(0, cut.size, cut.round_size):
+            selected, *others = map(extract, range(round_start, round_start + cut.round_size, cut.data))
             for i, other in enumerate(others, 1):
-                own = b.put("arith.select", own.type, condition=b.test("eq", place, i), x=other, y=own)
-            found.append(own)
-        return self.joined(b, Level.of(x.type.with_dim(dim, cut.rounds * cut.data).shape, (1,) * x.rank, block), found)
+                is_own = b.test("eq", position, i)
+                selected = b.put("arith.select", selected.type, condition=is_own, x=other, y=selected)
+            blocks.append(selected)
+        local_shape = x.type.with_dim(dim, cut.rounds * cut.data).shape
+        return join_blocks(b, Level.one_owner(local_shape, block_shape), blocks)
 
-    def exchanged(self, b: KernelBuilder, old: Level, parts: Sequence[Value], new: Level) -> list[Value]:
-        """Through a matrix that has the vector's rows one below the other."""
-        need(not self.ranged, "it needs a barrier, which would wait for subgroups outside sg_id_range. Use one layout.")
-        own, stored = parts[0].dtype, {"index": "i64", "i1": "i8"}.get(parts[0].dtype, parts[0].dtype)
-        casts, shape = {"index": ("index_cast", "index_cast"), "i1": ("extui", "trunci")}.get(own), (1, *old.shape)
-        buffer = b.put("memref.alloca", Type((math.prod(shape) * width(stored) // 8,), "i8", "memref<{}, 3>"))
-        type = Type((math.prod(shape[:-1]), shape[-1]), stored, f"{MEM_DESC}<{{}}>")
-        matrix = b.put("xegpu.create_mem_desc", type, source=buffer)
+    def move_through_shared_memory(
+        self, b: KernelBuilder, blocks: Sequence[Value], old: Level, new: Level
+    ) -> list[Value]:
+        """Store the old blocks in a matrix that has the vector's rows one below the other, and load the new ones."""
+        need(
+            self._out_of_reach is None,
+            "it needs a barrier, which would wait for subgroups outside sg_id_range. Use one layout.",
+        )
+        dtype = blocks[0].dtype
+        matrix = _allocate_matrix(b, old.shape, _STORED_AS.get(dtype, dtype))
 
-        def planes(b: KernelBuilder, level: Level, block: Shape) -> dict[Shape, list[Extent]]:
-            """Where each plane of a block, which is its last two dimensions, lies in the matrix."""
-            *starts, column = self.origin(b, level, block)
-            row: Extent = 0
-            for start, size in zip(starts, level.shape, strict=False):
-                row = b.folded("addi", b.folded("muli", row, size), start)
-            rows = np.arange(type.shape[0]).reshape(shape[:-1])[0]
-            return {k: [b.folded("addi", row, int(rows[k].flat[0])), column] for k in np.ndindex(*level.block[:-2])}
+        def store_blocks(b: KernelBuilder) -> None:
+            for index, block in zip(old.block_indices(), blocks, strict=True):
+                self._store_block(b, matrix, old, index, block)
 
-        def store(b: KernelBuilder) -> None:
-            for block, x in zip(old.blocks(), parts, strict=True):
-                x = b.put(f"arith.{casts[0]}", x.type.with_dtype(stored), x=x) if casts else x
-                for k, at in planes(b, old, block).items():
-                    plane = b.put("vector.extract", vector(x.shape[-2:], stored), x=x, static_position=k) if k else x
-                    b.do(
-                        "xegpu.store_matrix",
-                        x=self.shaped(b, plane, (1, *x.shape)[-2:]),
-                        source=matrix,
-                        const_offsets=at,
-                    )
-
-        def load(block: Shape) -> Value:
-            x, read = b.number(0, vector(new.block, stored)), partial(b.put, "xegpu.load_matrix", source=matrix)
-            for k, at in planes(b, new, block).items():
-                plane = self.shaped(b, read(vector((1, *x.shape)[-2:], stored), const_offsets=at), x.shape[-2:])
-                x = b.put("vector.insert", x.type, x=plane, into=x, static_position=k) if k else plane
-            return b.put(f"arith.{casts[1]}", x.type.with_dtype(own), x=x) if casts else x
-
-        self.as_first(b, old, store)
+        self.emit_in_first_sharer(b, old, store_blocks)
         b.do("gpu.barrier")
-        loaded = list(map(load, new.blocks()))
+        loaded = [self._load_block(b, matrix, new, index, dtype) for index in new.block_indices()]
         b.do("gpu.barrier")  # A loop may come round to the stores.
         return loaded
 
+    def _plane_offsets(self, b: KernelBuilder, level: Level, index: Shape) -> dict[Shape, list[Extent]]:
+        """Where each plane of a block lies in the matrix. A plane is its last two dimensions, at a leading position."""
+        *row_starts, column = self.block_corner(b, level, index)
+        row_shape = level.shape[:-1]
+        first_row: Extent = 0
+        for start, size in zip(row_starts, row_shape, strict=True):
+            first_row = b.folded("addi", b.folded("muli", first_row, size), start)
+        row_numbers = element_numbers(row_shape)
+        offsets = {}
+        for position in np.ndindex(*level.block[:-2]):
+            rows_above = int(row_numbers[position].flat[0])
+            offsets[position] = [b.folded("addi", first_row, rows_above), column]
+        return offsets
 
-def _cut(b: KernelBuilder, x: Value, corner: Sequence[int], shape: Shape) -> Value:
-    fields = {"offsets": tuple(corner), "sizes": shape, "strides": (1,) * x.rank}
-    return x if x.shape == shape else b.put("vector.extract_strided_slice", vector(shape, x.dtype), x=x, **fields)
+    def _store_block(self, b: KernelBuilder, matrix: Value, level: Level, index: Shape, block: Value) -> None:
+        if block.dtype != matrix.dtype:
+            block = b.widen(block, matrix.dtype)
+        for position, offsets in self._plane_offsets(b, level, index).items():
+            plane = block
+            if position:
+                plane = b.put(
+                    "vector.extract", vector(block.shape[-2:], block.dtype), x=block, static_position=position
+                )
+            plane = b.as_vector(plane, _plane_shape(block.shape))
+            b.do("xegpu.store_matrix", x=plane, source=matrix, const_offsets=offsets)
+
+    def _load_block(self, b: KernelBuilder, matrix: Value, level: Level, index: Shape, dtype: str) -> Value:
+        block = b.number(0, vector(level.block, matrix.dtype))
+        plane_type = vector(_plane_shape(level.block), matrix.dtype)
+        for position, offsets in self._plane_offsets(b, level, index).items():
+            plane = b.put("xegpu.load_matrix", plane_type, source=matrix, const_offsets=offsets)
+            plane = b.as_vector(plane, level.block[-2:])
+            if position:
+                block = b.put("vector.insert", block.type, x=plane, into=block, static_position=position)
+            else:
+                block = plane
+        return block if dtype == matrix.dtype else b.narrow(block, dtype)
+
+
+def _plane_shape(shape: Shape) -> Shape:
+    return (1, *shape)[-2:]
+
+
+def _allocate_matrix(b: KernelBuilder, shape: Shape, dtype: str) -> Value:
+    *rows, columns = (1, *shape)
+    size = math.prod(shape) * bit_width(dtype) // 8
+    buffer = b.put("memref.alloca", Type((size,), "i8", "memref<{}, 3>"))
+    type = Type((math.prod(rows), columns), dtype, f"{MEM_DESC}<{{}}>")
+    return b.put("xegpu.create_mem_desc", type, source=buffer)

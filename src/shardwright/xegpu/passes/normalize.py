@@ -1,215 +1,295 @@
-"""Bring a kernel into the form that the passes expect, without changing what it does.
+"""Bring a kernel into the form that the other passes expect, without changing what it does.
 
-Descriptors no longer move: each access has its own offsets, and a loop carries those. A load gives one block of two
-dimensions, and a gather takes its buffer directly.
+In that form, descriptors do not move: each access has its own offsets, and a loop carries those. A load gives one
+unpacked block, and a gather takes its buffer directly.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 from shardwright.core.ir import Attrs, Op, Value
 from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.places import need
 from shardwright.mlir.asm.syntax import SYNTAX, assembled, group, mixed
-from shardwright.mlir.dialects.shard import each_dim
 from shardwright.mlir.dialects.vector import vector
-from shardwright.xegpu.descriptors import TENSOR_DESC, descriptor, descriptor_of, order_of, width
-from shardwright.xegpu.kernel import RESULT, source_of
+from shardwright.xegpu.accesses import descriptor_of, source_of, transpose_order
+from shardwright.xegpu.descriptors import TENSOR_DESC, Descriptor, bit_width, parse_descriptor
+from shardwright.xegpu.kernel import RESULT_LAYOUT, result_layout
 from shardwright.xegpu.layout import Layout
-from shardwright.xegpu.passes.propagate import transposed
-from shardwright.xegpu.passes.rewriter import KernelBuilder, Rewriter
+from shardwright.xegpu.passes.builder import Fields, KernelBuilder
+from shardwright.xegpu.passes.rewriter import Rewriter
+from shardwright.xegpu.passes.transfer import transpose_layout
 
 _LISTS = ("const_offsets", "const_shape", "const_strides")
 
 
-class Base(NamedTuple):
-    """What of a descriptor does not move. `given` has its buffer, and for a block the `_LISTS`, of these `lengths`."""
+class _Base(NamedTuple):
+    """What of a descriptor does not move."""
 
-    given: tuple[Any, ...]
-    lengths: tuple[int, ...] = ()
+    entries: tuple[Extent, ...]  # its buffer, and then for a block the entries of all the `_LISTS`
+    lengths: tuple[int, ...] = ()  # of the `_LISTS`; empty for a gather, and for a descriptor that is an argument
     attrs: Attrs = ()
 
+    @property
+    def buffer(self) -> Value:
+        buffer = self.entries[0]
+        assert isinstance(buffer, Value)
+        return buffer
 
-class Plain(Rewriter):
-    """A descriptor's parts are its offsets. A region also hands on what differs between the bases that may reach it."""
+    def lists(self) -> Fields:
+        remaining = iter(self.entries[1:])
+        return {key: tuple(islice(remaining, n)) for key, n in zip(_LISTS, self.lengths, strict=True) if n}
 
-    def __init__(self) -> None:
+
+class _Entry(NamedTuple):
+    """One of the entries of the base of a descriptor that control flow passes on."""
+
+    model: Value
+    position: int
+
+
+def normalize(kernel: Op) -> Op:
+    """Each attempt makes control flow pass the entries that the attempts before it found to vary."""
+    passed: set[_Entry] = set()
+    while True:
+        normalizer = _Normalizer(passed)
+        normalized = normalizer.rewrite_function(kernel)
+        if normalizer.varying <= passed:
+            return normalized
+        passed |= normalizer.varying
+
+
+class _Normalizer(Rewriter):
+    """A descriptor's parts are its offsets. Control flow passes those on, after the `passed` entries of its base."""
+
+    def __init__(self, passed: set[_Entry]) -> None:
         super().__init__()
-        self.bases: dict[Value, Base] = {}
-        self.differing: set[tuple[Value, int]] = set()  # a descriptor, and a place in its base
-        self.handed_on = set(self.differing)
-        self.numbers: dict[Value, Extent] = {}
-        self.blocks: dict[Value, list[Value]] = {}  # of a load with array_length
-        self.unpacked: dict[Value, Value] = {}
+        self.varying: set[_Entry] = set()  # the entries that differ between the bases that may reach a model
+        self._passed = passed
+        self._bases: dict[Value, _Base] = {}
+        self._extents: dict[Value, Extent] = {}  # of new offsets, so that constants can be added up
+        self._array_blocks: dict[Value, list[Value]] = {}  # of what stands for a load with array_length
+        self._unpacked: dict[Value, Value] = {}  # of what stands for a packed load
 
-    def function(self, function: Op, **attrs: object) -> Op:
-        """Each round hands on what the one before found to differ."""
-        while True:
-            made = super().function(function, **attrs)
-            if self.handed_on == self.differing:
-                return made
-            self.bases, self.handed_on = {}, set(self.differing)
-
-    def enter(self, b: KernelBuilder, args: Sequence[Value]) -> tuple[Value, ...]:
-        super().enter(b, args)
+    def rewrite_arguments(self, b: KernelBuilder, args: Sequence[Value]) -> tuple[Value, ...]:
+        super().rewrite_arguments(b, args)
         for arg in args:
             if arg.type.kind == TENSOR_DESC:
-                own = descriptor(arg.type)
-                need(not own.scattered and own.array_length == 1, "make this descriptor inside the kernel.")
-                self.bases[arg], self.parts[arg] = Base((arg,)), self.offsets(b, [0] * arg.rank)
+                descriptor = parse_descriptor(arg.type)
+                is_one_block = not descriptor.scattered and descriptor.array_length == 1
+                need(is_one_block, "make this descriptor inside the kernel.")
+                self._bases[arg] = _Base((arg,))
+                self.parts[arg] = self._offset_values(b, [0] * arg.rank)
         return tuple(args)
 
-    def base(self, b: KernelBuilder, value: Value) -> Value:
-        """A block descriptor without its last offsets, or a gather's buffer."""
-        (source, *rest), lengths, attrs = own = self.bases[value]
-        if not lengths:
-            return source
-        lists = {key: part for key, part in zip(_LISTS, each_dim(rest, lengths), strict=True) if part}
-        type = descriptor(value.type)._replace(array_length=1).type
-        return b.once((own, type), lambda: b.put("xegpu.create_nd_tdesc", type, source=source, **lists, **dict(attrs)))
-
-    def offsets(self, b: KernelBuilder, extents: Sequence[Extent]) -> list[Value]:
-        values = list(map(b.number, extents))
-        self.numbers.update(zip(values, extents, strict=True))
-        return values
-
-    def carried(self, b: KernelBuilder, value: Value, like: Value) -> list[Value]:
-        if not (own := self.bases.get(value)):
-            return self.parts[value]
-        first = self.bases.setdefault(like, own)
+    def visit_default(self, b: KernelBuilder, op: Op) -> None:
         need(
-            (own.lengths, own.given[0].type) == (first.lengths, first.given[0].type),
-            "a descriptor comes from buffers of different types here. Cast them to one.",
-        )
-        self.differing.update((like, i) for i, x in enumerate(own.given) if x != first.given[i])
-        return [b.number(x) for i, x in enumerate(own.given) if (like, i) in self.handed_on] + self.parts[value]
-
-    def bind(self, value: Value, like: Value, parts: Sequence[Value]) -> None:
-        rest = iter(parts)
-        if own := self.bases.get(like):
-            given = tuple(next(rest) if (like, i) in self.handed_on else x for i, x in enumerate(own.given))
-            self.bases[value] = own._replace(given=given)
-        self.parts[value] = list(rest)
-
-    def scf_while(self, b: KernelBuilder, op: Op) -> None:
-        super().scf_while(b, op)
-        # What its test makes cannot be seen from its body.
-        hidden = {v for inner in b.ops[-1].regions[0].ops for v in inner.results} | set(b.ops[-1].regions[0].args)
-        passed = zip(op.regions[1].args, map(self.bases.get, op.regions[0].returns[1:]), strict=True)
-        self.differing.update((arg, i) for arg, own in passed if own for i, x in enumerate(own.given) if x in hidden)
-
-    def other(self, b: KernelBuilder, op: Op) -> None:
-        need(
-            self.bases.keys().isdisjoint(op.operands),
+            self._bases.keys().isdisjoint(op.operands),
             "it takes a descriptor, which cannot be distributed. Pass its buffer.",
         )
-        self.parts.update(
-            (old, [new]) for old, new in zip(op.results, b.again(op, map(self.one, op.operands)), strict=True)
+        self.replace(op.results, b.clone(op, map(self.single, op.operands)))
+
+    def _fields(self, op: Op) -> Fields:
+        """The op's attributes and its new operands."""
+        rewritten = op.with_operands(map(self.single, op.operands))
+        fields = dict(op.attrs)
+        for name, kind in SYNTAX[op.name].groups.items():
+            fields[name] = mixed(rewritten, name) if kind == "mixed" else group(rewritten, name)
+        return fields
+
+    # Control flow.
+
+    def parts_to_pass(self, b: KernelBuilder, value: Value, model: Value) -> list[Value]:
+        if value not in self._bases:
+            return self.parts[value]
+        base = self._bases[value]
+        first = self._bases.setdefault(model, base)
+        need(
+            base.lengths == first.lengths and base.buffer.type == first.buffer.type,
+            "a descriptor comes from buffers of different types here. Cast them to one.",
         )
+        passed = []
+        for position, entry in enumerate(base.entries):
+            if entry != first.entries[position]:
+                self.varying.add(_Entry(model, position))
+            if _Entry(model, position) in self._passed:
+                passed.append(b.number(entry))
+        return passed + self.parts[value]
 
-    def given(self, op: Op) -> dict[str, Any]:
-        own = op.with_operands(map(self.one, op.operands))
-        groups = SYNTAX[op.name].groups
-        return dict(op.attrs) | {k: mixed(own, k) if kind == "mixed" else group(own, k) for k, kind in groups.items()}
+    def bind_passed(self, value: Value, model: Value, parts: Sequence[Value]) -> None:
+        remaining = iter(parts)
+        if base := self._bases.get(model):
+            entries = list(base.entries)
+            for position in range(len(entries)):
+                if _Entry(model, position) in self._passed:
+                    entries[position] = next(remaining)
+            self._bases[value] = base._replace(entries=tuple(entries))
+        self.parts[value] = list(remaining)
 
-    def describe(self, b: KernelBuilder, value: Value, base: Base, offsets: Sequence[Extent]) -> None:
-        self.bases[value] = base
-        made = self.base(b, value)  # Here, and not in the loop that uses it.
-        self.parts[value] = [made] if value in self.unused else self.offsets(b, offsets)
+    def visit_scf_while(self, b: KernelBuilder, op: Op) -> None:
+        super().visit_scf_while(b, op)
+        # What its test defines cannot be seen from its body, and must be passed.
+        new_test = b.ops[-1].regions[0]
+        hidden = {*new_test.args, *(result for inner in new_test.ops for result in inner.results)}
+        test, body = op.regions
+        for model, value in zip(body.args, test.returns[1:], strict=True):
+            if base := self._bases.get(value):
+                self.varying.update(_Entry(model, i) for i, entry in enumerate(base.entries) if entry in hidden)
 
-    def xegpu_create_nd_tdesc(self, b: KernelBuilder, op: Op) -> None:
-        given, rank = self.given(op), op.result.rank
-        offsets, shape, strides = (given[key] for key in _LISTS)
-        lists = offsets[:-rank] and offsets[:-rank] + [0] * rank, shape, strides
-        attrs = op.attrs_with(**dict.fromkeys(_LISTS))
-        base = Base((*given["source"], *chain(*lists)), tuple(map(len, lists)), attrs)
-        self.describe(b, op.result, base, offsets[-rank:] or [0] * rank)
+    # Block descriptors.
 
-    def corner(self, b: KernelBuilder, op: Op) -> list[Extent]:
-        (source,), own = group(op, "source"), self.given(op)["const_offsets"]
-        old = [self.numbers.get(x, x) for x in self.parts[source]]
-        return [b.folded("addi", x, y) for x, y in zip(old, own or [0] * len(old), strict=True)]
+    def _emit_base(self, b: KernelBuilder, value: Value) -> Value:
+        """A block descriptor at offset 0 in the dimensions of its block, or a gather's buffer."""
+        base = self._bases[value]
+        if not base.lengths:
+            return base.buffer
+        type = parse_descriptor(value.type)._replace(array_length=1).type
+        fields = base.lists() | dict(base.attrs)
+        return b.once((base, type), lambda: b.put("xegpu.create_nd_tdesc", type, source=base.buffer, **fields))
 
-    def xegpu_update_nd_offset(self, b: KernelBuilder, op: Op) -> None:
-        self.describe(b, op.result, self.bases[op.operands[0]], self.corner(b, op))
+    def _offset_values(self, b: KernelBuilder, extents: Sequence[Extent]) -> list[Value]:
+        values = [b.number(extent) for extent in extents]
+        self._extents.update(zip(values, extents, strict=True))
+        return values
 
-    def xegpu_store_nd(self, b: KernelBuilder, op: Op) -> None:
-        b.do(
-            op.name,
-            **self.given(op) | {"source": self.base(b, source_of(op)), "const_offsets": self.corner(b, op)},
+    def _define_descriptor(self, b: KernelBuilder, value: Value, base: _Base, offsets: Sequence[Extent]) -> None:
+        self._bases[value] = base
+        emitted = self._emit_base(b, value)  # Here, and not in the loop that uses it.
+        self.parts[value] = [emitted] if value in self.unused else self._offset_values(b, offsets)
+
+    def _total_offsets(self, b: KernelBuilder, op: Op) -> list[Extent]:
+        """Those of the op's descriptor, plus its own."""
+        current = [self._extents.get(offset, offset) for offset in self.parts[source_of(op)]]
+        added = self._fields(op)["const_offsets"] or [0] * len(current)
+        return b.add_offsets(current, added)
+
+    def visit_xegpu_create_nd_tdesc(self, b: KernelBuilder, op: Op) -> None:
+        fields = self._fields(op)
+        rank = op.result.rank
+        offsets = fields["const_offsets"]
+        # An access has offsets only for the dimensions of its block. Those before them stay in the base.
+        leading = offsets[:-rank]
+        base_offsets = leading + [0] * rank if leading else []
+        shape = fields["const_shape"]
+        strides = fields["const_strides"]
+        base = _Base(
+            entries=(*fields["source"], *base_offsets, *shape, *strides),
+            lengths=(len(base_offsets), len(shape), len(strides)),
+            attrs=op.attrs_with(**dict.fromkeys(_LISTS)),
         )
+        self._define_descriptor(b, op.result, base, offsets[-rank:] or [0] * rank)
 
-    xegpu_prefetch_nd = xegpu_store_nd
+    def visit_xegpu_update_nd_offset(self, b: KernelBuilder, op: Op) -> None:
+        self._define_descriptor(b, op.result, self._bases[op.operands[0]], self._total_offsets(b, op))
 
-    def xegpu_load_nd(self, b: KernelBuilder, op: Op) -> None:
-        own, type, corner = descriptor(op.operands[0].type), op.result.type, self.corner(b, op)
-        shape, blocks = [own.shape[d] for d in order_of(op, len(own.shape))], []
-        said = [op.attr("layout"), op.attr(RESULT) and Layout.parse(op.attr(RESULT))]
-        said.append(own.layout and transposed(own.layout, order_of(op, len(shape))))
-        layout = next((found for found in said if found and found.rank == len(shape)), None)
-        given = dict(op.attrs_with(packed=None, layout=layout, **{RESULT: None}), source=self.base(b, op.operands[0]))
-        for i in range(own.array_length):
-            at = [*corner[:-1], b.folded("addi", corner[-1], i * own.shape[-1])]
-            blocks.append(x := b.put(op.name, type.with_shape(shape), **given | {"const_offsets": at}))
-            if op.attr("packed"):
-                rows = b.put("vector.shape_cast", type.with_shape((type.shape[-3], type.shape[-1], shape[1])), x=x)
-                blocks[-1] = b.put("vector.transpose", type.with_shape(type.shape[-3:]), x=rows, permutation=(0, 2, 1))
-                self.unpacked[blocks[-1]] = x
-        result = blocks[0] if len(blocks) == 1 else b.number(0, type)
-        for i, block in enumerate(blocks if len(blocks) > 1 else ()):
-            result = b.put("vector.insert", type, x=block, into=result, static_position=[i])
-        self.parts[op.result], self.blocks[result] = [result], blocks if len(blocks) > 1 else []
+    def visit_xegpu_store_nd(self, b: KernelBuilder, op: Op) -> None:
+        fields = self._fields(op)
+        fields["source"] = self._emit_base(b, source_of(op))
+        fields["const_offsets"] = self._total_offsets(b, op)
+        b.do(op.name, **fields)
 
-    def vector_extract(self, b: KernelBuilder, op: Op) -> None:
-        blocks, position = self.blocks.get(self.one(op.operands[0])), op.attr("static_position")
+    visit_xegpu_prefetch_nd = visit_xegpu_store_nd
+
+    def visit_xegpu_load_nd(self, b: KernelBuilder, op: Op) -> None:
+        """One plain load for each block, and then the ops that give the old result from those."""
+        source = op.operands[0]
+        descriptor = parse_descriptor(source.type)
+        *rows, column = self._total_offsets(b, op)
+        shape = [descriptor.shape[d] for d in transpose_order(op, source.rank)]
+        fields = dict(op.attrs_with(packed=None, layout=_block_layout(op, descriptor), **{RESULT_LAYOUT: None}))
+        fields["source"] = self._emit_base(b, source)
+
+        blocks = []
+        for i in range(descriptor.array_length):
+            fields["const_offsets"] = [*rows, b.folded("addi", column, i * descriptor.shape[-1])]
+            block = b.put(op.name, op.result.type.with_shape(shape), **fields)
+            blocks.append(self._pack(b, block, op.result.shape[-1]) if op.attr("packed") else block)
+        if len(blocks) == 1:
+            self.parts[op.result] = blocks
+            return
+        stacked = b.number(0, op.result.type)
+        for i, block in enumerate(blocks):
+            stacked = b.put("vector.insert", stacked.type, x=block, into=stacked, static_position=[i])
+        self.parts[op.result] = [stacked]
+        self._array_blocks[stacked] = blocks
+
+    def _pack(self, b: KernelBuilder, block: Value, factor: int) -> Value:
+        """Move each `factor` rows into a last dimension. If only dpas uses the result, these ops end up dead."""
+        rows, columns = block.shape
+        grouped = b.put("vector.shape_cast", block.type.with_shape((rows // factor, factor, columns)), x=block)
+        packed = _swap_last_dims(b, grouped)
+        self._unpacked[packed] = block
+        return packed
+
+    def visit_vector_extract(self, b: KernelBuilder, op: Op) -> None:
+        blocks = self._array_blocks.get(self.single(op.operands[0]))
+        position = op.attr("static_position")
         if blocks and len(position) == 1 and position[0] is not None:
             self.parts[op.result] = [blocks[position[0]]]
         else:
-            self.other(b, op)
+            self.visit_default(b, op)
 
-    def xegpu_dpas(self, b: KernelBuilder, op: Op) -> None:
-        a, x, *acc = map(self.one, op.operands)
-        if x.rank == 3 and x not in self.unpacked:
-            (k, n, v), dtype = x.shape, x.dtype
-            rows = b.put("vector.transpose", vector((k, v, n), dtype), x=x, permutation=(0, 2, 1))
-            x = b.put("vector.shape_cast", vector((k * v, n), dtype), x=rows)
-        self.parts[op.result] = list(b.again(op, (a, self.unpacked.get(x, x), *acc)))
+    def visit_xegpu_dpas(self, b: KernelBuilder, op: Op) -> None:
+        left, right, *accumulator = map(self.single, op.operands)
+        if right in self._unpacked:
+            right = self._unpacked[right]
+        elif right.rank == 3:
+            words, columns, factor = right.shape
+            right = b.put(
+                "vector.shape_cast", vector((words * factor, columns), right.dtype), x=_swap_last_dims(b, right)
+            )
+        self.replace(op.results, b.clone(op, (left, right, *accumulator)))
 
-    def xegpu_create_tdesc(self, b: KernelBuilder, op: Op) -> None:
-        self.bases[op.result], self.parts[op.result] = Base((self.one(op.operands[0]),)), self.parts[op.operands[1]]
+    # Scattered descriptors.
 
-    def xegpu_update_offset(self, b: KernelBuilder, op: Op) -> None:
-        x, y = map(self.one, op.operands)
-        self.bases[op.result], self.parts[op.result] = (
-            self.bases[op.operands[0]],
-            [b.put("arith.addi", x.type, x=x, y=y)],
-        )
+    def visit_xegpu_create_tdesc(self, b: KernelBuilder, op: Op) -> None:
+        buffer, offsets = op.operands
+        self._bases[op.result] = _Base((self.single(buffer),))
+        self.parts[op.result] = self.parts[offsets]
 
-    def xegpu_load(self, b: KernelBuilder, op: Op) -> None:
-        (source,), given = group(op, "source"), self.given(op)
-        if own := descriptor_of(op):
-            given |= {
-                "source": self.base(b, source),
-                "offsets": self.one(source),
-                "layout": op.attr("layout", own.layout),
-            }
-            if op.name == "xegpu.atomic_rmw":
-                type = own._replace(layout=None).type
-                given["source"] = b.put(
-                    "xegpu.create_tdesc", type, source=given["source"], offsets=given.pop("offsets")
-                )
-            elif op.name == "xegpu.prefetch":
-                given |= {
-                    "offset_align_byte": None if given["source"].rank else width(own.dtype) // 8,
-                    "layout": None,
-                }
-            elif own.chunk_size > 1:
-                given["chunk_size"] = own.chunk_size
-        operands, attrs = assembled(op.name, given)
-        made = b.emit(op.name, operands, [v.type for v in op.results], attrs)
-        self.parts.update((old, [new]) for old, new in zip(op.results, made, strict=True))
+    def visit_xegpu_update_offset(self, b: KernelBuilder, op: Op) -> None:
+        current, added = map(self.single, op.operands)
+        self._bases[op.result] = self._bases[op.operands[0]]
+        self.parts[op.result] = [b.put("arith.addi", current.type, x=current, y=added)]
 
-    xegpu_store = xegpu_prefetch = xegpu_atomic_rmw = xegpu_load
+    def visit_xegpu_load(self, b: KernelBuilder, op: Op) -> None:
+        fields = self._fields(op)
+        if descriptor := descriptor_of(op):
+            fields |= self._without_descriptor(b, op, descriptor)
+        operands, attrs = assembled(op.name, fields)
+        self.replace(op.results, b.emit(op.name, operands, [result.type for result in op.results], attrs))
+
+    visit_xegpu_store = visit_xegpu_prefetch = visit_xegpu_atomic_rmw = visit_xegpu_load
+
+    def _without_descriptor(self, b: KernelBuilder, op: Op, descriptor: Descriptor) -> Fields:
+        """The fields that say what the op's scattered descriptor did."""
+        buffer = self._emit_base(b, source_of(op))
+        offsets = self.single(source_of(op))
+        layout = op.attr("layout", descriptor.layout)
+        if op.name == "xegpu.atomic_rmw":  # It has no form without a descriptor, so it gets one of its own.
+            type = descriptor._replace(layout=None).type
+            return {"source": b.put("xegpu.create_tdesc", type, source=buffer, offsets=offsets), "layout": layout}
+        fields: Fields = {"source": buffer, "offsets": offsets, "layout": layout}
+        if op.name == "xegpu.prefetch":
+            fields["layout"] = None
+            fields["offset_align_byte"] = None if buffer.rank else bit_width(descriptor.dtype) // 8
+        elif descriptor.chunk_size > 1:
+            fields["chunk_size"] = descriptor.chunk_size
+        return fields
+
+
+def _block_layout(load: Op, descriptor: Descriptor) -> Layout | None:
+    """The first layout that a load states which fits one unpacked block."""
+    rank = len(descriptor.shape)
+    candidates = [load.attr("layout"), result_layout(load)]
+    if descriptor.layout:
+        candidates.append(transpose_layout(descriptor.layout, transpose_order(load, rank)))
+    return next((layout for layout in candidates if layout and layout.rank == rank), None)
+
+
+def _swap_last_dims(b: KernelBuilder, x: Value) -> Value:
+    first, second, third = x.shape
+    return b.put("vector.transpose", x.type.with_shape((first, third, second)), x=x, permutation=(0, 2, 1))

@@ -1,171 +1,202 @@
-"""Run a kernel in NumPy. The lanes of a subgroup go in step from one access to the next, each with its own values."""
+"""Schedule a kernel's threads.
+
+Workgroups run one after another. Each subgroup runs until it must wait at a barrier. Its lanes go in step from one
+access to the next, each with its own values.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.places import at, need, refusal
-from shardwright.mlir.interpret.thread import Request
-from shardwright.xegpu.descriptors import value_of
-from shardwright.xegpu.kernel import Launch, argument_types
-from shardwright.xegpu.levels import native
+from shardwright.xegpu.accesses import moved_type
+from shardwright.xegpu.kernel import Launch, argument_types, is_buffer
 from shardwright.xegpu.simulator import memory
+from shardwright.xegpu.simulator.across_lanes import ACROSS_LANES
+from shardwright.xegpu.simulator.addresses import resolve_access
 from shardwright.xegpu.simulator.memory import Access, Pointer, Visitor
-from shardwright.xegpu.simulator.thread import ACROSS_LANES, KernelThread, combined, product
+from shardwright.xegpu.simulator.thread import KernelThread
+from shardwright.xegpu.simulator.values import LiveDescriptor, NamedBarrier, Runtime, ThreadId, combine
+
+
+class _Simulation(NamedTuple):
+    """What all workgroups share."""
+
+    kernel: Op
+    functions: Mapping[str, Op]
+    launch: Launch
+    subgroup_size: int  # the hardware's, also where one thread stands for all lanes
+    positions: Mapping[Op, int]  # of each op in the text
+    reads_can_race: bool
+
+
+class _Wait(NamedTuple):
+    """The op at which a thread has stopped."""
+
+    op: Op
+    operands: Sequence[Runtime]
 
 
 def simulate(
-    kernel: Op, functions: Mapping[str, Op], arrays: Sequence[np.ndarray], launch: Launch, width: int = 16
+    kernel: Op, functions: Mapping[str, Op], arrays: Sequence[np.ndarray], launch: Launch, subgroup_size: int
 ) -> list[np.ndarray]:
-    """The kernel's buffers afterwards, and then whatever it returns."""
-    types, arrays, returned = argument_types(kernel), [np.array(x, order="C") for x in arrays], list[Any]()
-    buffers = {i: x for i, (x, type) in enumerate(zip(arrays, types, strict=True)) if type.kind in ("memref", "*")}
-    args = [Pointer.to(f"argument {i}", x) if i in buffers else x for i, x in enumerate(arrays)]
-    order = {
-        op: i for i, op in enumerate(op for function in {kernel, *functions.values()} for op in everything(function))
-    }
+    """Run a kernel on copies of `arrays`. Return its buffers, and then whatever it returns."""
+    args: list[Runtime] = []
+    buffers = []
+    for i, (array, type) in enumerate(zip(arrays, argument_types(kernel), strict=True)):
+        copy = np.array(array, order="C")
+        if is_buffer(type):
+            buffers.append(copy)
+        args.append(Pointer.to(f"argument {i}", copy) if is_buffer(type) else copy)
+
+    ops = [op for function in {kernel, *functions.values()} for op in everything(function)]
     # With a fence and an atomic, a kernel can order its accesses in ways that the simulator does not follow.
-    watched = not {"xegpu.fence", "xegpu.atomic_rmw"} <= {op.name for op in order}
-    watched &= math.prod(launch.workgroups) * launch.subgroups > 1
+    orders_itself = {"xegpu.fence", "xegpu.atomic_rmw"} <= {op.name for op in ops}
+    has_rivals = math.prod(launch.workgroups) * launch.subgroups > 1
+    positions = {op: i for i, op in enumerate(ops)}
+    simulation = _Simulation(kernel, functions, launch, subgroup_size, positions, has_rivals and not orders_itself)
+
+    returned: list[Runtime] = []
     with np.errstate(all="ignore"):
-        for number, place in enumerate(np.ndindex(*launch.workgroups)):
-            shared: dict[Any, Pointer] = {}
-            places = ((place, s, lane) for s in range(launch.subgroups) for lane in range(launch.lanes))
-            threads = [KernelThread(functions, launch, own, shared, width) for own in places]
-            own = [threads[0].allocate(v, v.type) for v in kernel.regions[0].args[len(args) :]]
-            returned = _Workgroup(number, threads, order, watched).run(kernel, args + own)
-    return [*buffers.values(), *(np.asarray(x) for x in returned if not isinstance(x, tuple))]
+        for number, workgroup in enumerate(np.ndindex(*launch.workgroups)):
+            returned = _Workgroup(simulation, number, workgroup, args).run()
+    return buffers + [np.asarray(x) for x in returned if not isinstance(x, Pointer | LiveDescriptor | NamedBarrier)]
 
 
 class _Workgroup:
-    def __init__(self, number: int, threads: Sequence[KernelThread], order: Mapping[Op, int], watched: bool) -> None:
-        self.watched = watched  # whether reads count in races
-        self.number, self.threads, self.order, self.launch = number, threads, order, threads[0].launch
-        self.waiting: dict[int, Request] = {}
-        self.returned: list[Any] = []
-        self.epoch = 0
-        self.arrivals: Counter[int] = Counter()  # at each named barrier
-        self.tickets: dict[tuple[int, int], int] = {}  # how many arrivals a subgroup waits for there
+    """Threads are known by their index. The lanes of a subgroup are adjacent."""
 
-    def advance(self, i: int, answer: Any) -> None:
+    def __init__(self, simulation: _Simulation, number: int, id: tuple[int, ...], args: Sequence[Runtime]) -> None:
+        self._simulation = simulation
+        self._launch = launch = simulation.launch
+        self._number = number
+        shared: dict[Hashable, Pointer] = {}
+        self._threads = [
+            KernelThread(simulation.functions, launch, simulation.subgroup_size, ThreadId(id, subgroup, lane), shared)
+            for subgroup, lane in np.ndindex(launch.subgroups, launch.lanes)
+        ]
+        (body,) = simulation.kernel.regions
+        own_buffers = [self._threads[0].allocate(arg, arg.type) for arg in body.args[len(args) :]]
+        self._programs = [thread.region(body, [*args, *own_buffers]) for thread in self._threads]
+
+        self._waiting: dict[int, _Wait] = {}  # for each thread that has not finished
+        self._returned: list[Runtime] = []
+        self._epoch = 0  # how many barriers it has passed
+        self._arrivals: Counter[int] = Counter()  # at each named barrier, so far
+        self._awaited: dict[tuple[int, int], int] = {}  # by subgroup and named barrier, the arrivals that release it
+
+    def run(self) -> list[Runtime]:
+        """What the first thread returns."""
+        for i in range(len(self._threads)):
+            self._resume(i, None)
+        while self._waiting:
+            progress = [self._run_subgroup(subgroup) for subgroup in range(self._launch.subgroups)]
+            if not any(progress):
+                self._pass_barrier()
+        return self._returned
+
+    def _resume(self, i: int, results: Runtime) -> None:
+        """Give a thread the results of its op, or None at first, and run it until it waits again."""
         try:
-            self.waiting[i] = self.programs[i].send(answer)
+            self._waiting[i] = _Wait(*self._programs[i].send(results))
         except StopIteration as end:
-            self.waiting.pop(i, None)
-            self.returned = end.value if i == 0 else self.returned
+            self._waiting.pop(i, None)
+            if i == 0:
+                self._returned = end.value
 
-    def run(self, kernel: Op, args: Sequence[Any]) -> list[Any]:
-        self.programs = [thread.region(kernel.regions[0], args) for thread in self.threads]
-        for i in range(len(self.threads)):
-            self.advance(i, None)
-        while self.waiting:
-            if sum(self.proceed(subgroup) for subgroup in range(self.launch.subgroups)):
-                continue
-            ops = {op for op, _ in self.waiting.values()}
-            if len(ops) > 1 or len(self.waiting) < len(self.threads) or next(iter(ops)).name != "gpu.barrier":
-                i = min(self.waiting)
-                message = f"{self.threads[i].name} waits here for others that never come. Let all of them reach it."
-                raise refusal(self.waiting[i][0], message)
-            self.epoch += 1
-            for i in list(self.waiting):
-                self.advance(i, [])
-        return self.returned
+    def _pass_barrier(self) -> None:
+        """No subgroup can go on alone, so all threads must be at one gpu.barrier."""
+        first = min(self._waiting)
+        op = self._waiting[first].op
+        arrived = [i for i, wait in self._waiting.items() if wait.op is op]
+        if op.name != "gpu.barrier" or len(arrived) < len(self._threads):
+            name = self._threads[first].name
+            raise refusal(op, f"{name} waits here for others that never come. Let all of them reach it.")
+        self._epoch += 1
+        for i in arrived:
+            self._resume(i, [])
 
-    def proceed(self, subgroup: int) -> int:
-        """Run a subgroup until it must wait, and count its steps. Of lanes that have parted, the last go first."""
-        lanes, steps = range(subgroup * self.launch.lanes, (subgroup + 1) * self.launch.lanes), 0
-        while ops := {self.waiting[i][0] for i in lanes if i in self.waiting}:
-            op = min(ops, key=lambda op: (op.name == "gpu.barrier", self.order[op]))
-            given = {i: self.waiting[i][1] for i in lanes if self.waiting.get(i, (None,))[0] is op}
+    def _run_subgroup(self, subgroup: int) -> bool:
+        """Run a subgroup until it must wait for others, and say whether it got anywhere."""
+        lanes = range(subgroup * self._launch.lanes, (subgroup + 1) * self._launch.lanes)
+        progressed = False
+        while waits := {i: self._waiting[i] for i in lanes if i in self._waiting}:
+            op = min({wait.op for wait in waits.values()}, key=self._urgency)
+            operands = {i: wait.operands for i, wait in waits.items() if wait.op is op}
             with at(op):
-                if (answers := self.answers(op, subgroup, given)) is None:
-                    break
-            for i, answer in zip(given, answers, strict=True):
-                self.advance(i, answer)
-            steps += 1
-        return steps
+                results = self._execute(op, subgroup, operands)
+            if results is None:
+                break
+            for i, own_results in zip(operands, results, strict=True):
+                self._resume(i, own_results)
+            progressed = True
+        return progressed
 
-    def answers(self, op: Op, subgroup: int, given: Mapping[int, Sequence[Any]]) -> Sequence[Sequence[Any]] | None:
-        rows, nothing = list(given.values()), [list[Any]()] * len(given)
+    def _urgency(self, op: Op) -> tuple[bool, int]:
+        """Of lanes that have parted, those that are behind go first, and those at a barrier last."""
+        return op.name == "gpu.barrier", self._simulation.positions[op]
+
+    def _execute(
+        self, op: Op, subgroup: int, operands: Mapping[int, Sequence[Runtime]]
+    ) -> Sequence[Sequence[Runtime]] | None:
+        """From the operands of the threads that are at `op` to their results, or to None if they must wait."""
+        by_lane = list(operands.values())
         if op.name == "gpu.barrier":
             return None
-        if op.name == "xegpu.nbarrier_arrive":
-            (number, members), self.epoch = rows[0][0], self.epoch + 1
-            need(members > 0, "its barrier has no members. Give it some.")
-            self.tickets[subgroup, number] = (self.arrivals[number] // members + 1) * members
-            self.arrivals[number] += 1
-            return nothing
-        if op.name == "xegpu.nbarrier_wait":
-            number, members = rows[0][0]
-            return nothing if self.arrivals[number] >= self.tickets.get((subgroup, number), members) else None
+        if op.name in ("xegpu.nbarrier_arrive", "xegpu.nbarrier_wait"):
+            (barrier,) = by_lane[0]
+            if op.name == "xegpu.nbarrier_arrive":
+                self._arrive(subgroup, barrier)
+            elif not self._is_released(subgroup, barrier):
+                return None
+            return [[] for _ in by_lane]
         if op.name in ACROSS_LANES:
-            need(
-                len(rows) == self.launch.lanes, f"only {len(rows)} of {self.launch.lanes} lanes get here. It needs all."
-            )
-            return {"xegpu.dpas": _dpas, "gpu.shuffle": _shuffle}.get(op.name, _reduce)(op, rows)
-        type = value_of(op)
-        accesses = {self.threads[i].name: (self.threads[i].access(op, xs), xs) for i, xs in given.items()}
+            lanes = self._launch.lanes
+            need(len(by_lane) == lanes, f"only {len(by_lane)} of {lanes} lanes get here. It needs all.")
+            return ACROSS_LANES[op.name](op, by_lane)
+        return self._access_memory(op, subgroup, operands)
+
+    def _arrive(self, subgroup: int, barrier: NamedBarrier) -> None:
+        need(barrier.members > 0, "its barrier has no members. Give it some.")
+        self._epoch += 1
+        completed_rounds = self._arrivals[barrier.number] // barrier.members
+        self._awaited[subgroup, barrier.number] = (completed_rounds + 1) * barrier.members
+        self._arrivals[barrier.number] += 1
+
+    def _is_released(self, subgroup: int, barrier: NamedBarrier) -> bool:
+        return self._arrivals[barrier.number] >= self._awaited.get((subgroup, barrier.number), barrier.members)
+
+    def _access_memory(self, op: Op, subgroup: int, operands: Mapping[int, Sequence[Runtime]]) -> list[list[Runtime]]:
+        accesses = []
+        for i, own in operands.items():
+            thread = self._threads[i]
+            accesses.append(resolve_access(op, own, thread.name, thread.id.lane, self._launch.lanes))
         if op.name == "xegpu.atomic_rmw":
-            return [[_atomic(op, who, access, xs[2])] for who, (access, xs) in accesses.items()]
-        visitor = Visitor(self.number, subgroup, self.epoch)
+            updates = [update for _, _, update in operands.values()]
+            return [[_update_atomically(op, *pair)] for pair in zip(accesses, updates, strict=True)]
+        moved = moved_type(op)
+        visitor = Visitor(self._number, subgroup, self._epoch)
         if op.results:
-            reads = {who: access for who, (access, _) in accesses.items()}
-            return [[x.reshape(type.shape)] for x in memory.read(reads, type.dtype, visitor if self.watched else None)]
-        memory.write({who: (access, xs[0]) for who, (access, xs) in accesses.items()}, type.dtype, visitor)
-        return nothing
+            rows = memory.read(accesses, moved.dtype, visitor if self._simulation.reads_can_race else None)
+            return [[row.reshape(moved.shape)] for row in rows]
+        memory.write(accesses, [stored for stored, *_ in operands.values()], moved.dtype, visitor)
+        return [[] for _ in accesses]
 
 
-def _atomic(op: Op, who: str, access: Access, values: np.ndarray) -> np.ndarray:
-    dtype, old = op.result.dtype, np.zeros_like(values, order="C")
+def _update_atomically(op: Op, access: Access, updates: np.ndarray) -> np.ndarray:
+    """One element after another, since several may have the same address. Returns what each found there."""
+    dtype = op.result.dtype
+    found = np.zeros_like(updates, order="C")
     for slot in np.flatnonzero(np.broadcast_to(access.wanted, access.indices.shape)):
-        one = Access(access.pointer, access.indices.flat[slot])
-        old.flat[slot] = before = memory.read({who: one}, dtype, None)[0][0]
-        memory.write({who: (one, combined(op.attr("kind"), dtype, before, values.flat[slot]))}, dtype, None)
-    return old
-
-
-def _dpas(op: Op, rows: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
-    result, lanes = op.result, len(rows)
-    if result.rank == 2 and (lanes == 1 or result.shape[1] > 1):
-        return [
-            [product(a, b if b.ndim == 2 else b.swapaxes(1, 2).reshape(-1, b.shape[1]), acc, result.dtype)]
-            for a, b, *acc in rows
-        ]
-    a, b, *acc = (np.stack([np.ravel(x) for x in column]) for column in zip(*rows, strict=True))
-    m, k = result.type.size, b.shape[1]
-    level = native((m, k), lanes)
-    need(level and a.size == m * k, f"{lanes} lanes with {a.shape[1]} elements each do not hold an A of {m}x{k}.")
-    assert level
-    whole = np.empty(m * k, a.dtype)
-    whole[level.table()] = a
-    return [
-        [column.reshape(result.shape)]
-        for column in product(whole.reshape(m, k), b.T, [x.T for x in acc], result.dtype).T
-    ]
-
-
-def _shuffle(op: Op, rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    found = []
-    for lane, (x, offset, width) in enumerate(rows):
-        other = {"xor": lane ^ int(offset), "up": lane - int(offset), "down": lane + int(offset)}.get(
-            op.attr("mode"), int(offset)
-        )
-        valid = 0 <= other < min(int(width), len(rows))
-        found.append([rows[other][0] if valid else x, np.bool_(valid)])
+        one = [Access(access.thread, access.pointer, access.indices.flat[slot])]
+        ((old,),) = memory.read(one, dtype, None)
+        found.flat[slot] = old
+        memory.write(one, [combine(op.attr("kind"), dtype, old, updates.flat[slot])], dtype, None)
     return found
-
-
-def _reduce(op: Op, rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    size, stride = op.attr("cluster_size", len(rows)), op.attr("cluster_stride", 1)
-    need(size > 0 < stride and len(rows) % (size * stride) == 0, f"its clusters do not divide {len(rows)} lanes.")
-    firsts = (lane - lane // stride % size * stride for lane in range(len(rows)))
-    combine = partial(combined, op.attr("op"), op.result.dtype)
-    return [[reduce(combine, (rows[first + i * stride][0] for i in range(size)))] for first in firsts]
