@@ -1,16 +1,21 @@
-"""Each chunk is input, and its comment the diagnostic that is expected there."""
+"""What the parser and the verifiers refuse, and what they carry through."""
 
 import random
 import re
+from functools import cache
 
+import numpy as np
 import pytest
 
 import shardwright as sw
-from tests.support.mlir import BOTH, expanded, function, opt
+from shardwright.mlir.asm.expected import mismatches
+from shardwright.mlir.asm.places import Document
+from tests.support.mlir import BOTH, expanded, function, opt, run
 from tests.support.structured import CASES
 
 S = "%s = shard.sharding @g split_axes ="
 TAG = ": !shard.sharding\n%t = shard.shard %a to %s : <8x6>"
+# A function's body, and what the error says of it.
 BAD = {
     f"{S} [[5]] {TAG}": "@g has no axis 5. Use axes from 0 to 2",
     f"{S} [[0], [0]] {TAG}": "axis 0 is used twice",
@@ -89,16 +94,49 @@ def test_input_past_a_limit_is_refused(text, cause):
         opt(text)
 
 
-def test_damaged_text_raises_nothing_but_refusals():
-    rng, refused = random.Random(0), 0
-    for args, body, results, _, rest in rng.choices(list(CASES.values()), k=600):
-        text = expanded(function("2x3", args, body, results, ["[[0, 1]]"], rest=rest))
-        tokens = re.findall(r"[%@]?[\w.]+|\s+|.", rng.choice([text, opt(text, generic=True)]))
-        i = rng.randrange(len(tokens))
-        tokens[i] = rng.choice(["", rng.choice([t for t in tokens if t[0] == tokens[i][0]]), "0", "7"])
+@cache
+def tokens_of(case, generic):
+    args, body, results, _, rest = CASES[case]
+    text = expanded(function("2x3", args, body, results, ["[[0, 1]]"], rest=rest))
+    if generic:
+        text = opt(text, generic=True)
+    return re.findall(r"[%@]?[\w.]+|\s+|.", text)
+
+
+def damage(tokens, rng):
+    """Return the text with one token left out, or replaced by a like one or by a number."""
+    place = rng.randrange(len(tokens))
+    alike = [token for token in tokens if token[0] == tokens[place][0]]
+    replacement = rng.choice(["", rng.choice(alike), "0", "7"])
+    return "".join([*tokens[:place], replacement, *tokens[place + 1 :]])
+
+
+@pytest.mark.parametrize("trials", [150, pytest.param(2000, marks=pytest.mark.sweep)])
+def test_damaged_text_raises_nothing_but_refusals(trials):
+    rng = random.Random(0)
+    refused = 0
+    for _ in range(trials):
+        tokens = tokens_of(rng.choice(list(CASES)), generic=rng.random() < 0.5)
         try:
-            opt("".join(tokens), BOTH, warn=str)
+            opt(damage(tokens, rng), BOTH, warn=str)
         except sw.ShardingError as error:
             refused += 1
             assert re.match(r"in.mlir:\d+:\d+: ", str(error))
-    assert 200 < refused < 600
+    assert trials / 3 < refused < trials
+
+
+@pytest.mark.parametrize("attribute", ["strides = [1]", "indexing_maps = []", 'kind = "mine"'])
+def test_an_attribute_that_only_other_linalg_ops_declare_is_carried_and_means_nothing(attribute):
+    x = np.arange(4, dtype="f4").reshape(2, 2)
+    body = f"""%sum = linalg.add {{{attribute}}} ins(%a, %a : <2x2>, <2x2>) outs(%a : <2x2>) -> <2x2>
+    %r0 = linalg.matvec {{{attribute}}} ins(%sum, %b : <2x2>, <2>) outs(%b : <2>) -> <2>"""
+    text = opt(function("1", ["<2x2>", "<2>"], body, ["<2>"]))
+    assert text.count(attribute) == 2
+    np.testing.assert_array_equal(run(text, x, x[1])[0], x[1] + (x + x) @ x[1])
+
+
+def test_each_expectation_that_fails_is_reported_at_its_own_line():
+    text = "// expected-error-re {{a {{(}} b}}\n\n// expected-error {{absent}}\n"
+    errors = list(mismatches(Document("in.mlir", text), []))
+    assert [error.place().line for error in errors] == [1, 3]
+    assert "no regular expression" in errors[0].message and "was not produced" in errors[1].message

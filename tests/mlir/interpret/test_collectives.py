@@ -5,21 +5,21 @@ import pytest
 
 import shardwright as sw
 from shardwright.mlir.dialects.shard import AS_MESH
-from tests.support.mlir import function, mlir_opt, needs_mlir_opt, opt, run
+from tests.support.mlir import CHUNK_MARKER, function, mlir_opt, needs_mlir_opt, opt, run
 
 X = (10 * np.arange(6)[:, None] + np.arange(6)).astype("i4")
 GRID = X.reshape(2, 3, 6)
 ON = "%a on @g grid_axes = [1]"
-ROOTED = np.array([0, 0, 1])[:, None]
+ROOTED = np.array([0, 0, 1])[:, None]  # keeps what the last device of each row gets
+BLOCKS = X.reshape(2, 3, 3, 2)  # each device's row, cut into one piece for each device of its group
+# Each op, and what it gives to each device of the grid.
 OPS = {
     "all_gather %a on @g grid_axes = [1, 0] gather_axis = 0 : <6xi32> -> <36xi32>": GRID.transpose(1, 0, 2).ravel(),
     f"all_reduce {ON} : <6xi32> -> <6xi64>": GRID.sum(1, keepdims=True),
     f"all_reduce {ON} reduction = bitwise_xor : <6xi32> -> <6xi32>": np.bitwise_xor.reduce(GRID, 1, keepdims=True),
     f"all_reduce {ON} reduction = average : <6xi32> -> <6>": GRID.mean(1, keepdims=True),
-    f"all_slice {ON} slice_axis = 0 : <6xi32> -> <2xi32>": np.einsum("ijjk->ijk", X.reshape(2, 3, 3, 2)),
-    f"all_to_all {ON} split_axis = 0 concat_axis = 0 : <6xi32> -> <6xi32>": X.reshape(2, 3, 3, 2)
-    .swapaxes(1, 2)
-    .reshape(2, 3, 6),
+    f"all_slice {ON} slice_axis = 0 : <6xi32> -> <2xi32>": np.einsum("ijjk->ijk", BLOCKS),
+    f"all_to_all {ON} split_axis = 0 concat_axis = 0 : <6xi32> -> <6xi32>": BLOCKS.swapaxes(1, 2).reshape(2, 3, 6),
     f"reduce_scatter {ON} reduction = max scatter_axis = 0 : <6xi32> -> <2xi32>": GRID.max(1).reshape(2, 3, 2),
     f"broadcast {ON} root = [%two] : (<6xi32>, index) -> <6xi32>": GRID[:, 2:],
     f"gather {ON} gather_axis = 0 root = [2] : (<6xi32>) -> <18xi32>": GRID.reshape(2, 1, 18) * ROOTED,
@@ -116,9 +116,9 @@ def test_replicas_that_disagree_are_refused():
 def test_all_22_ops_in_both_forms_and_both_spellings():
     texts = [*TEXTS.values(), QUERIES, MAIL]
     assert len(AS_MESH) == 22 and all(f"{name} " in "".join(texts) for name in AS_MESH)
-    ours = [
-        [opt(opt(text, spelling=spelling, generic=generic), spelling="shard", generic=generic) for text in texts]
-        for spelling in ("shard", "mesh")
-        for generic in (False, True)
-    ]
-    assert len({mlir_opt("\n// -----\n".join(row), "--split-input-file") for row in [texts, *ours]}) == 1
+    expected = mlir_opt(CHUNK_MARKER.join(texts), "--split-input-file")
+    for spelling in ("shard", "mesh"):
+        for generic in (False, True):
+            written = [opt(text, spelling=spelling, generic=generic) for text in texts]
+            read_back = [opt(text, spelling="shard", generic=generic) for text in written]
+            assert mlir_opt(CHUNK_MARKER.join(read_back), "--split-input-file") == expected

@@ -1,186 +1,230 @@
-"""Kinds of attribute. Each is a plain Python value in our IR, and has a custom and a generic spelling."""
+"""Kinds of attribute. An attribute of a known kind is a plain Python value in our IR, and has two spellings.
+
+Its *inline* spelling is part of an op's custom form, as the `[0, 1]` of `grid_axes = [0, 1]`. Its *full* spelling is
+that of a dictionary, and so of the generic form.
+
+>>> axes = KINDS["i16s"]
+>>> axes.show((0, 1)), axes.write((0, 1)), axes.read("array<i16: 0, 1>")
+('[0, 1]', 'array<i16: 0, 1>', (0, 1))
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright.core.ir import Dense
 from shardwright.core.ir.text import string_literal
 from shardwright.mlir.asm.literals import spell, type_of
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid
+from shardwright.mlir.asm.tokens import Cursor, quote_if_needed, unquote
 
-if TYPE_CHECKING:
-    from shardwright.mlir.asm.tokens import Cursor
+# MLIR's mark for an entry of a list that an operand gives. We have None there.
+_MLIR_DYNAMIC = -(1 << 63)
 
-_UNKNOWN = -(1 << 63)  # MLIR's mark for an entry of a list that an operand gives. We have None there.
+Extents = tuple[int | None, ...]
 
 
 class Kind(NamedTuple):
-    """`parse` and `show` are for the custom form, and `read` and `write` for the text of the attribute itself.
+    """How one kind of attribute is read and written. A value that is read as None is the default, and is dropped."""
 
-    `starts` matches the first token of the custom form. A value that is read as None is the default, and is dropped.
-    """
-
-    parse: Callable[[Cursor], Any]
-    show: Callable[[Any], str]
-    read: Callable[[str], Any]
-    write: Callable[[Any], str]
-    starts: str = r"\["
-    custom: Callable[[Any], str] | None = None  # in place of `write`, inside a dictionary of the custom form
+    parse: Callable[[Cursor], Any]  # from the inline spelling
+    show: Callable[[Any], str]  # to the inline spelling
+    read: Callable[[str], Any]  # from the full spelling
+    write: Callable[[Any], str]  # to the full spelling
+    starts: str = r"\["  # matches the first token of the inline spelling
+    write_custom: Callable[[Any], str] | None = None  # replaces `write` inside a dictionary of the custom form
 
 
-def _matched(pattern: str, text: str, expected: str) -> re.Match[str]:
-    if not (found := re.fullmatch(pattern, text)):
+def attribute(read: Callable[[str], object], write: Callable[[Any], str]) -> Kind:
+    """Return a kind whose inline spelling is the full one."""
+    return Kind(lambda cursor: read(cursor.parse_attribute()), write, read, write)
+
+
+def listed(values: Iterable[object]) -> str:
+    """Return values between square brackets. A tuple among them is a list too."""
+    entries = [listed(value) if isinstance(value, tuple) else str(value) for value in values]
+    return f"[{', '.join(entries)}]"
+
+
+def _match(pattern: str, text: str, expected: str) -> re.Match[str]:
+    match = re.fullmatch(pattern, text)
+    if not match:
         raise Invalid(f"expected {expected}, but found {text[:60] or 'nothing'}.")
-    return found
+    return match
 
 
-def unquoted(text: str) -> str:
-    if not text.startswith('"'):
-        return text
-    named = {b"n": b"\n", b"t": b"\t"}
-    raw = re.sub(
-        rb"\\([0-9a-fA-F]{2})|\\(.)",
-        lambda m: bytes.fromhex(m[1].decode()) if m[1] else named.get(m[2], m[2]),
-        text[1:-1].encode(),
-    )
-    return raw.decode(errors="replace")
+# Integers, and lists of them
 
 
-def quoted(name: str) -> str:
-    return name if re.fullmatch(r"[a-zA-Z_][\w$.]*", name, re.ASCII) else string_literal(name)
+def _integer_kind(type: str) -> Kind:
+    return Kind(Cursor.parse_integer, str, _read_integer, lambda value: f"{value} : {type}")
 
 
-def listed(values: Iterable[Any]) -> str:
-    return f"[{', '.join(listed(v) if isinstance(v, tuple) else str(v) for v in values)}]"
+def _read_integer(text: str) -> int:
+    return int(_match(r"(-?\d{1,19})(?: ?: ?\w+)?", text, "an integer")[1])
 
 
-def _row(text: str) -> tuple[int, ...]:
-    entries = _matched(r"(?:array<i\d+:? ?|\[)([-\d, :i]*)[>\]]", text, "a list of integers")[1]
+def _array_kind(type: str) -> Kind:
+    def write(values: Extents) -> str:
+        entries = ", ".join(str(_MLIR_DYNAMIC if value is None else value) for value in values)
+        return f"array<{type}: {entries}>" if values else f"array<{type}>"
+
+    return Kind(_parse_row, listed, _read_row, write)
+
+
+def _parse_row(cursor: Cursor) -> tuple[int, ...]:
+    return tuple(cursor.parse_list("[", cursor.parse_integer))
+
+
+def _read_row(text: str) -> tuple[int, ...]:
+    """Read `array<i64: 1, 2>`, `[1, 2]` or `[1 : i32, 2 : i32]`."""
+    entries = _match(r"(?:array<i\d+:? ?|\[)([-\d, :i]*)[>\]]", text, "a list of integers")[1]
     return tuple(map(int, re.findall(r"(?<![i\d])-?\d{1,19}", entries)))
 
 
-def _rows(text: str) -> tuple[tuple[int, ...], ...]:
-    rows = _matched(r"[^\[]*\[(.*)\]>?", text, "lists of integers")[1]
-    return tuple(map(_row, re.findall(r"\[.*?\]", rows)))
+def rows_kind(full: str = "{}") -> Kind:
+    """Return a kind for lists of lists of integers. `full` is the full spelling, with {} for the inline one."""
+    return Kind(_parse_rows, listed, _read_rows, lambda rows: full.format(listed(rows)))
 
 
-def _parse_row(reader: Cursor) -> tuple[int, ...]:
-    return tuple(reader.listed("[", reader.integer))
+def _parse_rows(cursor: Cursor) -> tuple[tuple[int, ...], ...]:
+    return tuple(cursor.parse_list("[", lambda: _parse_row(cursor)))
 
 
-def _parse_rows(reader: Cursor) -> tuple[tuple[int, ...], ...]:
-    return tuple(reader.listed("[", lambda: _parse_row(reader)))
+def _read_rows(text: str) -> tuple[tuple[int, ...], ...]:
+    rows = _match(r"[^\[]*\[(.*)\]>?", text, "lists of integers")[1]
+    return tuple(map(_read_row, re.findall(r"\[.*?\]", rows)))
 
 
-def integer(type: str) -> Kind:
-    def read(text: str) -> int:
-        return int(_matched(r"(-?\d{1,19})(?: ?: ?\w+)?", text, "an integer")[1])
-
-    return Kind(lambda reader: reader.integer(), str, read, lambda value: f"{value} : {type}")
-
-
-def integers(type: str) -> Kind:
-    def write(values: tuple[int | None, ...]) -> str:
-        entries = ", ".join(str(_UNKNOWN if v is None else v) for v in values)
-        return f"array<{type}: {entries}>" if values else f"array<{type}>"
-
-    return Kind(_parse_row, listed, _row, write)
+def _parse_extents(cursor: Cursor) -> Extents:
+    """Parse a shape such as `2x?x4`."""
+    extent = r"(?:-?\d{1,18}|\?)"
+    text = cursor.scan(rf"(?:{extent}(?:\s*x\s*{extent})*|\[\])?")
+    return tuple(None if size == "?" else int(size) for size in re.findall(r"[-\d]+|\?", text))
 
 
-def rows(generic: str = "{}") -> Kind:
-    return Kind(_parse_rows, listed, _rows, lambda value: generic.format(listed(value)))
+def _show_extents(extents: Extents) -> str:
+    return "x".join("?" if size is None else str(size) for size in extents)
+
+
+def _read_extents(text: str) -> Extents:
+    return tuple(None if size == _MLIR_DYNAMIC else size for size in _read_row(text))
+
+
+# Enumerations and flags
 
 
 def word(generic: str, words: str, custom: str = "{}") -> Kind:
-    """One of `words`. If `generic` is an integer type, that form has the word's number."""
-    known, numbered = words.split(), "{}" not in generic
+    """Return a kind for an enumeration, whose value is one of `words`.
 
-    def checked(found: str) -> str:
-        need(found in known, f"expected one of {', '.join(known)}, but found {found}.")
-        return found
+    `generic` is the full spelling and `custom` the inline one, each with {} for the word. If `generic` is an integer
+    type instead, the full spelling is the word's number.
+    """
+    known = words.split()
+    is_numbered = "{}" not in generic
+    expected = f"one of {', '.join(known)}"
 
-    def parse(reader: Cursor) -> str:
-        angled = reader.accept("<")
-        found = checked(unquoted(reader.take()))
-        if angled:
-            reader.require(">")
-        return found
+    def check(value: str) -> str:
+        if value not in known:
+            raise Invalid(f"expected {expected}, but found {value}.")
+        return value
+
+    def parse(cursor: Cursor) -> str:
+        is_bracketed = cursor.accept("<")
+        value = check(unquote(cursor.take()))
+        if is_bracketed:
+            cursor.require(">")
+        return value
 
     def read(text: str) -> str:
-        found = _matched(r".*?(\w+)>?" if not numbered else r"(\d{1,2}) ?:.*", text, f"one of {', '.join(known)}")[1]
-        return checked(known[int(found)] if numbered and int(found) < len(known) else found)
+        if not is_numbered:
+            return check(_match(r".*?(\w+)>?", text, expected)[1])
+        number = _match(r"(\d{1,2}) ?:.*", text, expected)[1]
+        return check(known[int(number)] if int(number) < len(known) else number)
 
     def write(value: str) -> str:
-        return f"{known.index(value)} : {generic}" if numbered else generic.format(value)
+        return f"{known.index(value)} : {generic}" if is_numbered else generic.format(value)
 
-    return Kind(parse, custom.format, read, write, "|".join(["<", *known]))
-
-
-def flags(generic: str) -> Kind:
-    def read(text: str) -> str | None:
-        found = _matched(r"[^<]*<([\w, ]*)>", text, "flags between < and >")[1]
-        return None if found == "none" else found
-
-    return Kind(
-        lambda reader: read(f"<{', '.join(reader.listed('<', reader.take))}>"), "<{}>".format, read, generic.format
-    )
+    return Kind(parse, custom.format, read, write, starts="|".join(["<", *known]))
 
 
-def _extents(text: str) -> tuple[int | None, ...]:
-    return tuple(None if n == _UNKNOWN else n for n in _row(text))
+def flags_kind(full: str) -> Kind:
+    """Return a kind for flags such as `<nsw, nuw>`. Its value is the text between the brackets."""
+    return Kind(_parse_flags, "<{}>".format, _read_flags, full.format)
 
 
-def _parse_extents(reader: Cursor) -> tuple[int | None, ...]:
-    found = re.findall(r"[-\d]+|\?", reader.scan(r"(?:(?:-?\d{1,18}|\?)(?:\s*x\s*(?:-?\d{1,18}|\?))*|\[\])?"))
-    return tuple(None if n == "?" else int(n) for n in found)
+def _parse_flags(cursor: Cursor) -> str | None:
+    flags = cursor.parse_list("<", cursor.take)
+    return _read_flags(f"<{', '.join(flags)}>")
 
 
-def _typed(text: str) -> Dense:
-    text = f"{text} : i1" if text in ("true", "false") else text
-    value, type = _matched(
-        r"(?s)(.*?[>\d]|true|false|0x\w+|\d+\.) ?: ?([a-z!].*)", text, "a constant with its type"
-    ).groups()
-    return Dense(type_of(type), value, None)
+def _read_flags(text: str) -> str | None:
+    flags = _match(r"[^<]*<([\w, ]*)>", text, "flags between < and >")[1]
+    return None if flags == "none" else flags
 
 
-def _spell_typed(dense: Dense) -> str:
+# Constants, affine maps and symbols
+
+
+def _read_constant(text: str) -> Dense:
+    if text in ("true", "false"):
+        text += " : i1"
+    pattern = r"(?s)(?P<value>.*?[>\d]|true|false|0x\w+|\d+\.) ?: ?(?P<type>[a-z!].*)"
+    match = _match(pattern, text, "a constant with its type")
+    return Dense(type_of(match["type"]), match["value"], None)
+
+
+def _write_constant(dense: Dense) -> str:
     return dense.text if dense.text in ("true", "false") else f"{dense.text} : {spell(dense.type)}"
 
 
-def _maps(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"affine_map<(.*?\) ?-> ?\(.*?)>", _matched(r"\[?(.*)", text, "affine maps")[1]))
+def _read_map(text: str) -> str:
+    return _match(r"affine_map<(.*)>", text, "an affine map")[1]
 
 
-def attribute(read: Callable[[str], Any], write: Callable[[Any], str]) -> Kind:
-    """A kind that both forms spell alike."""
-    return Kind(lambda reader: read(reader.attribute()), write, read, write)
+def _write_map(map: str) -> str:
+    return f"affine_map<{map}>"
 
 
-def _symbol(text: str) -> str:
-    return unquoted(_matched(r'@([\w$.]+|".*")', text, "a name that starts with @")[1])
+def _read_maps(text: str) -> tuple[str, ...]:
+    maps = _match(r"\[?(.*)", text, "affine maps")[1]
+    return tuple(re.findall(r"affine_map<(.*?\) ?-> ?\(.*?)>", maps))
 
 
-SYMBOL = Kind(
-    lambda reader: _symbol(reader.take()), lambda v: f"@{quoted(v)}", _symbol, lambda v: f"@{quoted(v)}", "@.*"
-)
-KINDS = {
-    **{type: integer(type) for type in ("index", "i32", "i64")},
-    **{f"{type}s": integers(type) for type in ("i16", "i32", "i64")},
-    "list": Kind(_parse_row, listed, _row, listed),
-    "rows": rows(),
-    "mixed": integers("i64")._replace(read=_extents),
-    "extents": Kind(
-        _parse_extents, lambda v: "x".join("?" if n is None else str(n) for n in v), _extents, integers("i64").write
-    ),
-    "symbol": SYMBOL,
-    "name": SYMBOL._replace(read=unquoted, write=string_literal),
-    "string": attribute(unquoted, string_literal),
-    "unit": Kind(lambda _: True, lambda _: "", lambda _: True, lambda _: ""),
+def _parse_symbol(cursor: Cursor) -> str:
+    return _read_symbol(cursor.take())
+
+
+def _read_symbol(text: str) -> str:
+    return unquote(_match(r'@([\w$.]+|".*")', text, "a name that starts with @")[1])
+
+
+def _write_symbol(name: str) -> str:
+    return f"@{quote_if_needed(name)}"
+
+
+# By the name that follows `$attribute:` in the notation of `syntax`. Each dialect adds its own.
+KINDS: dict[str, Kind] = {
+    "index": _integer_kind("index"),
+    "i32": _integer_kind("i32"),
+    "i64": _integer_kind("i64"),
+    "i16s": _array_kind("i16"),
+    "i32s": _array_kind("i32"),
+    "i64s": _array_kind("i64"),
+    "list": Kind(_parse_row, listed, _read_row, listed),
+    "rows": rows_kind(),
+    # A list such as `[0, %i]`, which has None for each operand.
+    "mixed": _array_kind("i64")._replace(read=_read_extents),
+    "extents": Kind(_parse_extents, _show_extents, _read_extents, _array_kind("i64").write),
+    # A "symbol" refers to what a "name" defines.
+    "symbol": Kind(_parse_symbol, _write_symbol, _read_symbol, _write_symbol, starts="@.*"),
+    "name": Kind(_parse_symbol, _write_symbol, unquote, string_literal, starts="@.*"),
+    "string": attribute(unquote, string_literal),
+    "unit": Kind(parse=lambda _: True, show=lambda _: "", read=lambda _: True, write=lambda _: ""),
     "text": attribute(str, str),
-    "typed": attribute(_typed, _spell_typed),
-    "map": attribute(lambda text: _matched(r"affine_map<(.*)>", text, "an affine map")[1], "affine_map<{}>".format),
-    "maps": attribute(_maps, lambda maps: listed(f"affine_map<{m}>" for m in maps)),
+    "typed": attribute(_read_constant, _write_constant),
+    "map": attribute(_read_map, _write_map),
+    "maps": attribute(_read_maps, lambda maps: listed(map(_write_map, maps))),
 }

@@ -1,124 +1,224 @@
 """Read MLIR's text into our IR. Each op's `Syntax` says in which order its parts come.
 
-An attribute that the op does not declare stays text, with aliases written out. Locations in the text are dropped.
+An attribute that the op does not declare stays text, with aliases written out. Locations in the text are dropped: an
+op's location is its own place. Whatever is wrong with a text, the error is a `Diagnostic`.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
-from itertools import count, repeat
+from typing import NamedTuple
 
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from shardwright.core.errors import suggestion
-from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir import Attrs, Op, Region, Type, Value
 from shardwright.core.ir.program import MAX_NESTING
-from shardwright.mlir.asm.kinds import KINDS, unquoted
+from shardwright.mlir.asm.kinds import KINDS
 from shardwright.mlir.asm.literals import spell
 from shardwright.mlir.asm.places import Diagnostic, Document, Invalid, Place, need
-from shardwright.mlir.asm.syntax import OUTS, PIECES, SYNTAX, Element, Parts, Syntax
-from shardwright.mlir.asm.tokens import Cursor
+from shardwright.mlir.asm.syntax import (
+    OUTS,
+    PIECES,
+    PRIVATE_PREFIX,
+    RESOURCES,
+    SEGMENT_SIZES,
+    SYNTAX,
+    Argument,
+    Element,
+    Parts,
+    Syntax,
+)
+from shardwright.mlir.asm.tokens import Cursor, unquote
 
-RESOURCES = "sw.resources"
+_SEVERAL_BLOCKS = "a region has several blocks. Use scf.if and scf.for for control flow."
+# A region that should end in one of these may also just end.
+_OPTIONAL_TERMINATORS = ("", "scf.yield")
+# MLIR's cache of a named op's maps, which follow from the rest of the op.
+_MEMOIZED_MAPS = "linalg.memoized_indexing_maps"
+
+
+class Parsed(NamedTuple):
+    module: Op
+    dialects: set[str]  # the prefixes that its ops have in the text
+
+
+class _ResultName(NamedTuple):
+    """`%name`, or `%name:size` for several results."""
+
+    name: str
+    size: int
+
+
+def parse(document: Document) -> Parsed:
+    """Parse a text without verifying it. Its ops are put into a module, unless it is one."""
+    reader = None
+    try:
+        reader = Reader(document)
+        return Parsed(reader.parse_module(), reader.dialects)
+    except Diagnostic:
+        raise
+    except ParseError as error:
+        raise Diagnostic(Place(document, error.span.start), f"{error.msg[:200].rstrip('.')}.") from None
+    except RecursionError:
+        message = "brackets nest too deeply. Flatten them."
+    except Invalid as error:
+        message = str(error)[:200]
+    except (ValueError, ArithmeticError, NotImplementedError, DiagnosticException) as error:
+        message = f"this attribute or type is not valid: {error!s:.200}"
+    raise Diagnostic(Place(document, reader.pos if reader else 0), message)
 
 
 class Reader(Cursor):
+    """A cursor that also reads ops and regions, and knows which values are in scope."""
+
     def __init__(self, document: Document) -> None:
         super().__init__(document)
-        self.values: dict[str, Sequence[Value]] = {}
-        self.defined: list[str] = []
         self.dialects: set[str] = set()
-        self.depth = 0
+        # In the order of their definition, so a region's own come last. `%0#1` is the second value of "%0".
+        self._values: dict[str, Sequence[Value]] = {}
+        self._depth = 0
 
-    def attributes(self, syntax: Syntax | None, parts: Parts) -> None:
-        names = {shown: name for name, shown in syntax.renamed.items()} if syntax else {}
-        for key, text in self.dictionary():
-            key = names.get(key, key)
-            need(not key.startswith("sw."), f"the attribute {key} is ours. Give it another prefix.")
-            kind = KINDS["i32s"] if key == "operandSegmentSizes" and syntax else syntax and syntax.kinds.get(key)
-            if (value := kind.read(text) if kind else text) is not None and key != "linalg.memoized_indexing_maps":
-                parts.attrs[key] = value
+    def parse_module(self) -> Op:
+        ops = []
+        resources: Attrs = ()
+        while self.peek:
+            if self.peek == "{-#":
+                resources = ((RESOURCES, self.scan(r"(?s).*?#-\}")),)
+            elif self.peek.startswith(("#", "!")):
+                self._parse_alias()
+            else:
+                ops.append(self._parse_op())
+        if len(ops) == 1 and ops[0].name == "builtin.module":
+            (module,) = ops
+            return Op(module.name, (), (), module.attrs + resources, module.regions, module.location)
+        return Op("builtin.module", (), (), resources, (Region((), tuple(ops), ()),), Place(self.document, 0))
 
-    def operand(self) -> Value:
-        if not (name := self.peek).startswith("%"):
-            raise self.unexpected("an operand")
-        if name not in self.values:
-            raise Diagnostic(Place(self.document, self.pos), f"{name} is not defined here. Define it before its use.")
-        self.take()
-        number = int(self.take()[1:]) if self.peek[:1] == "#" and self.peek[1:].isdecimal() else 0
-        if number >= len(self.values[name]):
-            raise Invalid(f"{name} has no result {number}. Count from 0.")
-        return self.values[name][number]
+    def _parse_alias(self) -> None:
+        alias = self.take()
+        self.require("=")
+        if self.peek == "loc":
+            self.skip_location()
+        else:
+            self.parse_attribute(alias)
 
-    def name(self) -> str:
+    # Values
+
+    def parse_value_name(self) -> str:
         if not self.peek.startswith("%"):
             raise self.unexpected("a name that starts with %")
         return self.take()
 
-    def argument(self) -> tuple[str, Value]:
-        name = self.name()
+    def parse_argument(self) -> Argument:
+        name = self.parse_value_name()
         self.require(":")
-        value = Value(self.type())
-        self.location()
-        return name, value
+        value = Value(self.parse_type())
+        self.skip_location()
+        return Argument(name, value)
 
-    def define(self, name: str, values: Sequence[Value]) -> None:
-        if name in self.values:
+    def parse_operand(self) -> Value:
+        name = self.peek
+        if not name.startswith("%"):
+            raise self.unexpected("an operand")
+        if name not in self._values:
+            raise Diagnostic(self.place(), f"{name} is not defined here. Define it before its use.")
+        self.take()
+        values = self._values[name]
+        has_number = self.peek.startswith("#") and self.peek[1:].isdecimal()
+        number = int(self.take()[1:]) if has_number else 0
+        if number >= len(values):
+            raise Invalid(f"{name} has no result {number}. Count from 0.")
+        return values[number]
+
+    def _define(self, name: str, values: Sequence[Value]) -> None:
+        if name in self._values:
             raise Invalid(f"{name} is defined twice. Give one another name.")
-        self.values[name] = values
-        self.defined.append(name)
+        self._values[name] = values
 
-    def region(self, args: list[tuple[str, Value]] | None, terminator: str, generic: bool = False) -> Region | None:
-        """None for one that has no block. The operands of a last op named `terminator` become its returns."""
+    # Regions
+
+    def parse_region(self, args: list[Argument] | None, terminator: str, is_generic: bool = False) -> Region | None:
+        """Parse a region, or return None for one that has no block.
+
+        `args` are its arguments if the op has named them already. The operands of a last op named `terminator` become
+        its returns.
+        """
         self.require("{")
         if args is None and self.accept("}"):
-            return Region((), (), ()) if terminator in ("", "scf.yield") and not generic else None
-        need(self.depth < MAX_NESTING, f"regions nest more than {MAX_NESTING} deep. Flatten the program.")
-        outer, ops, self.depth = len(self.defined), [], self.depth + 1
-        if self.peek.startswith("^") and self.take():
-            args = self.listed("(", self.argument) if self.peek == "(" else args
+            has_implicit_block = terminator in _OPTIONAL_TERMINATORS and not is_generic
+            return Region((), (), ()) if has_implicit_block else None
+        if self._depth >= MAX_NESTING:
+            raise Invalid(f"regions nest more than {MAX_NESTING} deep. Flatten the program.")
+        if self.peek.startswith("^"):
+            self.take()
+            if self.peek == "(":
+                args = self.parse_list("(", self.parse_argument)
             self.require(":")
-        for name, value in args or ():
-            self.define(name, [value])
+        args = args or []
+        ops = self._parse_block(args)
+
+        returns: tuple[Value, ...] = ()
+        if ops and ops[-1].name == terminator:
+            returns = ops.pop().operands
+        elif terminator not in _OPTIONAL_TERMINATORS:
+            raise Invalid(f"a region does not end in {terminator}. Add that.")
+        if any(op.name == terminator for op in ops):
+            raise Invalid(f"{terminator} must be the last op of its region.")
+        return Region(tuple(arg.value for arg in args), tuple(ops), returns)
+
+    def _parse_block(self, args: Sequence[Argument]) -> list[Op]:
+        """Parse ops up to the closing brace, and then forget the names that the block has defined."""
+        names_outside = len(self._values)
+        self._depth += 1
+        for arg in args:
+            self._define(arg.name, [arg.value])
+        ops = []
         while not self.accept("}"):
-            need(not self.peek.startswith("^"), "a region has several blocks. Use scf.if and scf.for for control flow.")
-            ops.append(self.op())
-        for name in self.defined[outer:]:
-            del self.values[name]
-        del self.defined[outer:]
-        self.depth -= 1
-        ends = bool(ops) and ops[-1].name == terminator
-        need(ends or terminator in ("", "scf.yield"), f"a region does not end in {terminator}. Add that.")
-        returns = ops.pop().operands if ends else ()
-        need(all(op.name != terminator for op in ops), f"{terminator} must be the last op of its region.")
-        return Region(tuple(value for _, value in args or ()), tuple(ops), returns)
+            if self.peek.startswith("^"):
+                raise Invalid(_SEVERAL_BLOCKS)
+            ops.append(self._parse_op())
+        while len(self._values) > names_outside:
+            self._values.popitem()
+        self._depth -= 1
+        return ops
 
-    def _result(self) -> tuple[str, int]:
-        return self.name(), self.integer() if self.accept(":") else 1
+    # Ops
 
-    def op(self) -> Op:
-        place, bound = Place(self.document, self.pos), []
+    def _parse_op(self) -> Op:
+        start = self.pos
+        names = []
         try:
             if self.peek.startswith("%"):
-                bound = self.several(self._result)
+                names = self.parse_separated(self._parse_result_name)
                 self.require("=")
-            place = Place(self.document, self.pos)
-            op = self._generic(place) if self.peek.startswith('"') else self._custom(place)
-            self.location()
-            if bound and sum(n for _, n in bound) != len(op.results):
-                raise Invalid(f"{op.name} has {len(op.results)} results here. Give each one name.")
-            start = 0
-            for name, number in bound:
-                self.define(name, op.results[start : (start := start + number)])
+                start = self.pos
+            place = Place(self.document, start)
+            op = self._parse_generic_op(place) if self.peek.startswith('"') else self._parse_custom_op(place)
+            self.skip_location()
+            if names:
+                self._define_results(op, names)
         except Invalid as error:
-            raise Diagnostic(place, str(error)) from None
+            raise Diagnostic(Place(self.document, start), str(error)) from None
         return op
 
-    def _custom(self, place: Place) -> Op:
+    def _parse_result_name(self) -> _ResultName:
+        name = self.parse_value_name()
+        return _ResultName(name, self.parse_integer() if self.accept(":") else 1)
+
+    def _define_results(self, op: Op, names: Sequence[_ResultName]) -> None:
+        if sum([name.size for name in names]) != len(op.results):
+            raise Invalid(f"{op.name} has {len(op.results)} results here. Give each one name.")
+        start = 0
+        for name, size in names:
+            self._define(name, op.results[start : start + size])
+            start += size
+
+    def _parse_custom_op(self, place: Place) -> Op:
         if not self.peek[:1].isalpha():
             raise self.unexpected("an op")
-        name, parts = self.take(), Parts()
+        name = self.take()
         syntax = SYNTAX.get(name) or SYNTAX.get(f"func.{name}") or SYNTAX.get(f"builtin.{name}")
         if not syntax:
             raise Invalid(
@@ -126,139 +226,182 @@ class Reader(Cursor):
                 f"--mlir-print-op-generic does.{suggestion(name, SYNTAX)}"
             )
         self.dialects.add(name.partition(".")[0])
+        parts = Parts()
         self.elements(syntax, syntax.elements, parts)
-        operands = tuple([v for key in syntax.groups for v in parts.groups.get(key, ())])
+        operands = tuple(parts.operands(syntax.groups))
         if "outs" in syntax.groups:
             parts.attrs[OUTS] = len(parts.groups.get("outs", ()))
         if syntax.infer and not parts.types:
             parts.types = syntax.infer(Op(syntax.name, operands, (), tuple(parts.attrs.items())))
-        return self._made(syntax, operands, parts.types, parts, place)
+        return _make_op(syntax, operands, parts, place)
 
-    def _generic(self, place: Place) -> Op:
-        name, parts = unquoted(self.take()), Parts()
-        syntax, operands = SYNTAX.get(name), self.listed("(", self.operand)
-        need(self.peek != "[", "a region has several blocks. Use scf.if and scf.for for control flow.")
+    def _parse_generic_op(self, place: Place) -> Op:
+        """Parse `"name"(operands) <{properties}> (regions) {attributes} : signature`."""
+        name = unquote(self.take())
+        syntax = SYNTAX.get(name)
+        operands = tuple(self.parse_list("(", self.parse_operand))
+        need(self.peek != "[", _SEVERAL_BLOCKS)
         self.dialects.add(name.partition(".")[0])
-        if self.accept("<"):
-            self.attributes(syntax, parts)
-            self.require(">")
+        parts = Parts()
+        self._parse_properties(syntax, parts)
         if self.peek == "(":
-            endings = map(syntax.ending, count()) if syntax else repeat("")
-            regions = self.listed("(", lambda: self.region(None, next(endings), bool(syntax)))
-            parts.regions = [region for region in regions if region and not (syntax and syntax.completed)]
-        self.attributes(syntax, parts)
+            parts.regions = self._parse_generic_regions(syntax)
+        self.parse_attributes(syntax, parts)
         self.require(":")
-        inputs, types = self.signature()
-        self.agree(operands, inputs)
-        if not syntax:
-            return Op(
-                name, tuple(operands), tuple(map(Value, types)), tuple(parts.attrs.items()), tuple(parts.regions), place
-            )
-        if syntax.updated:
-            syntax.updated(parts)
-        sizes = parts.attrs.pop("operandSegmentSizes", ())
-        if "outs" in syntax.groups:
-            parts.attrs[OUTS] = sizes[-1] if sizes else len(operands) // 2 if name == "linalg.reduce" else 1
-        syntax.split(op := self._made(syntax, tuple(operands), types, parts, place))
-        return op
+        parts.types = self._parse_signature_of(operands)
+        if syntax:
+            return _make_op_from_generic(syntax, operands, parts, place)
+        results = tuple(map(Value, parts.types))
+        return Op(name, operands, results, tuple(parts.attrs.items()), tuple(parts.regions), place)
 
-    def _made(
-        self, syntax: Syntax, operands: tuple[Value, ...], types: Sequence[Type], parts: Parts, place: Place
-    ) -> Op:
-        attrs = tuple(
-            [(k, v) for k, v in parts.attrs.items() if v != () or k in syntax.required or k not in syntax.inline]
-        )
-        op = Op(syntax.name, operands, tuple(map(Value, types)), attrs, tuple(parts.regions), place)
-        for name in syntax.required:
-            if name not in parts.attrs:
-                raise Invalid(f"{op.name} lacks its attribute {syntax.renamed.get(name, name)}. Add it.")
-        if syntax.results not in (None, len(types)):
-            raise Invalid(f"{op.name} has {syntax.results} results, not {len(types)}.")
-        return op
+    def _parse_signature_of(self, operands: Sequence[Value]) -> Sequence[Type]:
+        """Parse the signature of an op with these operands, and return the types of its results."""
+        signature = self.parse_signature()
+        _check_written_types(operands, signature.inputs)
+        return signature.results
 
-    def agree(self, values: Sequence[Value], types: Sequence[Type]) -> None:
-        if len(values) != len(types):
-            raise Invalid(f"there are {len(values)} operands and {len(types)} types. Give one type each.")
-        for value, type in zip(values, types, strict=True):
-            if value.type != type:
-                raise Invalid(f"an operand is written as {spell(type)}, but was defined as {spell(value.type)}.")
+    def _parse_generic_regions(self, syntax: Syntax | None) -> list[Region]:
+        numbers = itertools.count()
+
+        def parse_next() -> Region | None:
+            if not syntax:
+                return self.parse_region(None, "")
+            return self.parse_region(None, syntax.terminator_of(next(numbers)), is_generic=True)
+
+        regions = self.parse_list("(", parse_next)
+        if syntax and syntax.to_generic:
+            return []  # The region follows from the op's name, and the printer makes it again.
+        return [region for region in regions if region]
+
+    def parse_attributes(self, syntax: Syntax | None, parts: Parts) -> None:
+        """Add a dictionary's attributes to `parts`, if one comes next."""
+        for key, text in self.parse_dictionary():
+            kind = None
+            if syntax:
+                key = syntax.ir_names.get(key, key)
+                kind = KINDS["i32s"] if key == SEGMENT_SIZES else syntax.kinds.get(key)
+            if key.startswith(PRIVATE_PREFIX):
+                raise Invalid(f"the attribute {key} is ours. Give it another prefix.")
+            value = kind.read(text) if kind else text
+            if value is not None and key != _MEMOIZED_MAPS:
+                parts.attrs[key] = value
+
+    def _parse_properties(self, syntax: Syntax | None, parts: Parts) -> None:
+        if self.accept("<"):
+            self.parse_attributes(syntax, parts)
+            self.require(">")
+
+    # The custom form, element by element
 
     def elements(self, syntax: Syntax, elements: Sequence[Element], parts: Parts) -> None:
+        """Parse some elements of `syntax` into `parts`."""
         for role, name, _, inner in elements:
-            if role == "literal":
-                self.require(name)
-            elif role == "optional":
-                if self._starts(syntax, inner[0]):
-                    self.elements(syntax, inner, parts)
-            elif role == "operands":
-                many = syntax.groups[name] == "many"
-                parts.groups[name] = (
-                    [self.operand()] if not many else self.several(self.operand) if self.peek[:1] == "%" else []
-                )
-            elif role == "types" and name == "=":
-                parts.types = self.types() if syntax.results != 1 or self.peek == "(" else [self.type()]
-            elif role == "types":
-                values = [v for key in (syntax.groups if name == "*" else [name]) for v in parts.groups.get(key, ())]
-                self.agree(values, [self.type() for i, _ in enumerate(values) if not i or not self.require(",")])  # type: ignore[func-returns-value]
-            elif role == "{}" or (role == "<{}>" and self.accept("<")):
-                self.attributes(syntax, parts)
-                if role != "{}":
-                    self.require(">")
-            elif role == "attribute":
-                if (value := syntax.kinds[name].parse(self)) is not None:
-                    parts.attrs[name] = value
-            elif role == "mixed":
-                entries = self.listed("[", lambda: self.operand() if self.peek[:1] == "%" else self.integer())
-                parts.groups[name] = [entry for entry in entries if isinstance(entry, Value)]
-                parts.attrs[name] = tuple(None if isinstance(entry, Value) else entry for entry in entries)
-            elif role == "T->T":
-                inputs, parts.types = self.signature()
-                self.agree([v for key in syntax.groups for v in parts.groups.get(key, ())], inputs)
-            elif role == "R":
-                region, parts.args = self.region(parts.args, syntax.ending(len(parts.regions))), None
-                parts.regions += [region] if region else []
-            elif role == "piece":
-                PIECES[name].parse(self, parts)
+            match role:
+                case "literal":
+                    self.require(name)
+                case "optional":
+                    if self._comes_next(syntax, inner[0]):
+                        self.elements(syntax, inner, parts)
+                case "operands":
+                    parts.groups[name] = self._parse_group(syntax, name)
+                case "operand types":
+                    self._parse_operand_types(parts.operands(syntax.groups if name == "*" else [name]))
+                case "result types":
+                    parts.types = self._parse_result_types(syntax)
+                case "dictionary" if self.peek == "{":
+                    self.parse_attributes(syntax, parts)
+                case "signature":
+                    parts.types = self._parse_signature_of(parts.operands(syntax.groups))
+                case "attribute":
+                    self._parse_inline_attribute(syntax, name, parts)
+                case "mixed":
+                    self._parse_mixed(name, parts)
+                case "properties":
+                    self._parse_properties(syntax, parts)
+                case "region":
+                    self._parse_next_region(syntax, parts)
+                case "piece":
+                    PIECES[name].parse(self, parts)
 
-    def _starts(self, syntax: Syntax, first: Element) -> bool:
-        if first.role == "literal":
-            return self.peek == first.name
-        if first.role in ("attribute", "mixed"):
-            return bool(re.fullmatch(syntax.kinds[first.name].starts, self.peek))
-        return self.peek[:1] == ("%" if first.role == "operands" else "{")
+    def _comes_next(self, syntax: Syntax, element: Element) -> bool:
+        if element.role == "literal":
+            return self.peek == element.name
+        if element.role in ("attribute", "mixed"):
+            return bool(re.fullmatch(syntax.kinds[element.name].starts, self.peek))
+        return self.peek.startswith("%" if element.role == "operands" else "{")
 
-    def module(self) -> Op:
-        ops, resources = [], tuple[tuple[str, str], ...]()
-        while name := self.peek:
-            if name == "{-#":
-                resources = ((RESOURCES, self.scan(r"(?s).*?#-\}")),)
-            elif name[0] in "#!":
-                self.take()
-                self.require("=")
-                self.location() if self.peek == "loc" else self.attribute(name)
-            else:
-                ops.append(self.op())
-        if len(ops) == 1 and ops[0].name == "builtin.module":
-            return Op(ops[0].name, (), (), ops[0].attrs + resources, ops[0].regions, ops[0].location)
-        return Op("builtin.module", (), (), resources, (Region((), tuple(ops), ()),), Place(self.document, 0))
+    def _parse_group(self, syntax: Syntax, name: str) -> list[Value]:
+        if syntax.groups[name] != "many":
+            return [self.parse_operand()]
+        return self.parse_separated(self.parse_operand) if self.peek.startswith("%") else []
+
+    def _parse_operand_types(self, operands: Sequence[Value]) -> None:
+        types: list[Type] = []
+        for _ in operands:
+            if types:
+                self.require(",")
+            types.append(self.parse_type())
+        _check_written_types(operands, types)
+
+    def _parse_result_types(self, syntax: Syntax) -> list[Type]:
+        # After the type of an op's only result, a comma belongs to what follows.
+        if syntax.results == 1 and self.peek != "(":
+            return [self.parse_type()]
+        return self.parse_types()
+
+    def _parse_inline_attribute(self, syntax: Syntax, name: str, parts: Parts) -> None:
+        value = syntax.kinds[name].parse(self)
+        if value is not None:
+            parts.attrs[name] = value
+
+    def _parse_mixed(self, name: str, parts: Parts) -> None:
+        def parse_entry() -> Value | int:
+            return self.parse_operand() if self.peek.startswith("%") else self.parse_integer()
+
+        entries = self.parse_list("[", parse_entry)
+        parts.groups[name] = [entry for entry in entries if isinstance(entry, Value)]
+        parts.attrs[name] = tuple(None if isinstance(entry, Value) else entry for entry in entries)
+
+    def _parse_next_region(self, syntax: Syntax, parts: Parts) -> None:
+        region = self.parse_region(parts.args, syntax.terminator_of(len(parts.regions)))
+        parts.args = None
+        if region:
+            parts.regions.append(region)
 
 
-def parse(document: Document) -> tuple[Op, set[str]]:
-    """The module, and the prefixes that its ops have in the text."""
-    reader = None
-    try:
-        reader = Reader(document)
-        return reader.module(), reader.dialects
-    except ParseError as error:
-        raise Diagnostic(Place(document, error.span.start), f"{error.msg[:200].rstrip('.')}.") from None
-    except Diagnostic:
-        raise
-    except RecursionError:
-        raise Diagnostic(
-            Place(document, reader.pos if reader else 0), "brackets nest too deeply. Flatten them."
-        ) from None
-    except (ValueError, ArithmeticError, NotImplementedError, DiagnosticException) as error:
-        cause = (
-            str(error)[:200] if isinstance(error, Invalid) else f"this attribute or type is not valid: {error!s:.200}"
-        )
-        raise Diagnostic(Place(document, reader.pos if reader else 0), cause) from None
+def _check_written_types(operands: Sequence[Value], types: Sequence[Type]) -> None:
+    if len(operands) != len(types):
+        raise Invalid(f"there are {len(operands)} operands and {len(types)} types. Give one type each.")
+    for operand, type in zip(operands, types, strict=True):
+        if operand.type != type:
+            raise Invalid(f"an operand is written as {spell(type)}, but was defined as {spell(operand.type)}.")
+
+
+def _make_op(syntax: Syntax, operands: tuple[Value, ...], parts: Parts, place: Place) -> Op:
+    for name in syntax.required:
+        if name not in parts.attrs:
+            raise Invalid(f"{syntax.name} lacks its attribute {syntax.renamed.get(name, name)}. Add it.")
+    if syntax.results not in (None, len(parts.types)):
+        raise Invalid(f"{syntax.name} has {syntax.results} results, not {len(parts.types)}.")
+    attrs = []
+    for name, value in parts.attrs.items():
+        # An optional list that is empty means the same as none.
+        is_default = value == () and name in syntax.inline and name not in syntax.required
+        if not is_default:
+            attrs.append((name, value))
+    return Op(syntax.name, operands, tuple(map(Value, parts.types)), tuple(attrs), tuple(parts.regions), place)
+
+
+def _make_op_from_generic(syntax: Syntax, operands: tuple[Value, ...], parts: Parts, place: Place) -> Op:
+    """Make the same op as the custom form would give."""
+    if syntax.upgrade:
+        syntax.upgrade(parts)
+    sizes = parts.attrs.pop(SEGMENT_SIZES, ())
+    if "outs" in syntax.groups:
+        if sizes:
+            parts.attrs[OUTS] = sizes[-1]
+        else:
+            parts.attrs[OUTS] = len(operands) // 2 if syntax.name == "linalg.reduce" else 1
+    op = _make_op(syntax, operands, parts, place)
+    syntax.split(op)  # This refuses operands that do not fit the op's groups.
+    return op

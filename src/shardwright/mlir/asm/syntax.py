@@ -1,183 +1,274 @@
-"""How an op is spelled. One line of notation serves both reading and writing.
+"""How an op is spelled. One line of notation serves both the parser and the printer, so the two cannot disagree.
 
-    %x, %x*       an operand, or several           $x:kind      an attribute; one of kind "mixed" also has operands
-    T(x)          the types of the operands x      T(=), T(*)   those of the results, or of all operands
-    T->T          (operands) -> results            R            a region
-    {}, <{}>      the other attributes             ?( ... )?    what may be absent
-    <name>        a `Piece`                        ~            no space before this
+    %x          an operand; inside ?( )? it may be absent
+    %x*         any number of operands. Either way, `x` is the name of a *group* of operands
+    $x:kind     an attribute of one of `KINDS`. A ! after the kind marks one that a dictionary must have
+    $x:mixed    a list such as `[0, %i]`, which is both an attribute and a group of operands
+    T(x)        the types of the group x
+    T(*)        the types of all operands
+    T(=)        the types of the results
+    T->T        (the types of all operands) -> those of the results
+    R           a region
+    {}          a dictionary of the attributes that the line does not show
+    <{}>        those of them that the op declares, which {} then leaves out
+    ?( ... )?   what may be absent
+    <name>      one of `PIECES`, for what this notation cannot say
+    ~           no space before this word
 
-Anything else stands for itself. A kind that ends in ! marks an attribute that a dictionary must have.
+Any other word stands for itself.
+
+>>> syntax = Syntax("tensor.insert", "%x into %tensor ~[ %indices* ] {} : T(tensor)")
+>>> syntax.groups
+{'x': 'one', 'tensor': 'one', 'indices': 'many'}
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir import Attrs, Op, Region, Type, Value
 from shardwright.mlir.asm.kinds import KINDS, Kind
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.places import Invalid
 
-if TYPE_CHECKING:
-    from shardwright.mlir.asm.parser import Reader
-    from shardwright.mlir.asm.printer import Writer
+T = TypeVar("T")
 
+# Attributes with this prefix are our own notes on an op. They are never read from a text or written to one.
+PRIVATE_PREFIX = "sw."
 CUSTOM = "sw.custom"  # marks an op of an older form, which is written only in custom form
-OUTS = "sw.outs"  # How many operands the second of two groups of any length has.
+OUTS = "sw.outs"  # how many operands the second of two groups of any length has
+RESOURCES = "sw.resources"  # on a module, the text of the `{-# ... #-}` that follows it
+SEGMENT_SIZES = "operandSegmentSizes"  # where the generic form lists the size of each group
+
+Arity = Literal["one", "optional", "many", "mixed"]
+Role = Literal[
+    "literal",
+    "optional",
+    "operands",
+    "attribute",
+    "mixed",
+    "operand types",
+    "result types",
+    "signature",
+    "region",
+    "dictionary",
+    "properties",
+    "piece",
+]
+_ROLE_OF_WORD: dict[str, Role] = {
+    "T(=)": "result types",
+    "T->T": "signature",
+    "R": "region",
+    "{}": "dictionary",
+    "<{}>": "properties",
+}
 
 
 class Element(NamedTuple):
-    role: str
-    name: str = ""
-    space: str = " "
-    inner: tuple[Element, ...] = ()
+    """One word of the notation, or a whole `?( ... )?`."""
+
+    role: Role
+    name: str = ""  # of its group, attribute or piece; or a literal's text
+    space: str = " "  # what is printed before it
+    inner: tuple[Element, ...] = ()  # what a `?( ... )?` holds
+
+
+class Argument(NamedTuple):
+    """An argument of a region, with its name in the text."""
+
+    name: str
+    value: Value
 
 
 @dataclass
 class Parts:
-    """An op that is being read. `args` are those of the region that comes next, with their names."""
+    """What has been read of an op so far."""
 
     groups: dict[str, list[Value]] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
-    types: Sequence[Type] = ()
+    types: Sequence[Type] = ()  # of the results
     regions: list[Region] = field(default_factory=list)
-    args: list[tuple[str, Value]] | None = None
+    args: list[Argument] | None = None  # of the region that comes next, if the op names them before it
+
+    def operands(self, groups: Iterable[str]) -> list[Value]:
+        return [value for name in groups for value in self.groups.get(name, ())]
 
 
 class Piece(NamedTuple):
-    """What the notation cannot say."""
+    """Code that reads and writes a part of an op. It gets the `Reader` or the `Writer`, which import this module."""
 
-    parse: Callable[[Reader, Parts], object]
-    show: Callable[[Writer, Op], str]
+    parse: Callable[[Any, Parts], object]
+    show: Callable[[Any, Op], str]
 
 
 PIECES: dict[str, Piece] = {}
 
 
 class Scope(NamedTuple):
-    """What a verifier may look up: symbols by name, the op that made a value, and the ops around, outermost first."""
+    """What a verifier may look up beside its op."""
 
-    symbols: Mapping[str, Op]
-    makers: dict[Value, Op]
-    around: tuple[Op, ...]
-    checked: set[Hashable]  # what a verifier need not look at again
+    symbols: Mapping[str, Op]  # by name, those of the modules around it
+    defining_ops: dict[Value, Op]  # for each result so far
+    parents: tuple[Op, ...]  # the ops around it, outermost first
+    verified: set[Hashable]  # signatures of ops that need not be looked at again
+
+
+Verifier = Callable[[Op, Scope], object]
 
 
 @dataclass
 class Syntax:
-    """Beside its `text`:
+    """An op's spelling, and what else the parser and the printer must know of it."""
 
-    Attributes:
-        more: attributes that the op declares but shows in a dictionary, and operands that pieces read.
-        results: how many it has, or None for any number.
-        infer: gives their types from the rest of the op, if the text does not.
-        segments: the groups of operands whose sizes the generic form lists.
-        terminator: what ends its regions, or each of them in turn.
-        completed: adds a region and attributes that only the generic form shows.
-        updated: changes the attributes of an older generic form into today's.
-        loose: attributes that it declares, but that are no properties.
-        hidden: attributes that pieces show.
-        renamed: what the text calls some attributes.
-        verify: raises `Invalid`.
-    """
-
-    name: str
-    text: str
-    more: str = ""
-    results: int | None = 1
-    infer: Callable[[Op], Sequence[Type]] | None = None
-    segments: str = ""
-    terminator: str = ""
-    completed: Callable[[Op], Op] | None = None
-    updated: Callable[[Parts], object] | None = None
-    loose: Sequence[str] = ()
-    hidden: Sequence[str] = ()
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    verify: Callable[[Op, Scope], object] | None = None
+    name: str  # in our IR
+    text: str  # its custom form in the notation; empty if it has only the generic form
+    more: str = ""  # in the notation: attributes that it shows only in a dictionary, and operands that pieces read
+    results: int | None = 1  # how many it has, or None for any number
+    infer: Callable[[Op], Sequence[Type]] | None = None  # gives their types, if the text does not
+    segments: str = ""  # the groups whose sizes the generic form lists
+    terminator: str = ""  # the op that ends its regions, or one for each region in turn
+    to_generic: Callable[[Op], Op] | None = None  # adds a region and attributes that only the generic form shows
+    upgrade: Callable[[Parts], object] | None = None  # changes the attributes of an older generic form into today's
+    not_properties: Sequence[str] = ()  # attributes that it declares, but that the generic form has outside `<{}>`
+    hidden: Sequence[str] = ()  # attributes that pieces show
+    renamed: Mapping[str, str] = field(default_factory=dict)  # from an attribute's name in our IR to that in the text
+    verify: Verifier | None = None  # raises `Invalid`
 
     def __post_init__(self) -> None:
-        self.groups: dict[str, str] = {}  # "one", "optional", "many" or "mixed"
-        self.kinds: dict[str, Kind] = {}
-        self.required: list[str] = []
-        self.elements = self._compiled(iter(self.text.split()), False)
-        self.inline = set(self.kinds)
-        self._compiled(iter(self.more.split()), False, shown=False)
+        self.groups: dict[str, Arity] = {}  # in the order of the operands
+        self.kinds: dict[str, Kind] = {}  # of the attributes that it declares
+        self.required: list[str] = []  # attributes
+        self.elements = self._compile(iter(self.text.split()), is_optional=False, is_inline=True)
+        self.inline = set(self.kinds)  # the attributes that `text` shows
+        self._compile(iter(self.more.split()), is_optional=False, is_inline=False)
+        self.has_properties = "<{}>" in self.text
+        self.ir_names = {written: name for name, written in self.renamed.items()}
+        self._terminators = self.terminator.split() or [""]
 
-    def _compiled(self, words: Iterator[str], optional: bool, shown: bool = True) -> tuple[Element, ...]:
-        elements, previous = [], ""
+    def _compile(self, words: Iterator[str], is_optional: bool, is_inline: bool) -> tuple[Element, ...]:
+        """Turn words into elements, up to the end or to a `)?`, and declare their operands and attributes."""
+        elements = []
+        previous = ""
         for word in words:
-            space = "" if word[0] == "~" or word in (",", ")", "]") or previous in ("(", "[") else " "
-            previous = word = word.removeprefix("~")
+            is_attached = word.startswith("~") or word in (",", ")", "]") or previous in ("(", "[")
+            word = word.removeprefix("~")
             if word == ")?":
                 break
             if word == "?(":
-                elements.append(Element("optional", inner=self._compiled(words, True)))
-            elif word[0] == "%":
-                self.groups[word.strip("%*")] = "many" if word[-1] == "*" else "optional" if optional else "one"
-                elements.append(Element("operands", word.strip("%*"), space))
-            elif word[0] == "$":
-                name, kind = word[1:].split(":")
-                self.kinds[name] = KINDS[kind.rstrip("!")]
-                self.groups |= {name: "mixed"} if kind == "mixed" else {}
-                self.required += [name] * (kind[-1] == "!" or (shown and not optional))
-                elements.append(Element("mixed" if kind == "mixed" else "attribute", name, space))
-            elif word.startswith("T("):
-                elements.append(Element("types", word[2:-1], space))
-            elif word[1:-1] in PIECES and word[0] == "<":
-                elements.append(Element("piece", word[1:-1], space))
+                element = Element("optional", inner=self._compile(words, is_optional=True, is_inline=True))
+            elif word.startswith("%"):
+                element = self._declare_operands(word, is_optional)
+            elif word.startswith("$"):
+                element = self._declare_attribute(word, is_required=is_inline and not is_optional)
             else:
-                elements.append(Element(word if word in ("{}", "<{}>", "R", "T->T") else "literal", word, space))
+                element = _plain_element(word)
+            elements.append(element._replace(space="") if is_attached else element)
+            previous = word
         return tuple(elements)
 
-    def ending(self, region: int) -> str:
-        return (self.terminator.split()[: region + 1] or [""])[-1]
+    def _declare_operands(self, word: str, is_optional: bool) -> Element:
+        name = word.strip("%*")
+        if word.endswith("*"):
+            self.groups[name] = "many"
+        else:
+            self.groups[name] = "optional" if is_optional else "one"
+        return Element("operands", name)
+
+    def _declare_attribute(self, word: str, is_required: bool) -> Element:
+        name, kind = word.removeprefix("$").split(":")
+        self.kinds[name] = KINDS[kind.removesuffix("!")]
+        if is_required or kind.endswith("!"):
+            self.required.append(name)
+        if kind == "mixed":
+            self.groups[name] = "mixed"
+            return Element("mixed", name)
+        return Element("attribute", name)
+
+    def terminator_of(self, region: int) -> str:
+        """Return the name of the op that ends the region of that number, or "" if none does."""
+        return self._terminators[min(region, len(self._terminators) - 1)]
 
     def split(self, op: Op) -> dict[str, Sequence[Value]]:
-        """The operands, by group."""
-        sizes = {
-            n: 1 if g == "one" else op.attr(n, ()).count(None) for n, g in self.groups.items() if g in ("one", "mixed")
-        }
-        loose = [name for name in self.groups if name not in sizes]
-        if len(loose) > 1:
-            sizes[loose[1]] = op.attr(OUTS, 0)
-        if loose:
-            rest = max(len(op.operands) - sum(sizes.values()), 0)
-            sizes[loose[0]] = rest if self.groups[loose[0]] == "many" else min(rest, 1)
-        if sum(sizes.values()) != len(op.operands):
-            need(False, f"expected {sum(sizes.values())} operands, but found {len(op.operands)}.")
+        """Return the operands of `op` by group."""
+        sizes = self._group_sizes(op)
+        total = sum(sizes.values())
+        if total != len(op.operands):
+            raise Invalid(f"expected {total} operands, but found {len(op.operands)}.")
+        groups: dict[str, Sequence[Value]] = {}
         start = 0
-        return {name: op.operands[start : (start := start + sizes[name])] for name in self.groups}
+        for name in self.groups:
+            end = start + sizes[name]
+            groups[name] = op.operands[start:end]
+            start = end
+        return groups
+
+    def _group_sizes(self, op: Op) -> dict[str, int]:
+        """The first group of no fixed size gets the operands that the others leave. `OUTS` has a second one's size."""
+        sizes = {}
+        flexible = None
+        for name, arity in self.groups.items():
+            if arity == "one":
+                sizes[name] = 1
+            elif arity == "mixed":
+                sizes[name] = op.attr(name, ()).count(None)
+            elif flexible is None:
+                flexible = name
+            else:
+                sizes[name] = op.attr(OUTS, 0)
+        if flexible is not None:
+            left = max(len(op.operands) - sum(sizes.values()), 0)
+            sizes[flexible] = left if self.groups[flexible] == "many" else min(left, 1)
+        return sizes
+
+
+def _plain_element(word: str) -> Element:
+    """Return the element for a word that declares nothing."""
+    if word in _ROLE_OF_WORD:
+        return Element(_ROLE_OF_WORD[word])
+    if word.startswith("T("):
+        return Element("operand types", word[2:-1])
+    if word.startswith("<") and word[1:-1] in PIECES:
+        return Element("piece", word[1:-1])
+    return Element("literal", word)
 
 
 # By the name in a text. Several spellings may stand for one op of our IR.
 SYNTAX: dict[str, Syntax] = {}
 
 
-def define(dialect: str, names: str, text: str, **rest: Any) -> None:
+def define(dialect: str, names: str, text: str, **fields: Any) -> None:
+    """Register each op in `names`, with the same `text` and the same other fields of `Syntax`."""
     for name in names.split():
-        SYNTAX[f"{dialect}.{name}"] = Syntax(f"{dialect}.{name}", text, **rest)
+        SYNTAX[f"{dialect}.{name}"] = Syntax(f"{dialect}.{name}", text, **fields)
 
 
 def group(op: Op, name: str) -> Sequence[Value]:
+    """Return the operands of one group."""
     return SYNTAX[op.name].split(op)[name]
 
 
+def fill_dynamic(entries: Iterable[int | None], dynamic: Iterable[T]) -> list[int | T]:
+    """Return `entries` with the next of `dynamic` in place of each None."""
+    remaining = iter(dynamic)
+    return [next(remaining) if entry is None else entry for entry in entries]
+
+
 def mixed(op: Op, name: str) -> list[int | Value]:
-    """A list such as `[0, %i]`."""
-    operands = iter(group(op, name))
-    return [next(operands) if entry is None else entry for entry in op.attr(name, ())]
+    """Return the numbers and operands of a list such as `[0, %i]`."""
+    return fill_dynamic(op.attr(name, ()), group(op, name))
 
 
-def assembled(name: str, given: Mapping[str, Any]) -> tuple[tuple[Value, ...], tuple[tuple[str, Any], ...]]:
-    """The operands and attributes of an op, from its groups and attributes by name. What is None is left out."""
-    groups, attrs, operands = SYNTAX[name].groups, {k: v for k, v in given.items() if v is not None}, []
-    for key, kind in groups.items():
+def assembled(name: str, given: Mapping[str, Any]) -> tuple[tuple[Value, ...], Attrs]:
+    """Return the operands and attributes of an op, from its groups and attributes by name. None is left out."""
+    attrs = {key: value for key, value in given.items() if value is not None}
+    operands = []
+    for key, arity in SYNTAX[name].groups.items():
         part = attrs.pop(key, None)
-        values = [part] if isinstance(part, Value) else part or ()
-        operands += [v for v in values if isinstance(v, Value)]
-        if kind == "mixed" and part is not None:
-            attrs[key] = tuple(None if isinstance(v, Value) else int(v) for v in values)
+        entries = [part] if isinstance(part, Value) else part or ()
+        operands += [entry for entry in entries if isinstance(entry, Value)]
+        if arity == "mixed" and part is not None:
+            attrs[key] = tuple(None if isinstance(entry, Value) else int(entry) for entry in entries)
         elif key == "outs":
-            attrs[OUTS] = len(values)
+            attrs[OUTS] = len(entries)
     return tuple(operands), tuple(attrs.items())

@@ -1,34 +1,90 @@
-"""A cursor in MLIR's text. xDSL reads its types and attributes, which come back as text without aliases."""
+"""A cursor in MLIR's text, which reads tokens, lists, types and attributes.
+
+xDSL checks a type or an attribute and finds where it ends. What we keep is its text, with aliases written out and
+with uniform spacing, so that equal attributes are equal strings.
+
+>>> Cursor(Document("", "{a = [1,2], b}")).parse_dictionary()
+[('a', '[1, 2]'), ('b', '')]
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Attribute
 from xdsl.parser import AttrParser, ParserState
 from xdsl.utils.lexer import Input
 from xdsl.utils.mlir_lexer import MLIRLexer
 
 from shardwright.core.ir import Type
-from shardwright.mlir.asm.kinds import unquoted
+from shardwright.core.ir.text import string_literal
 from shardwright.mlir.asm.literals import type_of
-from shardwright.mlir.asm.places import Diagnostic, Document, Place, need
+from shardwright.mlir.asm.places import Diagnostic, Document, Invalid, Place
 
 T = TypeVar("T")
-MAX_ALIAS = 1 << 24
-_CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
-_PLAIN_TYPE = re.compile(r"(?:tensor|vector|memref)<(?:[\d?]+x)*(?:[if](?:16|32|64)|index|i8|i1)>|(?:[if]32|index)\b")
+
+# Aliases that each name the one before twice would otherwise fill the memory.
+MAX_ALIAS_GROWTH = 1 << 24
+# A longer attribute is a constant's elements, which are not worth the time to respace or the memory to cache.
+_MAX_RESPACED = 4096
+
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_UNTIDY = re.compile(rf"({_STRING})|([#!][\w$]+)(?![\w$.<])|(?:\s|//[^\n]*)++")
-_SPACING = re.compile(rf"({_STRING}|[<>=]=)| ?([,=]) ?|(?<=[<(\[]) | (?=[>)\]])")
+_BLANK = r"(?:\s|//[^\n]*)"
 _TOKEN = re.compile(
-    rf"(?:\s|//[^\n]*)*+([%#!^](?:\d+|[\w$.-]+)|@?[a-zA-Z_][\w$.]*|@?{_STRING}|->|\{{-#|-?\d\w*|.|)", re.DOTALL
+    rf"{_BLANK}*+("
+    r"[%#!^](?:\d+|[\w$.-]+)"  # a value, an alias or a block
+    r"|@?[a-zA-Z_][\w$.]*"  # a word or a symbol
+    rf"|@?{_STRING}"
+    r"|->|\{-#"
+    r"|-?\d\w*"
+    r"|.|)",  # any other character, or the end of the text
+    re.DOTALL,
 )
-_ELEMENTS = re.compile(r"<[^<>]*>")
+_INTEGER = re.compile(r"-?(\d{1,19}|0x[0-9a-fA-F]{1,16})")
+# Most types are like these, and a pattern reads them much faster than xDSL does.
+_COMMON_TYPE = re.compile(r"(?:tensor|vector|memref)<(?:[\d?]+x)*(?:[if](?:16|32|64)|index|i8|i1)>|(?:[if]32|index)\b")
+_ALIAS_OR_BLANKS = re.compile(rf"(?P<string>{_STRING})|(?P<alias>[#!][\w$]+)(?![\w$.<])|{_BLANK}++")
+_SPACING = re.compile(rf"(?P<kept>{_STRING}|[<>=]=)| ?(?P<separator>[,=]) ?|(?<=[<(\[]) | (?=[>)\]])")
+_ESCAPE = re.compile(rb"\\(?P<hex>[0-9a-fA-F]{2})|\\(?P<letter>.)")
+_DENSE_ELEMENTS = re.compile(r"<[^<>]*>")
+_CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
+
+
+class Signature(NamedTuple):
+    """A function type: `(inputs) -> results`."""
+
+    inputs: tuple[Type, ...]
+    results: tuple[Type, ...]
+
+
+def quote_if_needed(name: str) -> str:
+    """Return a name as it is written: bare if it is an identifier, and else as a string literal."""
+    return name if re.fullmatch(r"[a-zA-Z_][\w$.]*", name, re.ASCII) else string_literal(name)
+
+
+def unquote(text: str) -> str:
+    """Return what a string literal says. A bare name stays as it is."""
+    if not text.startswith('"'):
+        return text
+    return _ESCAPE.sub(_unescape, text[1:-1].encode()).decode(errors="replace")
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    if match["hex"]:
+        return bytes.fromhex(match["hex"].decode())
+    return {b"n": b"\n", b"t": b"\t"}.get(match["letter"], match["letter"])
+
+
+@lru_cache(maxsize=4096)
+def _respace(text: str) -> str:
+    """Put a space after each comma and around each `=`, and none just inside brackets."""
+    separators = {",": ", ", "=": " = ", None: ""}
+    return _SPACING.sub(lambda match: match["kept"] or separators[match["separator"]], text)
 
 
 class _Lexer(MLIRLexer):
@@ -36,130 +92,166 @@ class _Lexer(MLIRLexer):
     _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9a-fA-F]{2})*+"')
 
 
-class _Attributes(AttrParser):
-    def _parse_builtin_dense_attr(self) -> Any:
-        """Only skipped here: xDSL would write out every element of a repeated one."""
-        if not (found := _ELEMENTS.match(self.lexer.input.content, self.pos)):
+class _AttributeParser(AttrParser):
+    def _parse_builtin_dense_attr(self) -> UnitAttr:  # type: ignore[override]
+        """Skip a constant: xDSL would write out every element of a repeated one."""
+        elements = _DENSE_ELEMENTS.match(self.lexer.input.content, self.pos)
+        if not elements:
             self.raise_error("expected the constant's elements between < and >")
-        self._resume_from(found.end())
+        self._resume_from(elements.end())
         self.parse_punctuation(":")
         self.parse_type()
         return UnitAttr()
 
-    _parse_builtin_dense_resource_attr = _parse_builtin_dense_attr
+    _parse_builtin_dense_resource_attr = _parse_builtin_dense_attr  # type: ignore[assignment]
 
 
 class Cursor:
-    """`peek` is the next token, and starts at `pos`."""
+    """`peek` is the next token, which is empty at the end of the text. It lies from `pos` to `end`."""
+
+    peek: str
+    pos: int
+    end: int
 
     def __init__(self, document: Document) -> None:
+        self.document = document
+        self.text = document.text
+        self._aliases: dict[str, str] = {}
         lexer = _Lexer(Input(document.text, document.name))
-        self.xdsl = _Attributes(ParserState(lexer), Context(allow_unregistered=True))
-        self.document, self.text, self.aliases = document, document.text, dict[str, str]()
+        self._xdsl = _AttributeParser(ParserState(lexer), Context(allow_unregistered=True))
         self.seek(0)
 
     def seek(self, position: int) -> None:
-        found: Any = _TOKEN.match(self.text, position)
-        self.peek: str = found[1]
-        self.pos, self.end = found.span(1)
+        """Go to the first token at or after `position`."""
+        match = _TOKEN.match(self.text, position)
+        assert match
+        self.peek = match[1]
+        self.pos, self.end = match.span(1)
 
     def take(self) -> str:
-        if not (token := self.peek):
+        """Return the next token, and move past it."""
+        token = self.peek
+        if not token:
             raise self.unexpected("more")
         self.seek(self.end)
         return token
 
-    def accept(self, text: str) -> bool:
-        if found := self.peek == text:
-            self.seek(self.end)
-        return found
+    def accept(self, token: str) -> bool:
+        """Move past `token` if it comes next, and return whether it did."""
+        if self.peek != token:
+            return False
+        self.seek(self.end)
+        return True
 
-    def require(self, text: str) -> None:
-        if self.peek != text:
-            raise self.unexpected(f"'{text}'")
+    def require(self, token: str) -> None:
+        """Move past `token`, which must come next."""
+        if self.peek != token:
+            raise self.unexpected(f"'{token}'")
         self.seek(self.end)
 
-    def unexpected(self, wanted: str) -> Diagnostic:
-        found = f"'{self.peek[:40]}'" if self.peek else "the end of the text"
-        return Diagnostic(Place(self.document, self.pos), f"expected {wanted}, but found {found}.")
-
     def scan(self, pattern: str) -> str:
-        """Text that is not made of tokens."""
-        if not (found := re.compile(pattern).match(self.text, self.pos)):
+        """Return the text that matches here, and move past it. This is for what is not made of tokens."""
+        match = re.compile(pattern).match(self.text, self.pos)
+        if not match:
             raise self.unexpected("a well-formed attribute")
-        self.seek(found.end())
-        return found[0]
+        self.seek(match.end())
+        return match[0]
 
-    def integer(self) -> int:
-        if not re.fullmatch(r"-?(\d{1,19}|0x[0-9a-fA-F]{1,16})", self.peek):
+    def place(self) -> Place:
+        return Place(self.document, self.pos)
+
+    def unexpected(self, wanted: str) -> Diagnostic:
+        """Return the error that the next token is not what is `wanted`."""
+        found = f"'{self.peek[:40]}'" if self.peek else "the end of the text"
+        return Diagnostic(self.place(), f"expected {wanted}, but found {found}.")
+
+    def parse_integer(self) -> int:
+        if not _INTEGER.fullmatch(self.peek):
             raise self.unexpected("an integer")
         base = 16 if "x" in self.peek else 10
         return int(self.take(), base)
 
-    def several(self, item: Callable[[], T]) -> list[T]:
-        items = [item()]
+    def parse_separated(self, parse_item: Callable[[], T]) -> list[T]:
+        """Parse one or more items with commas between them."""
+        items = [parse_item()]
         while self.accept(","):
-            items.append(item())
+            items.append(parse_item())
         return items
 
-    def listed(self, opener: str, item: Callable[[], T]) -> list[T]:
+    def parse_list(self, opener: str, parse_item: Callable[[], T]) -> list[T]:
+        """Parse any number of items between the bracket `opener` and its match."""
+        closer = _CLOSERS[opener]
         self.require(opener)
-        items = [] if self.peek == _CLOSERS[opener] else self.several(item)
-        self.require(_CLOSERS[opener])
+        items = [] if self.peek == closer else self.parse_separated(parse_item)
+        self.require(closer)
         return items
 
-    def attribute(self, alias: str = "", parse: Callable[[AttrParser], Any] = AttrParser.parse_attribute) -> str:
-        def tidy(found: re.Match[str]) -> str:
-            return found[1] or (self.aliases.get(found[2], found[2]) if found[2] else " ")
+    def parse_type(self) -> Type:
+        if common := _COMMON_TYPE.match(self.text, self.pos):
+            self.seek(common.end())
+            return type_of(common[0])
+        text = self._parse_with_xdsl(AttrParser.parse_type)
+        return type_of(text.replace("!mesh.", "!shard."))
 
-        start = self.pos
-        self.xdsl._resume_from(start)
-        value = parse(self.xdsl)
-        self.seek(self.xdsl.pos)
-        text = _UNTIDY.sub(tidy, self.text[start : self.pos]).strip()
-        need(len(text) - (self.pos - start) < MAX_ALIAS, f"aliases add more than {MAX_ALIAS:,} characters. Use fewer.")
-        if alias:
-            self.xdsl.attribute_aliases[alias], self.aliases[alias] = value, text
-        return _spaced(text) if len(text) < 4096 else text
+    def parse_types(self) -> list[Type]:
+        """Parse a list of types, in parentheses or not."""
+        if self.peek == "(":
+            return self.parse_list("(", self.parse_type)
+        return self.parse_separated(self.parse_type)
 
-    def type(self) -> Type:
-        if plain := _PLAIN_TYPE.match(self.text, self.pos):
-            self.seek(plain.end())
-            return type_of(plain[0])
-        return type_of(self.attribute(parse=AttrParser.parse_type).replace("!mesh.", "!shard."))
-
-    def types(self) -> list[Type]:
-        return self.listed("(", self.type) if self.peek == "(" else self.several(self.type)
-
-    def signature(self) -> tuple[list[Type], list[Type]]:
-        inputs = self.listed("(", self.type)
+    def parse_signature(self) -> Signature:
+        inputs = self.parse_list("(", self.parse_type)
         self.require("->")
-        return inputs, self.listed("(", self.type) if self.peek == "(" else [self.type()]
+        results = self.parse_list("(", self.parse_type) if self.peek == "(" else [self.parse_type()]
+        return Signature(tuple(inputs), tuple(results))
 
-    def dictionary(self) -> list[tuple[str, str]]:
-        def entry() -> tuple[str, str]:
-            key = unquoted(self.take())
-            if not self.accept("="):
-                return key, ""
+    def parse_attribute(self, alias: str = "") -> str:
+        """Return the text of an attribute or a type. From here on, `alias` stands for it."""
+        return self._parse_with_xdsl(AttrParser.parse_attribute, alias)
+
+    def _parse_with_xdsl(self, parse: Callable[[AttrParser], Attribute], alias: str = "") -> str:
+        start = self.pos
+        self._xdsl._resume_from(start)
+        attribute = parse(self._xdsl)
+        self.seek(self._xdsl.pos)
+        written = self.text[start : self.pos]
+        text = _ALIAS_OR_BLANKS.sub(self._expand, written).strip()
+        if len(text) - len(written) >= MAX_ALIAS_GROWTH:
+            raise Invalid(f"aliases add more than {MAX_ALIAS_GROWTH:,} characters. Use fewer.")
+        if alias:
+            self._xdsl.attribute_aliases[alias] = attribute
+            self._aliases[alias] = text
+        return _respace(text) if len(text) < _MAX_RESPACED else text
+
+    def _expand(self, match: re.Match[str]) -> str:
+        """Write out an alias, keep a string, and turn blanks and comments into one space."""
+        if alias := match["alias"]:
+            return self._aliases.get(alias, alias)
+        return match["string"] or " "
+
+    def parse_dictionary(self) -> list[tuple[str, str]]:
+        """Return each key and the text of its attribute, if a dictionary comes next. A unit attribute has no text."""
+        return self.parse_list("{", self._parse_entry) if self.peek == "{" else []
+
+    def _parse_entry(self) -> tuple[str, str]:
+        key = unquote(self.take())
+        if not self.accept("="):
+            return key, ""
+        if self.peek.isupper() and self.peek.isidentifier():
             # TOSA writes its enumerations as bare words.
-            return key, f"#tosa.{'resize_' * (key == 'mode')}{key}<{self.take()}>" if _is_word(
-                self.peek
-            ) else self.attribute()
+            enumeration = "resize_mode" if key == "mode" else key
+            return key, f"#tosa.{enumeration}<{self.take()}>"
+        return key, self.parse_attribute()
 
-        return self.listed("{", entry) if self.peek == "{" else []
-
-    def location(self) -> None:
-        if self.accept("loc"):
-            self.require("(")
-            depth = 1
-            while depth:
-                depth += {"(": 1, ")": -1}.get(self.take(), 0)
-
-
-def _is_word(token: str) -> bool:
-    return token.isupper() and token.isidentifier()
-
-
-@lru_cache(maxsize=4096)
-def _spaced(text: str) -> str:
-    return _SPACING.sub(lambda m: m[1] or {",": ", ", "=": " = ", None: ""}[m[2]], text)
+    def skip_location(self) -> None:
+        """Move past a `loc(...)`, if one comes next."""
+        if not self.accept("loc"):
+            return
+        self.require("(")
+        depth = 1
+        while depth:
+            token = self.take()
+            if token == "(":
+                depth += 1
+            elif token == ")":
+                depth -= 1

@@ -1,50 +1,78 @@
-"""MLIR's dialects: how each op is spelled, when it is valid, and what it means. Importing this registers them all."""
+"""MLIR's dialects: how each op is spelled, when it is valid, and what it means. Importing this registers them all.
+
+>>> loaded = load(Document("in.mlir", '%c = "index.constant"() <{value = 2 : index}> : () -> index'))
+>>> print(dump(loaded.module), end="")
+module {
+  %0 = index.constant 2
+}
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+# Each of these registers its ops.
+import shardwright.mlir.dialects.arith
+import shardwright.mlir.dialects.linalg
+import shardwright.mlir.dialects.memref
+import shardwright.mlir.dialects.scf
+import shardwright.mlir.dialects.tensor
+import shardwright.mlir.dialects.tosa
+import shardwright.mlir.dialects.vector  # noqa: F401
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.parser import parse
 from shardwright.mlir.asm.places import Document, Invalid, refusal
-from shardwright.mlir.asm.printer import write
+from shardwright.mlir.asm.printer import format_module
 from shardwright.mlir.asm.syntax import CUSTOM, SYNTAX, Scope
-from shardwright.mlir.dialects import arith, control, linalg, memref, scf, shard, tensor, tosa, vector  # noqa: F401
+from shardwright.mlir.dialects.control import symbols
+from shardwright.mlir.dialects.shard import AS_MESH
 
 
 class Loaded(NamedTuple):
     module: Op
-    spelling: str  # "mesh" if the text has that dialect, and else "shard"
+    spelling: str  # what the text calls the Shard dialect: "mesh" if it has that prefix, and else "shard"
 
 
 def load(document: Document) -> Loaded:
-    """Parse and verify."""
-    module, prefixes = parse(document)
-    verify(module, Scope({}, {}, (), set()))
-    return Loaded(module, "mesh" if "mesh" in prefixes else "shard")
+    """Parse and verify a text."""
+    parsed = parse(document)
+    _verify(parsed.module, Scope(symbols={}, defining_ops={}, parents=(), verified=set()))
+    return Loaded(parsed.module, "mesh" if "mesh" in parsed.dialects else "shard")
 
 
 def dump(module: Op, spelling: str = "shard", generic: bool = False) -> str:
-    if spelling == "shard":
-        if partial := next((op for op in everything(module) if op.attr("partial_axes")), None):
-            raise refusal(partial, "LLVM 22 has no partial shardings. Partition first, or write the mesh spelling.")
-        if older := next((op for op in everything(module) if op.attr(CUSTOM)), None):
-            raise refusal(older, "this form is LLVM 20's. Write it as LLVM 21 does, or write the mesh spelling.")
-        return write(module, generic, {})
-    return write(module, generic, shard.AS_MESH).replace("!shard.sharding", "!mesh.sharding")
+    """Return a module's text, with the Shard dialect in either of its spellings."""
+    if spelling != "shard":
+        return format_module(module, generic, AS_MESH).replace("!shard.sharding", "!mesh.sharding")
+    _refuse_older_forms(module)
+    return format_module(module, generic, {})
 
 
-def verify(op: Op, scope: Scope) -> None:
-    if (syntax := SYNTAX.get(op.name)) and syntax.verify:
+def _refuse_older_forms(module: Op) -> None:
+    """Refuse what only the mesh spelling can say."""
+    ops = list(everything(module))
+    for op in ops:
+        if op.attr("partial_axes"):
+            raise refusal(op, "LLVM 22 has no partial shardings. Partition first, or write the mesh spelling.")
+    for op in ops:
+        if op.attr(CUSTOM):
+            raise refusal(op, "this form is LLVM 20's. Write it as LLVM 21 does, or write the mesh spelling.")
+
+
+def _verify(op: Op, scope: Scope) -> None:
+    """Verify an op, and then the ops inside it."""
+    syntax = SYNTAX.get(op.name)
+    if syntax and syntax.verify:
         try:
             syntax.verify(op, scope)
         except Invalid as error:
             raise refusal(op, f"{op.name}: {error}") from None
     for region in op.regions:
-        symbols = {**scope.symbols, **control.symbols(op)} if op.name.endswith(".module") else scope.symbols
-        inner = scope._replace(symbols=symbols, around=(*scope.around, op))
+        inner = scope._replace(parents=(*scope.parents, op))
+        if op.name.endswith(".module"):
+            inner = inner._replace(symbols={**scope.symbols, **symbols(op)})
         for child in region.ops:
-            verify(child, inner)
+            _verify(child, inner)
     for result in op.results:
-        scope.makers[result] = op
+        scope.defining_ops[result] = op

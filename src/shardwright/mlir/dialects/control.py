@@ -1,149 +1,194 @@
-"""Modules, functions and calls."""
+"""Modules, functions and calls: their spelling and their verifiers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Attrs, Op, Type, Value
-from shardwright.mlir.asm.kinds import KINDS, Kind, attribute, listed
+from shardwright.mlir.asm.kinds import KINDS, attribute, listed
 from shardwright.mlir.asm.literals import spell
 from shardwright.mlir.asm.parser import Reader
-from shardwright.mlir.asm.places import Document, need, refusal
-from shardwright.mlir.asm.printer import Writer, arrow, dictionary
-from shardwright.mlir.asm.syntax import PIECES, Parts, Piece, Scope, define
-
-
-class Signature(NamedTuple):
-    inputs: tuple[Type, ...]
-    results: tuple[Type, ...]
+from shardwright.mlir.asm.places import Document, Invalid, need, refusal
+from shardwright.mlir.asm.printer import Writer, format_dictionary, format_result_types
+from shardwright.mlir.asm.syntax import PIECES, Argument, Parts, Piece, Scope, define
+from shardwright.mlir.asm.tokens import Cursor, Signature
+from shardwright.mlir.dialects.checks import expect_types
 
 
 def symbols(module: Op) -> dict[str, Op]:
-    found: dict[str, Op] = {}
+    """Return the ops of a module that have a name, by that name."""
+    named: dict[str, Op] = {}
     for op in module.regions[0].ops:
-        if (name := op.attr("sym_name")) is not None and found.setdefault(name, op) is not op:
+        name = op.attr("sym_name")
+        if name is None:
+            continue
+        if name in named:
             raise refusal(op, f"@{name} is defined twice. Give one another name.")
-    return found
+        named[name] = op
+    return named
 
 
-def same_types(what: str, values: Iterable[Value], types: Iterable[Type]) -> None:
-    given, wanted = [value.type for value in values], list(types)
-    if given != wanted:
-        need(False, f"{what} must be ({', '.join(map(spell, wanted))}), but are ({', '.join(map(spell, given))}).")
+# A function's signature
 
 
-def _reader(text: str) -> Reader:
-    return Reader(Document("", text))
+class _Declared(NamedTuple):
+    """An argument or a result in a function's signature."""
 
-
-def _read_dictionaries(text: str) -> tuple[Attrs, ...]:
-    reader = _reader(text)
-    return tuple(reader.listed("[", lambda: tuple(reader.dictionary())))
+    type: Type
+    attrs: Attrs = ()
+    name: str = ""  # only the arguments of a function with a body have one
 
 
 def _parse_signature(reader: Reader, parts: Parts) -> None:
-    def port(named: bool) -> tuple[str, Value, Attrs]:
-        name = reader.name() if named and reader.peek.startswith("%") else ""
-        if name:
-            reader.require(":")
-        found = name, Value(reader.type()), tuple(reader.dictionary())
-        reader.location()
-        return found
-
-    args, results = reader.listed("(", lambda: port(True)), list[tuple[str, Value, Attrs]]()
-    if reader.accept("->"):
-        results = reader.listed("(", lambda: port(False)) if reader.peek == "(" else [("", Value(reader.type()), ())]
-    parts.args = [(name, value) for name, value, _ in args if name] or (None if args else [])
-    parts.attrs["function_type"] = Signature(*(tuple(v.type for _, v, _ in side) for side in (args, results)))
-    for key, side in (("arg_attrs", args), ("res_attrs", results)):
-        if any(attrs for _, _, attrs in side):
-            parts.attrs[key] = tuple(attrs for _, _, attrs in side)
+    inputs = reader.parse_list("(", lambda: _parse_input(reader))
+    results = _parse_results(reader)
+    named = [Argument(entry.name, Value(entry.type)) for entry in inputs if entry.name]
+    # Inputs without names leave it to the body's label to name them.
+    parts.args = named if named or not inputs else None
+    parts.attrs["function_type"] = Signature(
+        inputs=tuple(entry.type for entry in inputs), results=tuple(entry.type for entry in results)
+    )
+    for key, entries in (("arg_attrs", inputs), ("res_attrs", results)):
+        if any(entry.attrs for entry in entries):
+            parts.attrs[key] = tuple(entry.attrs for entry in entries)
     if reader.accept("workgroup"):
-        shared = reader.listed("(", reader.argument)
-        parts.args, parts.attrs["workgroup_attributions"] = (parts.args or []) + shared, len(shared)
+        # A kernel's shared buffers are further arguments of its body.
+        buffers = reader.parse_list("(", reader.parse_argument)
+        parts.args = named + buffers
+        parts.attrs["workgroup_attributions"] = len(buffers)
+
+
+def _parse_input(reader: Reader) -> _Declared:
+    name = ""
+    if reader.peek.startswith("%"):
+        name = reader.parse_value_name()
+        reader.require(":")
+    return _parse_declared(reader, name)
+
+
+def _parse_results(reader: Reader) -> list[_Declared]:
+    if not reader.accept("->"):
+        return []
+    if reader.peek == "(":
+        return reader.parse_list("(", lambda: _parse_declared(reader))
+    return [_Declared(reader.parse_type())]
+
+
+def _parse_declared(reader: Reader, name: str = "") -> _Declared:
+    type = reader.parse_type()
+    attrs = tuple(reader.parse_dictionary())
+    reader.skip_location()
+    return _Declared(type, attrs, name)
 
 
 def _show_signature(writer: Writer, op: Op) -> str:
-    def ports(texts: Sequence[str], key: str) -> list[str]:
-        return [f"{t} {dictionary(a)}".strip() for t, a in zip(texts, op.attr(key) or [()] * len(texts), strict=True)]
+    signature: Signature = op.attr("function_type")
+    args = writer.declare_arguments(op.regions[0]) if op.regions else list(map(spell, signature.inputs))
+    inputs = args[: len(signature.inputs)]
+    buffers = args[len(signature.inputs) :]
 
-    inputs, results = op.attr("function_type")
-    args = writer.declare(op.regions[0]) if op.regions else list(map(spell, inputs))
-    shown = f"({', '.join(ports(list(map(spell, results)), 'res_attrs'))})" if op.attr("res_attrs") else arrow(results)
-    text = f"({', '.join(ports(args[: len(inputs)], 'arg_attrs'))})" + (f" -> {shown}" if results else "")
-    return text + (f" workgroup({', '.join(args[len(inputs) :])})" if args[len(inputs) :] else "")
-
-
-def _verify_function(op: Op, _: Scope) -> None:
-    need(op.attr("function_type"), "it lacks its function_type. Add it.")
-    inputs, results = op.attr("function_type")
-    for key, types in (("arg_attrs", inputs), ("res_attrs", results)):
-        need(len(op.attr(key, types)) == len(types), f"{key} must have {len(types)} entries.")
-    need(op.regions or op.name == "func.func", "it has no body. Add one.")
-    for body in op.regions:
-        same_types("its arguments", body.args[: len(body.args) - op.attr("workgroup_attributions", 0)], inputs)
-        same_types("the values that it returns", body.returns, results)
-        need(not body.captures(), "it uses a value from outside. Pass that as an argument.")
+    text = _show_declared(inputs, op.attr("arg_attrs"))
+    if signature.results and op.attr("res_attrs"):
+        text += " -> " + _show_declared(list(map(spell, signature.results)), op.attr("res_attrs"))
+    elif signature.results:
+        text += " -> " + format_result_types(signature.results)
+    if buffers:
+        text += f" workgroup({', '.join(buffers)})"
+    return text
 
 
-def _verify_call(op: Op, scope: Scope) -> None:
-    callee = scope.symbols.get(op.attr("callee"))
-    need(callee and callee.attr("function_type"), f"there is no function @{op.attr('callee')}. Define it.")
-    assert callee
-    same_types("its operands", op.operands, callee.attr("function_type").inputs)
-    same_types("its results", op.results, callee.attr("function_type").results)
+def _show_declared(texts: Sequence[str], attrs: Sequence[Attrs] | None) -> str:
+    """Return arguments or results in parentheses, each followed by its attributes."""
+    if attrs:
+        texts = [f"{text} {format_dictionary(own)}".strip() for text, own in zip(texts, attrs, strict=True)]
+    return f"({', '.join(texts)})"
+
+
+def _read_function_type(text: str) -> Signature:
+    return Cursor(Document("", text)).parse_signature()
+
+
+def _write_function_type(signature: Signature) -> str:
+    return f"({', '.join(map(spell, signature.inputs))}) -> {format_result_types(signature.results)}"
+
+
+def _read_dictionaries(text: str) -> tuple[Attrs, ...]:
+    cursor = Cursor(Document("", text))
+    return tuple(map(tuple, cursor.parse_list("[", cursor.parse_dictionary)))
+
+
+def _write_dictionaries(dictionaries: Sequence[Attrs]) -> str:
+    return listed(format_dictionary(entries) or "{}" for entries in dictionaries)
+
+
+# Verifiers
 
 
 def _verify_module(op: Op, _: Scope) -> None:
     need(len(op.regions) == 1 and not op.regions[0].args, "it needs one region, without arguments.")
 
 
-_VISIBILITY = Kind(lambda reader: reader.take(), str, *KINDS["string"][2:4], "public|private|nested")
-KINDS |= {
-    "visibility": _VISIBILITY,
-    "signature": attribute(
-        lambda text: Signature(*map(tuple, _reader(text).signature())),
-        lambda signature: f"({', '.join(map(spell, signature.inputs))}) -> {arrow(signature.results)}",
-    ),
-    "dictionaries": attribute(_read_dictionaries, lambda entries: listed(dictionary(e) or "{}" for e in entries)),
-}
-PIECES |= {"signature": Piece(_parse_signature, _show_signature)}
+def _verify_function(op: Op, _: Scope) -> None:
+    signature: Signature = op.attr("function_type")
+    need(signature, "it lacks its function_type. Add it.")
+    for key, types in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
+        attrs = op.attr(key)
+        need(attrs is None or len(attrs) == len(types), f"{key} must have {len(types)} entries.")
+    need(op.regions or op.name == "func.func", "it has no body. Add one.")
+    for body in op.regions:
+        input_count = len(body.args) - op.attr("workgroup_attributions", 0)
+        expect_types("its arguments", body.args[:input_count], signature.inputs)
+        expect_types("the values that it returns", body.returns, signature.results)
+        need(not body.captures(), "it uses a value from outside. Pass that as an argument.")
 
-_FUNCTION = {"results": 0, "verify": _verify_function}
-_SIGNATURE = "$function_type:signature $arg_attrs:dictionaries $res_attrs:dictionaries"
-_HIDDEN = ("function_type", "arg_attrs", "res_attrs", "workgroup_attributions")
-_ATTRIBUTES = "?( attributes {} )?"
+
+def _verify_call(op: Op, scope: Scope) -> None:
+    callee = scope.symbols.get(op.attr("callee"))
+    signature = callee.attr("function_type") if callee else None
+    if not signature:
+        raise Invalid(f"there is no function @{op.attr('callee')}. Define it.")
+    expect_types("its operands", op.operands, signature.inputs)
+    expect_types("its results", op.results, signature.results)
+
+
+# Definitions
+
+KINDS["visibility"] = KINDS["string"]._replace(parse=Cursor.take, show=str, starts="public|private|nested")
+KINDS["signature"] = attribute(_read_function_type, _write_function_type)
+KINDS["dictionaries"] = attribute(_read_dictionaries, _write_dictionaries)
+PIECES["signature"] = Piece(_parse_signature, _show_signature)
+
 RETURN = "{} ?( %values* : T(values) )?"
+ATTRIBUTES = "?( attributes {} )?"
+_SIGNATURE = "$function_type:signature $arg_attrs:dictionaries $res_attrs:dictionaries"
+_SHOWN_IN_SIGNATURE = ("function_type", "arg_attrs", "res_attrs", "workgroup_attributions")
 
-define("builtin", "module", f"?( $sym_name:name )? {_ATTRIBUTES} R", results=0, verify=_verify_module)
-define("gpu", "module", f"$sym_name:name ?( $targets:text )? {_ATTRIBUTES} R", results=0, verify=_verify_module)
+define("builtin", "module", f"?( $sym_name:name )? {ATTRIBUTES} R", results=0, verify=_verify_module)
+define("gpu", "module", f"$sym_name:name ?( $targets:text )? {ATTRIBUTES} R", results=0, verify=_verify_module)
 define(
     "func",
     "func",
-    f"?( $sym_visibility:visibility )? $sym_name:name ~<signature> {_ATTRIBUTES} ?( R )?",
+    f"?( $sym_visibility:visibility )? $sym_name:name ~<signature> {ATTRIBUTES} ?( R )?",
     more=_SIGNATURE,
-    hidden=_HIDDEN,
+    results=0,
+    hidden=_SHOWN_IN_SIGNATURE,
     terminator="func.return",
-    **_FUNCTION,
+    verify=_verify_function,
 )
 define(
     "gpu",
     "func",
-    f"$sym_name:name ~<signature> ?( kernel $gpu.kernel:unit )? {_ATTRIBUTES} R",
+    f"$sym_name:name ~<signature> ?( kernel $gpu.kernel:unit )? {ATTRIBUTES} R",
     more=f"{_SIGNATURE} $workgroup_attributions:i64 $known_block_size:i32s $known_grid_size:i32s",
-    hidden=_HIDDEN,
-    loose=("gpu.kernel", "sym_name", "workgroup_attributions"),
+    results=0,
+    hidden=_SHOWN_IN_SIGNATURE,
+    not_properties=("gpu.kernel", "sym_name", "workgroup_attributions"),
     terminator="gpu.return",
-    **_FUNCTION,
+    verify=_verify_function,
 )
 define("func", "call", "$callee:symbol ~( %operands* ) {} : T->T", results=None, verify=_verify_call)
-for _dialect, _name in (
-    ("func", "return"),
-    ("gpu", "return"),
-    ("linalg", "yield"),
-    ("tensor", "yield"),
-):
-    define(_dialect, _name, RETURN, results=0)
+define("func", "return", RETURN, results=0)
+define("gpu", "return", RETURN, results=0)
 define("cf", "assert", "%condition , $msg:string {}", results=0)
 define("builtin", "unrealized_conversion_cast", "?( %inputs* : T(inputs) )? to T(=) {}", results=None)

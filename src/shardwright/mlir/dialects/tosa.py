@@ -1,63 +1,83 @@
-"""TOSA's spelling and verifier. Any of its ops without regions can be read and written."""
+"""TOSA's spelling and verifiers. Any of its ops without regions can be read and written."""
 
 from __future__ import annotations
 
 from shardwright.core.ir import Op
 from shardwright.mlir.asm.places import need
 from shardwright.mlir.asm.syntax import Scope, define
-from shardwright.mlir.dialects.tensor import expect_shape, verify_concat
+from shardwright.mlir.dialects.checks import expect_shape
+from shardwright.mlir.dialects.tensor import verify_concat
 
+# The elementwise ops, with select.
 UNARY = """abs bitwise_not cast ceil clamp clz cos erf exp floor identity log logical_not negate reciprocal rsqrt
 sigmoid sin tanh"""
 BINARY = """add arithmetic_right_shift bitwise_and bitwise_or bitwise_xor equal greater greater_equal intdiv int_div
 logical_and logical_left_shift logical_or logical_right_shift logical_xor maximum minimum mul pow sub"""
+# For each `tosa.reduce_<name>`, what a `Sharding` calls that reduction.
 REDUCTIONS = {"sum": "sum", "product": "product", "max": "max", "min": "min", "all": "and", "any": "or"}
-_OTHERS = """avg_pool2d conv2d conv3d depthwise_conv2d fft2d gather max_pool2d pad rescale reshape resize rfft2d scatter
-slice table tile transpose_conv2d custom"""
+
+_UNVERIFIED = """avg_pool2d conv2d conv3d depthwise_conv2d fft2d gather max_pool2d pad rescale reshape resize rfft2d
+scatter slice table tile transpose_conv2d custom"""
+_ARITIES = {"tosa.select": 3} | {f"tosa.{name}": 2 for name in BINARY.split()}
 
 
 def elementwise_operands(op: Op) -> int:
-    """How many operands broadcast to the result. Any others are zero points and shifts."""
-    name = op.name.removeprefix("tosa.")
-    return 3 if name == "select" else 2 if name in BINARY.split() else 1
+    """Return how many operands broadcast to the result. Any others are zero points and shifts."""
+    return _ARITIES.get(op.name, 1)
 
 
-def _elementwise(op: Op, _: Scope) -> None:
-    need(len(op.operands) >= (n := elementwise_operands(op)), f"it needs {n} operands.")
-    need(all(x.rank == op.result.rank for x in op.operands[:n]), "its operands and its result must have one rank.")
-    for x in op.operands[:n]:
-        expect_shape(x, (1 if a == 1 else b for a, b in zip(x.shape, op.result.shape, strict=True)), "from the result")
-    widest = (max(sizes, key=lambda n: n != 1) for sizes in zip(*(x.shape for x in op.operands[:n]), strict=True))
-    expect_shape(op.result, widest, "from the operands")
+def _verify_elementwise(op: Op, _: Scope) -> None:
+    """Each extent of an operand is 1 or that of the result, and the result is no larger than its operands."""
+    count = elementwise_operands(op)
+    need(len(op.operands) >= count, f"it needs {count} operands.")
+    operands = op.operands[:count]
+    result = op.result
+    need(all(x.rank == result.rank for x in operands), "its operands and its result must have one rank.")
+    for x in operands:
+        allowed = [1 if own == 1 else size for own, size in zip(x.shape, result.shape, strict=True)]
+        expect_shape(x, allowed, "from the result")
+    broadcast = operands[0].shape
+    for x in operands[1:]:
+        broadcast = tuple(own if size == 1 else size for size, own in zip(broadcast, x.shape, strict=True))
+    expect_shape(result, broadcast, "from the operands")
 
 
-def _matmul(op: Op, _: Scope) -> None:
+def _verify_matmul(op: Op, _: Scope) -> None:
     need(len(op.operands) in (2, 4) and op.operands[0].rank == op.result.rank == 3, "it needs two operands of rank 3.")
     batch, rows, inner = op.operands[0].shape
-    expect_shape(op.operands[1], (batch, inner, op.result.shape[2]), "from the first operand and the result")
+    columns = op.result.shape[2]
+    expect_shape(op.operands[1], (batch, inner, columns), "from the first operand and the result")
     expect_shape(op.result, (batch, rows, None), "from the first operand")
 
 
-def _along(op: Op, _: Scope) -> None:
-    shape, axis = op.operands[0].shape, op.attr("axis")
+def _verify_along_axis(op: Op, _: Scope) -> None:
+    """A reduction leaves an extent of 1 at its axis, argmax leaves no dimension, and reverse leaves it as it is."""
+    shape = list(op.operands[0].shape)
+    axis = op.attr("axis")
     need(0 <= axis < len(shape), f"its axis must lie between 0 and {len(shape) - 1}.")
-    left = {"tosa.argmax": (), "tosa.reverse": (shape[axis],)}.get(op.name, (1,))
-    expect_shape(op.result, shape[:axis] + left + shape[axis + 1 :], f"from the operand and axis {axis}")
+    if op.name == "tosa.argmax":
+        del shape[axis]
+    elif op.name != "tosa.reverse":
+        shape[axis] = 1
+    expect_shape(op.result, shape, f"from the operand and axis {axis}")
 
 
-def _transpose(op: Op, _: Scope) -> None:
-    shape, order = op.operands[0].shape, op.attr("perms")
+def _verify_transpose(op: Op, _: Scope) -> None:
+    shape = op.operands[0].shape
+    order = op.attr("perms")
     if order is not None:  # Before LLVM 21 they were an operand.
         need(sorted(order) == list(range(len(shape))), "its perms must have each dimension once.")
-        expect_shape(op.result, (shape[d] for d in order), "from perms")
+        expect_shape(op.result, [shape[dim] for dim in order], "from perms")
 
 
-_MANY, _ONE = "%inputs* {} : T->T", "%x {} : T->T"
-define("tosa", f"{UNARY} {BINARY} select", _MANY, verify=_elementwise)
-define("tosa", "matmul", _MANY, verify=_matmul)
-define("tosa", " ".join(f"reduce_{n}" for n in REDUCTIONS) + " argmax reverse", _ONE, more="$axis:i32!", verify=_along)
-define("tosa", "concat", _MANY, more="$axis:i32!", verify=verify_concat)
-define("tosa", "transpose", "%x ?( , %order )? {} : T->T", more="$perms:i32s", verify=_transpose)
-define("tosa", _OTHERS, _MANY, results=None)
-define("tosa", "const_shape", _MANY, more="$values:typed $value:typed")
+_ANY_OPERANDS = "%inputs* {} : T->T"
+_ALONG_AXIS = " ".join(f"reduce_{name}" for name in REDUCTIONS) + " argmax reverse"
+
+define("tosa", f"{UNARY} {BINARY} select", _ANY_OPERANDS, verify=_verify_elementwise)
+define("tosa", "matmul", _ANY_OPERANDS, verify=_verify_matmul)
+define("tosa", _ALONG_AXIS, "%x {} : T->T", more="$axis:i32!", verify=_verify_along_axis)
+define("tosa", "concat", _ANY_OPERANDS, more="$axis:i32!", verify=verify_concat)
+define("tosa", "transpose", "%x ?( , %order )? {} : T->T", more="$perms:i32s", verify=_verify_transpose)
+define("tosa", _UNVERIFIED, _ANY_OPERANDS, results=None)
+define("tosa", "const_shape", _ANY_OPERANDS, more="$values:typed $value:typed")
 define("tosa", "const", "", more="$values:typed $value:typed")

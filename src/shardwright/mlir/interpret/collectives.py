@@ -5,140 +5,220 @@ Collectives pass through the host. What the dialect leaves undefined, such as `g
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.core.ir import Op
 from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import at, need, refusal
-from shardwright.mlir.interpret.device import Device, members_of
-from shardwright.mlir.interpret.thread import Request, Steps, fields
+from shardwright.mlir.asm.places import Invalid, at, need, refusal
+from shardwright.mlir.interpret.device import Device
+from shardwright.mlir.interpret.grid import GridPosition
+from shardwright.mlir.interpret.tensors import as_ints
+from shardwright.mlir.interpret.thread import Content, Request, Steps, fields
 
-_COMBINE = {"sum": "add", "average": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
+# The bitwise reductions are called as NumPy's functions are.
+_NUMPY_NAMES = {"sum": "add", "average": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
 
-
-def combined(parts: Sequence[Any], kind: str) -> Any:
-    need(kind != "generic", "a generic reduction does not say how to combine. Name another kind.")
-    total = reduce(getattr(np, _COMBINE.get(kind, kind)), parts)
-    return total / len(parts) if kind == "average" else total
-
-
-def _pieces(x: Any, n: int, dim: int) -> list[Any]:
-    need(x.shape[dim] % n == 0, f"{n} devices cannot share an extent of {x.shape[dim]} equally. Give one that divides.")
-    return np.split(x, n, dim)
+_ByDevice = dict[int, np.ndarray]
 
 
-def _among(op: Op, xs: Sequence[Any], root: int) -> list[Any]:
-    """What each member of a group gets."""
-    name, n = op.name.removeprefix("shard."), len(xs)
-    shapes = sorted({x.shape for x in xs})
-    need(len(shapes) == 1, f"it needs equal pieces, not {shapes[0]} and {shapes[-1]}. Give extents that divide.")
-    if name == "all_to_all":
-        pieces = [_pieces(x, n, op.attr("split_axis")) for x in xs]
-        return [np.concatenate(row, op.attr("concat_axis")) for row in zip(*pieces, strict=True)]
-    if "gather" in name:
-        whole = np.concatenate(xs, op.attr("gather_axis"))
-    elif "reduce" in name:
-        whole = combined([x.astype(numpy_type(op.result.dtype)) for x in xs], op.attr("reduction", "sum"))
-    else:
-        whole = xs[root]
-    if "scatter" in name:
-        return _pieces(whole, n, op.attr("scatter_axis"))
-    return [whole if i == root or name not in ("gather", "reduce") else np.zeros_like(whole) for i in range(n)]
+def reduce_arrays(terms: Sequence[np.ndarray], reduction: str) -> np.ndarray:
+    """Combine arrays, element by element, with one of the dialect's reductions."""
+    need(reduction != "generic", "a generic reduction does not say how to combine. Name another kind.")
+    total = reduce(getattr(np, _NUMPY_NAMES.get(reduction, reduction)), terms)
+    return total / len(terms) if reduction == "average" else total
 
 
 class Cluster:
+    """Runs each device until it waits at a collective, then the collectives that can go on, and so on in turn."""
+
     def __init__(self, devices: Sequence[Device]) -> None:
-        self.devices, self.waiting = devices, dict[int, Request]()
-        self.mail: dict[tuple[int, int], deque[Any]] = defaultdict(deque)
+        self._devices = devices
+        self._waiting: dict[int, Request] = {}
+        # What has been sent and not yet received, by sender and receiver.
+        self._mail: dict[tuple[int, int], deque[np.ndarray]] = defaultdict(deque)
 
-    def run(self, programs: Sequence[Steps]) -> list[list[Any]]:
-        results: dict[int, list[Any]] = {}
-        ready: dict[int, Any] = dict.fromkeys(range(len(programs)))
+    def run(self, programs: Sequence[Steps]) -> list[list[Content]]:
+        """Run one program on each device, and return the results of each."""
+        results: dict[int, list[Content]] = {}
+        # What to send to each device that can go on. A generator starts with None.
+        ready: dict[int, Content] = dict.fromkeys(range(len(programs)))
         while ready:
-            for i, answer in ready.items():
+            for device, answer in ready.items():
                 try:
-                    op, operands = programs[i].send(answer)
-                    self.waiting[i] = op, list(map(np.asarray, operands))
+                    op, operands = programs[device].send(answer)
+                    self._waiting[device] = Request(op, [np.asarray(x) for x in operands])
                 except StopIteration as end:
-                    results[i] = end.value
-            ready = {}
-            for i in sorted(self.waiting):
-                if i in self.waiting:
-                    with at(op := self.waiting[i][0]):
-                        for member, x in self._answers(op, i).items():
-                            ready[member] = [self.devices[member].held(x, op.result.type)]
-                            del self.waiting[member]
-        for i, (op, _) in self.waiting.items():
-            raise refusal(op, f"device {i} waits at {op.name} for devices that never come. Let all of them reach it.")
-        return [results[i] for i in range(len(programs))]
+                    results[device] = end.value
+            ready = self._run_collectives()
+        if self._waiting:
+            device, (op, _) = next(iter(self._waiting.items()))
+            message = f"device {device} waits at {op.name} for devices that never come. Let all of them reach it."
+            raise refusal(op, message)
+        return [results[device] for device in range(len(programs))]
 
-    def _group(self, op: Op, i: int, axes: Sequence[int]) -> list[int]:
-        device = self.devices[i]
-        shape = device.grids[op.attr("grid")]
-        return [i - i % math.prod(shape) + n for n in members_of(shape, device.coordinates(op.attr("grid")), axes)]
+    def _run_collectives(self) -> dict[int, list[Content]]:
+        """Run each collective that can go on, and return its results for each of its devices."""
+        ready = {}
+        for device in sorted(self._waiting):
+            if device in ready:
+                continue
+            op = self._waiting[device].op
+            with at(op):
+                for member, x in self._try_collective(op, device).items():
+                    ready[member] = [self._devices[member].convert(x, op.result.type)]
+                    del self._waiting[member]
+        return ready
 
-    def _peer(self, op: Op, i: int, key: str) -> int:
-        shape, given = self.devices[i].grids[op.attr("grid")], fields(*self.waiting[i])[key]
-        sizes, place = [shape[axis] for axis in op.attr("grid_axes", ())], list(map(int, given))
-        need(all(0 <= c < n for c, n in zip(place, sizes, strict=True)), f"its {key} {place} is outside the group.")
-        return int(np.ravel_multi_index(place, sizes)) if sizes else 0
+    def _try_collective(self, op: Op, device: int) -> _ByDevice:
+        """Return the result of the op at which `device` waits, for each device that it lets go on."""
+        group = self._group(op, device, _group_axes(op))
+        if op.name == "shard.all_slice":
+            pieces = _split_evenly(self._input(device), len(group), op.attr("slice_axis"))
+            return {device: pieces[group.index(device)]}
+        if op.name == "shard.send":
+            receiver = group[self._peer(device, "destination")]
+            self._mail[device, receiver].append(self._input(device))
+            return {device: self._input(device)}
+        if op.name == "shard.recv":
+            return self._try_receive(op, device, group)
 
-    def _answers(self, op: Op, i: int) -> dict[int, Any]:
-        """For each device that can now go on."""
-        name, x, halo = op.name.removeprefix("shard."), self.waiting[i][1][0], op.name == "shard.update_halo"
-        axes = (
-            sum(op.attr("split_axes"), ())
-            if halo
-            else [op.attr("shift_axis")]
-            if name == "shift"
-            else op.attr("grid_axes", ())
-        )
-        group = self._group(op, i, axes)
-        if name == "all_slice":
-            return {i: _pieces(x, len(group), op.attr("slice_axis"))[group.index(i)]}
-        if name == "send":
-            self.mail[i, group[self._peer(op, i, "destination")]].append(x)
-            return {i: x}
-        if name == "recv":
-            senders = [group[self._peer(op, i, "source")]] if op.attr("source") else group
-            return next(({i: self.mail[s, i].popleft()} for s in senders if self.mail[s, i]), {})
-        if any(self.waiting.get(member, (None,))[0] is not op for member in group):
+        if not all(member in self._waiting and self._waiting[member].op is op for member in group):
             return {}
-        if halo:
-            return self._halos(op, group)
-        xs = [self.waiting[member][1][0] for member in group]
-        if name == "shift":
-            sources = [
-                (k - op.attr("offset")) % len(xs) if op.attr("rotate") else k - op.attr("offset")
-                for k in range(len(xs))
-            ]
-            return {m: xs[k] if 0 <= k < len(xs) else np.zeros_like(x) for m, k in zip(group, sources, strict=True)}
-        roots = {self._peer(op, member, "root") for member in group} if op.attr("root") else {0}
-        need(len(roots) == 1, "the devices of a group name different roots. Give all the same.")
-        return dict(zip(group, _among(op, xs, roots.pop()), strict=True))
+        if op.name == "shard.update_halo":
+            return self._update_halos(op, group)
+        inputs = [self._input(member) for member in group]
+        if op.name == "shard.shift":
+            outputs = _shift(op, inputs, filler=np.zeros_like(self._input(device)))
+        else:
+            outputs = _exchange(op, inputs, self._root(op, group))
+        return dict(zip(group, outputs, strict=True))
 
-    def _halos(self, op: Op, group: Sequence[int]) -> dict[int, Any]:
-        """One dimension after another, so that corners are filled too."""
-        given = {i: self.waiting[i][1][0] for i in group}
-        tiles = dict(given)
-        sizes = list(map(int, fields(*self.waiting[group[0]])["static_halo_sizes"]))
+    def _input(self, device: int) -> np.ndarray:
+        return self._waiting[device].operands[0]
+
+    def _group(self, op: Op, device: int, axes: Sequence[int]) -> list[int]:
+        position = self._devices[device].position(op.attr("grid"))
+        # A small grid is repeated over the devices of a larger one, and a group stays within one repeat.
+        first = device - position.number
+        return [first + number for number in position.group(axes)]
+
+    def _peer(self, device: int, key: str) -> int:
+        """Return the place in the group of the device that a waiting one names as its root, source or destination."""
+        op, operands = self._waiting[device]
+        grid = self._devices[device].grids[op.attr("grid")]
+        sizes = [grid[axis] for axis in op.attr("grid_axes", ())]
+        coordinates = as_ints(fields(op, operands)[key])
+        if not all(0 <= coordinate < size for coordinate, size in zip(coordinates, sizes, strict=True)):
+            raise Invalid(f"its {key} {coordinates} is outside the group.")
+        return GridPosition(sizes, coordinates).number
+
+    def _root(self, op: Op, group: Sequence[int]) -> int:
+        if not op.attr("root"):
+            return 0
+        roots = {self._peer(member, "root") for member in group}
+        need(len(roots) == 1, "the devices of a group name different roots. Give all the same.")
+        return roots.pop()
+
+    def _try_receive(self, op: Op, device: int, group: Sequence[int]) -> _ByDevice:
+        senders = [group[self._peer(device, "source")]] if op.attr("source") else group
+        for sender in senders:
+            if self._mail[sender, device]:
+                return {device: self._mail[sender, device].popleft()}
+        return {}
+
+    def _update_halos(self, op: Op, group: Sequence[int]) -> _ByDevice:
+        """Fill the halos of one dimension after another, so that corners are filled too."""
+        tiles = {device: self._input(device) for device in group}
+        sizes = as_ints(fields(op, self._waiting[group[0]].operands)["static_halo_sizes"])
         split = [(dim, axes) for dim, axes in enumerate(op.attr("split_axes")) if axes]
         for (dim, axes), low, high in zip(split, sizes[::2], sizes[1::2], strict=False):
-            parts = {i: np.split(x, [low, x.shape[dim] - high], dim) for i, x in tiles.items()}
-            cores = {i: core for i, (_, core, _) in parts.items()}
-            for i, (before, core, after) in parts.items():
-                k = (row := self._group(op, i, axes)).index(i)
-                wide = len(row) == 1 or all(max(low, high) <= cores[j].shape[dim] for j in row)
-                need(wide, "a halo is wider than a tile. Make it narrower.")
-                before = np.take(cores[row[k - 1]], range(-low, 0), dim) if k else before
-                after = np.take(cores[row[k + 1]], range(high), dim) if k + 1 < len(row) else after
-                tiles[i] = np.concatenate([before, core, after], dim)
-        for i in group if op.result.type.kind == "memref" else ():
-            given[i][...], tiles[i] = tiles[i], given[i]
-        return tiles
+            rows = {device: self._group(op, device, axes) for device in group}
+            tiles = _fill_halos(tiles, rows, dim, low, high)
+        if op.result.type.kind != "memref":
+            return tiles
+        for device in group:
+            self._input(device)[...] = tiles[device]
+        return {device: self._input(device) for device in group}
+
+
+def _group_axes(op: Op) -> Sequence[int]:
+    if op.name == "shard.update_halo":
+        return [axis for axes in op.attr("split_axes") for axis in axes]
+    if op.name == "shard.shift":
+        return [op.attr("shift_axis")]
+    return op.attr("grid_axes", ())
+
+
+def _split_evenly(x: np.ndarray, count: int, dim: int) -> list[np.ndarray]:
+    if x.shape[dim] % count:
+        raise Invalid(f"{count} devices cannot share an extent of {x.shape[dim]} equally. Give one that divides.")
+    return np.split(x, count, dim)
+
+
+def _exchange(op: Op, inputs: Sequence[np.ndarray], root: int) -> list[np.ndarray]:
+    """Return what each device of a group gets from a collective, given what each brings."""
+    name = op.name.removeprefix("shard.")
+    count = len(inputs)
+    shapes = sorted({x.shape for x in inputs})
+    need(len(shapes) == 1, f"it needs equal pieces, not {shapes[0]} and {shapes[-1]}. Give extents that divide.")
+    if name == "all_to_all":
+        sent = [_split_evenly(x, count, op.attr("split_axis")) for x in inputs]
+        return [np.concatenate(received, op.attr("concat_axis")) for received in zip(*sent, strict=True)]
+
+    # Every other collective makes one array, and hands it out.
+    if name in ("gather", "all_gather"):
+        whole = np.concatenate(inputs, op.attr("gather_axis"))
+    elif name in ("reduce", "all_reduce", "reduce_scatter"):
+        terms = [x.astype(numpy_type(op.result.dtype)) for x in inputs]
+        whole = reduce_arrays(terms, op.attr("reduction", "sum"))
+    else:
+        whole = inputs[root]
+
+    if name in ("scatter", "reduce_scatter"):
+        return _split_evenly(whole, count, op.attr("scatter_axis"))
+    if name in ("gather", "reduce"):
+        return [whole if index == root else np.zeros_like(whole) for index in range(count)]
+    return [whole] * count
+
+
+def _shift(op: Op, inputs: Sequence[np.ndarray], filler: np.ndarray) -> list[np.ndarray]:
+    outputs = []
+    for index in range(len(inputs)):
+        source = index - op.attr("offset")
+        if op.attr("rotate"):
+            source %= len(inputs)
+        outputs.append(inputs[source] if 0 <= source < len(inputs) else filler.copy())
+    return outputs
+
+
+class _HaloedTile(NamedTuple):
+    """A tile, cut along one dimension."""
+
+    low_halo: np.ndarray
+    core: np.ndarray
+    high_halo: np.ndarray
+
+
+def _fill_halos(tiles: _ByDevice, rows: dict[int, list[int]], dim: int, low: int, high: int) -> _ByDevice:
+    """Return the tiles with their halos along `dim` filled from their neighbours. Those at the ends stay as they are.
+
+    `rows` has, for each device, the devices whose tiles line up with its own along `dim`.
+    """
+    parts = {device: _HaloedTile(*np.split(x, [low, x.shape[dim] - high], dim)) for device, x in tiles.items()}
+    filled = {}
+    for device, (low_halo, core, high_halo) in parts.items():
+        row = rows[device]
+        if len(row) > 1 and any(parts[member].core.shape[dim] < max(low, high) for member in row):
+            raise Invalid("a halo is wider than a tile. Make it narrower.")
+        index = row.index(device)
+        if index > 0:
+            low_halo = np.take(parts[row[index - 1]].core, range(-low, 0), dim)
+        if index + 1 < len(row):
+            high_halo = np.take(parts[row[index + 1]].core, range(high), dim)
+        filled[device] = np.concatenate([low_halo, core, high_halo], dim)
+    return filled

@@ -1,10 +1,14 @@
-"""One thread of control: regions, loops, branches and calls. It is a generator that yields where it needs others."""
+"""One thread of control: regions, loops, branches and calls.
+
+A thread is a generator. At an op that needs other threads, such as a collective or a barrier, it yields a `Request`,
+and whoever runs all the threads sends it the op's results.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,56 +17,86 @@ from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import MAX_NESTING
 from shardwright.mlir.asm.literals import numpy_type
 from shardwright.mlir.asm.places import Diagnostic, need, refusal
-from shardwright.mlir.asm.syntax import SYNTAX
-from shardwright.mlir.dialects.scf import SCF
+from shardwright.mlir.asm.syntax import SYNTAX, fill_dynamic
 
-Request = tuple[Op, Sequence[Any]]
-Steps = Generator[Request, Sequence[Any], list[Any]]
+# What a value is while a program runs: an array, a sharding, a pointer, or whatever else a kind of thread makes it.
+Content: TypeAlias = Any
 
 
-def fields(op: Op, operands: Sequence[Any]) -> dict[str, Any]:
-    """The operands by group, with the numbers of a list such as `[0, %i]` filled in."""
-    syntax, values = SYNTAX[op.name], dict(zip(op.operands, operands, strict=True))
-    found: dict[str, Any] = {}
-    for name, group in syntax.split(op).items():
-        given = [values[v] for v in group]
-        if syntax.groups[name] == "mixed":
-            rest = iter(given)
-            given = [next(rest) if entry is None else entry for entry in op.attr(name, ())]
-        found[name] = given[0] if syntax.groups[name] == "one" else given
-    return found
+class Request(NamedTuple):
+    """The op at which a thread waits."""
+
+    op: Op
+    operands: Sequence[Content]
+
+
+# Running a region or an op: it yields requests, is sent their results, and returns its own.
+Steps = Generator[Request, Sequence[Content], list[Content]]
+
+# What NumPy and JAX raise on operands that the verifier could not rule out, such as those of dynamic shapes.
+_OPERAND_ERRORS = (ValueError, TypeError, IndexError, KeyError, AttributeError, MemoryError)
+
+
+def fields(op: Op, operands: Sequence[Content]) -> dict[str, Any]:
+    """Return the contents of an op's operands by group. A list such as `[0, %i]` also has its numbers.
+
+    A group that is always one operand is not a list.
+    """
+    syntax = SYNTAX[op.name]
+    contents = dict(zip(op.operands, operands, strict=True))
+    groups: dict[str, Content] = {}
+    for name, values in syntax.split(op).items():
+        given = [contents[value] for value in values]
+        if syntax.groups[name] == "one":
+            groups[name] = given[0]
+        elif syntax.groups[name] == "mixed":
+            groups[name] = fill_dynamic(op.attr(name, ()), given)
+        else:
+            groups[name] = given
+    return groups
 
 
 @lru_cache(maxsize=256)
-def _finished(region: Region) -> dict[Op, list[Value]]:
-    """The values of a region that no later op needs, after each op."""
-    last = {v: op for op in region.ops for v in (*op.operands, *(c for r in op.regions for c in r.captures()))}
-    own, found = {v for op in region.ops for v in op.results} - set(region.returns), dict[Op, list[Value]]()
-    for value, op in last.items():
-        if value in own:
-            found.setdefault(op, []).append(value)
-    return found
+def _last_uses(region: Region) -> dict[Op, list[Value]]:
+    """Return, for each op, the results of the region's ops that nothing needs after it."""
+    last_user = {}
+    for op in region.ops:
+        last_user.update(dict.fromkeys(op.operands, op))
+        for inner in op.regions:
+            last_user.update(dict.fromkeys(inner.captures(), op))
+    temporaries = {result for op in region.ops for result in op.results} - set(region.returns)
+    last_uses: dict[Op, list[Value]] = {}
+    for value, op in last_user.items():
+        if value in temporaries:
+            last_uses.setdefault(op, []).append(value)
+    return last_uses
 
 
 class Thread:
+    """A subclass says at which ops it `waits`, and how to `evaluate` the others."""
+
     waits: Collection[str] = ()
 
     def __init__(self, functions: Mapping[str, Op]) -> None:
-        self.functions, self.values, self.depth = functions, dict[Value, Any](), 0
+        self.functions = functions
+        self.values: dict[Value, Content] = {}  # of the function that is running
+        self._call_depth = 0
 
-    def evaluate(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    def evaluate(self, op: Op, operands: Sequence[Content]) -> Sequence[Content]:
+        """Return the results of an op that is no control flow and needs no other thread."""
         raise NotImplementedError
 
-    def region(self, region: Region, args: Sequence[Any]) -> Steps:
+    def region(self, region: Region, args: Sequence[Content]) -> Steps:
+        """Run a region. Any error gets the place of the op that raised it."""
         self.values.update(zip(region.args, args, strict=True))
-        finished = _finished(region)
+        last_uses = _last_uses(region)
         for op in region.ops:
-            operands = [self.values[v] for v in op.operands]
+            operands = [self.values[value] for value in op.operands]
             try:
                 if op.name in self.waits:
-                    results = yield op, operands
-                elif op.name in SCF or op.name == "func.call":
-                    results = yield from self.control(op, operands)
+                    results = yield Request(op, operands)
+                elif op.name in _CONTROL_FLOW:
+                    results = yield from _CONTROL_FLOW[op.name](self, op, operands)
                 elif op.name == "cf.assert":
                     need(operands[0], f"it fails, and says {op.attr('msg')!r}. Check the inputs.")
                     results = []
@@ -73,35 +107,52 @@ class Thread:
                 raise
             except ShardingError as error:
                 raise refusal(op, f"{op.name}: {error}") from None
-            except (ValueError, TypeError, IndexError, KeyError, AttributeError, MemoryError) as error:
+            except _OPERAND_ERRORS as error:
                 cause = str(error).partition("\n")[0][:200]
                 raise refusal(op, f"{op.name} cannot run on these operands: {cause}. Check their shapes.") from error
-            for value in finished.get(op, ()):
+            for value in last_uses.get(op, ()):
                 del self.values[value]
-        return [self.values[v] for v in region.returns]
+        return [self.values[value] for value in region.returns]
 
-    def control(self, op: Op, operands: Sequence[Any]) -> Steps:
-        if op.name == "scf.if":
-            taken = op.regions[0 if int(operands[0]) else 1 :]
-            return (yield from self.region(taken[0], ())) if taken else []
-        if op.name == "scf.for":
-            low, high, step = (int(x) for x in operands[:3])
-            need(step > 0, f"its step is {step}. Make it positive.")
-            carries = list(operands[3:])
-            for i in range(low, high, step):
-                carries = yield from self.region(
-                    op.regions[0], [np.array(i, numpy_type(op.operands[0].dtype)), *carries]
-                )
-            return carries
-        while op.name == "scf.while":
-            going, *passed = yield from self.region(op.regions[0], operands)
-            if not going:
+    def _run_if(self, op: Op, operands: Sequence[Content]) -> Steps:
+        branch = 0 if int(operands[0]) else 1
+        if branch >= len(op.regions):
+            return []
+        return (yield from self.region(op.regions[branch], ()))
+
+    def _run_for(self, op: Op, operands: Sequence[Content]) -> Steps:
+        low, high, step = map(int, operands[:3])
+        need(step > 0, f"its step is {step}. Make it positive.")
+        carries = list(operands[3:])
+        for trip in range(low, high, step):
+            counter = np.array(trip, numpy_type(op.operands[0].dtype))
+            carries = yield from self.region(op.regions[0], [counter, *carries])
+        return carries
+
+    def _run_while(self, op: Op, carries: Sequence[Content]) -> Steps:
+        test, body = op.regions
+        while True:
+            goes_on, *passed = yield from self.region(test, carries)
+            if not goes_on:
                 return passed
-            operands = yield from self.region(op.regions[1], passed)
+            carries = yield from self.region(body, passed)
+
+    def _run_call(self, op: Op, operands: Sequence[Content]) -> Steps:
         callee = self.functions[op.attr("callee")]
         need(callee.regions, f"@{op.attr('callee')} has no body. Define it in the module.")
-        need(self.depth < MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Use a loop.")
-        outer, self.values, self.depth = self.values, {}, self.depth + 1
+        need(self._call_depth < MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Use a loop.")
+        callers_values = self.values
+        self.values = {}
+        self._call_depth += 1
         results = yield from self.region(callee.regions[0], operands)
-        self.values, self.depth = outer, self.depth - 1
+        self._call_depth -= 1
+        self.values = callers_values
         return results
+
+
+_CONTROL_FLOW = {
+    "scf.if": Thread._run_if,
+    "scf.for": Thread._run_for,
+    "scf.while": Thread._run_while,
+    "func.call": Thread._run_call,
+}

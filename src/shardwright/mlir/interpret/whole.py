@@ -3,131 +3,107 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
 
-from shardwright.core.ir import Op, Type
+from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
-from shardwright.core.ir.types import DYNAMIC, identity
 from shardwright.mlir.asm.literals import numpy_type, spell
-from shardwright.mlir.asm.places import at, need
-from shardwright.mlir.dialects.shard import COLLECTIVES, REDUCTIONS
-from shardwright.mlir.interpret.collectives import Cluster, combined
-from shardwright.mlir.interpret.device import Device, Shapes, fits, rank_of
-from shardwright.mlir.shard.layout import Layout, mesh_of, recorded
+from shardwright.mlir.asm.places import Invalid, at, need
+from shardwright.mlir.dialects.shard import COLLECTIVES
+from shardwright.mlir.interpret.boundary import cut_tile, join_tiles, read_ports
+from shardwright.mlir.interpret.collectives import Cluster
+from shardwright.mlir.interpret.device import Device, GridShapes, fits
+from shardwright.mlir.interpret.thread import Steps
 
+# One process runs them all in turn, and holds all their tiles.
 MAX_DEVICES = 4096
-Port = tuple[Layout | None, Type]
-
-
-def ports(function: Op, side: int) -> list[Port]:
-    """The layouts and whole types of its arguments or results. Without a layout, every device has all of one."""
-    types = function.attr("function_type")[side]
-    attrs = function.attr(("arg_attrs", "res_attrs")[side]) or [()] * len(types)
-    return [recorded(own) or (None, type) for own, type in zip(attrs, types, strict=True)]
 
 
 class Run:
-    """`extents` stand for the grids' dynamic ones, in order."""
+    """A function that is ready to be called on `size` devices. `ins` and `outs` are its arguments and results.
 
-    def __init__(self, named: Mapping[str, Op], function: Op, extents: Sequence[int] = ()) -> None:
-        self.named, self.function, reached, rest = named, function, [function], list(extents)
-        for caller in reached:
-            callees = dict.fromkeys(named[op.attr("callee")] for op in everything(caller) if op.name == "func.call")
-            reached += [callee for callee in callees if callee not in reached]
-        ops = [op for caller in reached for op in everything(caller) if op.name.startswith("shard.")]
+    `symbols` are those of its module. `extents` stand for the grids' dynamic ones, in order.
+    """
+
+    def __init__(self, symbols: Mapping[str, Op], function: Op, extents: Sequence[int] = ()) -> None:
+        self._symbols = symbols
+        self._function = function
+        shard_ops = [op for op in _reachable_ops(function, symbols) if op.name.startswith("shard.")]
         with at(function):
-            self.ins, self.outs = ports(function, 0), ports(function, 1)
-            used = {layout.grid for layout, _ in self.ins + self.outs if layout}
-            used |= {op.attr("grid") for op in ops if op.name in COLLECTIVES or "process" in op.name}
-            asked = used | {op.attr("grid") for op in ops if op.name != "shard.sharding"}
-            asked |= {op.attr("grid") for op in ops} if any(op.name == "shard.shard_shape" for op in ops) else set()
-            grids = {name: op.attr("shape") for name, op in named.items() if name in asked and op.name == "shard.grid"}
-            need(used <= grids.keys(), "its boundary names a grid that the module lacks. Define that grid.")
-            unknown = sum(shape.count(None) for shape in grids.values())
-            need(unknown == len(rest), f"its grids have {unknown} dynamic extents. Give each with --extent.")
-            self.grids: Shapes = {name: [n or rest.pop(0) for n in shape] for name, shape in grids.items()}
-            self.size = math.lcm(*(math.prod(self.grids[name]) for name in used))
+            signature = function.attr("function_type")
+            self.ins = read_ports(signature.inputs, function.attr("arg_attrs"))
+            self.outs = read_ports(signature.results, function.attr("res_attrs"))
+
+            # The grids on which the devices differ decide how many there are. Of others, only the shape may be needed.
+            spanned = {port.layout.grid for port in self.ins + self.outs if port.layout}
+            spanned |= {op.attr("grid") for op in shard_ops if op.name in COLLECTIVES or "process" in op.name}
+            if not all(name in symbols and symbols[name].name == "shard.grid" for name in spanned):
+                raise Invalid("its boundary names a grid that the module lacks. Define that grid.")
+            self._grids = _grid_shapes(symbols, spanned | _queried_grids(shard_ops), extents)
+            self.size = math.lcm(*(math.prod(self._grids[name]) for name in spanned))
             need(self.size <= MAX_DEVICES, f"it needs {self.size:,} devices. At most {MAX_DEVICES:,} can be run.")
 
     def __call__(self, arrays: Sequence[np.ndarray], per_device: bool = False) -> list[np.ndarray]:
-        """If `per_device`, arguments and results are tiles, stacked in the order of the devices."""
-        homes, body = jax.local_devices(), self.function.regions[0]
-        devices = [Device(self.named, self.grids, i, homes[i % len(homes)]) for i in range(self.size)]
-        with at(self.function), jax.enable_x64():
-            programs = []
-            for device in devices:
-                pairs = zip(arrays, self.ins, strict=True)
-                tiles = [x[device.index] if per_device else _tile(x, layout, device) for x, (layout, _) in pairs]
-                for i, (x, arg) in enumerate(zip(tiles, body.args, strict=True)):
-                    need(
-                        fits(x.shape, arg.type), f"argument {i} gives tiles of {list(x.shape)}, not {spell(arg.type)}."
-                    )
-                programs.append(
-                    device.region(
-                        body, [device.held(np.array(x), v.type) for x, v in zip(tiles, body.args, strict=True)]
-                    )
-                )
-            for _, type in self.outs:
-                numpy_type(type.dtype)
-            results = [list(map(np.asarray, tiles)) for tiles in zip(*Cluster(devices).run(programs), strict=True)]
-            if not per_device:
-                return [_joined(tiles, *port, devices) for tiles, port in zip(results, self.outs, strict=True)]
-            need(
-                all(len({x.shape for x in tiles}) == 1 for tiles in results),
-                "tiles differ in shape. Ask for whole arrays.",
-            )
-            return list(map(np.stack, results))
-
-
-def _places(layout: Layout, shape: Sequence[int], device: Device) -> Iterator[tuple[int, int, int]]:
-    """Each split dimension, and where the device's tile starts and ends in it."""
-    grid, own = device.grids[layout.grid], device.coordinates(layout.grid)
-    need(len(shape) > max(layout.split, default=-1), "its boundary splits a dimension that is not there.")
-    for dim, cuts in layout.cuts(mesh_of({layout.grid: grid}), shape).items():
-        tile = rank_of(grid, own, layout.split_axes[dim])
-        yield dim, cuts[tile], cuts[tile + 1]
-
-
-def _term(layout: Layout, device: Device) -> int:
-    return rank_of(device.grids[layout.grid], device.coordinates(layout.grid), layout.partial_axes)
-
-
-def _tile(x: np.ndarray, layout: Layout | None, device: Device) -> np.ndarray:
-    """Halos hold the neighbours' elements, and zeros past the ends."""
-    for dim, start, end in _places(layout, x.shape, device) if layout else ():
-        assert layout
-        low, high = layout.halos.get(dim, (0, 0))
-        edges = max(low - start, 0), max(end + high - x.shape[dim], 0)
-        x = x[(slice(None),) * dim + (slice(max(start - low, 0), end + high),)]
-        x = np.pad(x, [edges if d == dim else (0, 0) for d in range(x.ndim)])
-    if layout and _term(layout, device) and (kind := REDUCTIONS.get(layout.partial_type)) in ("sum", "product", "xor"):
-        return np.full_like(x, identity(kind or "", "i32"))
-    return x
-
-
-def _joined(tiles: Sequence[np.ndarray], layout: Layout | None, type: Type, devices: Sequence[Device]) -> np.ndarray:
-    if not layout:
-        return tiles[0]
-    cores, shape = list(tiles), list(tiles[0].shape if DYNAMIC in type.shape else type.shape)
-    for dim, (low, high) in layout.halos.items():
-        cores = [np.take(x, range(low, x.shape[dim] - high), dim) for x in cores]
-    for dim in layout.split:
-        ranks = (rank_of(d.grids[layout.grid], d.coordinates(layout.grid), layout.split_axes[dim]) for d in devices)
-        shape[dim] = sum({rank: x.shape[dim] for rank, x in zip(ranks, cores, strict=True)}.values())
-    terms: dict[int, Any] = {}
-    seen: dict[tuple[Any, ...], np.ndarray] = {}
-    for device, x in zip(devices, cores, strict=True):
-        places, term = tuple(_places(layout, shape, device)), _term(layout, device)
-        window = {dim: slice(start, end) for dim, start, end in places}
-        part = terms.setdefault(term, np.zeros(shape, x.dtype))[
-            (*(window.get(d, slice(None)) for d in range(x.ndim)), ...)
+        """Return the function's results. If `per_device`, they and `arrays` are tiles, stacked in device order."""
+        jax_devices = jax.local_devices()
+        devices = [
+            Device(self._symbols, self._grids, number, jax_devices[number % len(jax_devices)])
+            for number in range(self.size)
         ]
-        need(part.shape == x.shape and fits(shape, type), f"device {device.index} returns a tile of the wrong shape.")
-        same = seen.setdefault((places, term), x) is x or np.array_equal(seen[places, term], x, equal_nan=True)
-        need(same, f"device {device.index} and another hold the same part of a result, with different values.")
-        part[...] = x
-    return np.asarray(combined(list(terms.values()), layout.partial_type)) if len(terms) > 1 else terms[0]
+        with at(self._function), jax.enable_x64():
+            programs = [self._start(device, arrays, per_device) for device in devices]
+            for port in self.outs:
+                numpy_type(port.type.dtype)  # This refuses a result that is no array.
+            by_device = Cluster(devices).run(programs)
+            by_result = [[np.asarray(tile) for tile in tiles] for tiles in zip(*by_device, strict=True)]
+            if per_device:
+                return [_stack(tiles) for tiles in by_result]
+            return [join_tiles(tiles, port, devices) for tiles, port in zip(by_result, self.outs, strict=True)]
+
+    def _start(self, device: Device, arrays: Sequence[np.ndarray], per_device: bool) -> Steps:
+        """Give a device its arguments, and return its run of the function's body."""
+        body = self._function.regions[0]
+        tiles = []
+        for array, port in zip(arrays, self.ins, strict=True):
+            tiles.append(array[device.number] if per_device else cut_tile(array, port.layout, device))
+        for number, (tile, arg) in enumerate(zip(tiles, body.args, strict=True)):
+            if not fits(tile.shape, arg.type):
+                raise Invalid(f"argument {number} gives tiles of {list(tile.shape)}, not {spell(arg.type)}.")
+        # Each device gets a copy, as it may write to a memref.
+        args = [device.convert(np.array(tile), arg.type) for tile, arg in zip(tiles, body.args, strict=True)]
+        return device.region(body, args)
+
+
+def _reachable_ops(function: Op, symbols: Mapping[str, Op]) -> list[Op]:
+    """Return the ops of a function, and of every function that it may call."""
+    ops = []
+    functions = [function]
+    for caller in functions:  # The list grows as it is walked.
+        for op in everything(caller):
+            ops.append(op)
+            if op.name == "func.call" and symbols[op.attr("callee")] not in functions:
+                functions.append(symbols[op.attr("callee")])
+    return ops
+
+
+def _queried_grids(shard_ops: Sequence[Op]) -> set[str]:
+    """Return the grids whose shapes these ops need. That of a sharding is needed only by `shard.shard_shape`."""
+    needs_shardings = any(op.name == "shard.shard_shape" for op in shard_ops)
+    return {op.attr("grid") for op in shard_ops if needs_shardings or op.name != "shard.sharding"}
+
+
+def _grid_shapes(symbols: Mapping[str, Op], names: Collection[str], extents: Sequence[int]) -> GridShapes:
+    """Return the shapes of the grids of these names, with `extents` in place of the dynamic ones."""
+    shapes = {name: op.attr("shape") for name, op in symbols.items() if name in names and op.name == "shard.grid"}
+    dynamic_count = sum(shape.count(None) for shape in shapes.values())
+    need(dynamic_count == len(extents), f"its grids have {dynamic_count} dynamic extents. Give each with --extent.")
+    remaining = iter(extents)
+    return {name: [size or next(remaining) for size in shape] for name, shape in shapes.items()}
+
+
+def _stack(tiles: Sequence[np.ndarray]) -> np.ndarray:
+    need(len({tile.shape for tile in tiles}) == 1, "tiles differ in shape. Ask for whole arrays.")
+    return np.stack(tiles)
