@@ -1,18 +1,30 @@
-"""Labelling problems, and arithmetic that is done once for equal tables."""
+"""Labelling problems and their solutions.
+
+Nodes are numbered from 0, and so are the labels of each node. A *labelling* is a list with one label for each node.
+
+>>> unless_equal = np.array([[0.0, 1.0], [1.0, 0.0]])
+>>> problem = Problem(nodes=[np.array([0.0, 3.0]), np.array([0.5, 0.0])], edges=[(0, 1, unless_equal)])
+>>> problem.cost([0, 0]), problem.cost([0, 1])
+(0.5, 1.0)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+# Two nodes u and v, and a table of costs with a row for each label of u and a column for each label of v.
 Edge = tuple[int, int, np.ndarray]
 
 
 class Memory(NamedTuple):
-    """Item i is held from `starts[i]` until just before `ends[i]`. Its size depends on the label of `nodes[i]`, and
-    stands in `sizes[kinds[i]]`. What is held at one time must not add up to more than `limit`."""
+    """Items that are held for a time, and a limit on the sum of the sizes of those that are held at once.
+
+    Item i is held from `starts[i]` until just before `ends[i]`. Its size is `sizes[kinds[i]][label]`, where `label`
+    is that of the node `nodes[i]`.
+    """
 
     nodes: np.ndarray
     starts: np.ndarray
@@ -21,22 +33,34 @@ class Memory(NamedTuple):
     sizes: Sequence[np.ndarray]
     limit: float
 
-    @property
-    def extremes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each item's least and greatest size."""
-        joined, starts = np.concatenate([*self.sizes, [0]]), np.cumsum([0, *map(len, self.sizes)])
-        return np.minimum.reduceat(joined, starts)[self.kinds], np.maximum.reduceat(joined, starts)[self.kinds]
+    def size_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each item's least size, and each item's greatest."""
+        joined = np.concatenate([*self.sizes, [0]])  # The last offset must point at something.
+        offsets = self._size_offsets()
+        least = np.minimum.reduceat(joined, offsets)
+        most = np.maximum.reduceat(joined, offsets)
+        return least[self.kinds], most[self.kinds]
+
+    def held_over_time(self, item_sizes: np.ndarray) -> np.ndarray:
+        """How much is held at each time, given a size for each item."""
+        changes = np.bincount(np.r_[self.starts, self.ends], np.r_[item_sizes, -item_sizes])
+        return changes.cumsum()
 
     def peak(self, labels: Sequence[int]) -> float:
+        """The most that is held at one time."""
         if not len(self.nodes):
             return 0.0
-        offsets = np.cumsum([0, *map(len, self.sizes)])
-        held = np.concatenate(self.sizes)[offsets[self.kinds] + np.asarray(labels)[self.nodes]]
-        return float(np.bincount(np.r_[self.starts, self.ends], np.r_[held, -held]).cumsum().max())
+        positions = self._size_offsets()[self.kinds] + np.asarray(labels)[self.nodes]
+        item_sizes = np.concatenate(self.sizes)[positions]
+        return float(self.held_over_time(item_sizes).max())
+
+    def _size_offsets(self) -> np.ndarray:
+        """Where each of `sizes` starts when they are laid end to end, and then their whole length."""
+        return np.cumsum([0, *map(len, self.sizes)])
 
 
 class Problem(NamedTuple):
-    """A cost for each label of each node, and for each edge (u, v) a table with a row for each label of u.
+    """A cost for each label of each node, and for each edge a cost for each pair of labels.
 
     Edges may be parallel or loops. Pass equal arrays as the same object: that is how repetition is found. Under a
     `memory`, no cost is negative, and an infinite cost forbids a label or a pair.
@@ -48,13 +72,17 @@ class Problem(NamedTuple):
 
     def cost(self, labels: Sequence[int]) -> float:
         on_nodes = sum([costs.item(label) for costs, label in zip(self.nodes, labels, strict=True)])
-        return on_nodes + sum([table.item(labels[u], labels[v]) for u, v, table in self.edges])
+        on_edges = sum([table.item(labels[u], labels[v]) for u, v, table in self.edges])
+        return on_nodes + on_edges
 
 
 class Solution(NamedTuple):
-    """No labelling that fits costs less than `bound`; where nodes were tied, none that labels them alike.
+    """The best labelling that a search found.
 
-    If none was found that fits, `labels` is the one with the least peak. `tempting` are cheaper, but overflow.
+    Attributes:
+        bound: no labelling that fits costs less. Where nodes were tied, none that labels them alike does.
+        fits: whether `labels` keep to the memory limit. If nothing was found that does, they have the least peak.
+        tempting: labellings that are cheaper, but overflow.
     """
 
     labels: list[int]
@@ -62,22 +90,3 @@ class Solution(NamedTuple):
     bound: float = 0.0
     fits: bool = True
     tempting: Sequence[list[int]] = ()
-
-
-class Tables:
-    """Keeps one array for each content, so that identity can stand for equality."""
-
-    def __init__(self) -> None:
-        self._arrays: dict[tuple[tuple[Any, ...], bytes], np.ndarray] = {}
-        self._results: dict[tuple[Any, ...], tuple[np.ndarray, tuple[np.ndarray, ...]]] = {}
-
-    def __call__(self, function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
-        key = (function, *map(id, arrays))
-        if (found := self._results.get(key)) is None:
-            result = function(*arrays)
-            content = (result.dtype.char, *result.shape), result.tobytes()
-            if content not in self._arrays:
-                self._arrays[content] = np.frombuffer(content[1], result.dtype).reshape(result.shape)
-            # The operands are kept too: a freed array's id could be used again.
-            found = self._results[key] = self._arrays[content], arrays
-        return found[0]

@@ -1,138 +1,208 @@
-"""Use what is forbidden: drop labels that have no partner, and merge a node into one whose label decides its own."""
+"""Use what is forbidden to make a problem smaller, without changing its best cost.
+
+A label's *partners* on an edge are the labels of the other node that it may be paired with. A label that has none is
+dropped. If each label of a node has exactly one, that node decides the other's label, and the two are merged.
+"""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.solver.problem import Memory, Problem, Tables
+from shardwright.core.solver.cache import ArrayCache
+from shardwright.core.solver.eliminate import Neighbours, subproblem
+from shardwright.core.solver.problem import Memory, Problem
+
+# What stands for the partner of a label that does not have exactly one.
+_SEVERAL = -1
+_NONE = -2
 
 
-def _rows(table: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    return table[chosen]
-
-
-def _partners(table: np.ndarray) -> np.ndarray:
-    """For each row its only allowed column; -1 if it has several, and -2 if it has none."""
-    allowed = table < np.inf
-    counts = allowed.sum(axis=1)
-    return np.where(counts == 1, allowed.argmax(axis=1), np.where(counts, -1, -2))
-
-
-def _least_and_most(partners: np.ndarray) -> np.ndarray:
-    return np.array([partners.min(), partners.max()])
-
-
-def _unpartnered(partners: np.ndarray) -> np.ndarray:
-    return np.where(partners == -2, np.inf, 0)
-
-
-def _least(table: np.ndarray) -> np.ndarray:
-    return table.min(axis=1)
-
-
-def _allowed(costs: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(costs < np.inf)
-
-
-def _all(costs: np.ndarray) -> np.ndarray:
-    return np.arange(len(costs))
-
-
-def without_oversized(problem: Problem) -> Problem:
-    """Forbid labels with which one item overflows, however small all others are. Each node keeps some."""
-    nodes, memory = list(problem.nodes), problem.memory
+def forbid_oversized_labels(problem: Problem) -> Problem:
+    """Forbid the labels with which one item overflows, however small all others are. Each node keeps some."""
+    memory = problem.memory
     if memory is None or not len(memory.nodes):
         return problem
-    least, most = memory.extremes
-    room = memory.limit - np.bincount(np.r_[memory.starts, memory.ends], np.r_[least, -least]).cumsum()
-    suspects = (most - least > room.min()) & (memory.starts < memory.ends) & (room.min() >= 0)
-    for i in np.flatnonzero(suspects).tolist():
-        spare = least[i] + room[memory.starts[i] : memory.ends[i]].min()
-        if most[i] > spare:
-            costs = np.where(memory.sizes[memory.kinds[i]] > spare, np.inf, nodes[memory.nodes[i]])
-            nodes[memory.nodes[i]] = costs if costs.min() < np.inf else nodes[memory.nodes[i]]
+    least, most = memory.size_range()
+    room = memory.limit - memory.held_over_time(least)
+    if room.min() < 0:
+        return problem  # Nothing fits, and any label may be needed for the least peak.
+    nodes = list(problem.nodes)
+    may_overflow = (most - least > room.min()) & (memory.starts < memory.ends)
+    for item in np.flatnonzero(may_overflow).tolist():
+        largest_that_fits = least[item] + room[memory.starts[item] : memory.ends[item]].min()
+        if most[item] > largest_that_fits:
+            node = memory.nodes[item]
+            costs = np.where(memory.sizes[memory.kinds[item]] > largest_that_fits, np.inf, nodes[node])
+            if costs.min() < np.inf:
+                nodes[node] = costs
     return problem._replace(nodes=nodes)
 
 
-class Shrunk:
+class _Substitution(NamedTuple):
+    """Where `into` takes label i, `node` takes `labels[i]`. They are the same node if labels were only dropped."""
+
+    node: int
+    into: int
+    labels: np.ndarray
+
+
+class ShrunkProblem:
     """`problem` has the same best cost as the given one, and neither loops nor parallel edges."""
 
     def __init__(self, given: Problem) -> None:
-        self.do, self.nodes = Tables(), list(given.nodes)
-        self.around: list[dict[int, np.ndarray]] = [{} for _ in self.nodes]
-        self.steps: list[tuple[int, int, np.ndarray]] = []  # a node, what it became, and its label for each of that
-        self.merged: set[int] = set()
-        self.pending: list[tuple[int, int, int]] = []  # pairs to look at, by the degree of the one that might merge
-        for u, v, table in given.edges:
-            self._join(u, v, table)
-        for u in range(len(self.nodes)):
-            self._add(u, None)
-        while self.pending:
-            degree, u, v = heapq.heappop(self.pending)
-            if v in self.around[u] and len(self.around[v]) > 2 * degree + 2:
-                self._look(u, v)
-            elif v in self.around[u]:
-                self._simplify(u, v)
-        kept = [u for u in range(len(self.nodes)) if u not in self.merged]
-        self.home = {u: i for i, u in enumerate(kept)}
-        self.labels = {u: self.do(_all, self.nodes[u]) for u in kept}
-        edges = [(self.home[u], self.home[v], t) for u in kept for v, t in self.around[u].items() if u < v]
-        for u, into, labels in reversed(self.steps):
-            self.home[u], self.labels[u] = self.home[into], self.do(_rows, labels, self.labels[into])
-        self.problem = Problem([self.nodes[u] for u in kept], edges, given.memory and self._memory(given.memory))
-
-    def _look(self, u: int, v: int) -> None:
-        """Merging a node takes as long as it has neighbours, so those with few go first."""
-        if self.do(_least_and_most, self.do(_partners, self.around[u][v])).item(0) != -1:
-            heapq.heappush(self.pending, (len(self.around[v]), u, v))
-
-    def _set(self, u: int, v: int, table: np.ndarray) -> None:
-        self.around[u][v], self.around[v][u] = table, self.do(np.transpose, table)
-        self._look(u, v)
-        self._look(v, u)
-
-    def _join(self, u: int, v: int, table: np.ndarray) -> None:
-        if u == v:
-            self.nodes[u] = self.do(np.add, self.nodes[u], self.do(np.diagonal, table))
-        else:
-            self._set(u, v, self.do(np.add, self.around[u][v], table) if v in self.around[u] else table)
-
-    def _add(self, u: int, costs: np.ndarray | None) -> None:
-        """Add to a node's costs, and drop the labels that are then forbidden."""
-        self.nodes[u] = self.nodes[u] if costs is None else self.do(np.add, self.nodes[u], costs)
-        if 0 < len(labels := self.do(_allowed, self.nodes[u])) < len(self.nodes[u]):
-            self.nodes[u] = self.do(_rows, self.nodes[u], labels)
-            self.steps.append((u, u, labels))
-            for v, table in self.around[u].items():
-                self._set(u, v, self.do(_rows, table, labels))
-
-    def _simplify(self, u: int, v: int) -> None:
-        do, nodes, around, table = self.do, self.nodes, self.around, self.around[u][v]
-        least, most = do(_least_and_most, partners := do(_partners, table)).tolist()
-        if len(nodes[v]) == 1:
-            del around[u][v], around[v][u]
-            self._add(u, do(_least, table))
-        elif least == -2 < most:
-            self._add(u, do(_unpartnered, partners))
-        elif least >= 0 and len(nodes[u]) >= len(nodes[v]):
-            for w, other in around[v].items():
-                del around[w][v]
-                if w != u:
-                    self._join(u, w, do(_rows, other, partners))
-            around[v] = {}
-            self.merged.add(v)
-            self.steps.append((v, u, partners))
-            self._add(u, do(np.add, do(_least, table), do(_rows, nodes[v], partners)))
-
-    def _memory(self, memory: Memory) -> Memory:
-        pairs, inverse = np.unique(memory.nodes * len(memory.sizes) + memory.kinds, return_inverse=True)
-        nodes, kinds = (part.tolist() for part in np.divmod(pairs, max(len(memory.sizes), 1)))
-        sizes = [self.do(_rows, memory.sizes[kind], self.labels[u]) for u, kind in zip(nodes, kinds, strict=True)]
-        homes = np.array([self.home[u] for u in nodes], int)
-        return memory._replace(nodes=homes[inverse], kinds=inverse, sizes=sizes)
+        shrinker = _Shrinker(given)
+        shrinker.run()
+        apply = shrinker.cache.apply
+        kept = [node for node in range(len(given.nodes)) if node not in shrinker.merged]
+        # For each given node: the node of `problem` that decides it, and its own label for each label of that one.
+        self._deciders = {node: i for i, node in enumerate(kept)}
+        self._labels = {node: apply(_all_labels, shrinker.costs[node]) for node in kept}
+        for node, into, labels in reversed(shrinker.substitutions):
+            self._deciders[node] = self._deciders[into]
+            self._labels[node] = apply(_take_rows, labels, self._labels[into])
+        self.problem = subproblem(kept, shrinker.costs, shrinker.neighbours)
+        if given.memory:
+            self.problem = self.problem._replace(memory=self._shrink_memory(given.memory, shrinker.cache))
 
     def expand(self, labels: Sequence[int]) -> list[int]:
-        return [self.labels[u].item(labels[self.home[u]]) for u in range(len(self.nodes))]
+        """Label the given problem, from a labelling of the shrunk one."""
+        return [self._labels[node].item(labels[self._deciders[node]]) for node in range(len(self._labels))]
+
+    def _shrink_memory(self, memory: Memory, cache: ArrayCache) -> Memory:
+        """The same items, each sized by the label of its node's decider. Each pair of node and kind is a new kind."""
+        kind_count = len(memory.sizes)
+        pairs, new_kinds = np.unique(memory.nodes * kind_count + memory.kinds, return_inverse=True)
+        deciders = []
+        sizes = []
+        for pair in pairs.tolist():
+            node, kind = divmod(pair, kind_count)
+            deciders.append(self._deciders[node])
+            sizes.append(cache.apply(_take_rows, memory.sizes[kind], self._labels[node]))
+        return memory._replace(nodes=np.array(deciders, int)[new_kinds], kinds=new_kinds, sizes=sizes)
+
+
+class _Shrinker:
+    """A problem while it shrinks. Nodes keep their numbers; those that were merged have no neighbours."""
+
+    def __init__(self, given: Problem) -> None:
+        self.cache = ArrayCache()
+        self._apply = self.cache.apply
+        self.costs = list(given.nodes)
+        self.neighbours: list[Neighbours] = [{} for _ in given.nodes]
+        self.substitutions: list[_Substitution] = []
+        self.merged: set[int] = set()
+        # A heap of the edges to simplify, as (the degree of v, u, v), where v might be merged into u. Merging a node
+        # takes as long as it has neighbours, so those with few go first.
+        self._pending: list[tuple[int, int, int]] = []
+        for u, v, table in given.edges:
+            self._add_edge(u, v, table)
+
+    def run(self) -> None:
+        for node in range(len(self.costs)):
+            self._drop_forbidden_labels(node)
+        while self._pending:
+            degree, u, v = heapq.heappop(self._pending)
+            if v not in self.neighbours[u]:
+                continue
+            if len(self.neighbours[v]) > 2 * degree + 2:
+                self._enqueue(u, v)  # It has gained so many neighbours that others should go first.
+            else:
+                self._simplify(u, v)
+
+    def _enqueue(self, u: int, v: int) -> None:
+        """Note the edge if a label of u has no partner on it, or each has exactly one."""
+        partners = self._apply(_partners, self.neighbours[u][v])
+        lowest, _ = self._apply(_min_and_max, partners).tolist()
+        if lowest != _SEVERAL:
+            heapq.heappush(self._pending, (len(self.neighbours[v]), u, v))
+
+    def _simplify(self, u: int, v: int) -> None:
+        table = self.neighbours[u][v]
+        partners = self._apply(_partners, table)
+        lowest, highest = self._apply(_min_and_max, partners).tolist()
+        if len(self.costs[v]) == 1:
+            del self.neighbours[u][v]
+            del self.neighbours[v][u]
+            self._add_costs(u, self._apply(_row_minima, table))
+        elif lowest == _NONE and highest != _NONE:
+            self._add_costs(u, self._apply(_forbid_unpartnered, partners))
+        elif lowest >= 0 and len(self.costs[u]) >= len(self.costs[v]):
+            self._merge(v, u, partners)
+
+    def _merge(self, node: int, into: int, partners: np.ndarray) -> None:
+        """Move the costs and edges of `node` to `into`, whose label i allows it only the label `partners[i]`."""
+        edge_costs = self._apply(_row_minima, self.neighbours[into][node])
+        for other, table in self.neighbours[node].items():
+            del self.neighbours[other][node]
+            if other != into:
+                self._add_edge(into, other, self._apply(_take_rows, table, partners))
+        self.neighbours[node] = {}
+        self.merged.add(node)
+        self.substitutions.append(_Substitution(node, into, partners))
+        node_costs = self._apply(_take_rows, self.costs[node], partners)
+        self._add_costs(into, self._apply(np.add, edge_costs, node_costs))
+
+    def _add_costs(self, node: int, costs: np.ndarray) -> None:
+        self.costs[node] = self._apply(np.add, self.costs[node], costs)
+        self._drop_forbidden_labels(node)
+
+    def _drop_forbidden_labels(self, node: int) -> None:
+        """If all are forbidden they all stay, since every node needs a label."""
+        allowed = self._apply(_allowed_labels, self.costs[node])
+        if 0 < len(allowed) < len(self.costs[node]):
+            self.costs[node] = self._apply(_take_rows, self.costs[node], allowed)
+            self.substitutions.append(_Substitution(node, node, allowed))
+            for other, table in self.neighbours[node].items():
+                self._set_edge(node, other, self._apply(_take_rows, table, allowed))
+
+    def _add_edge(self, u: int, v: int, table: np.ndarray) -> None:
+        if u == v:
+            self.costs[u] = self._apply(np.add, self.costs[u], self._apply(np.diagonal, table))
+        elif v in self.neighbours[u]:
+            self._set_edge(u, v, self._apply(np.add, self.neighbours[u][v], table))
+        else:
+            self._set_edge(u, v, table)
+
+    def _set_edge(self, u: int, v: int, table: np.ndarray) -> None:
+        self.neighbours[u][v] = table
+        self.neighbours[v][u] = self._apply(np.transpose, table)
+        self._enqueue(u, v)
+        self._enqueue(v, u)
+
+
+# The cache knows a computation by its function, so each of these needs one of its own.
+
+
+def _partners(table: np.ndarray) -> np.ndarray:
+    """For each row its only allowed column, or else `_SEVERAL` or `_NONE`."""
+    allowed = table < np.inf
+    counts = allowed.sum(axis=1)
+    return np.where(counts == 1, allowed.argmax(axis=1), np.where(counts, _SEVERAL, _NONE))
+
+
+def _forbid_unpartnered(partners: np.ndarray) -> np.ndarray:
+    return np.where(partners == _NONE, np.inf, 0)
+
+
+def _min_and_max(array: np.ndarray) -> np.ndarray:
+    return np.array([array.min(), array.max()])
+
+
+def _take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return array[rows]
+
+
+def _row_minima(table: np.ndarray) -> np.ndarray:
+    return table.min(axis=1)
+
+
+def _allowed_labels(costs: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(costs < np.inf)
+
+
+def _all_labels(costs: np.ndarray) -> np.ndarray:
+    return np.arange(len(costs))

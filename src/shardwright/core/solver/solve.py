@@ -1,104 +1,113 @@
-"""The steps of solving, in order. Budgets count iterations and ties break by order, so the result is deterministic.
+"""The steps of solving, in order, and when each stops.
 
->>> same = 1.0 - np.eye(2)
->>> solve(Problem([np.array([0.0, 3.0]), np.array([0.5, 0.0])], [(0, 1, same)]))[:3]
-([0, 0], 0.5, 0.5)
+>>> unless_equal = 1.0 - np.eye(2)
+>>> solve(Problem([np.array([0.0, 3.0]), np.array([0.5, 0.0])], [(0, 1, unless_equal)]))
+Solution(labels=[0, 0], cost=0.5, bound=0.5, fits=True, tempting=())
 """
 
 from __future__ import annotations
 
-from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.solver.eliminate import Reduction
-from shardwright.core.solver.exact import Buckets
-from shardwright.core.solver.messages import Messages
-from shardwright.core.solver.problem import Problem, Solution, Tables
-from shardwright.core.solver.tie import tie
+from shardwright.core.solver.cache import ArrayCache
+from shardwright.core.solver.eliminate import Elimination
+from shardwright.core.solver.exact import ExactSearch, Ranking
+from shardwright.core.solver.messages import MessagePassing
+from shardwright.core.solver.problem import Problem, Solution
+from shardwright.core.solver.tie import tie_alike_nodes
 
-_TIE_ABOVE = 150  # nodes in the core
-_SWEEPS = (4, 8, 16, 32, 64, 128)  # between exact searches
-_ENTRIES = 1 << 15  # in one table of an exact search
-_GAP = 1e-4
-_LIMITED_GAP = 3e-3
-_PATIENCE = 6  # steps without a gain
+_TIE_ABOVE = 150  # nodes in the core. Tying may lose the best labelling, so it is kept for where it saves time.
+_SWEEPS = (4, 8, 16, 32, 64, 128)  # of messages before each exact search: few at first, which settles easy problems
+_MOST_ENTRIES = 1 << 15  # in one table of an exact search, whose time grows with them
+_GAP = 1e-4  # A gain of less than this share of the cost is not worth searching for.
+_PATIENCE = 2  # exact searches in a row without such a gain
+_ROUNDING = 1e-9  # A gain of less than this share may be an error of rounding, and could be chased in a circle.
+
+
+class _Found(NamedTuple):
+    labels: list[int]
+    gap: float  # how far their cost lies above the lower bound
 
 
 def solve(problem: Problem, steps: int = 30) -> Solution:
-    """Under a memory limit, the search takes at most `steps`."""
+    """Find a cheap labelling. Under a memory limit, the search takes at most `steps`."""
     if problem.memory and problem.nodes:
-        return _within_limit(problem, steps)
-    tables = Tables()
-    reduction = Reduction(problem, tables)
-    core = reduction.core
-    if len(core.nodes) > _TIE_ABOVE:
-        tied, classes = tie(core, tables)
-        inner = Reduction(tied, tables)
-        found, gap = _search(inner.core)
-        by_class = inner.expand(found)
-        start = [by_class[c] for c in classes]
-        labels = _improve(core, list(start))
-        gap = max(gap - core.cost(start) + core.cost(labels), 0)
-    else:
-        labels, gap = _search(core)
-    labels = reduction.expand(labels)
+        # Numba and SciPy take a second to load.
+        from shardwright.core.solver.limited import solve_within_limit
+
+        return solve_within_limit(problem, steps)
+    cache = ArrayCache()
+    elimination = Elimination(problem, cache)
+    core = elimination.core
+    found = _search_tied(core, cache) if len(core.nodes) > _TIE_ABOVE else _search(core)
+    labels = elimination.expand(found.labels)
     cost = problem.cost(labels)
-    return Solution(labels, cost, cost - gap)
+    return Solution(labels, cost, bound=cost - found.gap)
 
 
-def _within_limit(problem: Problem, steps: int) -> Solution:
-    from shardwright.core.solver.limited import Search  # Numba and SciPy take a second to load.
+def _search_tied(problem: Problem, cache: ArrayCache) -> _Found:
+    """Give nodes that look alike one label, and then let each of them depart from it where that gains."""
+    tied, classes = tie_alike_nodes(problem, cache)
+    elimination = Elimination(tied, cache)
+    found = _search(elimination.core)
+    class_labels = elimination.expand(found.labels)
+    tied_labels = [class_labels[number] for number in classes]
+    labels = _improve_node_by_node(problem, tied_labels)
+    gap = found.gap - problem.cost(tied_labels) + problem.cost(labels)
+    return _Found(labels, max(gap, 0))
 
-    search, ranks = Search(problem), []
-    for best in islice(search, steps):
-        ranks.append(best.rank)
-        _, overflow, cost = ranks[max(len(ranks) - _PATIENCE, 0)]
-        gained = best.cost < cost * (1 - _LIMITED_GAP) or overflow if best.fits else best.rank[1] < overflow * 0.99
-        if (len(ranks) > _PATIENCE and not gained) or search.is_within(_LIMITED_GAP):
-            break
-    return search.solution()
 
-
-def _search(problem: Problem) -> tuple[list[int], float]:
-    """Pass messages, and search exactly among the labels that they favour, until the bound is met or nothing gains.
-
-    Returns the labels, and how far their cost lies above the bound.
-    """
+def _search(problem: Problem) -> _Found:
+    """Pass messages, and search exactly among the labels that they favour, until the bound is met or nothing gains."""
     if not problem.nodes:
-        return [], 0.0
-    messages, buckets = Messages(problem), Buckets(problem)
-    best, stale = Solution([], np.inf), 0
+        return _Found([], 0.0)
+    messages = MessagePassing(problem)
+    exact = ExactSearch(problem)
+    best = Solution([], np.inf)
+    fruitless = 0
     for sweeps in _SWEEPS:
         bound = max(messages.sweep() for _ in range(sweeps))
-        decoded, ranked, regrets = messages.decode(), [], []
-        for u, belief in enumerate(messages.beliefs):
-            regret = belief - belief.min()
-            regret[[decoded[u], *best.labels[u : u + 1]]] = -1
-            regret[best.labels[u : u + 1]] = -2
-            order = np.argsort(regret, kind="stable")
-            ranked.append(order.tolist())
-            regrets.append(regret[order].tolist())
-        labels = buckets.best(buckets.trimmed(ranked, regrets, _ENTRIES))
+        shortlists = exact.shortlist(_rank_labels(messages, best.labels), _MOST_ENTRIES)
+        labels = exact.best_among(shortlists)
         cost = problem.cost(labels)
-        stale = stale + 1 if cost >= best.cost * (1 - _GAP) else 0
-        best = min(best, Solution(labels, cost), key=lambda solution: solution.cost)
-        if best.cost - bound <= _GAP * abs(best.cost) or stale == 2:
+        fruitless = fruitless + 1 if cost >= best.cost * (1 - _GAP) else 0
+        if cost < best.cost:
+            best = Solution(labels, cost)
+        if best.cost - bound <= _GAP * abs(best.cost) or fruitless == _PATIENCE:
             break
-    return best.labels, max(best.cost - bound, 0)
+    return _Found(best.labels, max(best.cost - bound, 0))
 
 
-def _improve(problem: Problem, labels: list[int]) -> list[int]:
+def _rank_labels(messages: MessagePassing, best_labels: list[int]) -> list[Ranking]:
+    """Order each node's labels by how promising they are. `best_labels` is the best labelling so far, or empty."""
+    decoded = messages.decode()
+    rankings = []
+    for node, belief in enumerate(messages.beliefs):
+        regrets = belief - belief.min()
+        # Two whole labellings go first. The best one is never dropped, so no search finds worse than the last.
+        regrets[decoded[node]] = -1
+        if best_labels:
+            regrets[best_labels[node]] = -2
+        order = np.argsort(regrets, kind="stable")
+        rankings.append(Ranking(order.tolist(), regrets[order].tolist()))
+    return rankings
+
+
+def _improve_node_by_node(problem: Problem, start: list[int]) -> list[int]:
     """Change one node's label at a time, for as long as that gains."""
-    around: list[list[tuple[int, np.ndarray]]] = [[] for _ in labels]
+    labels = list(start)
+    # For each node its neighbours, each with a table that has a row for each label of the neighbour.
+    neighbours: list[list[tuple[int, np.ndarray]]] = [[] for _ in labels]
     for u, v, table in problem.edges:
-        around[u].append((v, table.T))
-        around[v].append((u, table))
-    pending = dict.fromkeys(range(len(labels)))
+        neighbours[u].append((v, table.T))
+        neighbours[v].append((u, table))
+    pending = dict.fromkeys(range(len(labels)))  # a set that keeps its order
     while pending:
         u, _ = pending.popitem()
-        costs = sum((table[labels[v]] for v, table in around[u]), problem.nodes[u])
-        if costs.min() < costs[labels[u]] * (1 - 1e-9):
+        costs = sum((table[labels[v]] for v, table in neighbours[u]), problem.nodes[u])
+        if costs.min() < costs[labels[u]] * (1 - _ROUNDING):
             labels[u] = int(costs.argmin())
-            pending.update(dict.fromkeys(v for v, _ in around[u]))
+            pending.update(dict.fromkeys(v for v, _ in neighbours[u]))
     return labels

@@ -1,4 +1,11 @@
-"""Tie nodes that look alike, as those of repeated layers do, so that they are labelled once."""
+"""Tie nodes that look alike, as those of repeated layers do, so that they are labelled once.
+
+In a path of five nodes, one round tells the ends from the rest, and a second sets the middle apart.
+
+>>> path = [(u, v, 0) for u in range(5) for v in range(5) if abs(u - v) == 1]
+>>> alike([0] * 5, path, rounds=1), alike([0] * 5, path, rounds=2)
+([0, 1, 1, 1, 0], [0, 1, 2, 1, 0])
+"""
 
 from __future__ import annotations
 
@@ -7,42 +14,69 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from shardwright.core.solver.problem import Problem, Tables
+from shardwright.core.solver.cache import ArrayCache
+from shardwright.core.solver.problem import Problem
+
+_RADIUS = 2  # Nodes are tied if all is the same within so many edges. A greater radius ties fewer.
 
 
 def numbered(keys: Iterable[Hashable]) -> list[int]:
+    """A number for each key, the same for equal ones, counting up in order of appearance.
+
+    >>> numbered("abac")
+    [0, 1, 0, 2]
+    """
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def _scrambled(numbers: np.ndarray) -> np.ndarray:
-    for shift, factor in ((31, 0x9E3779B97F4A7C15), (29, 0xD6E8FEB86659FD93)):
-        numbers = (numbers ^ numbers >> np.uint64(shift)) * np.uint64(factor) + np.uint64(shift)
-    return numbers
-
-
 def alike(colours: Sequence[int], arcs: Sequence[tuple[int, int, int]], rounds: int) -> list[int]:
-    """Classes of the nodes that `rounds` of colour refinement cannot tell apart, numbered in order of appearance.
+    """Each node's class. Nodes share one if `rounds` of colour refinement cannot tell them apart.
 
-    An arc is a node, a neighbour, and the colour of the edge as the node sees it.
+    An arc is a node, a neighbour, and the colour of the edge as the node sees it. Classes are numbered in order of
+    appearance.
     """
-    nodes, others, seen = np.array(arcs, np.int64).reshape(-1, 3).T
-    marks, edges = _scrambled(np.array(colours, np.uint64)), _scrambled(_scrambled(seen.astype(np.uint64)))
+    nodes, neighbours, arc_colours = np.array(arcs, np.int64).reshape(-1, 3).T
+    node_hashes = _hash(np.array(colours, np.uint64))
+    arc_hashes = _hash(_hash(arc_colours.astype(np.uint64)))  # twice, so that it cannot cancel an equal node's hash
     for _ in range(rounds):
-        heard, marks = _scrambled(marks[others] ^ edges), _scrambled(marks)
-        np.add.at(marks, nodes, heard)
-    return numbered(zip(colours, marks.tolist(), strict=True))
+        from_neighbours = _hash(node_hashes[neighbours] ^ arc_hashes)
+        node_hashes = _hash(node_hashes)
+        np.add.at(node_hashes, nodes, from_neighbours)  # A sum does not depend on the order of the arcs.
+    return numbered(zip(colours, node_hashes.tolist(), strict=True))
 
 
-def tie(problem: Problem, tables: Tables, rounds: int = 2) -> tuple[Problem, list[int]]:
-    """The problem over classes of nodes that are `alike`; and each node's class."""
-    ends = [end for u, v, t in problem.edges for end in ((u, v, t), (v, u, tables(np.transpose, t)))]
-    arcs = [(u, v, colour) for (u, v, _), colour in zip(ends, numbered(id(t) for _, _, t in ends), strict=True)]
-    classes = alike(numbered(map(id, problem.nodes)), arcs, rounds)
-    sizes, costs = Counter(classes), dict(zip(classes, problem.nodes, strict=True))
-    by_id = {id(table): table for _, _, table in problem.edges}
-    edges = Counter((classes[u], classes[v], id(table)) for u, v, table in problem.edges)
-    tied = Problem(
-        [costs[c] * sizes[c] for c in range(len(sizes))], [(u, v, by_id[t] * n) for (u, v, t), n in edges.items()]
-    )
-    return tied, classes
+def tie_alike_nodes(problem: Problem, cache: ArrayCache) -> tuple[Problem, list[int]]:
+    """A problem with one node for each class of nodes that are `alike`; and the class of each given node."""
+    colours = numbered(map(id, problem.nodes))
+    classes = alike(colours, _coloured_arcs(problem, cache), _RADIUS)
+
+    class_costs = dict(zip(classes, problem.nodes, strict=True))
+    nodes = [class_costs[number] * members for number, members in Counter(classes).items()]
+
+    tables = {id(table): table for _, _, table in problem.edges}
+    repeats = Counter((classes[u], classes[v], id(table)) for u, v, table in problem.edges)
+    edges = [(u, v, tables[table_id] * count) for (u, v, table_id), count in repeats.items()]
+    return Problem(nodes, edges), classes
+
+
+def _coloured_arcs(problem: Problem, cache: ArrayCache) -> list[tuple[int, int, int]]:
+    """Each edge in both directions, with a colour for each distinct table."""
+    colours: dict[int, int] = {}
+
+    def colour_of(table: np.ndarray) -> int:
+        return colours.setdefault(id(table), len(colours))
+
+    arcs = []
+    for u, v, table in problem.edges:
+        arcs.append((u, v, colour_of(table)))
+        arcs.append((v, u, colour_of(cache.apply(np.transpose, table))))
+    return arcs
+
+
+def _hash(numbers: np.ndarray) -> np.ndarray:
+    """Mix the bits of each 64-bit number."""
+    for shift, factor in ((31, 0x9E3779B97F4A7C15), (29, 0xD6E8FEB86659FD93)):
+        mixed = numbers ^ (numbers >> np.uint64(shift))
+        numbers = mixed * np.uint64(factor) + np.uint64(shift)
+    return numbers
