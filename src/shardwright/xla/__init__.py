@@ -2,8 +2,9 @@
 
 from shardwright.stablehlo.hlo_sharding.hlo import HloSharding
 from shardwright.xla.cores import core_types, join_outputs, split_inputs, validate
+from shardwright.xla.groups import group, replicate, ungroup
 from shardwright.xla.through import gather, reshape, reverse, scatter, transpose
-from shardwright.xla.tilings import common, group, is_more_specific, merge, refines, replicate, ungroup
+from shardwright.xla.tilings import common, is_more_specific, merge, refines
 
 __all__ = [
     "HloSharding",

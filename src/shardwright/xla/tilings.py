@@ -1,4 +1,4 @@
-"""Compare, merge and group shardings by the tiles that devices hold.
+"""Compare and merge shardings by the tiles that devices hold.
 
 >>> print(merge("{devices=[2,1,2]<=[4] last_tile_dim_replicate}", "{devices=[1,2,2]0,2,1,3 last_tile_dim_replicate}"))
 {devices=[2,2]<=[4]}
@@ -6,149 +6,156 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.errors import ShardingError
-from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, check_rank, given, grid_of, tiled
-
-Given = HloSharding | str
-
-
-def _places(s: HloSharding) -> tuple[np.ndarray, np.ndarray]:
-    """The number of tiles in each dimension and subgroup, and each device's tile there. Copies do not count."""
-    kept = len(s.tiles) - ("replicated" in s.subgroups)
-    return np.array(s.tiles[:kept])[:, None], np.array(np.unravel_index(np.argsort(s.devices), s.tiles)[:kept])
+from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, from_record
+from shardwright.stablehlo.hlo_sharding.normalize import from_grid, without_names
+from shardwright.stablehlo.hlo_sharding.record import ShardingRecord
+from shardwright.xla.arguments import ShardingLike, read_sharding
 
 
-def _comparable(a: HloSharding, b: HloSharding) -> bool:
-    kinds = [(s.kind, s.rank, set(s.subgroups) - {"replicated"}, sorted(s.devices)) for s in (a, b)]
-    return a.kind == "tiled" and kinds[0] == kinds[1]
-
-
-def refines(fine: Given, coarse: Given, shape: Sequence[int] | None = None) -> bool:
+def refines(fine: ShardingLike, coarse: ShardingLike, shape: Sequence[int] | None = None) -> bool:
     """Whether each device's tile under `fine` lies inside its tile under `coarse`. Give `shape` if it is uneven."""
-    a, b = given(fine), given(coarse)
-    if not _comparable(a, b):
-        return a == b or (
-            b.kind == "replicated" and a.kind in ("tiled", "maximal") and set(a.subgroups) <= {"replicated"}
-        )
-    (n, i), (m, j) = _places(a), _places(b)
-    sizes = n * m
-    if shape is not None:
-        check_rank(a, len(shape))
-        sizes[: a.rank, 0] = shape
-    own, other = -(-sizes // n), -(-sizes // m)
-    inside = (i * own >= j * other) & (np.minimum((i + 1) * own, sizes) <= (j + 1) * other)
-    return bool((inside | (i * own >= sizes)).all()) and np.array_equal(i[a.rank :], j[a.rank :])
+    return _refines(read_sharding(fine), read_sharding(coarse), shape)
 
 
-def _tiles(s: HloSharding) -> int:
-    return math.prod(s.tiles[: s.rank])
-
-
-def is_more_specific(first: Given, second: Given) -> bool:
+def is_more_specific(first: ShardingLike, second: ShardingLike) -> bool:
     """More tiles are more specific, and a single device is more so than all. Tuples compare leaf by leaf."""
-    a, b = given(first), given(second)
-    if a.kind == b.kind == "tuple" and len(a.elements) == len(b.elements):
-        pairs = list(zip(a.elements, b.elements, strict=True))
-        return any(is_more_specific(x, y) for x, y in pairs) and not any(is_more_specific(y, x) for x, y in pairs)
-    ranks = [({"unknown": 0, "replicated": 1}.get(s.kind, 2), _tiles(s)) for s in (a, b)]
-    return ranks[0] > ranks[1]
+    return _is_more_specific(read_sharding(first), read_sharding(second))
 
 
-def merge(first: Given, second: Given, minimum_tiles: int = 1) -> HloSharding | None:
+def merge(first: ShardingLike, second: ShardingLike, minimum_tiles: int = 1) -> HloSharding | None:
     """The sharding that gives each device what both give it. None if there is none with that many tiles."""
-    a, b = given(first), given(second)
-    if a.kind == b.kind == "tuple" and len(a.elements) == len(b.elements):
-        leaves = [merge(x, y, minimum_tiles) for x, y in zip(a.elements, b.elements, strict=True)]
-        return None if None in leaves else HloSharding("tuple", elements=tuple(filter(None, leaves)))
-    found = a if b.kind == "unknown" or refines(a, b) else b if a.kind == "unknown" or refines(b, a) else None
-    if not found and _comparable(a, b):
-        (n, i), (m, j) = _places(a), _places(b)
-        counts, places = np.maximum(n, m), np.where(n >= m, i, j)
-        nested = (
-            not (counts % n + counts % m).any()
-            and (places * n // counts == i).all()
-            and (places * m // counts == j).all()
-        )
-        keys = np.ravel_multi_index(tuple(places), counts.ravel())
-        if (
-            nested
-            and np.array_equal(i[a.rank :], j[a.rank :])
-            and len(set(np.bincount(keys, minlength=counts.prod()))) == 1
-        ):
-            grid = np.sort(a.devices)[np.argsort(keys, kind="stable")].reshape(*counts.ravel(), -1)
-            found = tiled(grid, [*(kind for kind in a.subgroups if kind != "replicated"), "replicated"])
-    return found if found and _tiles(found) >= minimum_tiles else None
+    merged = _merge(read_sharding(first), read_sharding(second), minimum_tiles)
+    return from_record(merged) if merged else None
 
 
-def common(shardings: Iterable[Given]) -> HloSharding:
+def common(shardings: Iterable[ShardingLike]) -> HloSharding:
     """Merge in order, passing over those that do not fit the ones before."""
-    found = HloSharding("unknown")
+    merged = HloSharding("unknown")
     for sharding in shardings:
-        found = merge(found, sharding) or found
-    return found
+        merged = merge(merged, sharding) or merged
+    return merged
 
 
-def _dims(s: HloSharding, dims: Iterable[int], limit: int) -> list[int]:
-    chosen = list(dims)
-    if len(set(chosen)) < len(chosen) or not all(0 <= d < limit for d in chosen):
-        raise ShardingError(f"The dimensions {chosen} do not suit {s}. Give each at most once, from 0 to {limit - 1}.")
-    return chosen
+class _Coordinates(NamedTuple):
+    """Where the devices lie in a grid. Both arrays have a row for each of its dimensions, but for that of copies."""
+
+    counts: np.ndarray  # one column, with the grid's size
+    places: np.ndarray  # a column for each device, in the order of their numbers
+
+    @staticmethod
+    def of(sharding: ShardingRecord) -> _Coordinates:
+        dims = sharding.rank + len(sharding.distinct_subgroups)
+        places = np.unravel_index(np.argsort(sharding.devices), sharding.tiles)
+        return _Coordinates(np.array(sharding.tiles[:dims])[:, None], np.array(places[:dims]))
+
+    def spans(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each device's tile starts and ends, padding included. `sizes` is a column with the array's shape."""
+        tile_sizes = -(-sizes // self.counts)
+        return self.places * tile_sizes, (self.places + 1) * tile_sizes
+
+    def subdivides(self, coarse: _Coordinates) -> bool:
+        """Whether each tile of `coarse` is cut into a whole number of these, and each device keeps within its own."""
+        if (self.counts % coarse.counts).any():
+            return False
+        return np.array_equal(self.places * coarse.counts // self.counts, coarse.places)
 
 
-def _taken_out(grid: np.ndarray, dims: Sequence[int]) -> np.ndarray:
-    """With one more dimension at the end that stands for `dims`, which are left with size 1."""
-    shape = [1 if d in dims else size for d, size in enumerate(grid.shape)]
-    return np.moveaxis(grid, dims, range(-len(dims), 0)).reshape(*shape, -1)
+def _have_comparable_grids(first: ShardingRecord, second: ShardingRecord) -> bool:
+    return (
+        first.kind == second.kind == "tiled"
+        and first.rank == second.rank
+        and set(first.distinct_subgroups) == set(second.distinct_subgroups)
+        and sorted(first.devices) == sorted(second.devices)
+    )
 
 
-def replicate(sharding: Given, dims: Iterable[int]) -> HloSharding:
-    """Leave `dims` whole: the devices that split them hold copies."""
-    if (s := given(sharding)).kind != "tiled":
-        return s
-    return tiled(_taken_out(grid_of(s), _dims(s, dims, s.rank)), [*s.subgroups, "replicated"])
+def _agree_in_subgroups(first: _Coordinates, second: _Coordinates, rank: int) -> bool:
+    """Whether each device has the same place in its subgroups, which come after the array's `rank` dimensions."""
+    return np.array_equal(first.places[rank:], second.places[rank:])
 
 
-class Grouped(NamedTuple):
-    """Inside each of `groups`, `sharding` numbers the devices by their place. There is a group for each tile along
-    `dims`, which have `sizes`; `rank` and `subgroups` are those of the sharding that was grouped."""
-
-    sharding: HloSharding
-    groups: tuple[tuple[int, ...], ...]
-    dims: tuple[int, ...]
-    sizes: tuple[int, ...]
-    rank: int
-    subgroups: tuple[str, ...]
+def _paired_leaves(first: ShardingRecord, second: ShardingRecord) -> list[tuple[ShardingRecord, ShardingRecord]] | None:
+    """The elements of two tuples of one length. None for anything else."""
+    if not first.kind == second.kind == "tuple" or len(first.elements) != len(second.elements):
+        return None
+    return list(zip(map(without_names, first.elements), map(without_names, second.elements), strict=True))
 
 
-def group(sharding: Given, dims: Iterable[int]) -> Grouped:
-    """`dims` may also count on into the subgroups, so as to group by a manual one."""
-    grid = grid_of(s := given(sharding), "Grouping")
-    chosen = _dims(s, dims, grid.ndim)
-    rest = _taken_out(grid, chosen)
-    inner = tiled(np.arange(rest[..., 0].size).reshape(rest.shape[:-1]), s.subgroups)
-    groups = tuple(map(tuple, rest.reshape(-1, rest.shape[-1]).T.tolist()))
-    return Grouped(inner, groups, tuple(chosen), tuple(grid.shape[d] for d in chosen), s.rank, s.subgroups)
+def _refines(fine: ShardingRecord, coarse: ShardingRecord, shape: Sequence[int] | None = None) -> bool:
+    if not _have_comparable_grids(fine, coarse):
+        holds_parts = fine.kind in ("tiled", "maximal") and not fine.distinct_subgroups
+        return fine == coarse or (holds_parts and coarse.kind == "replicated")
+    inner = _Coordinates.of(fine)
+    outer = _Coordinates.of(coarse)
+    sizes = inner.counts * outer.counts  # a shape that both cut evenly
+    if shape is not None:
+        fine.check_rank(len(shape))
+        sizes[: fine.rank, 0] = shape
+    starts, ends = inner.spans(sizes)
+    outer_starts, outer_ends = outer.spans(sizes)
+    is_inside = (starts >= outer_starts) & (np.minimum(ends, sizes) <= outer_ends)
+    is_only_padding = starts >= sizes
+    return bool((is_inside | is_only_padding).all()) and _agree_in_subgroups(inner, outer, fine.rank)
 
 
-def ungroup(grouped: Grouped) -> HloSharding:
-    """The inverse of `group`. The inner sharding may have been replaced, as in `grouped._replace(sharding=...)`."""
-    inner, groups, rank = given(grouped.sharding), np.array(grouped.groups), grouped.rank
-    check_rank(inner, rank)
-    if inner.kind in ("replicated", "manual", "unreduced"):
-        inner = HloSharding("tiled", (1,) * rank + groups.shape[1:], tuple(range(groups.shape[1])), (inner.kind,))
-    if sorted(inner.devices) != list(range(groups.shape[1])):
-        raise ShardingError(f"{inner} is not for the {groups.shape[1]} devices of a group. Number them from 0.")
-    grid, n = groups[:, grid_of(inner)].reshape(*grouped.sizes, *inner.tiles), len(grouped.dims)
-    data = [[i for i, own in enumerate(grouped.dims) if own == d] + [n + d] for d in range(rank)]
-    outer = [i for i, own in enumerate(grouped.dims) if own >= rank]
-    sizes = [math.prod(grid.shape[i] for i in parts) for parts in data]
-    grid = grid.transpose(*chain(*data), *outer, *range(n + rank, grid.ndim))
-    kinds = [grouped.subgroups[grouped.dims[i] - rank] for i in outer] + list(inner.subgroups)
-    return tiled(grid.reshape(*sizes, *grid.shape[grid.ndim - len(kinds) :]), kinds)
+def _is_more_specific(first: ShardingRecord, second: ShardingRecord) -> bool:
+    leaves = _paired_leaves(first, second)
+    if leaves is None:
+        return _specificity(first) > _specificity(second)
+    some_are_more = any(_is_more_specific(ours, theirs) for ours, theirs in leaves)
+    some_are_less = any(_is_more_specific(theirs, ours) for ours, theirs in leaves)
+    return some_are_more and not some_are_less
+
+
+def _specificity(sharding: ShardingRecord) -> tuple[int, int]:
+    """A key that compares by kind, and then by the number of tiles."""
+    by_kind = {"unknown": 0, "replicated": 1}.get(sharding.kind, 2)
+    return by_kind, sharding.tile_count
+
+
+def _merge(first: ShardingRecord, second: ShardingRecord, minimum_tiles: int) -> ShardingRecord | None:
+    leaves = _paired_leaves(first, second)
+    if leaves is None:
+        merged = _merge_leaves(first, second)
+        return merged if merged and merged.tile_count >= minimum_tiles else None
+    elements = []
+    for ours, theirs in leaves:
+        element = _merge(ours, theirs, minimum_tiles)
+        if element is None:
+            return None
+        elements.append(element)
+    return ShardingRecord("tuple", elements=tuple(elements))
+
+
+def _merge_leaves(first: ShardingRecord, second: ShardingRecord) -> ShardingRecord | None:
+    if second.kind == "unknown" or _refines(first, second):
+        return first
+    if first.kind == "unknown" or _refines(second, first):
+        return second
+    if _have_comparable_grids(first, second):
+        return _merge_grids(first, second)
+    return None
+
+
+def _merge_grids(first: ShardingRecord, second: ShardingRecord) -> ShardingRecord | None:
+    """Cut each dimension as the finer of the two does. None unless that suits both, and makes a grid."""
+    ours = _Coordinates.of(first)
+    theirs = _Coordinates.of(second)
+    finer = _Coordinates(
+        counts=np.maximum(ours.counts, theirs.counts),
+        places=np.where(ours.counts >= theirs.counts, ours.places, theirs.places),
+    )
+    if not (finer.subdivides(ours) and finer.subdivides(theirs) and _agree_in_subgroups(ours, theirs, first.rank)):
+        return None
+    shape = finer.counts.ravel()
+    tile_numbers = np.ravel_multi_index(tuple(finer.places), shape)
+    copies = np.bincount(tile_numbers, minlength=shape.prod())
+    if copies.min() != copies.max():
+        return None
+    devices = np.sort(first.devices)[np.argsort(tile_numbers, kind="stable")]
+    return from_grid(devices.reshape(*shape, -1), [*first.distinct_subgroups, "replicated"])

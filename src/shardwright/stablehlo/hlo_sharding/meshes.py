@@ -1,69 +1,109 @@
-"""An HloSharding as a sharding on a mesh."""
+"""Between an HloSharding's record and a sharding on a mesh.
+
+>>> record = ShardingRecord("tiled", tiles=(2, 3), devices=(0, 2, 4, 1, 3, 5))
+>>> to_mesh_sharding(record)
+Sharding.parse('axis_1, axis_0', 'axis_0=3, axis_1=2')
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from itertools import chain, pairwise
 
 import numpy as np
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.sharding import Axes, Axis, Mesh, Sharding
-from shardwright.stablehlo.hlo_sharding.digits import digits
-from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, check_rank, unnamed
+from shardwright.stablehlo.hlo_sharding.iota import find_digits
+from shardwright.stablehlo.hlo_sharding.normalize import from_axes, without_names
+from shardwright.stablehlo.hlo_sharding.record import ShardingRecord
 
 
-def mesh_for(shardings: Iterable[HloSharding]) -> Mesh | None:
-    """The coarsest that has an axis wherever one of them cuts the devices. None if none is tiled."""
-    found = [s for s in shardings if unnamed(s).kind == "tiled"]
-    if not found or found[0]._named:
-        return found[0]._named.mesh if found and found[0]._named else None
-    line, ends = Mesh(("x",), (len(found[0].devices),)), {1, len(found[0].devices)}
-    order = found[0].devices if _columns(found[0], line) is None else None
-    line = replace(line, device_ids=order)
-    for sharding in found:
-        axes = sum(_columns(unnamed(sharding), line) or (), ())
-        ends |= {end for axis in axes for end in (axis.stride, axis.stride * axis.size)}
-    if any(high % low for low, high in pairwise(sorted(ends))):
-        return line
-    sizes = tuple(high // low for high, low in pairwise(sorted(ends, reverse=True))) or (1,)
-    return Mesh(tuple(f"axis_{i}" for i in range(len(sizes))), sizes, order)
+def from_mesh_sharding(sharding: Sharding, rank: int | None = None) -> ShardingRecord:
+    if sharding.reduction != "sum":
+        raise ShardingError(f'An HloSharding cannot say "{sharding}": what is unreduced is a sum. Reduce it first.')
+    if rank is not None:
+        sharding = sharding.with_rank(rank)
+    return from_axes(sharding.mesh, sharding.dims, {"unreduced": sharding.partial})
 
 
-def _columns(sharding: HloSharding, mesh: Mesh) -> list[Axes] | None:
-    """The axes that number the tiles of each dimension, and the members of each subgroup that is not one of copies."""
-    ids, places = mesh.device_ids or range(mesh.size), {device: i for i, device in enumerate(sharding.devices)}
-    if places.keys() != set(ids):
-        return None
-    numbers, columns = np.unravel_index([places[device] for device in ids], sharding.tiles), []
-    for own in numbers[: len(numbers) - ("replicated" in sharding.subgroups)]:
-        found = digits(own)
-        parts = [mesh.adopt(Axis("", 1, size, stride, size)) for size, stride in found or ()]
-        if found is None or None in parts:
-            return None
-        columns.append(tuple(axis for axes in parts for axis in axes or ()))
-    return columns
-
-
-def on_mesh(sharding: HloSharding, given: Any, rank: int | None) -> Sharding:
-    own = unnamed(sharding)
-    if own.kind not in ("tiled", "replicated", "unreduced") or "manual" in own.subgroups:
+def to_mesh_sharding(sharding: ShardingRecord, mesh: object = None, rank: int | None = None) -> Sharding:
+    """The same tiles on `mesh`, which is anything that `Mesh.of` takes, or else on a mesh made to fit."""
+    plain = without_names(sharding)
+    if plain.kind not in ("tiled", "replicated", "unreduced") or "manual" in plain.subgroups:
         raise ShardingError(f"A mesh sharding cannot say {sharding}: it is tiled, replicated or a partial sum.")
-    if given is None:
-        mesh = sharding._named.mesh if sharding._named else mesh_for([sharding])
-    else:
-        mesh = Mesh.of(getattr(given, "abstract_mesh", given))
-    if not mesh:
-        raise ShardingError(f"{sharding} does not say how many devices there are. Give a mesh.")
-    if own.kind != "tiled":
-        return Sharding(
-            mesh, ((),) * (sharding.rank if rank is None else rank), mesh.axes if own.kind == "unreduced" else ()
-        )
-    check_rank(own, own.rank if rank is None else rank)
-    if (columns := _columns(own, mesh)) is None:
+    # XLA numbers devices by their position in a JAX mesh, so its own numbers are left behind.
+    target = _own_mesh(sharding) if mesh is None else Mesh.of(getattr(mesh, "abstract_mesh", mesh))
+    if plain.kind != "tiled":
+        whole_dims = ((),) * (sharding.rank if rank is None else rank)
+        return Sharding(target, whole_dims, partial=target.axes if plain.kind == "unreduced" else ())
+    if rank is not None:
+        plain.check_rank(rank)
+    grid_axes = _grid_axes(plain, target)
+    if grid_axes is None:
         raise ShardingError(
-            f"No axes of the mesh {mesh} order its devices as {sharding} does. Give a mesh that fits, or none."
+            f"No axes of the mesh {target} order its devices as {sharding} does. Give a mesh that fits, or none."
         )
-    return Sharding(mesh, tuple(columns[: own.rank]), sum(columns[own.rank :], ()))
+    return Sharding(target, tuple(grid_axes[: plain.rank]), partial=sum(grid_axes[plain.rank :], ()))
+
+
+def mesh_for(shardings: Iterable[ShardingRecord]) -> Mesh | None:
+    """The coarsest mesh that has an axis wherever one of the shardings cuts the devices. None if none is tiled."""
+    tiled = [sharding for sharding in shardings if without_names(sharding).kind == "tiled"]
+    if not tiled:
+        return None
+    first = tiled[0]
+    if first.named:
+        return first.named.mesh
+    line = Mesh(("x",), (len(first.devices),))
+    if _grid_axes(first, line) is None:
+        line = replace(line, device_ids=first.devices)
+
+    cuts = {1, line.size}  # the strides at which one axis must end and the next begin
+    for sharding in tiled:
+        for axis in chain.from_iterable(_grid_axes(without_names(sharding), line) or ()):
+            cuts |= {axis.stride, axis.stride * axis.size}
+    neighbours = list(pairwise(sorted(cuts, reverse=True)))
+    if any(major % minor for major, minor in neighbours):
+        return line  # No one grid has all the cuts. Each sharding can still take sub-axes of the line.
+    sizes = tuple(major // minor for major, minor in neighbours) or (1,)
+    names = tuple(f"axis_{i}" for i in range(len(sizes)))
+    return Mesh(names, sizes, line.device_ids)
+
+
+def _own_mesh(sharding: ShardingRecord) -> Mesh:
+    mesh = sharding.named.mesh if sharding.named else mesh_for([sharding])
+    if mesh is None:
+        raise ShardingError(f"{sharding} does not say how many devices there are. Give a mesh.")
+    return mesh
+
+
+def _grid_axes(sharding: ShardingRecord, mesh: Mesh) -> list[Axes] | None:
+    """The mesh's axes along each dimension of a tiled sharding's grid, but for the copies. None if it has no such."""
+    mesh_devices = mesh.device_ids or range(mesh.size)
+    places = {device: place for place, device in enumerate(sharding.devices)}
+    if places.keys() != set(mesh_devices):
+        return None
+    coordinates = np.unravel_index([places[device] for device in mesh_devices], sharding.tiles)
+    grid_axes = []
+    for numbers in coordinates[: sharding.rank + len(sharding.distinct_subgroups)]:
+        axes = _axes_that_count(numbers, mesh)
+        if axes is None:
+            return None
+        grid_axes.append(axes)
+    return grid_axes
+
+
+def _axes_that_count(numbers: np.ndarray, mesh: Mesh) -> Axes | None:
+    """The axes for which `mesh.tile_numbers(axes)` are `numbers`, or None."""
+    digits = find_digits(numbers)
+    if digits is None:
+        return None
+    axes: Axes = ()
+    for size, stride in digits:
+        adopted = mesh.adopt(Axis(name="", pre=1, size=size, stride=stride, full=size))
+        if adopted is None:
+            return None
+        axes += adopted
+    return axes

@@ -1,184 +1,289 @@
-"""Read HloSharding's text. jaxlib's parser is not used, since it aborts the process on some mistakes."""
+"""Read an HloSharding's text. jaxlib's parser is not used, since it aborts the process on some mistakes.
+
+>>> parse("{devices=[2,1]1,0 shard_as 3}").devices
+(1, 0)
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.sharding import Axes, Axis, Mesh
-from shardwright.stablehlo.hlo_sharding.digits import devices_of
-from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, checked
-from shardwright.stablehlo.hlo_sharding.named import ROLES, Named
-from shardwright.stablehlo.hlo_sharding.proto import metadata_of
+from shardwright.stablehlo.hlo_sharding.iota import Iota
+from shardwright.stablehlo.hlo_sharding.named import ROLES, NamedForm, sub_axis
+from shardwright.stablehlo.hlo_sharding.normalize import from_tiles
+from shardwright.stablehlo.hlo_sharding.record import ShardingRecord
 
-T = TypeVar("T")
-_TOKEN = re.compile(r"""(?:\s|/\*.*?\*/)*+("(?:[^"\\]|\\.)*+"|'[^']*'|-?\w+|<=|.|)""", re.DOTALL)
+Item = TypeVar("Item")
+
+_TOKEN = re.compile(
+    r"""
+    (?: \s | /\*.*?\*/ )*+      # space and comments, which are passed over
+    ( "(?:[^"\\]|\\.)*+"        # a string
+    | '[^']*'                   # the name of an axis
+    | -?\w+                     # a word or a number
+    | <= | .                    # a sign
+    |                           # nothing, at the end
+    )
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_END = ""
+_MOST_SHOWN = 160  # characters of the text in an error
 
 
-def parse(text: str) -> HloSharding:
+def parse(text: str) -> ShardingRecord:
     if not isinstance(text, str):
         raise ShardingError(f"An HloSharding's text is a str, not {type(text).__name__}. For bytes, use from_proto.")
-    reader = _Reader(text.removeprefix("\ufeff"))
+    tokens = _Tokens(text.removeprefix("\ufeff"))
     try:
-        found = reader.sharding(True)
-        reader.require("")
+        sharding = _parse_sharding(tokens, may_be_tuple=True)
+        tokens.expect(_END)
     except ShardingError as error:
-        shown = text if len(text) < 160 else f"{text[:160]}..."
-        raise ShardingError(f"Cannot read the HloSharding {shown} at column {reader.at + 1}: {error}") from None
-    return found
+        shown = text if len(text) < _MOST_SHOWN else f"{text[:_MOST_SHOWN]}..."
+        raise ShardingError(f"Cannot read the HloSharding {shown} at column {tokens.column}: {error}") from None
+    return sharding
 
 
-class _Reader:
+class _Tokens:
+    """A cursor in the text. `next` is the token that has not been taken yet, and `column` is where it starts."""
+
     def __init__(self, text: str) -> None:
-        self.text, self.peek, self.at, self.end = text, "", 0, 0
-        self.take()
+        self._text = text
+        self._scan(0)
+
+    def _scan(self, position: int) -> None:
+        match = _TOKEN.match(self._text, position)
+        assert match
+        self.next: str = match[1]
+        self.column = match.start(1) + 1
+        self._end = match.end(1)
 
     def take(self) -> str:
-        token, found = self.peek, _TOKEN.match(self.text, self.end)
-        assert found
-        self.peek, (self.at, self.end) = found[1], found.span(1)
+        token = self.next
+        self._scan(self._end)
         return token
 
-    def accept(self, *tokens: str) -> bool:
-        """The first of `tokens`, if it comes next, and then the others."""
-        if found := self.peek == tokens[0]:
-            self.require(*tokens)
-        return found
-
-    def require(self, *tokens: str) -> None:
+    def expect(self, *tokens: str) -> None:
+        """Take these tokens, which must come next."""
         for token in tokens:
-            if self.peek != token:
-                raise self.unexpected(f"'{token}'" if token else "the end")
+            if self.next != token:
+                raise self.unexpected("the end" if token == _END else f"'{token}'")
             self.take()
 
+    def accept(self, first: str, *rest: str) -> bool:
+        """Whether `first` comes next. If so, it is taken, and the `rest` must follow."""
+        if self.next != first:
+            return False
+        self.expect(first, *rest)
+        return True
+
     def unexpected(self, wanted: str) -> ShardingError:
-        found = f"'{self.peek[:40]}'" if self.peek else "the end"
+        found = "the end" if self.next == _END else f"'{self.next[:40]}'"
         return ShardingError(f"expected {wanted}, but found {found}. Write it as in {{devices=[2,4]<=[8]}}.")
 
     def number(self) -> int:
-        if not re.fullmatch(r"[0-9]{1,18}", self.peek):
+        if not re.fullmatch(r"[0-9]{1,18}", self.next):  # It must fit in 64 bits.
             raise self.unexpected("a whole number")
         return int(self.take())
 
-    def several(self, item: Callable[[], T], brackets: str = "") -> list[T]:
-        self.require(*brackets[:1])
-        items = [] if brackets and self.peek == brackets[1] else [item()]
-        while items and self.accept(","):
-            items.append(item())
-        self.require(*brackets[1:])
-        return items
-
-    def sharding(self, outermost: bool = False) -> HloSharding:
-        self.require("{")
-        if outermost and self.peek in ("{", "}"):
-            found = HloSharding("tuple", elements=tuple(self.several(self.sharding) if self.peek == "{" else ()))
-        elif self.peek in ("mesh", "maximal_mesh", "single_device"):
-            found = HloSharding("named", _named=self.named())
-            found = replace(found, metadata=self.metadata()) if self.accept("metadata", "=") else found
-        else:
-            found = self.single()
-        self.require("}")
-        return found
-
-    def range(self) -> tuple[int, ...]:
-        sizes = self.several(self.number, "[]")
-        return devices_of(sizes, self.several(self.number, "()") if self.accept("T") else [*range(len(sizes))])
-
-    def single(self) -> HloSharding:
-        kinds, tiles, devices, subgroups, compact = list[str](), list[int](), tuple[int, ...](), list[str](), True
-        metadata, group = tuple[bytes, ...](), None
-        while self.peek != "}" or not kinds:
-            if self.peek in ("replicated", "maximal", "manual", "unknown", "unreduced"):
-                kinds.append(self.take())
-            elif self.accept("device", "="):
-                devices = (self.number(),)
-            elif self.accept("devices", "="):
-                kinds, tiles, compact = [*kinds, "tiled"], self.several(self.number, "[]"), self.accept("<=")
-                devices = self.range() if compact else tuple(self.several(self.number))
-            elif self.accept("last_tile_dim_replicate"):
-                subgroups.append("replicated")
-            elif self.accept("last_tile_dims", "="):
-                subgroups += self.several(self.take, "{}")
-            elif self.accept("metadata", "="):
-                metadata += self.metadata()
-            elif self.peek in ("shard_as", "shard_like"):
-                group = self.take(), self.number()
-            else:
-                raise self.unexpected("replicated, maximal, manual, unknown, unreduced, devices or mesh")
-        if len(kinds) > 1:
-            raise ShardingError(f"it is both {kinds[0]} and {kinds[1]}. Keep one.")
-        if kinds == ["tiled"]:
-            found = checked(tiles, devices, subgroups, compact)
-        elif subgroups or len(devices) != (kinds == ["maximal"]):
-            raise ShardingError("only a maximal sharding has a device, and must; only a tiled one has last_tile_dims.")
-        else:
-            found = HloSharding(kinds[0], devices=devices)
-        return replace(found, metadata=metadata, shard_group=group)
-
-    def metadata(self) -> tuple[bytes, ...]:
-        def entry(opened: bool = False) -> bytes:
-            self.require(*"{" * (not opened))
-            fields = []
-            while not self.accept("}"):
-                key = self.take()
-                self.require("=")
-                fields.append(f"{key}: {self.take()}")
-            return metadata_of(" ".join(fields))
-
-        self.require("{")
-        if self.peek != "{":
-            return (entry(True),)
-        entries = self.several(entry)
-        self.require("}")
-        return tuple(entries)
-
-    def name(self) -> str:
-        if len(self.peek) < 2 or self.peek[0] not in "'\"":
+    def axis_name(self) -> str:
+        if len(self.next) < 2 or self.next[0] not in "'\"":
             raise self.unexpected("the name of an axis, in quotes")
         return self.take()[1:-1]
 
-    def named(self) -> Named:
-        def sized() -> tuple[str, int]:
-            name = self.name()
-            self.require("=")
-            return name, self.number()
+    def separated(self, parse_item: Callable[[], Item]) -> tuple[Item, ...]:
+        """One or more items, with commas between them."""
+        items = [parse_item()]
+        while self.accept(","):
+            items.append(parse_item())
+        return tuple(items)
 
-        def axis() -> Axis | None:
-            if self.accept("?"):
-                return None
-            whole = mesh.axis(self.name())
-            if not self.accept(":", "("):
-                return whole
-            pre = self.number()
-            self.require(")")
-            return Named.part(whole, pre, self.number())
+    def bracketed(self, opening: str, parse_item: Callable[[], Item], closing: str) -> tuple[Item, ...]:
+        """Any number of items between two brackets, with commas between them."""
+        self.expect(opening)
+        items = () if self.next == closing else self.separated(parse_item)
+        self.expect(closing)
+        return items
 
-        if self.take() != "mesh":
-            self.require("[", "device_id", "=")
-            found = Named(Mesh((), ()), device=self.number())
-            self.require("]")
-            self.accept(",")
-            return found
-        axes, compact = self.several(sized, "[]"), False
-        mesh, roles = Mesh(tuple(n for n, _ in axes), tuple(size for _, size in axes)), dict[str, Axes]()
-        self.require(",")
-        if self.accept("device_ids", "=", "("):
-            compact = self.peek == "["
-            mesh = replace(mesh, device_ids=self.range() if compact else tuple(self.several(self.number)))
-            self.require(")", ",")
-        if self.peek in ROLES:
-            dims, roles = [], {self.take(): tuple(map(mesh.axis, mesh.names)), "replicated": ()}
+
+def _parse_sharding(tokens: _Tokens, may_be_tuple: bool = False) -> ShardingRecord:
+    tokens.expect("{")
+    if may_be_tuple and tokens.next == "}":
+        sharding = ShardingRecord("tuple")
+    elif may_be_tuple and tokens.next == "{":
+        sharding = ShardingRecord("tuple", elements=tokens.separated(lambda: _parse_sharding(tokens)))
+    elif tokens.next in ("mesh", "maximal_mesh", "single_device"):
+        named = _parse_named(tokens) if tokens.take() == "mesh" else _parse_named_device(tokens)
+        metadata = _parse_metadata(tokens) if tokens.accept("metadata", "=") else ()
+        sharding = ShardingRecord("named", named=named, metadata=metadata)
+    else:
+        sharding = _parse_clauses(tokens).to_record()
+    tokens.expect("}")
+    return sharding
+
+
+@dataclass
+class _Clauses:
+    """What the text of a sharding has said, if it is neither a tuple nor named. Its clauses may come in any order."""
+
+    kinds: list[str] = field(default_factory=list)
+    tiles: tuple[int, ...] = ()
+    devices: tuple[int, ...] = ()
+    as_iota: bool = True
+    subgroups: list[str] = field(default_factory=list)
+    metadata: tuple[bytes, ...] = ()
+    shard_group: tuple[str, int] | None = None
+
+    def to_record(self) -> ShardingRecord:
+        kind, *other_kinds = self.kinds
+        if other_kinds:
+            raise ShardingError(f"it is both {kind} and {other_kinds[0]}. Keep one.")
+        if kind == "tiled":
+            sharding = from_tiles(self.tiles, self.devices, self.subgroups, self.as_iota)
+        elif self.subgroups or bool(self.devices) != (kind == "maximal"):
+            raise ShardingError("only a maximal sharding has a device, and must; only a tiled one has last_tile_dims.")
         else:
-            dims = self.several(lambda: self.several(axis, "{}"), "[]")
-        while self.accept(",") and self.peek in ROLES:
-            role = self.take()
-            self.require("=")
-            roles[role] = tuple(filter(None, self.several(axis, "{}")))
-        opened, split = (
-            frozenset(d for d, own in enumerate(dims) if None in own),
-            (tuple(filter(None, d)) for d in dims),
-        )
-        return Named(mesh, tuple(split), opened, tuple(roles.get(role, ()) for role in ROLES), None, compact)
+            sharding = ShardingRecord(kind, devices=self.devices)
+        return replace(sharding, metadata=self.metadata, shard_group=self.shard_group)
+
+
+def _parse_clauses(tokens: _Tokens) -> _Clauses:
+    """Such as `devices=[2,2]<=[4] last_tile_dim_replicate`, up to the closing brace. One must give the kind."""
+    clauses = _Clauses()
+    while tokens.next != "}" or not clauses.kinds:
+        if tokens.next in ("replicated", "maximal", "manual", "unknown", "unreduced"):
+            clauses.kinds.append(tokens.take())
+        elif tokens.accept("device", "="):
+            clauses.devices = (tokens.number(),)
+        elif tokens.accept("devices", "="):
+            clauses.kinds.append("tiled")
+            clauses.tiles = tokens.bracketed("[", tokens.number, "]")
+            clauses.as_iota = tokens.accept("<=")
+            clauses.devices = _parse_devices(tokens, clauses.as_iota)
+        elif tokens.accept("last_tile_dim_replicate"):
+            clauses.subgroups.append("replicated")
+        elif tokens.accept("last_tile_dims", "="):
+            clauses.subgroups += tokens.bracketed("{", tokens.take, "}")
+        elif tokens.accept("metadata", "="):
+            clauses.metadata += _parse_metadata(tokens)
+        elif tokens.next in ("shard_as", "shard_like"):
+            clauses.shard_group = (tokens.take(), tokens.number())
+        else:
+            raise tokens.unexpected("replicated, maximal, manual, unknown, unreduced, devices or mesh")
+    return clauses
+
+
+def _parse_devices(tokens: _Tokens, as_iota: bool) -> tuple[int, ...]:
+    """`0,2,1,3`; or as an iota `[4]` or `[2,2]T(1,0)`."""
+    if not as_iota:
+        return tokens.separated(tokens.number)
+    sizes = tokens.bracketed("[", tokens.number, "]")
+    order = tokens.bracketed("(", tokens.number, ")") if tokens.accept("T") else tuple(range(len(sizes)))
+    return Iota(sizes, order).devices()
+
+
+def _parse_metadata(tokens: _Tokens) -> tuple[bytes, ...]:
+    """`{op_name="a" source_line=3}`, or several: `{{op_name="a"}, {op_name="b"}}`."""
+
+    def parse_entry() -> bytes:
+        tokens.expect("{")
+        return _parse_metadata_fields(tokens)
+
+    tokens.expect("{")
+    if tokens.next != "{":
+        return (_parse_metadata_fields(tokens),)
+    entries = tokens.separated(parse_entry)
+    tokens.expect("}")
+    return entries
+
+
+def _parse_metadata_fields(tokens: _Tokens) -> bytes:
+    """What follows the opening brace of one entry."""
+    from shardwright.stablehlo.hlo_sharding.messages import serialise_metadata  # It loads protobuf.
+
+    fields = []
+    while not tokens.accept("}"):
+        key = tokens.take()
+        tokens.expect("=")
+        fields.append(f"{key}: {tokens.take()}")
+    return serialise_metadata(" ".join(fields))
+
+
+def _parse_named_device(tokens: _Tokens) -> NamedForm:
+    """What follows `maximal_mesh`: `[device_id=3]`."""
+    tokens.expect("[", "device_id", "=")
+    device = tokens.number()
+    tokens.expect("]")
+    tokens.accept(",")
+    return NamedForm.on_device(device)
+
+
+def _parse_named(tokens: _Tokens) -> NamedForm:
+    """What follows `mesh`: `['x'=2,'y'=2], device_ids=(0,2,1,3), [{'x'}, {?}], unreduced={'y'}`."""
+    mesh = _parse_mesh_axes(tokens)
+    tokens.expect(",")
+    as_iota = False
+    if tokens.accept("device_ids", "=", "("):
+        as_iota = tokens.next == "["
+        mesh = replace(mesh, device_ids=_parse_devices(tokens, as_iota))
+        tokens.expect(")", ",")
+
+    dims: tuple[_AxisList, ...] = ()
+    roles: dict[str, Axes] = dict.fromkeys(ROLES, ())
+    if tokens.next in ROLES:  # One word for the whole mesh. Axes replicate anyway, so those are not listed.
+        role = tokens.take()
+        if role != "replicated":
+            roles[role] = tuple(map(mesh.axis, mesh.names))
+    else:
+        dims = tokens.bracketed("[", lambda: _parse_axis_list(tokens, mesh), "]")
+    while tokens.accept(",") and tokens.next in ROLES:
+        role = tokens.take()
+        tokens.expect("=")
+        roles[role] = _parse_axis_list(tokens, mesh).axes
+    return NamedForm(
+        mesh,
+        dims=tuple(dim.axes for dim in dims),
+        open_dims=frozenset(i for i, dim in enumerate(dims) if dim.is_open),
+        replicated=roles["replicated"],
+        unreduced=roles["unreduced"],
+        manual=roles["manual"],
+        as_iota=as_iota,
+    )
+
+
+def _parse_mesh_axes(tokens: _Tokens) -> Mesh:
+    """`['x'=4,'y'=2]`."""
+
+    def parse_axis() -> tuple[str, int]:
+        name = tokens.axis_name()
+        tokens.expect("=")
+        return name, tokens.number()
+
+    axes = tokens.bracketed("[", parse_axis, "]")
+    return Mesh(tuple(name for name, _ in axes), tuple(size for _, size in axes))
+
+
+class _AxisList(NamedTuple):
+    axes: Axes
+    is_open: bool  # whether it has a question mark
+
+
+def _parse_axis_list(tokens: _Tokens, mesh: Mesh) -> _AxisList:
+    """`{'x', 'y':(1)2, ?}`."""
+    entries = tokens.bracketed("{", lambda: None if tokens.accept("?") else _parse_axis(tokens, mesh), "}")
+    return _AxisList(tuple(axis for axis in entries if axis is not None), is_open=None in entries)
+
+
+def _parse_axis(tokens: _Tokens, mesh: Mesh) -> Axis:
+    """`'x'`, or a sub-axis `'x':(1)2`."""
+    axis = mesh.axis(tokens.axis_name())
+    if not tokens.accept(":", "("):
+        return axis
+    pre = tokens.number()
+    tokens.expect(")")
+    return sub_axis(axis, pre, size=tokens.number())

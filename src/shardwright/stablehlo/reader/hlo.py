@@ -9,8 +9,10 @@ from dataclasses import replace
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.sharding import Constraint, Mesh
-from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, unnamed
-from shardwright.stablehlo.hlo_sharding.meshes import mesh_for
+from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, to_record
+from shardwright.stablehlo.hlo_sharding.meshes import mesh_for, to_mesh_sharding
+from shardwright.stablehlo.hlo_sharding.normalize import without_names
+from shardwright.stablehlo.hlo_sharding.record import ShardingRecord
 
 # It runs in a process of its own, since XLA aborts on some mistakes. These are private names of jaxlib.
 _CONVERT = """
@@ -58,21 +60,21 @@ def leaves(text: str) -> tuple[HloSharding, ...]:
 def mesh_in(module: str) -> Mesh | None:
     """One that fits the `mhlo.sharding` attributes in the text of a module."""
     texts = dict.fromkeys(re.findall(r'mhlo\.sharding = "([^"]*)"', module))
-    return mesh_for(
-        leaf for text in texts for leaf in leaves(re.sub(r"\\(22|27|5C)", lambda m: chr(int(m[1], 16)), text))
-    )
+    unescaped = [re.sub(r"\\(22|27|5C)", lambda m: chr(int(m[1], 16)), text) for text in texts]
+    return mesh_for(to_record(leaf) for text in unescaped for leaf in leaves(text))
 
 
 def constraint(sharding: HloSharding, mesh: Mesh, rank: int, open: frozenset[int] = frozenset()) -> Constraint | None:
     """A tensor for one device is put on all. Device numbers are positions in the mesh, or else its `device_ids`."""
-    own = unnamed(sharding)
+    record = to_record(sharding)
+    own = without_names(record)
     if own.kind == "unknown":
         return None
     if "manual" in (own.kind, *own.subgroups):
         raise ShardingError(f"{sharding} belongs to a shard_map. Export that with jax_use_shardy_partitioner on.")
-    own = HloSharding() if own.kind == "maximal" else own
+    own = ShardingRecord("replicated") if own.kind == "maximal" else own
     try:
-        found = replace(own.to_sharding(replace(mesh, device_ids=None), rank), mesh=mesh)
+        found = replace(to_mesh_sharding(own, replace(mesh, device_ids=None), rank), mesh=mesh)
     except ShardingError:
-        found = own.to_sharding(mesh, rank)
-    return Constraint(found, open | (sharding._named.open if sharding._named else frozenset()))
+        found = to_mesh_sharding(own, mesh, rank)
+    return Constraint(found, open | record.open_dims)
