@@ -15,24 +15,6 @@ from shardwright.core.errors import ShardingError
 from shardwright.torch.bridge import environment
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    """On the host, so that no device holds a whole parameter before it is sharded."""
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
-    array = tensor.numpy()
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-
-
-def _tensors(result: Any) -> Any:
-    """Only tensors, in dicts, lists and tuples. What else a model returns, such as a cache object, is dropped."""
-    if isinstance(result, Mapping):
-        return {key: kept for key, value in result.items() if (kept := _tensors(value)) is not None}
-    if isinstance(result, list | tuple):
-        return (list if isinstance(result, list) else tuple)(map(_tensors, result))
-    return result if isinstance(result, torch.Tensor) else None
-
-
 def from_module(module: torch.nn.Module) -> tuple[Callable[..., Any], dict[str, np.ndarray]]:
     """A function `f(parameters, *args, **kwargs)` for `sw.jit` and `jax.grad`, and the module's parameters by name.
 
@@ -41,16 +23,47 @@ def from_module(module: torch.nn.Module) -> tuple[Callable[..., Any], dict[str, 
     """
     if not isinstance(module, torch.nn.Module):
         raise ShardingError(f"from_module takes a torch.nn.Module, not a {type(module).__name__}.")
-    buffers = {name: _array(buffer) for name, buffer in module.named_buffers()}
+    buffers = {name: _to_numpy(buffer) for name, buffer in module.named_buffers()}
 
-    def wrapped(x: Any) -> Any:
-        return environment.j2t_iso(jnp.asarray(x)) if isinstance(x, np.ndarray | jax.Array) else x
-
-    def function(parameters: Mapping[str, Any], *args: Any, dropout_key: jax.Array | None = None, **kwargs: Any) -> Any:
-        state, args, kwargs = jax.tree.map(wrapped, ({**buffers, **parameters}, args, kwargs))
+    def function(
+        parameters: Mapping[str, object], *args: object, dropout_key: jax.Array | None = None, **kwargs: object
+    ) -> object:
+        state = {**buffers, **parameters}
+        state, args, kwargs = jax.tree.map(_wrap_if_array, (state, args, kwargs))
         with environment, nullcontext() if dropout_key is None else environment.override_property(prng=dropout_key):
             result = torch.func.functional_call(module, state, args, kwargs)
-        return environment.t2j_iso(_tensors(result))
+        return environment.t2j_iso(_keep_tensors(result))  # Each tensor gives back the JAX array that it wraps.
 
     function.__name__ = type(module).__name__
-    return function, {name: _array(parameter) for name, parameter in module.named_parameters()}
+    return function, {name: _to_numpy(parameter) for name, parameter in module.named_parameters()}
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """An array on the host, so that no device holds a whole parameter before it is sharded."""
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:  # PyTorch knows no NumPy type for it, so it goes across as bits.
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+    array = tensor.numpy()
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+
+def _wrap_if_array(leaf: object) -> object:
+    """An array as a tensor of torchax. Anything else stays as it is."""
+    if isinstance(leaf, np.ndarray | jax.Array):
+        return environment.j2t_iso(jnp.asarray(leaf))
+    return leaf
+
+
+def _keep_tensors(result: object) -> object:
+    """Only tensors, in dicts, lists and tuples. What else a model returns, such as a cache object, is dropped.
+
+    In a list or a tuple, None takes its place.
+    """
+    if isinstance(result, Mapping):
+        entries = {key: _keep_tensors(value) for key, value in result.items()}
+        return {key: value for key, value in entries.items() if value is not None}
+    if isinstance(result, list):
+        return [_keep_tensors(item) for item in result]
+    if isinstance(result, tuple):
+        return tuple(_keep_tensors(item) for item in result)
+    return result if isinstance(result, torch.Tensor) else None
