@@ -65,7 +65,7 @@ def test_a_language_model_matches_pytorch(name):
     step, ours, theirs = sw.jit(extend, **AUTO), tokens, torch.from_numpy(tokens[:, :6]).long()
     parameters = jax.device_put(parameters, step.plan(parameters, ours, 6).in_shardings[0])
     for at in range(6, 12):
-        ours = step(parameters, ours, at)
+        ours = np.asarray(step(parameters, ours, at))  # A sharded array would make the second call compile again.
         theirs = torch.cat([theirs, model(theirs).logits[:, -1:].argmax(-1)], 1)
     np.testing.assert_array_equal(ours, theirs)
 

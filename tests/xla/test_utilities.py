@@ -1,5 +1,6 @@
 """The utilities, judged by the elements that each core holds."""
 
+import functools
 import itertools
 import random
 
@@ -29,32 +30,45 @@ def counted(*shape):
     return np.arange(1, np.prod(shape) + 1).reshape(shape)
 
 
+@functools.cache
+def held_of(shape, sharding):
+    return held(counted(*shape), sharding)
+
+
+def lies_within(inner, outer):
+    return all(p <= q for p, q in zip(inner, outer, strict=True))
+
+
 def test_merge_and_refines_follow_the_elements():
-    x, rng, merged = counted(12, 12), random.Random(0), 0
+    even = (12, 12)
+    odd = (5, 7)
+    rng = random.Random(0)
+    merged = 0
     for a, b in (rng.sample(ALL, 2) for _ in range(400)):
-        shared = [p & q for p, q in zip(held(x, a), held(x, b), strict=True)]
-        assert xla.refines(a, b) == (shared == held(x, a))
-        odd = counted(5, 7)
-        assert xla.refines(a, b, odd.shape) == all(p <= q for p, q in zip(held(odd, a), held(odd, b), strict=True))
+        shared = [p & q for p, q in zip(held_of(even, a), held_of(even, b), strict=True)]
+        assert xla.refines(a, b) == (shared == held_of(even, a))
+        assert xla.refines(a, b, odd) == lies_within(held_of(odd, a), held_of(odd, b))
         if found := xla.merge(a, b):
-            assert held(x, found) == shared and not xla.is_more_specific(a, found)
+            assert held_of(even, found) == shared and not xla.is_more_specific(a, found)
             merged += 1
         else:
-            assert not all(shared) or all(held(x, s) != shared for s in ALL)
+            assert not all(shared) or all(held_of(even, s) != shared for s in ALL)
     assert merged > 30
     assert xla.merge(ROWS, COLUMNS, minimum_tiles=8) is None
     assert str(xla.common([ROWS, "{devices=[1,4]<=[4]}", COLUMNS])) == BOTH
 
 
 def test_no_element_moves_through_a_shape_op():
-    x, exact = counted(12, 12), 0
+    x = counted(12, 12)
+    exact = 0
     for s in ALL:
-        assert held(x.T, xla.transpose(s, (1, 0))) == held(x[::-1], xla.reverse(s, [0])) == held(x, s)
+        before = held_of(x.shape, s)
+        assert held(x.T, xla.transpose(s, (1, 0))) == held(x[::-1], xla.reverse(s, [0])) == before
         for shape in ((144,), (2, 6, 12), (12, 3, 4), (4, 36)):
-            kept = held(x.reshape(shape), xla.reshape(s, x.shape, shape, exact=False))
-            assert all(p <= q for p, q in zip(held(x, s), kept, strict=True))
-            assert bool(xla.reshape(s, x.shape, shape)) == (kept == held(x, s))
-            exact += kept == held(x, s)
+            kept = held_of(shape, xla.reshape(s, x.shape, shape, exact=False))
+            assert lies_within(before, kept)
+            assert bool(xla.reshape(s, x.shape, shape)) == (kept == before)
+            exact += kept == before
     assert exact > len(ALL)
     assert str(xla.transpose(BOTH, [1])) == "{devices=[2,2]<=[2,2]T(1,0) last_tile_dim_replicate}"
 

@@ -25,18 +25,24 @@ def random_problem(seed, count=7):
     return Problem(nodes, edges, memory._replace(limit=memory.peak([0] * count) + rng.integers(0, 9)))
 
 
-def test_small_problems_are_solved_as_by_brute_force():
+def least_cost_that_fits(problem):
+    labellings = itertools.product(*(range(len(costs)) for costs in problem.nodes))
+    cheapest_first = sorted(labellings, key=problem.cost)
+    return next(problem.cost(x) for x in cheapest_first if problem.memory.peak(x) <= problem.memory.limit)
+
+
+@pytest.mark.parametrize("seeds", [20, pytest.param(60, marks=pytest.mark.sweep)])
+def test_small_problems_are_solved_as_by_brute_force(seeds):
     exact = 0
-    for seed in range(60):
+    for seed in range(seeds):
         problem = random_problem(seed)
-        every = itertools.product(*(range(len(costs)) for costs in problem.nodes))
-        least = min(problem.cost(x) for x in every if problem.memory.peak(x) <= problem.memory.limit)
+        least = least_cost_that_fits(problem)
         found = solve(problem)
         assert found.fits and problem.memory.peak(found.labels) <= problem.memory.limit
         assert found.bound - 1e-6 <= least <= found.cost == problem.cost(found.labels)
         assert found.labels == solve(problem).labels
         exact += found.cost == least
-    assert exact >= 57
+    assert exact >= 0.95 * seeds
 
 
 def test_where_nothing_fits_the_least_peak_is_given():
@@ -59,7 +65,7 @@ def contest(**changes):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")])
 def test_a_contest_file_is_priced_in_exact_integers(tmp_path, monkeypatch, pack):
-    clock = SimpleNamespace(monotonic=itertools.count(step=0.005).__next__)  # The same steps on any machine.
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.02).__next__)  # The same steps on any machine.
     monkeypatch.setattr("shardwright.cli.solve.time", clock)
     (tmp_path / "p").write_bytes(pack(json.dumps(contest(), indent=1).encode()))
     answer = run(str(tmp_path / "p"), 0.5)

@@ -2,6 +2,8 @@
 
 import math
 import random
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -46,9 +48,10 @@ def test_every_form_prints_and_serialises_as_in_jaxlib(text):
     assert ours.to_proto() == serialised or b"reduction_op" in serialised
 
 
-def test_random_tilings_agree_with_jaxlib():
+@pytest.mark.parametrize("count", [300, pytest.param(1500, marks=pytest.mark.sweep)])
+def test_random_tilings_agree_with_jaxlib(count):
     rng, shorter = random.Random(0), 0
-    for text in (drawn(rng) for _ in range(1500)):
+    for text in (drawn(rng) for _ in range(count)):
         ours, theirs, proto = HloSharding.parse(text), xla_client.HloSharding.from_string(text), xla_client.OpSharding()
         proto.ParseFromString(ours.to_proto())
         assert (
@@ -60,7 +63,7 @@ def test_random_tilings_agree_with_jaxlib():
         assert HloSharding.from_proto(theirs.to_proto().SerializeToString()) == ours
         if ours.kind == "tiled" and "manual" not in text:
             assert HloSharding.from_sharding(ours.to_sharding()).tiles == ours.tiles
-    assert shorter < 75
+    assert shorter < count / 20
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,7 @@ def test_random_tilings_agree_with_jaxlib():
         ("{devices=[2]<=[2,1]T(0,0)}", "each of 0 to 1 once"),
         ("{devices=[99999999]<=[99999999]}", "at most 1,048,576"),
         ("{devices=[2]0,1 last_tile_dims={maximal}}", "no kind of subgroup"),
+        ("{devices=[2,1,1]0,1 last_tile_dims={tuple, maximal}}", "tuple is no kind of subgroup"),
         ("{maximal}", "has a device, and must"),
         ("{replicated manual}", "both replicated and manual"),
         ("{mesh['x'=4], [{'x'}, {'x'}]}", "used twice"),
@@ -84,12 +88,12 @@ def test_bad_text_is_refused(text, cause):
         HloSharding.parse(text)
 
 
-def test_damaged_text_and_bytes_raise_nothing_but_refusals():
+@pytest.mark.parametrize("count", [1000, pytest.param(3000, marks=pytest.mark.sweep)])
+def test_damaged_text_and_bytes_raise_nothing_but_refusals(count):
     rng, refused = random.Random(1), 0
-    for text in rng.choices(FORMS, k=3000):
-        read, whole = rng.choice(
-            [(HloSharding.parse, text), (HloSharding.from_proto, HloSharding.parse(text).to_proto())]
-        )
+    protos = {text: HloSharding.parse(text).to_proto() for text in FORMS}
+    for text in rng.choices(FORMS, k=count):
+        read, whole = rng.choice([(HloSharding.parse, text), (HloSharding.from_proto, protos[text])])
         i, j = rng.randint(0, len(whole)), rng.randint(0, len(whole))
         try:
             found = read(whole[:i] + whole[j : j + 2] + whole[i + rng.randint(0, 2) :])
@@ -97,7 +101,17 @@ def test_damaged_text_and_bytes_raise_nothing_but_refusals():
             refused += 1
         else:
             assert HloSharding.from_proto(found.to_proto()) == found
-    assert 1000 < refused < 3000
+    assert count / 3 < refused < count
+
+
+def test_text_needs_neither_jax_nor_protobuf():
+    script = """
+import sys
+from shardwright import xla
+xla.reshape("{devices=[4]<=[4]}", (8,), (2, 4)).to_sharding()
+print([name for name in ("jax", "google.protobuf") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
 @pytest.mark.parametrize("spec", [P(), P("x"), P(None, "y"), P("z", "x"), P(("z", "x"), "y"), P(None, ("y", "x", "z"))])
