@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
@@ -64,7 +64,9 @@ class KernelThread(Thread):
 
     def _result(self, op: Op, operands: Sequence[Runtime]) -> Runtime:
         if is_scalar_op(op.name):
-            if operands and isinstance(operands[0], Pointer):
+            if not operands:
+                return _constant(op)
+            if isinstance(operands[0], Pointer):
                 return _move_address(op, *operands)
             return compute(np, op, *operands)
         if op.name in MOVING:
@@ -96,6 +98,12 @@ def _query_answers(launch: Launch, subgroup_size: int, id: ThreadId) -> dict[str
         "gpu.num_subgroups": (launch.subgroups,),
         "gpu.subgroup_size": (subgroup_size,),
     }
+
+
+@lru_cache(maxsize=1024)
+def _constant(op: Op) -> np.ndarray:
+    """Its literal is read once, and not by every lane. No op changes an array in place."""
+    return compute(np, op)
 
 
 def _unknown_op() -> Invalid:

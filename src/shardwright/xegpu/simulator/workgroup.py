@@ -67,7 +67,7 @@ def simulate(
     with np.errstate(all="ignore"):
         for number, workgroup in enumerate(np.ndindex(*launch.workgroups)):
             returned = _Workgroup(simulation, number, workgroup, args).run()
-    return buffers + [np.asarray(x) for x in returned if not isinstance(x, Pointer | LiveDescriptor | NamedBarrier)]
+    return buffers + [np.array(x) for x in returned if not isinstance(x, Pointer | LiveDescriptor | NamedBarrier)]
 
 
 class _Workgroup:
