@@ -1,4 +1,4 @@
-"""XeGPU kernels: through the passes, and on either back end."""
+"""XeGPU kernels: written in short, put through the passes, and run on either back end."""
 
 import os
 import re
@@ -17,61 +17,75 @@ from tests.support.mlir import opt
 
 SEEDS = range(int(os.environ.get("SHARDWRIGHT_TEST_SEEDS", 3)))
 PASSES = ["xegpu-wg-to-sg-distribute", "xegpu-blocking", "xegpu-subgroup-distribute"]
+_SHORTHAND = {
+    "V": "vector",
+    "M": "memref",
+    "D": "!xegpu.tensor_desc",
+    "L": "#xegpu.layout",
+    "S": "#xegpu.scatter_tdesc_attr",
+    "B": "#xegpu.block_tdesc_attr",
+}
 
 
-def spelled(text):
+def seeded(*values, quick):
+    """Parameters of a random test. They are a sweep, unless they are `quick` or more seeds were asked for."""
+    is_sweep = not quick and "SHARDWRIGHT_TEST_SEEDS" not in os.environ
+    return pytest.param(*values, marks=[pytest.mark.sweep] if is_sweep else [])
+
+
+def expand_shorthand(text):
     """`V<8x16>` is a vector of f32, M a memref, D a descriptor and L a layout. S and B are a descriptor's encodings."""
-    names = {"V": "vector", "M": "memref", "D": "!xegpu.tensor_desc", "L": "#xegpu.layout"}
-    names |= {"S": "#xegpu.scatter_tdesc_attr", "B": "#xegpu.block_tdesc_attr"}
     text = re.sub(r"\b([VMD]<[\dx]*\d)(?=[,>])", r"\1xf32", text)
-    return re.sub(r"\b([VMDLSB])<", lambda found: f"{names[found[1]]}<", text)
+    return re.sub(r"\b([VMDLSB])<", lambda found: f"{_SHORTHAND[found[1]]}<", text)
 
 
 def kernel(args, body, attrs=""):
-    return spelled(f"gpu.module @m {{\ngpu.func @k({args}) kernel {attrs} {{\n{body}\ngpu.return\n}}\n}}")
+    return expand_shorthand(f"gpu.module @m {{\ngpu.func @k({args}) kernel {attrs} {{\n{body}\ngpu.return\n}}\n}}")
 
 
-def drawn(rng, shape):
+def random_layout(rng, shape):
     """Any layout of 4 subgroups of 16 lanes that fits: round-robin or shared, in either order."""
     while True:
-        fields = {"sg_layout": rng.choice([(4, 1), (2, 2), (1, 4)]), "order": rng.choice([(), (0, 1)])}
-        fields |= {
-            "sg_data": rng.choices([4, 8, 16, 32], k=2),
-            "inst_data": rng.choice([(), rng.choices([4, 8, 16], k=2)]),
-        }
-        fields |= {
-            "lane_layout": rng.choice([(1, 16), (1, 16), (16, 1), (2, 8), (4, 4)]),
-            "lane_data": rng.choices([1, 1, 2], k=2),
-        }
+        layout = Layout(
+            sg_layout=rng.choice([(4, 1), (2, 2), (1, 4)]),
+            order=rng.choice([(), (0, 1)]),
+            sg_data=rng.choices([4, 8, 16, 32], k=2),
+            inst_data=rng.choice([(), rng.choices([4, 8, 16], k=2)]),
+            lane_layout=rng.choice([(1, 16), (1, 16), (16, 1), (2, 8), (4, 4)]),
+            lane_data=rng.choices([1, 1, 2], k=2),
+        )
         try:
-            Layout(**fields).check(shape)
+            layout.check(shape)
         except sw.ShardingError:
             continue
-        return Layout(**fields)
+        return layout
 
 
-def checked(text, **how):
-    verify(module := load(Document("in.mlir", text)).module, **how)
+def load_verified(text, **options):
+    module = load(Document("in.mlir", text)).module
+    verify(module, **options)
     return module
 
 
-def needs_opencl():
+def skip_without_opencl():
     try:
         open_device()
     except sw.ShardingError as error:
         pytest.skip(str(error))
 
 
-def run(text, *arrays, backend="numpy", **how):
+def run(text, *arrays, backend="numpy", **options):
+    """Run the only kernel in a text, and return its buffers."""
     if backend == "opencl":
-        needs_opencl()
-    (found,) = kernels(module := checked(text)).values()
-    return launched(module, found, list(map(np.asarray, arrays)), backend, **how)
+        skip_without_opencl()
+    module = load_verified(text)
+    (function,) = kernels(module).values()
+    return launched(module, function, [np.asarray(array) for array in arrays], backend, **options)
 
 
-def levels(text, first=()):
-    """The kernel after each pass."""
+def after_each_pass(text, passes=PASSES):
+    """The text, and then what each of the passes makes of the one before."""
     texts = [text]
-    for name in [*first, *PASSES]:
+    for name in passes:
         texts.append(opt(texts[-1], name))
     return texts

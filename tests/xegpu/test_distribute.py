@@ -11,7 +11,7 @@ import scipy.special
 
 from shardwright.tiles import Layout
 from tests.support import numbers
-from tests.support.kernels import SEEDS, drawn, kernel, levels, run
+from tests.support.kernels import SEEDS, after_each_pass, kernel, random_layout, run, seeded
 from tests.support.mlir import mlir_opt, needs_mlir_opt, opt
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "xegpu"
@@ -26,7 +26,7 @@ def window(name, buffer, shape, layout="", dtype="f32"):
 
 def convert(rng):
     """Off the edges, too."""
-    old, new = drawn(rng, (16, 32)), drawn(rng, (16, 32))
+    old, new = random_layout(rng, (16, 32)), random_layout(rng, (16, 32))
     (make_a, a, v), (make_b, b, _) = (
         window("a", "%A : M<20x30>", (16, 32), old),
         window("b", "%B : M<15x40>", (16, 32), new),
@@ -45,8 +45,8 @@ def convert(rng):
 
 def transpose(rng):
     (make_a, a, v), (make_b, b, w) = (
-        window("a", "%A : M<16x32>", (16, 32), drawn(rng, (16, 32))),
-        window("b", "%B : M<32x16>", (32, 16), rng.choice(["", drawn(rng, (32, 16))])),
+        window("a", "%A : M<16x32>", (16, 32), random_layout(rng, (16, 32))),
+        window("b", "%B : M<32x16>", (32, 16), rng.choice(["", random_layout(rng, (32, 16))])),
     )
     body = f"""{make_a}\n{make_b}\n%x = xegpu.load_nd %a[0, 0] : {a} -> {v}
     %y = vector.transpose %x, [1, 0] : {v} to {w}
@@ -59,7 +59,7 @@ def transpose(rng):
 
 
 def reduce(rng):
-    dim, (make_a, a, v) = rng.randrange(2), window("a", "%A : M<16x32>", (16, 32), drawn(rng, (16, 32)))
+    dim, (make_a, a, v) = rng.randrange(2), window("a", "%A : M<16x32>", (16, 32), random_layout(rng, (16, 32)))
     n, kept = (32, 16)[dim], ("1x32", "16x1")[dim]
     make_b, b, w = window("b", f"%B : M<{n}>", (n,))
     body = f"""{make_a}\n{make_b}\n%x = xegpu.load_nd %a[0, 0] : {a} -> {v}
@@ -76,8 +76,8 @@ def reduce(rng):
 
 def gemm(rng):
     """Its descriptors move, and B comes packed, two blocks at a time."""
-    make_c, c, v = window("c", "%C : M<16x32>", (16, 32), drawn(rng, (16, 32)))
-    a, b = f"D<16x16xf16, {drawn(rng, (16, 16))}>", "D<16x32xf16, B<array_length = 2>>"
+    make_c, c, v = window("c", "%C : M<16x32>", (16, 32), random_layout(rng, (16, 32)))
+    a, b = f"D<16x16xf16, {random_layout(rng, (16, 16))}>", "D<16x32xf16, B<array_length = 2>>"
     body = f"""{make_c}
     %a = xegpu.create_nd_tdesc %A[0, 0] : M<16x32xf16> -> {a}
     %b = xegpu.create_nd_tdesc %B[0, 0] : M<32x64xf16> -> {b}
@@ -102,7 +102,7 @@ def gemm(rng):
 
 def scatter(rng):
     """A pointer, a mask, offsets that are a constant, shared memory and an atomic update."""
-    order, layout = rng.sample(range(128), 128), drawn(rng, (8, 16))
+    order, layout = rng.sample(range(128), 128), random_layout(rng, (8, 16))
     own, v, i, m = Layout((2, 2), lane_layout=(2, 8)), "V<8x16>", "V<8x16xindex>", "V<8x16xi1>"
     matrix = "!xegpu.mem_desc<8x16xf32, #xegpu.mem_layout<block = [4, 8]>>"
     body = f"""%at = arith.constant dense<{np.reshape(order, (8, 16)).tolist()}> : {i}
@@ -123,7 +123,7 @@ def scatter(rng):
 
 def branches(rng):
     """A while loop, in which two descriptors swap, and whose test makes a third."""
-    d, v = f"D<16x32, {drawn(rng, (16, 32))}>", "V<16x32>"
+    d, v = f"D<16x32, {random_layout(rng, (16, 32))}>", "V<16x32>"
     body = f"""%c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
     %c3 = arith.constant 3 : index
@@ -151,8 +151,8 @@ def branches(rng):
 def bits(rng):
     """Views of a memref, and casts to narrower elements and back."""
     part = "M<16x32xi32, strided<[80, 2], offset: 643>>"
-    make_b, b, w = window("b", "%B : M<16x64xi16>", (16, 64), drawn(rng, (16, 64)), "i16")
-    make_a, a, v = window("a", f"%part : {part}", (16, 32), drawn(rng, (16, 32)), "i32")
+    make_b, b, w = window("b", "%B : M<16x64xi16>", (16, 64), random_layout(rng, (16, 64)), "i16")
+    make_a, a, v = window("a", f"%part : {part}", (16, 32), random_layout(rng, (16, 32)), "i32")
     body = f"""%flat = memref.collapse_shape %A [[0, 1]] : M<32x80xi32> into M<2560xi32>
     %most = memref.reinterpret_cast %flat to offset: [0], sizes: [2400], strides: [1] : M<2560xi32> to M<2400xi32>
     %cube = memref.expand_shape %most [[0, 1, 2]] output_shape [1, 30, 80] : M<2400xi32> into M<1x30x80xi32>
@@ -188,7 +188,7 @@ def cube(rng):
 
 def ranged(rng):
     """Four of six subgroups work, on a constant from outside."""
-    layout, table = drawn(rng, (16, 32)), np.arange(512.0).reshape(16, 32)
+    layout, table = random_layout(rng, (16, 32)), np.arange(512.0).reshape(16, 32)
     make_a, a, v = window("a", "%A : M<16x32>", (16, 32), layout)
     make_b, b, _ = window("b", "%B : M<16x32>", (16, 32), layout)
     body = f"""%c2 = arith.constant 2 : index
@@ -217,42 +217,70 @@ def example(name):
 
 
 MAKERS = {maker.__name__: maker for maker in (convert, transpose, reduce, gemm, scatter, branches, bits, cube, ranged)}
-CASES = [(name, seed) for name in MAKERS for seed in SEEDS] + [
-    (path.stem, "example") for path in sorted(EXAMPLES.glob("*.mlir"))
-]
+EXAMPLE_CASES = [(path.stem, "example") for path in sorted(EXAMPLES.glob("*.mlir"))]
+CASES = [(name, seed) for name in MAKERS for seed in SEEDS] + EXAMPLE_CASES
+# With the propagation of each maker's seed 1, these take every branch of the passes that all of seeds 0 to 2 do.
+QUICK_CASES = [*((name, 0) for name in MAKERS), ("transpose", 1), ("scatter", 1), *EXAMPLE_CASES]
+PROPAGATED_SEEDS = ("example", 1, 5)  # Their layouts are propagated before they are distributed.
+each_case = pytest.mark.parametrize("name, seed", [seeded(*key, quick=key in QUICK_CASES) for key in CASES])
 
 
 @cache
 def case(name, seed):
-    text, args, want = example(name) if seed == "example" else MAKERS[name](random.Random(f"{name} {seed}"))
-    return levels(text, PROPAGATE * (seed in ("example", 1) or seed == 5)), args, want
+    """A kernel, its arguments, and what its last buffer must be afterwards."""
+    return example(name) if seed == "example" else MAKERS[name](random.Random(f"{name} {seed}"))
 
 
-@pytest.mark.parametrize("name, seed", CASES)
-def test_every_level_in_the_simulator(name, seed):
-    texts, args, want = case(name, seed)
-    assert (
-        not re.search("sg_layout", texts[-3]) and not re.search("inst_data", texts[-2]) and "layout<l" not in texts[-1]
-    )
-    for text in texts:
-        np.testing.assert_allclose(run(text, *args)[-1], want, rtol=1e-5, err_msg=text[:6000])
+@cache
+def propagated(name, seed):
+    text, _, _ = case(name, seed)
+    return after_each_pass(text, PROPAGATE if seed in PROPAGATED_SEEDS else [])
 
 
-@pytest.mark.parametrize("name, seed", [key for key in CASES if key[1] != SEEDS[-1]])
+@cache
+def distributed(name, seed):
+    """The kernel for subgroups, for instructions and for lanes."""
+    return after_each_pass(propagated(name, seed)[-1])[1:]
+
+
+def check_results(texts, name, seed, backend="numpy"):
+    _, args, want = case(name, seed)
+    for text in dict.fromkeys(texts):
+        np.testing.assert_allclose(run(text, *args, backend=backend)[-1], want, rtol=1e-5, err_msg=text[:6000])
+
+
+@pytest.mark.parametrize("name, seed", [seeded(name, seed, quick=seed in (0, 1, "example")) for name, seed in CASES])
+def test_a_workgroups_program_in_the_simulator(name, seed):
+    check_results(propagated(name, seed), name, seed)
+
+
+@each_case
+def test_every_lower_level_in_the_simulator(name, seed):
+    subgroups, instructions, lanes = distributed(name, seed)
+    assert "sg_layout" not in subgroups
+    assert "inst_data" not in instructions
+    assert "layout<l" not in lanes
+    check_results([subgroups, instructions, lanes], name, seed)
+
+
+@each_case
 def test_the_lanes_program_in_opencl(name, seed):
-    texts, args, want = case(name, seed)
-    np.testing.assert_allclose(run(texts[-1], *args, backend="opencl")[-1], want, rtol=1e-5)
+    *_, lanes = distributed(name, seed)
+    check_results([lanes], name, seed, backend="opencl")
 
 
 @needs_mlir_opt
-def test_mlir_opt_accepts_what_each_pass_writes():
-    mlir_opt("\n// -----\n".join(text for key in CASES for text in case(*key)[0][1:]), "--split-input-file")
+@pytest.mark.parametrize("cases", [QUICK_CASES, seeded(CASES, quick=False)], ids=["quick", "all"])
+def test_mlir_opt_accepts_what_each_pass_writes(cases):
+    texts = [text for key in CASES for text in propagated(*key)[1:]]
+    texts += [text for key in cases for text in distributed(*key)]
+    mlir_opt("\n// -----\n".join(dict.fromkeys(texts)), "--split-input-file")
 
 
 @needs_mlir_opt
 @pytest.mark.parametrize("flags", [[], ["--mlir-print-op-generic"]])
 def test_both_forms_are_read_and_written_as_mlir_opt_does(flags):
-    texts = [case(name, 0)[0][0] for name in MAKERS]
+    texts = [propagated(name, 0)[0] for name in MAKERS]
     theirs = mlir_opt("\n// -----\n".join(texts), "--split-input-file", *flags)
     ours = "\n// -----\n".join(opt(text, generic=bool(flags)) for text in theirs.split("// -----"))
     assert mlir_opt(ours, "--split-input-file", *flags) == theirs
@@ -260,14 +288,20 @@ def test_both_forms_are_read_and_written_as_mlir_opt_does(flags):
 
 def test_what_the_author_left_unused_stays():
     make, a, v = window("a", "%A : M<16x32>", (16, 32), Layout((2, 2)))
-    assert "!xegpu.tensor_desc<8x16xf32>" in levels(kernel("%A: M<16x32>", make))[-1]
-    assert "-> vector<8xf32>" in levels(kernel("%A: M<16x32>", f"{make}\n%x = xegpu.load_nd %a[0, 0] : {a} -> {v}"))[-1]
+    assert "!xegpu.tensor_desc<8x16xf32>" in after_each_pass(kernel("%A: M<16x32>", make))[-1]
+    assert (
+        "-> vector<8xf32>"
+        in after_each_pass(kernel("%A: M<16x32>", f"{make}\n%x = xegpu.load_nd %a[0, 0] : {a} -> {v}"))[-1]
+    )
 
 
 def test_matching_layouts_need_no_shuffle_and_no_shared_memory():
-    assert not re.search("gpu.shuffle|alloca", case("gemm", "example")[0][-1] + case("transpose", "example")[0][-1])
-    assert case("gemm", "example")[0][-1].count("xegpu.dpas") == 8
-    assert case("softmax", "example")[0][-3].count("alloca") == 2
+    *_, gemm_lanes = distributed("gemm", "example")
+    *_, transpose_lanes = distributed("transpose", "example")
+    softmax_subgroups, *_ = distributed("softmax", "example")
+    assert not re.search("gpu.shuffle|alloca", gemm_lanes + transpose_lanes)
+    assert gemm_lanes.count("xegpu.dpas") == 8
+    assert softmax_subgroups.count("alloca") == 2
 
 
 def test_one_long_chunk_at_a_scalar_offset_is_distributed():
@@ -278,7 +312,7 @@ def test_one_long_chunk_at_a_scalar_offset_is_distributed():
     {make}
     xegpu.store_nd %x, %b[0] : {v}, {b}"""
     x = numbers(32)
-    lanes = levels(kernel("%A: M<32>, %B: M<16>", body))[-1]
+    lanes = after_each_pass(kernel("%A: M<32>, %B: M<16>", body))[-1]
     np.testing.assert_array_equal(run(lanes, x, numbers(16))[1], x[8:24])
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import shardwright as sw
 from tests.support import numbers
-from tests.support.kernels import SEEDS, drawn, kernel, levels, run
+from tests.support.kernels import SEEDS, after_each_pass, kernel, random_layout, run, seeded
 from tests.support.mlir import opt
 
 ROWS = "L<sg_layout = [4, 1], sg_data = [4, 32]>"
@@ -48,10 +48,10 @@ def statements(rng, layouts, rows, name="x"):
     return text
 
 
-@pytest.mark.parametrize("seed", range(10 * len(SEEDS)))
+@pytest.mark.parametrize("seed", [seeded(seed, quick=seed < 6) for seed in range(10 * len(SEEDS))])
 def test_random_accesses_give_what_one_thread_does(seed):
     rng = random.Random(seed)
-    layouts = [drawn(rng, (16, 32)) for _ in range(rng.choice([1, 1, 2]))]
+    layouts = [random_layout(rng, (16, 32)) for _ in range(rng.choice([1, 1, 2]))]
     text, args = (
         kernel(TWO, HEAD + statements(rng, layouts, [0, 0, 1, 16])),
         [numbers(64, 48, seed=i) for i in range(2)],
@@ -87,7 +87,7 @@ BARRIERS = {
 def test_a_barrier_stands_only_where_owners_differ(name):
     body, barriers = BARRIERS[name]
     text, args = kernel(TWO, HEAD + body), [numbers(64, 48, seed=i) for i in range(2)]
-    _, subgroups, _, lanes = levels(text)
+    _, subgroups, _, lanes = after_each_pass(text)
     assert subgroups.count("gpu.barrier") == barriers
     np.testing.assert_array_equal(run(lanes, *args), run(text, *args))
     if barriers:
@@ -111,8 +111,10 @@ def test_every_owner_keeps_its_own_private_buffer():
     %x = vector.broadcast %t : f32 to V<16x32>\n"""
     args = np.zeros((64, 48), "f4"), np.full((64, 48), 7, "f4")
     np.testing.assert_array_equal(
-        run(levels(kernel(TWO, HEAD + body + store("x", "%a[0, 0]")))[-1], *args)[0][:16, :32], 7
+        run(after_each_pass(kernel(TWO, HEAD + body + store("x", "%a[0, 0]")))[-1], *args)[0][:16, :32], 7
     )
     body = "%own = memref.alloca() : M<16x32>\n%d = xegpu.create_nd_tdesc %own : M<16x32> -> D<16x32>\n"
     with pytest.raises(sw.ShardingError, match="store_nd writes a buffer of which each thread has its own"):
-        levels(kernel(TWO, HEAD + body + load("x", "%a[0, 0]") + store("x", "%d[0, 0]") + load("y", "%d[0, 1]")))
+        after_each_pass(
+            kernel(TWO, HEAD + body + load("x", "%a[0, 0]") + store("x", "%d[0, 0]") + load("y", "%d[0, 1]"))
+        )

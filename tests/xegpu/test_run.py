@@ -11,7 +11,7 @@ import shardwright as sw
 from shardwright.mlir.asm.syntax import SYNTAX
 from shardwright.mlir.dialects.scalars import is_scalar_op
 from tests.support import numbers
-from tests.support.kernels import kernel, levels, run
+from tests.support.kernels import after_each_pass, kernel, run
 from tests.support.mlir import mlir_opt, needs_mlir_opt, opt
 
 both = pytest.mark.parametrize("backend", ["numpy", "opencl"])
@@ -40,7 +40,7 @@ def test_the_era_of_sg_map(backend):
     xegpu.store %top, %d, %all <{{transpose}}> : V<2x1>, {rows}, V<16xi1>"""
     text = kernel("%A: ui64, %B: M<16x16xf16>, %C: M<8x16>, %D: M<32>", body)
     x, y = numbers(8, 16, dtype="f2"), numbers(16, 16, dtype="f2")
-    assert "[0, 0], [8, 16], [16, 1] : ui64" in opt(text) and levels(text)[-1] == opt(text)
+    assert "[0, 0], [8, 16], [16, 1] : ui64" in opt(text) and after_each_pass(text)[-1] == opt(text)
     *_, product, top = run(text, x, y, numbers(8, 16), numbers(32), backend=backend)
     np.testing.assert_array_equal(product, x @ y)
     np.testing.assert_array_equal(top, product[:2, ::-1].T.ravel())
@@ -55,7 +55,7 @@ def test_dpas_in_each_type(backend, narrow, wide, depth):
     lines.append(f"%twice = arith.add{'i' if narrow == 'i8' else 'f'} %aa, %aa : V{shapes['a']}")
     lines.append(f"%z = xegpu.dpas %twice, %bb, %cc : {', '.join(f'V{s}' for s in shapes.values())} -> V{shapes['c']}")
     lines.append(f"xegpu.store_nd %z, %c[0, 0] : V{shapes['c']}, D{shapes['c']}")
-    text = levels(kernel(", ".join(f"%{n.upper()}: M{s}" for n, s in shapes.items()), "\n".join(lines)))[-1]
+    text = after_each_pass(kernel(", ".join(f"%{n.upper()}: M{s}" for n, s in shapes.items()), "\n".join(lines)))[-1]
     dtype = {"i8": "i1", "bf16": ml_dtypes.bfloat16, "tf32": "f4"}[narrow]
     x, y, z = numbers(8, depth), numbers(depth, 16), numbers(8, 16, dtype=f"{wide[0]}4")
     assert "gpu.shuffle" not in text
@@ -237,7 +237,7 @@ def test_a_dpas_that_feeds_another_under_a_condition_from_memory(backend):
       scf.yield %q : V<8x16>
     } else { scf.yield %x : V<8x16> }
     xegpu.store_nd %r, %d[8, 0] : V<8x16>, D<8x16>"""
-    x, text = numbers(16, 16), levels(kernel("%A: M<16x16>, %F: M<1xi1>", body))[-1]
+    x, text = numbers(16, 16), after_each_pass(kernel("%A: M<16x16>, %F: M<1xi1>", body))[-1]
     np.testing.assert_array_equal(run(text, x, [True], backend=backend)[0][8:], x[:8] @ x @ x)
 
 
@@ -247,6 +247,6 @@ def test_a_dpas_of_any_shape_is_padded_to_the_hardwares():
     lines += [f"%{n}{n} = xegpu.load_nd %{n}[0, 0] : D{s} -> V{s}" for n, s in shapes.items()]
     lines += ["%z = xegpu.dpas %aa, %bb, %cc : V<5x7>, V<7x3>, V<5x3> -> V<5x3>"]
     lines += ["xegpu.store_nd %z, %c[0, 0] : V<5x3>, D<5x3>"]
-    text = levels(kernel("%A: M<5x7>, %B: M<7x3>, %C: M<5x3>", "\n".join(lines)))[-1]
+    text = after_each_pass(kernel("%A: M<5x7>, %B: M<7x3>, %C: M<5x3>", "\n".join(lines)))[-1]
     x, y, z = numbers(5, 7), numbers(7, 3), numbers(5, 3)
     np.testing.assert_array_equal(run(text, x, y, z, chip="pvc")[2], x @ y + z)

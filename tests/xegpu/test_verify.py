@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import shardwright as sw
-from tests.support.kernels import checked, spelled
+from tests.support.kernels import expand_shorthand, load_verified
 from tests.support.mlir import MLIR_OPT, needs_mlir_opt, opt
 
 MAP = "#xegpu.sg_map<wi_layout = [1, 16], wi_data = [1, 1]>"
@@ -21,7 +21,7 @@ def module(op):
     numbers = iter(range(len(types)))
     text = re.sub(r"%\{.*?\}", lambda _: f"%{next(numbers)}", op).replace("TYPES", ", ".join(types))
     args = ", ".join(f"%{i}: {type}" for i, type in enumerate(types))
-    return spelled(f"func.func @f({args}) {{\nxegpu.{text}\nreturn\n}}")
+    return expand_shorthand(f"func.func @f({args}) {{\nxegpu.{text}\nreturn\n}}")
 
 
 def layout(fields, shape="32x32"):
@@ -163,12 +163,15 @@ ALL = [
 
 @pytest.mark.parametrize("op, old, new, message, how", ALL, ids=[rule[3][:40] for rule in ALL])
 def test_a_rule(op, old, new, message, how):
-    checked(text := module(op), **how)
-    assert opt(opt(text)) == opt(text) and opt(opt(text), generic=True) == opt(opt(text, generic=True), generic=True)
+    text = module(op)
+    load_verified(text, **how)
+    custom = opt(text)
+    assert opt(custom) == custom
+    assert opt(custom, generic=True) == opt(opt(text, generic=True), generic=True)
     with pytest.raises(sw.ShardingError, match=rf"^in.mlir:[12]:\d+: .*{message}"):
-        checked(module(op.replace(old, new)), **how)
+        load_verified(module(op.replace(old, new)), **how)
     if "chip" in how:
-        checked(module(op.replace(old, new)))
+        load_verified(module(op.replace(old, new)))
 
 
 def mutated(rng):
@@ -194,18 +197,21 @@ STRICTER = [
 
 
 @needs_mlir_opt
-def test_verdicts_beside_mlir_opts():
-    rng, differences = random.Random(0), []
-    texts = list(dict.fromkeys(mutated(rng) for _ in range(3000)))
+@pytest.mark.parametrize("draws", [600, pytest.param(3000, marks=pytest.mark.sweep)])
+def test_verdicts_beside_mlir_opts(draws):
+    rng = random.Random(0)
+    differences = []
+    texts = list(dict.fromkeys(mutated(rng) for _ in range(draws)))
     texts = [text for text in texts if "create_mem_desc" not in text or ", 3>" in text]  # The others crash it.
     done = subprocess.run(
         [MLIR_OPT, "--split-input-file"], input="\n// -----\n".join(texts), capture_output=True, text=True
     )
     theirs = ["func.func" in chunk for chunk in done.stdout.split("// -----")]
-    assert len(texts) == len(theirs) > 1000 and 300 < sum(theirs) < len(texts) - 300
+    assert len(texts) == len(theirs) > draws // 3
+    assert draws // 10 < sum(theirs) < len(texts) - draws // 10
     for text, accepted in zip(texts, theirs, strict=True):
         try:
-            checked(text)
+            load_verified(text)
         except sw.ShardingError as error:
             if accepted and not any(re.search(pattern, str(error)) for pattern in STRICTER):
                 differences.append(str(error))
