@@ -8,7 +8,7 @@ import pytest
 import shardwright as sw
 from shardwright.api.draft import Draft
 from shardwright.core.ir import Region
-from shardwright.core.planner import timeline
+from shardwright.core.planner import lifetimes as timeline
 from shardwright.core.planner.search import Search
 from shardwright.core.rules.rule import REGISTRY
 from shardwright.stablehlo.device import DeviceBuilder

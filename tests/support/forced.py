@@ -11,15 +11,15 @@ from jax.extend.backend import get_backend, get_compile_options
 from shardwright.core.ir import Program, Region
 from shardwright.core.ir.types import DTYPES, bits, is_complex, is_float, is_integer
 from shardwright.core.partitioner import partition as partitioner
-from shardwright.core.planner.choices import Picks, choices
+from shardwright.core.planner.candidates import constrained
+from shardwright.core.planner.decisions import Picks, choices
 from shardwright.core.planner.graph import Boundary, Graph
-from shardwright.core.planner.menus import constrained
 from shardwright.core.rules.local import lower
 from shardwright.core.rules.options import option, options, placements
 from shardwright.core.sharding import Constraint, Mesh
 from shardwright.jax_runtime.embed import Runner
 from shardwright.jax_runtime.private import load_lapack
-from shardwright.stablehlo.lowering.verbatim import with_bits_kept
+from shardwright.stablehlo.lowering.nan_bits import with_bits_kept
 from shardwright.stablehlo.reader.module import read
 from shardwright.stablehlo.reader.parse import parse
 from shardwright.stablehlo.rewrites import prepare

@@ -23,7 +23,7 @@ from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.api.stored import packed, unpacked
 from shardwright.core.compile import Caller, Job
-from shardwright.core.cost.host import with_results_placed
+from shardwright.core.cost.host_memory import with_results_placed
 from shardwright.core.errors import FallbackWarning, ShardingError
 from shardwright.core.ir.program import DEVICE
 from shardwright.core.rules.notation import Factors

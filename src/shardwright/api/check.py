@@ -14,7 +14,7 @@ from shardwright.api.plan import Plan
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op, Program, Region, Value
 from shardwright.core.partitioner.partition import partition
-from shardwright.core.planner.choices import Choices, Picks, choices
+from shardwright.core.planner.decisions import Choices, Picks, choices
 from shardwright.core.rules.options import Option, option
 from shardwright.core.rules.rule import unsplit
 from shardwright.jax_runtime import private

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardwright.core.cost.host import on_host
+from shardwright.core.cost.host_memory import on_host
 from shardwright.core.cost.memory import Profile, profile
 from shardwright.core.cost.timeline import Work, work_of
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.partitioner.cause import Cause
 from shardwright.core.partitioner.partition import partition
-from shardwright.core.planner.choices import Picks, choices
-from shardwright.core.schedule.pace import Pace
+from shardwright.core.planner.decisions import Picks, choices
+from shardwright.core.schedule.pacing import Pace
 from shardwright.report.facts import Collective, Cost, Details, Held, Tensor, pattern
 from shardwright.report.names import title
 from shardwright.report.reasons import Reasons, place
+from shardwright.stablehlo.lowering.nan_bits import with_bits_kept
 from shardwright.stablehlo.lowering.outline import outlined
-from shardwright.stablehlo.lowering.verbatim import with_bits_kept
 from shardwright.stablehlo.write import write
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from shardwright.api.draft import Draft
 from shardwright.api.jit import jit
 from shardwright.api.plan import Plan
 from shardwright.core.errors import ShardingError
-from shardwright.core.planner.choices import Picks
+from shardwright.core.planner.decisions import Picks
 from shardwright.core.planner.propagate import propagate
 from shardwright.core.rules import notation
 from shardwright.core.rules.options import options

@@ -12,7 +12,7 @@ from shardwright.api.settings import Settings
 from shardwright.core.cost.memory import profile
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op, Program, Source
-from shardwright.core.planner.choices import Picks
+from shardwright.core.planner.decisions import Picks
 from shardwright.core.planner.graph import Graph
 from shardwright.core.planner.propagate import propagate
 from shardwright.core.planner.search import Search

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from shardwright.core.cost.timeline import work_of
 from shardwright.core.ir import Op, Region, Source, Value
 from shardwright.core.partitioner.cause import Cause
-from shardwright.core.planner.choices import Choices
+from shardwright.core.planner.decisions import Choices
 from shardwright.core.planner.graph import Graph
 from shardwright.core.reshard.route import route
 from shardwright.core.rules.local import lower

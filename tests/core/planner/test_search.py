@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 import shardwright as sw
 from shardwright.cli.llama import Llama
 from shardwright.core.cost.timeline import OptionCosts
+from shardwright.core.planner.candidates import Menus
 from shardwright.core.planner.graph import Boundary, Graph
-from shardwright.core.planner.menus import Menus
-from shardwright.core.planner.prices import Prices
+from shardwright.core.planner.reshard_costs import Prices
 from shardwright.core.planner.search import Search
 from shardwright.core.reshard.route import route
 from shardwright.core.sharding import Constraint

@@ -8,12 +8,12 @@ from shardwright.core.ir import Op, Program, Region, Value
 from shardwright.core.ir.program import COPYING, DEVICE, HOST
 from shardwright.core.ir.types import identity
 from shardwright.core.partitioner.cause import Cause
-from shardwright.core.planner.choices import Choices
+from shardwright.core.planner.decisions import Choices
 from shardwright.core.rules.local import lower
 from shardwright.core.rules.options import Option, follow
 from shardwright.core.rules.rule import Rule
-from shardwright.core.schedule.merge import merge_small
-from shardwright.core.schedule.pace import Pace, Pacer
+from shardwright.core.schedule.merging import merge_small
+from shardwright.core.schedule.pacing import Pace, Pacer
 from shardwright.core.sharding import Mesh, Sharding
 from shardwright.core.target.hardware import Hardware
 from shardwright.stablehlo.device import DeviceBuilder

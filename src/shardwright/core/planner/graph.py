@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from shardwright.core.cost.host import on_host
+from shardwright.core.cost.host_memory import on_host
 from shardwright.core.ir import Attrs, Location, Op, Region, Source, Value
-from shardwright.core.planner.terms import mixing_sites
+from shardwright.core.planner.partial_sums import mixing_sites
 from shardwright.core.rules.rule import Rule, rules_for, unsplit
 from shardwright.core.sharding import Constraint, count
 

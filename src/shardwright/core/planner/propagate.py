@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from shardwright.core.planner.candidates import constrained
 from shardwright.core.planner.graph import Graph, Kind
-from shardwright.core.planner.menus import constrained
 from shardwright.core.rules.options import Option, follow
 from shardwright.core.sharding import Mesh, Sharding
 

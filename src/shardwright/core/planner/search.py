@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.core.cost.timeline import OptionCosts
-from shardwright.core.planner.choices import Picks, Stage
-from shardwright.core.planner.folded import Folded, Round
+from shardwright.core.planner.candidates import Menus
+from shardwright.core.planner.cost_graph import Network
+from shardwright.core.planner.decisions import Picks, Stage
 from shardwright.core.planner.graph import Graph
-from shardwright.core.planner.menus import Menus
-from shardwright.core.planner.network import Network
-from shardwright.core.planner.prices import Prices
+from shardwright.core.planner.merged_graph import Folded, Round
+from shardwright.core.planner.reshard_costs import Prices
 from shardwright.core.rules.options import Option
 from shardwright.core.sharding import Axes, Mesh, Sharding, cut_axes
 from shardwright.core.solver import Solution, solve

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Type
 from shardwright.core.reshard.moves import FREE, PARTIAL, Layout, Moves, atoms_of, layout_of
-from shardwright.core.reshard.plain import PlainMoves
+from shardwright.core.reshard.whole_axis_moves import PlainMoves
 from shardwright.core.sharding import Axes, Sharding, count, cut_axes, merge_axes
 from shardwright.core.target.hardware import GridHardware, Hardware, link_bytes_per_s, received_bytes
 

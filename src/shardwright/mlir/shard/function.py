@@ -14,7 +14,7 @@ from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.partitioner.partition import partition
-from shardwright.core.planner.choices import Picks, choices
+from shardwright.core.planner.decisions import Picks, choices
 from shardwright.core.planner.graph import Boundary, Graph
 from shardwright.core.planner.propagate import propagate
 from shardwright.core.planner.search import Search

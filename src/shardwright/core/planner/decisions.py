@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.planner.graph import Graph, Use
-from shardwright.core.planner.terms import summed
+from shardwright.core.planner.partial_sums import summed
 from shardwright.core.reshard.route import route
 from shardwright.core.rules.options import Option
 from shardwright.core.rules.rule import Rule

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwright.core.cost.timeline import OptionCosts
 from shardwright.core.planner.graph import Kind, Site
-from shardwright.core.planner.prices import Prices, Side
+from shardwright.core.planner.reshard_costs import Prices, Side
 from shardwright.core.rules.options import Option, Placement, follow, options, placements
 from shardwright.core.rules.rule import Rule
 from shardwright.core.sharding import Axes, Axis, Sharding, count, cut_axes

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.planner.graph import Graph, Use
-from shardwright.core.planner.timeline import Span, Timeline
+from shardwright.core.planner.lifetimes import Span, Timeline
 
 # A node and one of its tensors: result i, or operand k as ~k. Hubs and stores have only 0.
 Port = tuple[int, int]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.planner.menus import Menu, Menus
-from shardwright.core.planner.network import Link, Network, Port
-from shardwright.core.planner.prices import Side
+from shardwright.core.planner.candidates import Menu, Menus
+from shardwright.core.planner.cost_graph import Link, Network, Port
+from shardwright.core.planner.reshard_costs import Side
 from shardwright.core.rules.options import Option
 from shardwright.core.sharding import Sharding
 from shardwright.core.solver import Memory, Problem
