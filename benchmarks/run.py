@@ -22,8 +22,8 @@ from kernels import gemm
 from workloads import SMALL_LLAMA, llama, workloads
 
 import shardwright as sw
-from shardwright.cli.llama import Llama
 from shardwright.jax_runtime.calibrate import calibrate
+from shardwright.models import Llama
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from shardwright.cli.llama import Llama
+from shardwright.models import Llama
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import embeddings

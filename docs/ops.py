@@ -6,7 +6,7 @@ from pathlib import Path
 
 import shardwright.mlir.shard.rules
 import shardwright.stablehlo.rules  # noqa: F401
-from shardwright.core.rules.rule import REGISTRY
+from shardwright.core.rules.registry import REGISTRY
 
 ARRIVE_AS = {"sw.view": "slice, pad, reverse", "sw.fft": "fft", "sw.copy": "sharding constraints, optimization_barrier"}
 

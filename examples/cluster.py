@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from shardwright.cli.llama import Llama
+from shardwright.models import Llama
 
 MODEL = Llama(layers=1, width=64, hidden=128, heads=4, kv_heads=2, vocabulary=128)
 BATCH, LENGTH = 32, 33

@@ -9,7 +9,7 @@ from dataclasses import replace
 import jax
 
 import shardwright as sw
-from shardwright.cli.llama import Llama
+from shardwright.models import Llama
 
 # A model, a mesh whose last axis lies inside a host of eight H100s, and a batch of sequences of 2,048 tokens.
 SIZES = {

@@ -1,32 +1,48 @@
 """Shardwright turns a tensor program written for one device into the program that each device of a mesh runs."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shardwright.core import interop as _interop
 
 if TYPE_CHECKING:
     from shardwright.api.boundary import AUTO
     from shardwright.api.check import check
-    from shardwright.api.compare import compare
+    from shardwright.api.compare import Comparison, Reading, compare
     from shardwright.api.initialize import initialize
-    from shardwright.api.jit import jit
-    from shardwright.api.meshes import search
+    from shardwright.api.jit import Jitted, jit
+    from shardwright.api.meshes import Ranking, search
     from shardwright.api.partition import partition
     from shardwright.api.patterns import shardings_by_name
     from shardwright.api.plan import Plan, load
+    from shardwright.api.planned import DoesNotFit
     from shardwright.api.rules import check_rule, register_rule
     from shardwright.core.errors import FallbackWarning, ShardingError
-    from shardwright.core.sharding import Mesh, Sharding
-    from shardwright.core.target.hardware import Hardware
+    from shardwright.core.ir import Source
+    from shardwright.core.sharding import Axis, Mesh, Sharding
+    from shardwright.core.target import Hardware
     from shardwright.jax_runtime.uneven import UnevenArray
+    from shardwright.report.facts import Advice, Collective, Cost, Fallback
 
 __all__ = [
     "AUTO",
+    "Advice",
+    "Axis",
+    "Collective",
+    "Comparison",
+    "Cost",
+    "DoesNotFit",
+    "Fallback",
     "FallbackWarning",
     "Hardware",
+    "Jitted",
     "Mesh",
     "Plan",
+    "Ranking",
+    "Reading",
     "Sharding",
     "ShardingError",
+    "Source",
     "UnevenArray",
     "check",
     "check_rule",
@@ -40,35 +56,44 @@ __all__ = [
     "shardings_by_name",
 ]
 
-# Each is imported on first use, so that a command that needs no JAX does not wait for it.
-_HOMES = {
-    "AUTO": "api.boundary",
-    "check": "api.check",
-    "compare": "api.compare",
-    "initialize": "api.initialize",
-    "jit": "api.jit",
-    "search": "api.meshes",
-    "partition": "api.partition",
-    "shardings_by_name": "api.patterns",
-    "Plan": "api.plan",
-    "load": "api.plan",
-    "check_rule": "api.rules",
-    "register_rule": "api.rules",
-    "FallbackWarning": "core.errors",
-    "ShardingError": "core.errors",
-    "Hardware": "core.target.hardware",
-    "UnevenArray": "jax_runtime.uneven",
-    "Mesh": "core.sharding",
-    "Sharding": "core.sharding",
+# Each name is imported on first use, so that a command that needs no JAX does not wait for it.
+_NAMES_BY_MODULE = {
+    "api.boundary": ["AUTO"],
+    "api.check": ["check"],
+    "api.compare": ["Comparison", "Reading", "compare"],
+    "api.initialize": ["initialize"],
+    "api.jit": ["Jitted", "jit"],
+    "api.meshes": ["Ranking", "search"],
+    "api.partition": ["partition"],
+    "api.patterns": ["shardings_by_name"],
+    "api.plan": ["Plan", "load"],
+    "api.planned": ["DoesNotFit"],
+    "api.rules": ["check_rule", "register_rule"],
+    "core.errors": ["FallbackWarning", "ShardingError"],
+    "core.ir": ["Source"],
+    "core.sharding": ["Axis", "Mesh", "Sharding"],
+    "core.target": ["Hardware"],
+    "jax_runtime.uneven": ["UnevenArray"],
+    "report.facts": ["Advice", "Collective", "Cost", "Fallback"],
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
-    globals()[name] = found = getattr(import_module(f"shardwright.{_HOMES[name]}"), name)
-    return found
+def __getattr__(name: str) -> object:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"shardwright.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _load_jax_shardings() -> _interop.JaxShardings:
+    from shardwright.jax_runtime import shardings
+
+    return shardings
+
+
+_interop.load_jax_shardings = _load_jax_shardings

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.api import container
-from shardwright.core.compile import Job
+from shardwright.core.compile import Driver
 from tests.support import SPLITTING, assert_same, mesh_of, normal
 
 VERSION_1 = Path(__file__).parent / "version-1.plan"
@@ -100,7 +100,7 @@ def test_the_wrong_devices_are_refused(saved, tmp_path):
 
 def test_the_cache_skips_planning_survives_damage_and_tells_plans_apart(tmp_path):
     def planning(**options):
-        with mock.patch.object(Job, "plan", autospec=True, side_effect=Job.plan) as spy:
+        with mock.patch.object(Driver, "compile", autospec=True, side_effect=Driver.compile) as spy:
             plan = planned(cache=tmp_path, **options)
         assert_same(plan.run(*jax.tree.leaves(ARGS)), jax.tree.leaves(fn(*ARGS)), 1e-4)
         return spy.call_count

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from shardwright.core.compile import Job
+from shardwright.core.compile import Driver
 from tests.support import assert_same, kinds, mesh_of, numbers, split
 
 X = numbers(16, 4)
@@ -72,7 +72,7 @@ def test_ahead_of_time_with_static_and_keyword_arguments():
             return {"y": x**power + bias}
 
     apply = Model().apply
-    with mock.patch.object(Job, "plan", side_effect=AssertionError):
+    with mock.patch.object(Driver, "compile", side_effect=AssertionError):
         shape = apply.eval_shape(X, 2, bias=X)["y"]
     assert (shape.shape, shape.sharding.spec) == (X.shape, P("x"))
     assert_same(apply.trace(X, 2, bias=X).lower().compile()(X, bias=X), {"y": X**2 + X})

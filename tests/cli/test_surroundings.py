@@ -57,13 +57,13 @@ with interrupts.ending_the_process():
 
 def test_the_solver_runs_where_nothing_can_be_cached(tmp_path):
     shutil.copytree(Path(sw.__file__).parent, tmp_path / "shardwright", ignore=shutil.ignore_patterns("__pycache__"))
-    for blocked in (tmp_path / "home", tmp_path / "shardwright" / "solver" / "__pycache__"):
+    for blocked in (tmp_path / "home", tmp_path / "shardwright" / "core" / "solver" / "__pycache__"):
         blocked.touch()
     script = "import numpy as np; from shardwright.core.solver import kernels as k; a = np.zeros(1); "
-    script += "k.spread(a, a + 2, a + 3, 0, 1, 1, a.copy()); print(k.__file__, a[0])"
+    script += "k.add_min_plus(a, a + 2, a + 3, 0, 1, 1, a.copy()); print(k.__file__, a[0])"
     home = str(tmp_path / "home")
     process = started(script, PYTHONPATH=str(tmp_path), HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="")
-    assert process.communicate(timeout=120)[0].split() == [str(tmp_path / "shardwright/solver/kernels.py"), "5.0"]
+    assert process.communicate(timeout=120)[0].split() == [str(tmp_path / "shardwright/core/solver/kernels.py"), "5.0"]
 
 
 @pytest.mark.parametrize(

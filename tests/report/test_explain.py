@@ -5,7 +5,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from shardwright.cli.llama import Llama
+from shardwright.models import Llama
 from tests.support import SLOW_LINKS
 
 MESH = {"data": 2, "model": 4}

@@ -8,7 +8,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from shardwright.core.ir import Builder, Type
+from shardwright.core.ir import Type
+from shardwright.stablehlo.builder import StableHloBuilder
 from tests.support import kinds, normal, split
 from tests.support.forced import Forced
 from tests.support.simulate import simulate
@@ -47,7 +48,7 @@ def test_data_beside_a_real_sum_keeps_its_bits():
 
 
 def test_zeros_of_two_signs_are_two_constants():
-    b, type = Builder(), Type((2,), "f32")
+    b, type = StableHloBuilder(), Type((2,), "f32")
     assert b.full(0.0, type) is not b.full(-0.0, type) and b.full(-0.0, type).known is None
 
 
@@ -75,7 +76,7 @@ def test_no_index_into_a_huge_dimension_is_narrowed(name):
         for option in menu:
             picks = [option if s == site else others[0] for s, others in enumerate(forced.menus)]
             ops = list(forced.partitioned(picks).walk())
-            branches = {op.operands[0] for op in ops if op.name == "stablehlo.case"}
+            branches = {op.operands[0] for op in ops if op.name == "sw.case"}
             for op in ops:
                 narrow = [v for v in op.results if v.dtype == "i32" and v not in branches]
                 assert not (narrow and op.name == "stablehlo.convert" and op.operands[0].dtype == "i64")

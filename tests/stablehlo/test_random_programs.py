@@ -6,12 +6,14 @@ import jax
 import pytest
 
 import shardwright as sw
-from shardwright.api.draft import Draft
+from shardwright.api.planned import Planned
+from shardwright.core.compile import Driver
 from shardwright.core.ir import Region
-from shardwright.core.planner import lifetimes as timeline
+from shardwright.core.planner import lifetimes
 from shardwright.core.planner.search import Search
-from shardwright.core.rules.rule import REGISTRY
+from shardwright.core.rules.registry import REGISTRY
 from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.rules.custom import manual
 from tests.support import assert_same
 from tests.support.forced import on_one_device
@@ -88,9 +90,11 @@ def test_a_random_program_survives_waiting_pacing_and_merging(seed):
     program = Program(recipe(seed))
     text, args = program.lowered(one_device=True).as_text(), program.args
     hardware = sw.Hardware(flops_per_s=1e3, bytes_per_s=1e9, latency_s=1e-5, memory_bytes_per_s=1e4, overlap=True)
-    job = sw.partition(text, mesh={"x": 2, "y": 2}, hardware=hardware)._draft.job
-    with mock.patch.object(timeline, "_LONG_OPS", 0):
-        picks = Search(job.graph, job.settings.mesh, hardware).within(64)
-    plan = sw.Plan(Draft(job, picks, paced=True), job.caller)
+    planned = sw.partition(text, mesh={"x": 2, "y": 2}, hardware=hardware)._planned
+    driver = Driver(planned.compilation.job)
+    with mock.patch.object(lifetimes, "_LONG_WAIT_OPS", 0):
+        assignment = Search(driver.graph, STABLEHLO.builder(planned.settings.options.machine)).within(64)
+    paced = Planned(driver.finish(assignment, must_pace=True), planned.settings, planned.caller)
+    plan = sw.Plan(paced, planned.caller)
     assert_same(plan.run(*args), on_one_device(text, args))
     assert all(collective.reason for collective in plan.collectives) and plan._repr_html_()

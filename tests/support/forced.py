@@ -8,22 +8,28 @@ import jax
 import jax.numpy as jnp
 from jax.extend.backend import get_backend, get_compile_options
 
+from shardwright.core.compile import Driver
 from shardwright.core.ir import Program, Region
 from shardwright.core.ir.types import DTYPES, bits, is_complex, is_float, is_integer
+from shardwright.core.job import CompileOptions, Job
 from shardwright.core.partitioner import partition as partitioner
-from shardwright.core.planner.candidates import constrained
-from shardwright.core.planner.decisions import Picks, choices
-from shardwright.core.planner.graph import Boundary, Graph
-from shardwright.core.rules.local import lower
-from shardwright.core.rules.options import option, options, placements
-from shardwright.core.sharding import Constraint, Mesh
+from shardwright.core.passes import Debugging
+from shardwright.core.planner.boundary import Boundary, Port
+from shardwright.core.planner.candidates import RoundAxes, constrained_options
+from shardwright.core.planner.decisions import Assignment
+from shardwright.core.planner.partial_sums import real_sums
+from shardwright.core.rules import Placement
+from shardwright.core.rules.local import emit_local
+from shardwright.core.rules.options import all_options, make_option, placements
+from shardwright.core.sharding import Constraint, Mesh, Sharding
+from shardwright.core.target import Machine
 from shardwright.jax_runtime.embed import Runner
 from shardwright.jax_runtime.private import load_lapack
-from shardwright.stablehlo.lowering.nan_bits import with_bits_kept
+from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import read
 from shardwright.stablehlo.reader.parse import parse
-from shardwright.stablehlo.rewrites import prepare
 from shardwright.stablehlo.rewrites.inline import inline
+from shardwright.stablehlo.targets import CPU
 from shardwright.stablehlo.write import write
 from tests.support import SPLITTING, mesh_of
 
@@ -51,12 +57,12 @@ def _with_junk(summed, b, op, option, tiles):
             for term, change in enumerate((b.add, b.subtract)):
                 tile = b.select(b.compare(b.axis_index(sharding.partial), "EQ", term), change(tile, 1), tile)
         spoilt.append(tile)
-    results = lower(b, op, option, spoilt)
+    results = emit_local(b, op, option, spoilt)
     if op.name == "chlo.ragged_dot":
         tiles = b.ops.pop().operands
         lowered = jax.jit(ragged_dot_by_masks).lower(*(jax.ShapeDtypeStruct(t.shape, DTYPES[t.dtype]) for t in tiles))
         module = read(lowered.compiler_ir(), b.mesh, "test")
-        return b.inline(inline(module.functions, module.main, module.name).body, tiles)
+        return b.inline(inline(module.program).body, tiles)
     return results
 
 
@@ -67,35 +73,45 @@ def ragged_dot_by_masks(x, y, sizes):
     return jnp.einsum("gm,mk,gkn->mn" if y.ndim == 3 else "gk,mk,kn->gmn", member.astype(x.dtype), x, y)
 
 
+def job_of(module, machine, boundary=None):
+    """By default, arguments and results are replicated."""
+
+    def replicated(values):
+        return [Constraint(Sharding.replicated(machine.mesh, value.rank)) for value in values]
+
+    main = module.program.body
+    boundary = boundary or Boundary(replicated(main.args), replicated(main.returns))
+    return Job(module.program, STABLEHLO, boundary, CompileOptions(machine, debugging=Debugging.of()))
+
+
 class Forced:
     """`menus` has every option of every site. Arguments and results are replicated.
 
     Partial sums may pass through any linear op, or with `as_planned` only where the planner would let them.
     """
 
-    def __init__(self, source, as_planned=False, **axes):
+    def __init__(self, source, as_planned=False, target=CPU, **axes):
         """`source` is a module, or its text."""
-        self.axes, self.mesh, self.as_planned = axes, Mesh.of(axes), as_planned
-        self.module = module = read(parse(source, "test") if isinstance(source, str) else source, self.mesh, "test")
-        self.program = prepare(module.functions, module.main, module.name)
-        body = self.program.body
-        whole = (
-            [Constraint(Constraint.free(self.mesh, v.rank).sharding) for v in vs] for vs in (body.args, body.returns)
-        )
-        self.graph = Graph(body, Boundary(*whole, {}))
+        self.axes = axes
+        self.mesh = Mesh.of(axes)
+        self.as_planned = as_planned
+        self.module = read(parse(source, "test") if isinstance(source, str) else source, self.mesh, "test")
+        self.driver = Driver(job_of(self.module, Machine(self.mesh, SPLITTING, target)))
+        self.program = self.driver.job.program
+        self.graph = self.driver.graph
 
     @cached_property
     def menus(self):
         return [self._menu(site) for site in self.graph.sites]
 
     def _passes(self, site):
-        return site.passing if self.as_planned else bool(site.op.results)
+        return site.may_pass_sums if self.as_planned else bool(site.op.results)
 
     def _menu(self, site):
         if site.kind.constraint:
-            return list(constrained(site.kind, self.mesh.axes))
+            return list(constrained_options(site.kind, RoundAxes(self.mesh.axes)))
         kind, mesh = site.kind, self.mesh
-        return [o for rule in kind.rules for o in options(kind.op, rule, mesh, mesh.axes, self._passes(site))]
+        return [o for rule in kind.rules for o in all_options(kind.op, rule, mesh, mesh.axes, self._passes(site))]
 
     def first(self, site):
         """The option that splits least."""
@@ -109,19 +125,19 @@ class Forced:
             (rule, placement)
             for rule in site.kind.rules
             for placement in placements(
-                ((),) * (len(rule.loops) + 1), self.mesh.axes, self._passes(site) and bool(rule.linear)
+                Placement.empty(len(rule.loops)), self.mesh.axes, self._passes(site) and bool(rule.linear)
             )
         ]
         while True:
             rule, placement = rng.choice(candidates)
-            if found := option(site.kind.op, rule, self.mesh, placement):
+            if found := make_option(site.kind.op, rule, self.mesh, placement):
                 return found
 
     def partitioned(self, picks):
         """The per-device program, given an option for each site."""
-        picked = choices(self.graph, Picks(picks), SPLITTING)
-        with mock.patch.object(partitioner, "lower", partial(_with_junk, picked.summed)):
-            return with_bits_kept(partitioner.partition(self.program, picked, self.mesh, SPLITTING).body)
+        summed = real_sums(self.graph.sites, self.graph.uses, picks)
+        with mock.patch.object(partitioner, "emit_local", partial(_with_junk, summed)):
+            return self.driver.finish(Assignment(picks)).lowered.body
 
     def run(self, variants, args):
         """The results under each variant, a label for each site."""
@@ -136,7 +152,7 @@ def on_the_mesh(bodies, args, axes, functions=()):
     bodies = [body.renamed(dict(zip(body.args, shared, strict=True))) for body in bodies]
     returns = tuple(value for body in bodies for value in body.returns)
     joined = Region(shared, tuple(op for body in bodies for op in body.ops), returns)
-    ins, outs = ([(v.type, Constraint.free(mesh, v.rank).sharding) for v in vs] for vs in (shared, returns))
+    ins, outs = ([Port(v.type, Sharding.replicated(mesh, v.rank)) for v in vs] for vs in (shared, returns))
     text = partial(write, Program(joined, "forced", functions), mesh)
     results = iter(Runner("forced", text, mesh_of(**axes), "cpu", ins, outs, ()).run(args))
     return [list(islice(results, len(body.returns))) for body in bodies]

@@ -378,6 +378,6 @@ def random_bits(op, state):
     return [state + 1, rng.integers(0, 1 << bits(result.dtype), result.shape, DTYPES[result.dtype])]
 
 
-@meaning("optimization_barrier", "sw.copy")
+@meaning("sw.barrier", "sw.copy")
 def unchanged(op, *operands):
     return list(operands)

@@ -9,8 +9,8 @@ from functools import cache, reduce
 import numpy as np
 
 from shardwright.core.ir.attributes import symbols
+from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.types import DTYPES
-from shardwright.stablehlo.device import COLLECTIVES, WRITTEN_COLLECTIVES
 from tests.support.meanings import MEANINGS
 
 _dtype = cache(DTYPES.get)
@@ -41,7 +41,7 @@ def _resumed(device, received):
 
 
 def _exchanged(op, tiles, mesh):
-    kind = COLLECTIVES.get(op.name) or WRITTEN_COLLECTIVES[op.name]
+    ((kind, axes, _, _),) = transfers_of(op)
     if kind == "permute":
         received = [np.zeros(x.shape, f"V{x.itemsize}").view(x.dtype) for x in tiles]
         written = op.attr("source_target_pairs")
@@ -50,7 +50,7 @@ def _exchanged(op, tiles, mesh):
             received[target] = tiles[source]
         return received
     received = {}
-    for group in mesh.groups(op.attr("axes") or op.attr("sw.axes")):
+    for group in mesh.groups(axes):
         received.update(zip(group, _in_group(kind, op, [tiles[member] for member in group]), strict=True))
     return [received[position] for position in range(mesh.size)]
 
@@ -94,11 +94,11 @@ class _Device:
         return [values[value] for value in region.returns]
 
     def _special(self, op, operands):
-        if op.name == "stablehlo.while":
+        if op.name == "sw.while":
             while (yield from self.run(op.regions[0], operands))[0]:
                 operands = yield from self.run(op.regions[1], operands)
             return operands
-        if op.name == "stablehlo.case":
+        if op.name == "sw.case":
             index = int(operands[0])
             return (yield from self.run(op.regions[index if 0 <= index < len(op.regions) else -1], ()))
         if op.name in ("func.call", "stablehlo.composite"):

@@ -111,7 +111,7 @@ def describe(recipe):
     except Exception:
         return "\n".join(lines)
     for site, option in picks:
-        if any(option.placement):
+        if option.placement.axes:
             shardings = [str(s) for s in option.operands + option.results]
             lines.append(f"{trial.forced.mesh}: {site.op.name} {option.rule.strategy} {shardings}")
     return "\n".join(lines)

@@ -1,17 +1,23 @@
-"""Which promises cost most: lift each of the likeliest, and plan again."""
+"""Which promises cost most: lift each of the likeliest, and plan again.
+
+A promise is a sharding constraint in the program, or the shardings given for a group of arguments or results.
+"""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from shardwright.api.boundary import tied
-from shardwright.api.draft import Draft, cause_of
-from shardwright.core.compile import DoesNotFit, Job
+from shardwright.api.planned import DoesNotFit, Planned, plan_job
 from shardwright.core.ir import Op, Source
-from shardwright.core.ir.program import with_constraints
+from shardwright.core.ir.program import drop_constraints
+from shardwright.core.job import Job
+from shardwright.core.partitioner.cause import cause_of
+from shardwright.core.passes import Debugging
+from shardwright.core.planner.boundary import Boundary, tie_by_type
 from shardwright.core.sharding import Constraint, Sharding
 from shardwright.core.system.collector import without_collection
 from shardwright.report.facts import Advice, pattern
@@ -20,100 +26,154 @@ from shardwright.report.reasons import place
 _TRIED = 3  # of constraints, and of groups of arguments or results
 _WORTH = 0.01  # the least share of the modelled time that is worth a change
 
-Promise = tuple[str, Any]  # "constraint" and a line, or "argument" or "result" and a pattern of names
+
+class _Group(NamedTuple):
+    """The arguments, or the results, whose names have one `pattern`."""
+
+    is_result: bool
+    pattern: str
 
 
-def advise(draft: Draft, shown: Callable[[Draft], tuple[Any, Any]]) -> list[Advice]:
-    """`shown` gives a draft's shardings as users see them."""
-    found = []
-    for kind, key in _suspects(draft):
-        with without_collection():
-            job = _lifted(draft.job, kind, key)
-            try:
-                other = job.plan()
-            except DoesNotFit:
-                continue
-        seconds, bytes = draft.cost.seconds - other.cost.seconds, draft.cost.bytes - other.cost.bytes
-        text = f"drop the sharding constraint at {place(key)}" if kind == "constraint" else _changes(draft, other)
-        if text and seconds > _WORTH * draft.cost.seconds:
-            found.append(Advice(text, seconds, bytes, key if kind == "constraint" else None, *shown(other)))
-    return sorted({advice.text: advice for advice in found}.values(), key=lambda advice: -advice.seconds)
+_Promise = Source | _Group  # A constraint is known by its line.
+
+
+def advise(planned: Planned, shardings_of: Callable[[Planned], tuple[object, object]]) -> list[Advice]:
+    """The greatest saving first. `shardings_of` gives a plan's in and out shardings as users see them."""
+    by_text = {}
+    for promise in _suspects(planned):
+        try:
+            with without_collection():
+                other = plan_job(_without(promise, planned), planned.settings, planned.caller)
+        except DoesNotFit:
+            continue
+        line = promise if isinstance(promise, Source) else None
+        text = _describe_changes(planned, other) if line is None else f"drop the sharding constraint at {place(line)}"
+        seconds = planned.cost.seconds - other.cost.seconds
+        if text and seconds > _WORTH * planned.cost.seconds:
+            by_text[text] = Advice(text, seconds, planned.cost.bytes - other.cost.bytes, line, *shardings_of(other))
+    return sorted(by_text.values(), key=lambda advice: -advice.seconds)
 
 
 def _line(op: Op) -> Source:
     return op.location()._replace(scope="")
 
 
-def _suspects(draft: Draft) -> Iterator[Promise]:
-    """Promises are blamed for the collectives that they stand at either end of. The size of a value breaks ties."""
-    job, reasons, caller = draft.job, draft.reasons, draft.job.caller
-    blame: dict[Promise, float] = defaultdict(float)
-    makers: dict[Any, Promise] = {}
-    for op in job.program.body.walk():
+def _suspects(planned: Planned) -> list[_Promise]:
+    """Promises are blamed for the collectives that they stand at either end of. Their bytes break ties."""
+    promises, sizes = _promises(planned)
+    blame: dict[_Promise, float] = defaultdict(float)
+    for event, _ in planned.compilation.timeline.collectives:
+        cause = cause_of(event.op)
+        if cause.reshard:
+            origin, _ = planned.reasons.origin(cause.reshard.value)
+            for end in (cause.op or cause.reshard.position, origin):
+                if end in promises:
+                    blame[promises[end]] += event.seconds
+    ranked = sorted(sizes, key=lambda promise: (-blame[promise], -sizes[promise]))
+    constraints = [promise for promise in ranked if isinstance(promise, Source)]
+    groups = [promise for promise in ranked if isinstance(promise, _Group)]
+    return [*constraints[:_TRIED], *groups[:_TRIED]]
+
+
+def _promises(planned: Planned) -> tuple[dict[Hashable, _Promise], dict[_Promise, float]]:
+    """The promise on each constraint op, value and position of a result that has one; and the bytes under each."""
+    job = planned.compilation.job
+    body = job.program.body
+    promises: dict[Hashable, _Promise] = {}
+    sizes: dict[_Promise, float] = defaultdict(float)
+    for op in body.walk():
         if op.attr("constraint"):
-            makers[op] = makers[op.result] = "constraint", _line(op)
-            blame[makers[op]] += op.result.type.bytes * 1e-30
-    sides = ("argument", caller.arguments, job.ins, draft.ins), ("result", caller.results, job.outs, draft.outs)
-    for side, names, promises, ports in sides:
-        for i, (name, promise, (type, _)) in enumerate(zip(names, promises, ports, strict=True)):
-            if len(promise.open) < type.rank:
-                key = makers[job.program.body.args[i] if side == "argument" else i] = side, pattern(name)
-                blame[key] += type.bytes * 1e-30
-    for work in draft.work:
-        if work.kind and (cause := cause_of(work.op)).value:
-            for end in (cause.op or cause.position, reasons.origin(cause.value)[0]):
-                if end in makers:
-                    blame[makers[end]] += work.seconds(job.settings.hardware)
-    ranked = sorted(blame, key=lambda promise: -blame[promise])
-    for inner in (True, False):
-        yield from [promise for promise in ranked if (promise[0] == "constraint") == inner][:_TRIED]
+            promises[op] = promises[op.result] = _line(op)
+            sizes[_line(op)] += op.result.type.bytes
+    for name, constraint, arg in zip(planned.caller.arguments, job.boundary.arguments, body.args, strict=True):
+        if len(constraint.open) < arg.rank:
+            promises[arg] = _Group(False, pattern(name))
+            sizes[promises[arg]] += arg.type.bytes
+    for r, (name, constraint) in enumerate(zip(planned.caller.results, job.boundary.results, strict=True)):
+        if len(constraint.open) < body.returns[r].rank:
+            promises[r] = _Group(True, pattern(name))
+            sizes[promises[r]] += body.returns[r].type.bytes
+    return promises, sizes
 
 
-def _lifted(job: Job, kind: str, key: Any) -> Job:
-    if kind == "constraint":
-        program = replace(job.program, body=with_constraints(job.program.body, lambda op: _line(op) != key))
-        return Job(program, job.ins, job.outs, job.donated, job.settings, job.caller)
-    ins, outs, body, mesh = list(job.ins), list(job.outs), job.program.body, job.settings.mesh
-    # An argument and the result that looks like its next value change together, or a loop would reshard between steps.
-    pairs = tied(ins, outs, [v.type for v in body.args], [v.type for v in body.returns], range(len(ins))).ties
-    pairs = {
-        i: r for i, r in pairs.items() if ins[i] == outs[r] and _path(job.caller.arguments[i], job.caller.results[r])
-    }
-    pairs = {i: r for i, r in pairs.items() if r not in job.graph.replaced.values()} | job.graph.replaced
-    names = job.caller.arguments if kind == "argument" else job.caller.results
-    picked = {i for i, name in enumerate(names) if pattern(name) == key}
-    pairs = {i: r for i, r in pairs.items() if (i if kind == "argument" else r) in picked}
-    for i in {*pairs, *(picked if kind == "argument" else ())}:
-        ins[i] = Constraint.free(mesh, body.args[i].rank)
-    for r in {*pairs.values(), *(picked if kind == "result" else ())}:
-        outs[r] = Constraint.free(mesh, body.returns[r].rank)
-    return Job(job.program, ins, outs, job.donated, job.settings, job.caller, pairs)
+def _without(promise: _Promise, planned: Planned) -> Job:
+    job = planned.compilation.job
+    job = replace(job, options=replace(job.options, debugging=Debugging(verify=job.options.debugging.verify)))
+    if isinstance(promise, _Group):
+        return replace(job, boundary=_freed_boundary(promise, planned))
+    body = drop_constraints(job.program.body, keep=lambda op: _line(op) != promise)
+    return replace(job, program=job.program.with_body(body))
 
 
-def _path(argument: str, result: str) -> bool:
+def _freed_boundary(group: _Group, planned: Planned) -> Boundary:
+    """An argument and the result that is its next value change together, or a loop would reshard between steps."""
+    job = planned.compilation.job
+    body = job.program.body
+    names = planned.caller.results if group.is_result else planned.caller.arguments
+    members = {i for i, name in enumerate(names) if pattern(name) == group.pattern}
+    pairs = {i: r for i, r in _next_values(planned).items() if (r if group.is_result else i) in members}
+    arguments = list(job.boundary.arguments)
+    results = list(job.boundary.results)
+    for i in pairs.keys() if group.is_result else members:
+        arguments[i] = Constraint.free(planned.settings.mesh, body.args[i].rank)
+    for r in members if group.is_result else pairs.values():
+        results[r] = Constraint.free(planned.settings.mesh, body.returns[r].rank)
+    return replace(job.boundary, arguments=arguments, results=results, alike=pairs)
+
+
+def _next_values(planned: Planned) -> dict[int, int]:
+    """Arguments, each with the result that replaces it, or that looks as if it did by its type, sharding and name."""
+    job = planned.compilation.job
+    boundary = job.boundary
+    replaced = planned.compilation.graph.residence.replaced
+    pairs = {}
+    for i, r in tie_by_type(job.program.body, boundary, range(len(boundary.arguments))).pairs.items():
+        is_alike = boundary.arguments[i] == boundary.results[r]
+        if (
+            is_alike
+            and r not in replaced.values()
+            and _same_path(planned.caller.arguments[i], planned.caller.results[r])
+        ):
+            pairs[i] = r
+    return pairs | dict(replaced)
+
+
+def _same_path(argument: str, result: str) -> bool:
     """Whether an argument lies in a tree, at a place that the result's name ends in."""
-    path = argument[min((i for i, c in enumerate(argument) if c in "[."), default=len(argument)) :]
-    return bool(path) and result.endswith(path)
+    path = re.search(r"[\[.].*", argument, re.DOTALL)
+    return path is not None and result.endswith(path[0])
 
 
-def _spec(sharding: Sharding) -> str:
+def _describe_changes(planned: Planned, other: Planned) -> str:
+    """Those on the boundary, for the arguments and results whose promises were lifted."""
+    old = planned.compilation.job.boundary
+    new = other.compilation.job.boundary
+    rows = zip(
+        [*planned.caller.arguments, *planned.caller.results],
+        [*old.arguments, *old.results],
+        [*new.arguments, *new.results],
+        planned.ins + planned.outs,
+        other.ins + other.outs,
+        strict=True,
+    )
+    changes: dict[tuple[Sharding, Sharding], list[str]] = defaultdict(list)
+    for name, old_promise, new_promise, old_port, new_port in rows:
+        if old_promise != new_promise and old_port != new_port:
+            changes[old_port.sharding, new_port.sharding].append(name)
+    return "; ".join(
+        f"give {_list_names(names)} {_as_spec(after)} in place of {_as_spec(before)}"
+        for (before, after), names in changes.items()
+    )
+
+
+def _list_names(names: list[str]) -> str:
+    if len(names) <= 2:
+        return " and ".join(names)
+    return f"{' and '.join(dict.fromkeys(map(pattern, names)))} ({len(names)} arrays)"
+
+
+def _as_spec(sharding: Sharding) -> str:
+    """As the user would write it: a PartitionSpec if one can say it, and else our own notation."""
     if sharding.partial or any(axis.size < axis.full for axis in sharding.axes):
         return f'"{sharding}"'
     return "P" + repr(tuple(sharding.to_spec())).replace("'", '"').replace(",)", ")")
-
-
-def _changes(draft: Draft, other: Draft) -> str:
-    job, names = other.job, [*draft.job.caller.arguments, *draft.job.caller.results]
-    promises = zip([*draft.job.ins, *draft.job.outs], [*job.ins, *job.outs], strict=True)
-    groups: dict[tuple[Sharding, Sharding], list[str]] = defaultdict(list)
-    for name, (was, now), (_, old), (_, new) in zip(
-        names, promises, draft.ins + draft.outs, other.ins + other.outs, strict=True
-    ):
-        if was != now and old != new:
-            groups[old, new].append(name)
-    parts = []
-    for (old, new), changed in groups.items():
-        shown = changed if len(changed) <= 2 else list(dict.fromkeys(map(pattern, changed)))
-        count = f" ({len(changed)} arrays)" * (len(changed) > 2)
-        parts.append(f"give {' and '.join(shown)}{count} {_spec(new)} in place of {_spec(old)}")
-    return "; ".join(parts)

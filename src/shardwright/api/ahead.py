@@ -9,6 +9,7 @@ import jax
 from shardwright.api.call import Call
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Type
+from shardwright.core.planner.boundary import Port
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.context import on_mesh
 from shardwright.jax_runtime.embed import as_named
@@ -51,7 +52,7 @@ def result_shapes(call: Call) -> Any:
     """Nothing is planned, so a shape has a sharding only where that is promised in full and JAX can say it."""
     shapes = []
     for shape, promise, holding in zip(call.results, call.promises(1), call.holdings[1], strict=True):
-        port = Type(shape.shape, "f32"), promise.sharding
+        port = Port(Type(shape.shape, "f32"), promise.sharding)
         named = None if promise.open else as_named(port, holding, call.settings.shown_mesh)
         shapes.append(shape if named is None else shape.update(sharding=named))
     return call.caller.out_tree(shapes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict, deque
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -15,7 +14,6 @@ from jax.tree_util import DictKey, KeyPath
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Type
 from shardwright.core.ir.types import identity
-from shardwright.core.planner.graph import Boundary
 from shardwright.core.sharding import Constraint, Mesh, Sharding, count
 
 PyTreeDef = Any  # JAX's class has no type stubs.
@@ -165,42 +163,3 @@ def type_constraint(spec: PartitionSpec, rank: int, typed: AbstractMesh, mesh: M
     if typed.are_all_axes_explicit:
         return Constraint(sharding)
     return Constraint(sharding, frozenset(range(rank)), tuple(a for a in mesh.axes if a.name in typed.explicit_axes))
-
-
-def tied(
-    arguments: Sequence[Constraint],
-    results: Sequence[Constraint],
-    ins: Sequence[Type],
-    outs: Sequence[Type],
-    donated: Sequence[int],
-) -> Boundary:
-    """Pair each donated argument with the first result of its type, as JAX does, and give the two one sharding."""
-    arguments, results, ties = list(arguments), list(results), {}
-    waiting: dict[Type, deque[int]] = defaultdict(deque)
-    for r, type in enumerate(outs):
-        waiting[type].append(r)
-    for i in donated:
-        if waiting[ins[i]]:
-            r = waiting[ins[i]].popleft()
-            if both := _both(arguments[i], results[r]):
-                arguments[i] = results[r] = both
-                ties[i] = r
-    return Boundary(arguments, results, ties)
-
-
-def _both(a: Constraint, b: Constraint) -> Constraint | None:
-    """The constraint that keeps both, if there is one."""
-    dims = []
-    for d, pair in enumerate(zip(a.sharding.dims, b.sharding.dims, strict=True)):
-        dims.append(max(pair, key=len))
-        if any(
-            axes != dims[d] and (d not in c.open or axes != dims[d][: len(axes)])
-            for c, axes in zip((a, b), pair, strict=True)
-        ):
-            return None
-    axes = sum(dims, a.sharding.partial)
-    if a.sharding.with_dims(()) != b.sharding.with_dims(()) or any(
-        x.clashes(y) for i, x in enumerate(axes) for y in axes[:i]
-    ):
-        return None
-    return Constraint(a.sharding.with_dims(dims), a.open & b.open, a.barred + b.barred)

@@ -21,10 +21,10 @@ from shardwright.api.boundary import (
     type_constraint,
     type_spec,
 )
-from shardwright.api.cache import make_plan
+from shardwright.api.caller import Caller
 from shardwright.api.plan import Plan
+from shardwright.api.planning import make_plan
 from shardwright.api.settings import Settings
-from shardwright.core.compile import Caller
 from shardwright.core.ir import Type
 from shardwright.core.ir.program import DEVICE
 from shardwright.core.sharding import Constraint

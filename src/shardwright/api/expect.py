@@ -4,34 +4,32 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
+from shardwright.api.planned import Planned
 from shardwright.api.settings import bytes_of
+from shardwright.api.stored import Stored
 from shardwright.core.errors import ShardingError, suggestion
+from shardwright.core.ir.collectives import KINDS
 from shardwright.report.explain import collective_rows, held_rows
 from shardwright.report.units import size
-from shardwright.stablehlo.device import COLLECTIVES
 
-if TYPE_CHECKING:
-    from shardwright.api.plan import Plan
-
-_KINDS = (*COLLECTIVES.values(), "any")
+_KINDS = (*KINDS, "any")
 
 
 def failures(
-    plan: Plan,
+    plan: Planned | Stored,
     bytes: float | str | None,
     memory: float | str | None,
     collectives: int | None,
     never: str | Iterable[str],
 ) -> Iterator[str]:
     cost, every = plan.cost, plan.collectives
-    if bytes is not None and cost.bytes > (most := bytes_of(bytes, "bytes", zero=True)):
+    if bytes is not None and cost.bytes > (most := bytes_of(bytes, "bytes", may_be_zero=True)):
         yield f"Each device receives {size(cost.bytes)}, and at most {size(most)} was expected:"
         yield from collective_rows(every, 8)
     if memory is not None and cost.peak_memory > (most := bytes_of(memory, "memory")):
         yield f"Each device holds {size(cost.peak_memory)} at the peak, and at most {size(most)} was expected:"
-        yield from held_rows(plan._body.alive, 8)
+        yield from held_rows(plan.alive, 8)
     if collectives is not None and (count := sum(c.trips for c in every)) > collectives:
         yield f"There are {count:,} collectives, and at most {collectives:,} were expected:"
         yield from collective_rows(every, 8)
@@ -41,8 +39,8 @@ def failures(
             raise ShardingError(
                 f'never has "{text}". Start it with one of {", ".join(_KINDS)}.{suggestion(kind, _KINDS)}'
             )
-        if axis and axis not in plan.mesh.names:
-            raise ShardingError(f'never has "{text}", but the mesh is {plan.mesh}. Name one of its axes.')
+        if axis and axis not in plan.settings.mesh.names:
+            raise ShardingError(f'never has "{text}", but the mesh is {plan.settings.mesh}. Name one of its axes.')
         over = re.compile(rf'"?{re.escape(axis)}"?(:\(\d+\)\d+)?' if axis else ".*")
         if found := [c for c in every if kind in (c.kind, "any") and any(map(over.fullmatch, c.axes))]:
             yield f'No "{text}" was expected:'

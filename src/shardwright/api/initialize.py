@@ -28,8 +28,8 @@ def initialize(fun: Callable[..., Any], /, *args: Any, shardings: Any) -> Any:
         raise ShardingError("shardings names no mesh. Give NamedShardings, as in plan.in_shardings.")
     mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)), meshes[0])
     make = jit(fun, mesh=mesh, out_shardings=shardings, hardware=_FRUGAL)
-    plan = make.plan(*args)._draft
-    whole = {type.size for type, sharding in plan.outs if any(sharding.dims)}
+    plan = make.plan(*args)._planned.compilation
+    whole = {type.size for type, sharding in plan.results if any(sharding.dims)}
     largest = max((v.type.size for v in plan.program.body.returns), default=0)
     for op in plan.program.body.walk():
         if found := [v.type for v in op.results if v.type.size in whole and v.type.size > 2 * largest]:

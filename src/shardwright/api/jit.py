@@ -14,12 +14,12 @@ import jax
 from shardwright.api import ahead, arguments
 from shardwright.api.boundary import Entry, PyTreeDef, spread
 from shardwright.api.call import Call
+from shardwright.api.caller import Caller
 from shardwright.api.nested import nested
 from shardwright.api.parameters import Chosen, Parameters
 from shardwright.api.plan import Plan
 from shardwright.api.settings import Settings
 from shardwright.api.transforms import bind
-from shardwright.core.compile import Caller
 from shardwright.core.errors import ShardingError
 from shardwright.core.target.hardware import Hardware
 from shardwright.jax_runtime import private
@@ -44,6 +44,7 @@ def jit(
     method: str = "search",
     strict: bool = False,
     cache: str | os.PathLike[str] | None = None,
+    dump_to: str | os.PathLike[str] | None = None,
     keep_unused: bool = False,
     inline: Any = False,
     compiler_options: Mapping[str, Any] | None = None,
@@ -66,13 +67,16 @@ def jit(
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.
         cache: a folder that keeps plans for later processes. By default $SHARDWRIGHT_CACHE, if that is set.
+        dump_to: a folder that gets the program after each pass. By default $SHARDWRIGHT_DUMP_TO, if that is set.
         inline: taken, and without effect: an outer `sw.jit` always sees through the call, and a `jax.jit` never does.
         device, backend: refused. The mesh says where the function runs.
     """
     if device is not None or backend is not None:
         name = "backend" if device is None else "device"
         raise ShardingError(f"sw.jit takes no {name}. Give a mesh of the devices to run on.")
-    settings = Settings(mesh, hardware, platform, memory_limit, method, strict, cache, keep_unused, compiler_options)
+    settings = Settings(
+        mesh, hardware, platform, memory_limit, method, strict, cache, dump_to, keep_unused, compiler_options
+    )
 
     def wrap(fun: Callable[..., Any]) -> Jitted:
         if not callable(fun):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardwright.api.boundary import AUTO
 from shardwright.api.jit import jit
 from shardwright.api.plan import Plan
-from shardwright.core.compile import DoesNotFit, Job
+from shardwright.api.planned import DoesNotFit, Planned, plan_job
 from shardwright.core.errors import ShardingError
-from shardwright.core.reshard.moves import primes
-from shardwright.core.sharding import Mesh
+from shardwright.core.reshard.arrangement import primes
+from shardwright.core.sharding import Constraint, Mesh
 from shardwright.core.system.collector import without_collection
 from shardwright.core.target.hardware import Hardware
-from shardwright.core.target.hardware_file import hardware_of
+from shardwright.core.target.hardware_file import find_hardware
+from shardwright.report.names import title
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
 
@@ -57,19 +59,34 @@ def rank(plan_on: Callable[[Mesh], Plan], devices: int, hardware: Hardware | str
     if isinstance(devices, bool) or not isinstance(devices, int) or devices < 1:
         raise ShardingError(f"devices is {devices!r}. Give a whole number of 1 or more.")
     Mesh(("x",), (devices,))
-    machine = hardware if isinstance(hardware, Hardware) else hardware_of(hardware)
-    plans, misfits = [], {}
-    job: Job | None = None
-    for mesh in shapes(devices, machine.devices_per_host):
+    plans = []
+    misfits = {}
+    earlier: Planned | None = None
+    for mesh in shapes(devices, find_hardware(hardware).devices_per_host):
         try:
             with without_collection():
-                plans.append(Plan(job.on(mesh).plan(), job.caller) if job else plan_on(mesh))
-            job = plans[-1]._draft.job
+                plans.append(_plan_again_on(mesh, earlier) if earlier else plan_on(mesh))
+            earlier = plans[-1]._planned
         except DoesNotFit as error:
-            misfits[mesh], job = error, error.job
+            misfits[mesh] = error
+            earlier = error.closest
     if not plans:
         raise min(misfits.values(), key=lambda error: error.peak)
     return Ranking(plans, misfits)
+
+
+def _plan_again_on(mesh: Mesh, earlier: Planned) -> Plan:
+    """The same program on another mesh, with a boundary that is left to the planner."""
+    job = earlier.compilation.job
+    body = job.program.body
+    for op in body.walk():
+        if op.attr("constraint") or op.attr("sw.hosted") or op.name == "sdy.manual_computation":
+            raise ShardingError(f"{op.location()}: the {title(op)} belongs to one mesh. Leave it out to try others.")
+    arguments = [Constraint.free(mesh, value.rank) for value in body.args]
+    results = [Constraint.free(mesh, value.rank) for value in body.returns]
+    settings = replace(earlier.settings, given_mesh=mesh)
+    job = replace(job, boundary=replace(job.boundary, arguments=arguments, results=results), options=settings.options)
+    return Plan(plan_job(job, settings, earlier.caller), earlier.caller)
 
 
 def search(

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from shardwright.api.boundary import constraint_of, spread
-from shardwright.api.cache import make_plan
 from shardwright.api.plan import Plan
+from shardwright.api.planning import make_plan
 from shardwright.api.settings import Settings
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Value
@@ -34,6 +34,7 @@ def partition(
     method: str = "search",
     strict: bool = False,
     cache: str | os.PathLike[str] | None = None,
+    dump_to: str | os.PathLike[str] | None = None,
     name: str = "<module>",
 ) -> Plan:
     """Plan a StableHLO module, given as text or bytecode, or HLO text, for a mesh.
@@ -50,7 +51,7 @@ def partition(
     with without_collection():
         found = read(parse(module, name), None if mesh is None else Mesh.of(mesh), name)
         settings = Settings(
-            found.mesh if mesh is None else mesh, hardware, platform, memory_limit, method, strict, cache
+            found.mesh if mesh is None else mesh, hardware, platform, memory_limit, method, strict, cache, dump_to
         )
         main = found.functions[found.main]
         ins = _constraints(in_shardings, "in_shardings", main.args, found.in_shardings, found.mesh)

@@ -11,17 +11,18 @@ import jax
 import numpy as np
 
 from shardwright.api.advice import advise
-from shardwright.api.draft import Draft
+from shardwright.api.caller import Caller
 from shardwright.api.expect import failures
+from shardwright.api.planned import Planned
 from shardwright.api.stored import Stored, packed, unpacked
-from shardwright.core.compile import Caller
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir.types import DTYPES
+from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh
 from shardwright.core.system import files
 from shardwright.jax_runtime.arrays import raw
 from shardwright.jax_runtime.convention import Holding
-from shardwright.jax_runtime.embed import Port, Runner, as_named
+from shardwright.jax_runtime.embed import Runner, as_named
 from shardwright.jax_runtime.uneven import is_uneven
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
@@ -30,7 +31,7 @@ from shardwright.report.facts import Advice, Collective, Cost, Fallback
 class Plan:
     """Made by `sw.partition`, `sw.jit(...).plan`, `sw.search` and `sw.load`."""
 
-    def __init__(self, body: Draft | Stored, caller: Caller, again: Callable[[], Draft] | None = None) -> None:
+    def __init__(self, body: Planned | Stored, caller: Caller, again: Callable[[], Planned] | None = None) -> None:
         """A plan from the cache can be planned `again`, for what a file does not keep."""
         self._body, self._caller, self._again, self._settings = body, caller, again, body.settings
 
@@ -52,14 +53,14 @@ class Plan:
         """As `in_shardings`, shaped like the result."""
         return self._boundary(self._body)[1]
 
-    def _boundary(self, body: Draft | Stored) -> tuple[Any, Any]:
+    def _boundary(self, body: Planned | Stored) -> tuple[Any, Any]:
         convention = self._caller.convention
         ins = [self._shown(port, convention.ins.get(i, Holding())) for i, port in enumerate(body.ins)]
         outs = [self._shown(port, convention.outs.get(i, Holding())) for i, port in enumerate(body.outs)]
         return self._caller.in_tree(ins[len(self._caller.constants) :]), self._caller.out_tree(outs)
 
     def _shown(self, port: Port, holding: Holding) -> Any:
-        return as_named(port, holding, self._settings.shown_mesh) or port[1]
+        return as_named(port, holding, self._settings.shown_mesh) or port.sharding
 
     @property
     def cost(self) -> Cost:
@@ -76,11 +77,11 @@ class Plan:
 
     @property
     def _can_plan_again(self) -> bool:
-        return bool(self._again) or isinstance(self._body, Draft)
+        return bool(self._again) or isinstance(self._body, Planned)
 
     @cached_property
-    def _draft(self) -> Draft:
-        if isinstance(self._body, Draft):
+    def _planned(self) -> Planned:
+        if isinstance(self._body, Planned):
             return self._body
         if not self._again:
             raise ShardingError("A plan from a file cannot be planned again. Ask the plan that was saved.")
@@ -88,7 +89,7 @@ class Plan:
 
     @cached_property
     def _advice(self) -> list[Advice]:
-        return advise(self._draft, self._boundary)
+        return advise(self._planned, self._boundary)
 
     def advice(self) -> list[Advice]:
         """The changes to constraints and boundary shardings that save most. It plans again up to six times."""
@@ -98,7 +99,7 @@ class Plan:
         name = self._body.name.removeprefix("jit_")
         return [
             f"{name} on {self.mesh}, for {self.platform}",
-            *explain.totals(self.cost, self.collectives, self._settings.limit),
+            *explain.totals(self.cost, self.collectives, self._settings.options.memory_limit),
         ]
 
     def explain(self, *, rows: int = 5, advice: bool = True) -> str:
@@ -128,7 +129,7 @@ class Plan:
 
         `never` names kinds of collective, as in "all_to_all", "all_gather over model" or "any over data".
         """
-        if found := list(failures(self, bytes, memory, collectives, never)):
+        if found := list(failures(self._body, bytes, memory, collectives, never)):
             raise AssertionError("\n".join(found))
 
     def stablehlo(self) -> str:

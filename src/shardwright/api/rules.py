@@ -9,15 +9,15 @@ from typing import Any
 import jax
 
 from shardwright.api.agreement import difference
-from shardwright.api.draft import Draft
 from shardwright.api.jit import jit
 from shardwright.api.plan import Plan
+from shardwright.api.planned import Planned
+from shardwright.core.compile import Driver
 from shardwright.core.errors import ShardingError
-from shardwright.core.planner.decisions import Picks
-from shardwright.core.planner.propagate import propagate
-from shardwright.core.rules import notation
-from shardwright.core.rules.options import options
+from shardwright.core.planner.decisions import Assignment
+from shardwright.core.rules.options import all_options
 from shardwright.jax_runtime.kernels import with_rule
+from shardwright.stablehlo.rules import notation
 from shardwright.stablehlo.rules.custom import USER_RULES, target_of
 
 _PALLAS = re.compile(r"tpu_custom_call|mosaic_gpu.*|.*\.triton")
@@ -50,15 +50,18 @@ def check_rule(function: Callable[..., Any], *args: Any, mesh: Any, tolerance: f
 
     Returns the number of options that were run. One that gives other values raises a `ShardingError`.
     """
-    plan = jit(function, mesh=mesh, method="propagate", strict=True).plan(*args)
-    job, want, count = plan._draft.job, jax.tree.leaves(jax.jit(function)(*args)), 0
-    usual = propagate(job.graph, plan.mesh)
-    for s, site in enumerate(job.graph.sites):
+    planned = jit(function, mesh=mesh, method="propagate", strict=True).plan(*args)._planned
+    driver = Driver(planned.compilation.job)
+    usual = driver.assign().options
+    want = jax.tree.leaves(jax.jit(function)(*args))
+    count = 0
+    for s, site in enumerate(driver.graph.sites):
         if site.op.name != "stablehlo.custom_call":
             continue
-        for option in options(site.kind.op, site.kind.rules[0], plan.mesh, plan.mesh.axes):
-            forced, count = Plan(Draft(job, Picks([*usual[:s], option, *usual[s + 1 :]])), job.caller), count + 1
-            got = forced.run(*jax.tree.leaves(args))
+        for option in all_options(site.kind.op, site.kind.rules[0], planned.settings.mesh, planned.settings.mesh.axes):
+            count += 1
+            forced = driver.finish(Assignment([*usual[:s], option, *usual[s + 1 :]]))
+            got = Plan(Planned(forced, planned.settings, planned.caller), planned.caller).run(*jax.tree.leaves(args))
             if error := max(difference(*pair, tolerance) or 0 for pair in zip(got, want, strict=True)):
                 operands, results = (" and ".join(f'"{s}"' for s in side) for side in option[2:])
                 raise ShardingError(

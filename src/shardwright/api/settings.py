@@ -1,4 +1,4 @@
-"""The arguments that `jit` and `partition` share, checked and with their defaults filled in."""
+"""The arguments that `jit`, `partition` and the commands share. Here they become the driver's options, once."""
 
 from __future__ import annotations
 
@@ -8,71 +8,84 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
-from shardwright.core.errors import ShardingError, suggestion
-from shardwright.core.planner.propagate import TRAVERSALS
+from shardwright.core.cost.prices import link_over
+from shardwright.core.errors import ShardingError
+from shardwright.core.job import CompileOptions, check_method
+from shardwright.core.passes import Debugging
 from shardwright.core.sharding import Mesh
-from shardwright.core.target.hardware import PRESETS, Hardware, link_bytes_per_s
-from shardwright.core.target.hardware_file import hardware_of
+from shardwright.core.target import Hardware, Machine
+from shardwright.core.target.hardware import PRESETS
+from shardwright.core.target.hardware_file import find_hardware
 from shardwright.report.units import parse_size
+from shardwright.stablehlo.targets import TARGETS
 
-METHODS = ("search", "propagate", *(f"propagate:{traversal}" for traversal in TRAVERSALS))
+# An op's options grow about sevenfold with each axis.
 MAX_AXES = 6
-PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+FolderPath = str | os.PathLike[str]
 
 
-def bytes_of(given: Any, name: str = "memory_limit", zero: bool = False) -> float:
+def bytes_of(given: object, name: str = "memory_limit", may_be_zero: bool = False) -> float:
+    """From a number, or from text such as "70GiB"."""
     number = parse_size(given) if isinstance(given, str) else given
-    if isinstance(number, bool) or not isinstance(number, Real) or not (float(number) > 0 or (zero and number == 0)):
-        raise ShardingError(f'{name} is {given!r}. Give a positive number of bytes, or text such as "70GiB".')
-    return float(number)
+    if isinstance(number, Real) and not isinstance(number, bool):
+        amount = float(number)
+        if amount > 0 or (may_be_zero and amount == 0):
+            return amount
+    raise ShardingError(f'{name} is {given!r}. Give a positive number of bytes, or text such as "70GiB".')
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The fields are as the user gave them. No back end is started before a property needs one."""
+    """The fields are as the user gave them, and are checked at once. No back end starts before a property needs one."""
 
-    given_mesh: Any
-    given_hardware: Hardware | str | None
-    given_platform: str | None
-    memory_limit: Any
-    method: str
-    strict: bool
-    cache: str | os.PathLike[str] | None = None
+    given_mesh: object
+    given_hardware: Hardware | str | os.PathLike[str] | None = None
+    given_platform: str | None = None
+    memory_limit: float | str | None = None
+    method: str = "search"
+    strict: bool = False
+    cache: FolderPath | None = None
+    dump_to: FolderPath | None = None
     keep_unused: bool = False
-    compiler_options: Mapping[str, Any] | None = None
+    compiler_options: Mapping[str, object] | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise ShardingError(
-                f'method is "{self.method}". Use one of {", ".join(METHODS)}.{suggestion(str(self.method), METHODS)}'
-            )
-        if self.given_platform not in (None, *PLATFORMS):
-            raise ShardingError(f'platform is "{self.given_platform}". Use one of {", ".join(PLATFORMS)}.')
+        check_method(self.method)
+        if self.given_platform not in (None, *TARGETS):
+            raise ShardingError(f'platform is "{self.given_platform}". Use one of {", ".join(TARGETS)}.')
         if self.memory_limit is not None:
             bytes_of(self.memory_limit)
         if not isinstance(self.given_hardware, Hardware | str | os.PathLike | None):
-            raise ShardingError(
-                f"hardware is {self.given_hardware!r}. Give a sw.Hardware, or one of {', '.join(PRESETS)}."
-            )
+            presets = ", ".join(PRESETS)
+            raise ShardingError(f"hardware is {self.given_hardware!r}. Give a sw.Hardware, or one of {presets}.")
+        if not isinstance(self.dump_to, str | os.PathLike | None):
+            raise ShardingError(f"dump_to is {self.dump_to!r}. Give the path of a folder.")
         if not isinstance(self.compiler_options, Mapping | None):
             raise ShardingError(f"compiler_options is {self.compiler_options!r}. Give a dict of XLA's options.")
-        if self.given_mesh is None:  # It is found at each call.
-            return
-        if len(axes := self.mesh.axes) > MAX_AXES:
+        if self.given_mesh is not None:  # Otherwise it is found at each call.
+            self._check_mesh()
+
+    def _check_mesh(self) -> None:
+        axes = self.mesh.axes
+        if len(axes) > MAX_AXES:
             raise ShardingError(f"The mesh has {len(axes)} axes of size 2 or more. Merge some, to at most {MAX_AXES}.")
         if self.given_hardware is not None and axes:
-            link_bytes_per_s(self.hardware, axes)
+            link_over(self._hardware, axes)  # It refuses hardware that lacks a figure for an axis.
 
-    def nested_options(self, name: str) -> ShardingError:
-        return ShardingError(
-            f"{name} has the compiler_options {', '.join(self.compiler_options or ())}, but is called inside another "
-            "jit, and XLA compiles the two as one. Give the options to the outer one."
+    @cached_property
+    def options(self) -> CompileOptions:
+        limit = self._hardware.memory_bytes if self.memory_limit is None else bytes_of(self.memory_limit)
+        return CompileOptions(
+            machine=Machine(self.mesh, self._hardware, TARGETS[self.platform]),
+            memory_limit=None if limit == math.inf else limit,
+            method=self.method,
+            debugging=Debugging.of(self.dump_to),
         )
 
     @cached_property
@@ -80,44 +93,28 @@ class Settings:
         return Mesh.of(self.given_mesh)
 
     @cached_property
-    def _device(self) -> Any:
-        """One of the devices that a plan would run on."""
-        return self.given_mesh.devices.flat[0] if isinstance(self.given_mesh, jax.sharding.Mesh) else jax.devices()[0]
+    def platform(self) -> str:
+        """What JAX lowers for."""
+        if self.given_platform:
+            return self.given_platform
+        has_devices = isinstance(self.given_mesh, jax.sharding.Mesh)
+        if not has_devices and isinstance(self.given_hardware, str) and self.given_hardware in PRESETS:
+            return PRESETS[self.given_hardware].platform
+        return _platform_of(self._device)
 
     @cached_property
-    def hardware(self) -> Hardware:
-        if isinstance(self.given_hardware, Hardware):
-            return self.given_hardware
+    def _hardware(self) -> Hardware:
         if self.given_hardware is not None:
-            return hardware_of(self.given_hardware)
+            return find_hardware(self.given_hardware)
         if self.platform == "tpu":
             kind = "" if self.given_platform else self._device.device_kind
             return Hardware.preset("tpu-v5e" if "lite" in kind or kind.endswith("e") else "tpu-v5p")
         return Hardware.preset("cpu" if self.platform == "cpu" else "h100")
 
     @cached_property
-    def limit(self) -> float | None:
-        limit = self.hardware.memory_bytes if self.memory_limit is None else bytes_of(self.memory_limit)
-        return None if limit == math.inf else limit
-
-    @cached_property
-    def platform(self) -> str:
-        if self.given_platform:
-            return self.given_platform
-        if (
-            isinstance(self.given_hardware, str)
-            and self.given_hardware in PRESETS
-            and not isinstance(self.given_mesh, jax.sharding.Mesh)
-        ):
-            return PRESETS[self.given_hardware][1]
-        device = self._device
-        return (
-            device.platform
-            if device.platform != "gpu"
-            else "rocm"
-            if "rocm" in device.client.platform_version
-            else "cuda"
-        )
+    def _device(self) -> jax.Device:
+        """One of the devices that a plan would run on."""
+        return self.given_mesh.devices.flat[0] if isinstance(self.given_mesh, jax.sharding.Mesh) else jax.devices()[0]
 
     @cached_property
     def abstract_mesh(self) -> AbstractMesh:
@@ -130,25 +127,36 @@ class Settings:
         """The mesh to run on."""
         if isinstance(self.given_mesh, jax.sharding.Mesh):
             return self.given_mesh
-        mesh, found = self.mesh, jax.devices()
-        by_id = {device.id: device for device in found}
-        if len(found) < mesh.size or not by_id.keys() >= set(mesh.device_ids or ()):
+        mesh = self.mesh
+        available = jax.devices()
+        by_id = {device.id: device for device in available}
+        if len(available) < mesh.size or not by_id.keys() >= set(mesh.device_ids or ()):
             raise ShardingError(
-                f"The mesh {mesh} needs {mesh.size} devices, and JAX has {len(found)}. Use a smaller mesh; or, to "
+                f"The mesh {mesh} needs {mesh.size} devices, and JAX has {len(available)}. Use a smaller mesh; or, to "
                 f'try it on the CPU, call jax.config.update("jax_num_cpu_devices", {mesh.size}) before using JAX.'
             )
-        chosen = [by_id[i] for i in mesh.device_ids] if mesh.device_ids else found[: mesh.size]
+        chosen = [by_id[i] for i in mesh.device_ids] if mesh.device_ids else available[: mesh.size]
         return jax.sharding.Mesh(np.array(chosen).reshape(mesh.sizes), mesh.names)
 
     @cached_property
     def shown_mesh(self) -> jax.sharding.Mesh | AbstractMesh:
         """The mesh of the shardings that a plan shows: with devices, if there are any to run it on."""
+        here = self._device.platform
+        runs_here = here == self.platform or (here == "gpu" and self.platform in ("cuda", "rocm"))
         try:
-            here = self._device.platform
-            return (
-                self.devices
-                if (here == "gpu" and self.platform in ("cuda", "rocm")) or here == self.platform
-                else self.abstract_mesh
-            )
+            return self.devices if runs_here else self.abstract_mesh
         except ShardingError:
             return self.abstract_mesh
+
+    def nested_options(self, name: str) -> ShardingError:
+        """The refusal of `compiler_options` for the function `name`, which is called inside another jit."""
+        return ShardingError(
+            f"{name} has the compiler_options {', '.join(self.compiler_options or ())}, but is called inside another "
+            "jit, and XLA compiles the two as one. Give the options to the outer one."
+        )
+
+
+def _platform_of(device: jax.Device) -> str:
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version else "cuda"

@@ -14,17 +14,17 @@ import jax
 import numpy as np
 
 from shardwright.api import container
-from shardwright.api.draft import Draft
+from shardwright.api.caller import Caller
+from shardwright.api.planned import Planned
 from shardwright.api.settings import Settings
-from shardwright.core.compile import Caller
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Source, Type
 from shardwright.core.ir.types import DTYPES
+from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh, Sharding
 from shardwright.core.target.hardware import Hardware
 from shardwright.jax_runtime.arrays import raw
 from shardwright.jax_runtime.convention import Convention, Holding
-from shardwright.jax_runtime.embed import Port
 from shardwright.jax_runtime.portable import portable
 from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, Tensor
 from shardwright.stablehlo.reader.parse import parse
@@ -32,7 +32,7 @@ from shardwright.stablehlo.reader.parse import parse
 
 @dataclass(frozen=True)
 class Stored:
-    """All that a `Draft` shows, without the program that it came from."""
+    """All that a `Planned` shows, without the program that it came from."""
 
     name: str
     settings: Settings
@@ -75,7 +75,7 @@ def _tree(shape: Any) -> Callable[[list[Any]], Any]:
     return lambda leaves: filled(shape, leaves)
 
 
-def packed(body: Draft | Stored, caller: Caller, for_older: bool = True) -> bytes:
+def packed(body: Planned | Stored, caller: Caller, for_older: bool = True) -> bytes:
     settings, text, count = body.settings, body.text(True), len(body.ins) - len(caller.constants)
     convention = caller.convention
     if convention.callbacks:
@@ -90,8 +90,8 @@ def packed(body: Draft | Stored, caller: Caller, for_older: bool = True) -> byte
         "name": body.name,
         "mesh": str(settings.mesh),
         "platform": settings.platform,
-        "hardware": asdict(settings.hardware),
-        "memory_limit": settings.limit,
+        "hardware": asdict(settings.options.machine.hardware),
+        "memory_limit": settings.options.memory_limit,
         "method": settings.method,
         "arguments": [[name, *type[:2], str(s)] for name, (type, s) in zip(caller.arguments, body.ins, strict=True)],
         "results": [[name, *type[:2], str(s)] for name, (type, s) in zip(caller.results, body.outs, strict=True)],
@@ -133,9 +133,9 @@ def _hardware(fields: dict[str, Any]) -> Hardware:
 
 def _from_facts(facts: dict[str, Any], mesh: Any, artifact: bytes, arrays: list[bytes]) -> tuple[Stored, Caller]:
     limit, hardware = facts["memory_limit"] or math.inf, _hardware(facts["hardware"])
-    settings = Settings(mesh, hardware, facts["platform"], limit, facts["method"], False)
+    settings = Settings(mesh, hardware, facts["platform"], limit, facts["method"])
     ins, outs = (
-        [(Type(tuple(shape), dtype), Sharding.parse(text, settings.mesh)) for _, shape, dtype, text in facts[side]]
+        [Port(Type(tuple(shape), dtype), Sharding.parse(text, settings.mesh)) for _, shape, dtype, text in facts[side]]
         for side in ("arguments", "results")
     )
     alive, tensors, *rest = facts["details"]

@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardwright.api.boundary import AUTO, spec_of, type_spec
 from shardwright.api.call import NESTED, Call, Given, Later, memory_said
+from shardwright.api.caller import Caller
 from shardwright.api.nested import constrained
-from shardwright.core.compile import Caller
 from shardwright.core.sharding import Constraint
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import memory_of, space_of

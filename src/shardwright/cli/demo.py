@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.api.compare import Comparison
-from shardwright.cli.llama import Llama
+from shardwright.models import Llama
 
 MODEL = Llama(layers=2, width=128, hidden=384, heads=8, kv_heads=4, vocabulary=512)
 AXES = {"data": 2, "model": 4}

@@ -14,7 +14,7 @@ from shardwright.cli.pipeline import ALIASES, PASSES, Pass, apply, parse_pipelin
 from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
 from shardwright.core.system.collector import without_collection
-from shardwright.core.target.hardware_file import hardware_of
+from shardwright.core.target.hardware_file import find_hardware
 from shardwright.mlir.asm.expected import mismatches
 from shardwright.mlir.asm.places import Diagnostic, Document
 from shardwright.mlir.dialects import dump, load
@@ -63,20 +63,21 @@ def opt(
     chip: flags.Chip = None,
     older: Annotated[bool, typer.Option("--sg-map", help="Verify XeGPU by the rules of the era of sg_map.")] = False,
     hardware: flags.HardwareFlag = "h100",
+    dump_to: flags.DumpTo = None,
     _: Annotated[bool, typer.Option("--allow-unregistered-dialect", "--mlir-print-local-scope", hidden=True)] = False,
 ) -> None:
     """Run passes on MLIR's Shard and XeGPU dialects, as mlir-opt does."""
     if spelling not in (None, "shard", "mesh"):
         raise ShardingError(f'--spelling is "{spelling}". Use shard or mesh.')
     passes: Sequence[Pass] = [found for text in pipelines or () for found in parse_pipeline(text)]
-    name, machine, written, failed = flags.name_of(file), hardware_of(hardware), [], False
+    name, machine, written, failed = flags.name_of(file), find_hardware(hardware), [], False
     for document in _chunks(name, files.text_of(files.read(file), name), split):
         found, warnings = list[tuple[str, Any]](), list[ShardingError]()
         try:
             with without_collection():
                 module, own = load(document)
                 verify(module, chip, older)
-                module = apply(module, passes, machine, warnings.append, chip)
+                module = apply(module, passes, machine, warnings.append, chip, dump_to)
                 written.append(dump(module, spelling or own, generic))
         except Diagnostic as error:
             found.append(("error", error))

@@ -37,6 +37,7 @@ Chip = Annotated[
     Literal["pvc", "bmg", "arc"] | None,
     typer.Option(help="Refuse XeGPU that this chip cannot run. By default the target."),
 ]
+DumpTo = Annotated[str | None, typer.Option("--dump-to", help="A folder that gets the program after each pass.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 
 

@@ -9,10 +9,14 @@ from typing import NamedTuple
 
 from shardwright.core.errors import ShardingError, suggestion
 from shardwright.core.ir import Op
+from shardwright.core.passes import Debugging, Recorder
 from shardwright.core.planner.propagate import TRAVERSALS
-from shardwright.core.target.hardware import Hardware
-from shardwright.mlir.shard.passes import planned
+from shardwright.core.target import Hardware
+from shardwright.mlir.dialects import dump
+from shardwright.mlir.shard.function import PassOptions
+from shardwright.mlir.shard.passes import annotate_module, partition_module
 from shardwright.mlir.shard.simplify import simplified
+from shardwright.mlir.verify import verify_after_pass
 from shardwright.xegpu.layout import LEVELS
 from shardwright.xegpu.passes import on_kernels, propagated, to_instructions, to_lanes, to_subgroups
 
@@ -80,7 +84,10 @@ def apply(
     hardware: Hardware,
     warn: Callable[[ShardingError], object],
     chip: str | None = None,
+    dump_to: str | None = None,
 ) -> Op:
+    debugging = Debugging.of(dump_to)
+    recorder = Recorder(debugging, "module")
     pending = list(passes)
     while pending:
         name, option = pending.pop(0)
@@ -88,10 +95,27 @@ def apply(
             module = on_kernels(module, _ON_KERNELS.get(name) or partial(propagated, kind=option), chip)
         elif name == "shard-simplify":
             module = simplified(module)
-        elif name == "shard-partition":
-            module = planned(module, "forward-backward", True, hardware, warn)
         else:
-            # Annotations that the next pass would only read again are not written.
-            partition = pending[:1] == [Pass("shard-partition")] and bool(pending.pop(0))
-            module = planned(module, "search" if name == "shard-plan" else option, partition, hardware, warn)
+            options = PassOptions(_method(name, option), hardware, debugging)
+            if name != "shard-partition" and pending[:1] == [Pass("shard-partition")]:
+                name = pending.pop(0).name  # Annotations that the next pass would only read again are not written.
+            is_partition = name == "shard-partition"
+            module = partition_module(module, options, warn) if is_partition else annotate_module(module, options)
+        recorder.dump(f"{name}.mlir", partial(_as_text, module))
+        recorder.check(name, partial(verify_after_pass, module))
     return module
+
+
+def _method(name: str, traversal: str) -> str:
+    """How a pass of the Shard dialect chooses options. Partitioning propagates what is not annotated yet."""
+    if name == "shard-plan":
+        return "search"
+    return f"propagate:{traversal}" if traversal else "propagate"
+
+
+def _as_text(module: Op) -> str:
+    """Only the older spelling has partial shardings."""
+    try:
+        return dump(module)
+    except ShardingError:
+        return dump(module, "mesh")

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 
 from shardwright.api.boundary import constraint_of
-from shardwright.api.cache import make_plan
 from shardwright.api.container import MAGIC
 from shardwright.api.plan import Plan
+from shardwright.api.planning import make_plan
 from shardwright.api.settings import Settings
 from shardwright.api.stored import unpacked
 from shardwright.cli.options import name_of, tell
@@ -46,7 +46,7 @@ def make_devices(size: int) -> None:
 
 def settings_to_run(mesh: Mesh) -> Settings:
     make_devices(mesh.size)
-    return Settings(mesh, None, None, None, "search", False)
+    return Settings(mesh)
 
 
 def plan_file(file: str, *flags: Any) -> Plan:
@@ -64,10 +64,11 @@ def plan_of(
     method: str,
     strict: bool,
     limit: str | None,
+    dump_to: str | None = None,
 ) -> Plan:
     """Without `hardware` it is for running here, and then a module that names no mesh runs on one device."""
     if content.startswith(MAGIC):
-        if mesh or ins or outs or donate or limit:
+        if mesh or ins or outs or donate or limit or dump_to:
             raise ShardingError(
                 f"{name} is a saved plan, so its mesh and shardings are settled. Leave those flags out."
             )
@@ -76,9 +77,9 @@ def plan_of(
         warnings.simplefilter("ignore", FallbackWarning)
         given, alone = Mesh.parse(mesh) if mesh is not None else None, None if hardware else Mesh.of({"x": 1})
         module = read(parse(content, name), given, name, otherwise=alone)
-        settings = (
-            Settings(module.mesh, hardware, None, limit, method, strict) if hardware else settings_to_run(module.mesh)
-        )
+        if not hardware:
+            make_devices(module.mesh.size)
+        settings = Settings(module.mesh, hardware, memory_limit=limit, method=method, strict=strict, dump_to=dump_to)
         main = module.functions[module.main]
         arguments = _boundary("--in", ins or [], main.args, module.in_shardings, module.mesh)
         results = _boundary("--out", outs or [], main.returns, module.out_shardings, module.mesh)

@@ -31,10 +31,11 @@ def partition(
     limit: flags.Limit = None,
     method: flags.Method = "search",
     strict: flags.Strict = False,
+    dump_to: flags.DumpTo = None,
     json: flags.Json = False,
 ) -> None:
     """Write the program that each device runs. Without -o it goes to standard output."""
-    plan = planned.plan_file(file, mesh, ins, outs, donate, hardware, method, strict, limit)
+    plan = planned.plan_file(file, mesh, ins, outs, donate, hardware, method, strict, limit, dump_to)
     text, to_file = plan.stablehlo(), output not in (None, "-")
     if output and output.endswith(".plan"):
         plan.save(output)
@@ -86,10 +87,11 @@ def explain(
     rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
     advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
     html: Annotated[str | None, typer.Option(help="Also write a report to this file.")] = None,
+    dump_to: flags.DumpTo = None,
     json: flags.Json = False,
 ) -> None:
     """Say what a plan costs, why each collective is there, and what would save most."""
-    plan = planned.plan_file(file, mesh, ins, outs, donate, hardware, method, False, limit)
+    plan = planned.plan_file(file, mesh, ins, outs, donate, hardware, method, False, limit, dump_to)
     if html:
         plan.report(html)
     if json:

@@ -13,17 +13,18 @@ from shardwright.api.settings import Settings
 from shardwright.cli import options as flags
 from shardwright.cli import planned
 from shardwright.cli.options import console, print_json
-from shardwright.core.cost.timeline import work_of
+from shardwright.core.cost.timeline import estimate
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Region, Type, Value
 from shardwright.core.sharding import Mesh
 from shardwright.core.system import files
 from shardwright.core.system.progress import progress
-from shardwright.core.target.hardware_file import dumped, hardware_of
+from shardwright.core.target import Machine
+from shardwright.core.target.hardware_file import encode_hardware, find_hardware
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
-from shardwright.stablehlo.device import DeviceBuilder
-from shardwright.stablehlo.reshard.emit import reshard as emit_reshard
+from shardwright.stablehlo.dialect import STABLEHLO
+from shardwright.stablehlo.targets import GPU
 
 
 def demo(
@@ -58,15 +59,17 @@ def reshard(
     json: flags.Json = False,
 ) -> None:
     """Show the cheapest collectives between two shardings of a tensor."""
-    type, b, machine = Type.parse(tensor), DeviceBuilder(Mesh.parse(mesh)), hardware_of(hardware)
+    type = Type.parse(tensor)
+    b = STABLEHLO.builder(Machine(Mesh.parse(mesh), find_hardware(hardware), GPU))
     old, new = (
         constraint_of(text, flag, (), type, b.mesh).sharding for flag, text in (("--from", source), ("--to", target))
     )
     tile = Value(type.with_shape(old.tile_shape(type.shape)))
-    last = emit_reshard(b, tile, type, old, new, machine)
-    steps = [work for work in work_of(Region((), tuple(b.ops), ()), machine) if work.kind]
-    rows = [(s.kind, [str(a) for a in s.axes], str(s.op.operands[0].type), s.received) for s in steps]
-    total, seconds = sum(step.received for step in steps), sum(step.seconds(machine) for step in steps)
+    last = b.reshard(tile, type, old, new)
+    steps = estimate(Region((tile,), tuple(b.ops), (last,)), b.machine.hardware).collectives
+    rows = [(t.kind, list(map(str, t.axes)), str(e.op.operands[0].type), e.received_bytes) for e, t in steps]
+    total = sum(event.received_bytes for event, _ in steps)
+    seconds = sum(event.seconds for event, _ in steps)
     if json:
         print_json(
             {
@@ -121,8 +124,8 @@ def calibrate(
             raise ShardingError(f"Cannot join a cluster: {error} Run under a launcher that JAX knows.") from None
     elif wanted:
         planned.make_devices(wanted.size)
-    devices = Settings(wanted or {"x": jax.device_count()}, None, None, None, "search", False).devices
+    devices = Settings(wanted or {"x": jax.device_count()}).devices
     with progress("Measuring") as say:
         found = measure(devices, say)
     if jax.process_index() == 0:
-        files.write(output, dumped(found, devices.devices.flat[0].device_kind))
+        files.write(output, encode_hardware(found, devices.devices.flat[0].device_kind))

@@ -1,153 +1,215 @@
-"""The way from a program to a per-device program that fits the memory limit."""
+"""The one driver. Every front end calls `compile_job`, which takes these steps:
+
+rewrite     bring the program into the form that the rules expect
+search      choose an option for every op, by cost or by propagation
+partition   write the program that each device runs
+schedule    pace its gathers and merge its small collectives
+estimate    its time, bytes and memory. If the limit is passed, search again
+lower       make it ready to be written for the target
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from shardwright.api.boundary import tied
-from shardwright.api.draft import Draft
-from shardwright.api.settings import Settings
-from shardwright.core.cost.memory import profile
+from shardwright.core.cost.host_memory import place_results
+from shardwright.core.cost.timeline import Timeline, estimate
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Op, Program, Source
-from shardwright.core.planner.decisions import Picks
+from shardwright.core.ir import Op, Program
+from shardwright.core.job import Job
+from shardwright.core.partitioner.partition import partition
+from shardwright.core.passes import Pass, Recorder
+from shardwright.core.planner.boundary import Port
+from shardwright.core.planner.decisions import Assignment, Decisions, decide
 from shardwright.core.planner.graph import Graph
 from shardwright.core.planner.propagate import propagate
 from shardwright.core.planner.search import Search
-from shardwright.core.sharding import Constraint, Mesh
-from shardwright.core.system.progress import progress
-from shardwright.jax_runtime.convention import Convention
-from shardwright.report.explain import held_rows
-from shardwright.report.facts import Fallback
-from shardwright.report.names import title
-from shardwright.report.tables import printable
-from shardwright.report.units import size
-from shardwright.stablehlo.device import tile_type
+from shardwright.core.rules.builder import padded_tile_type
+from shardwright.core.schedule.merging import merge_small_collectives
+from shardwright.core.schedule.pacing import pace
+
+_MAX_SEARCHES = 6  # under one limit
+# The solver's count of memory is off by about this share. A plan that leaves less of the limit is not worth another
+# search; in a large program, three times as much.
+_MEMORY_TOLERANCE = 0.05
+# Past so many sites a search takes seconds, so one whose result would probably be thrown away is left out.
+_LARGE_PROGRAM = 3000
 
 
-class Caller(NamedTuple):
-    """How the user sees the boundary: the leaves' names and trees. `constants` are passed ahead of the arguments."""
+class Observer:
+    """Hears what the driver is doing. This one does nothing about it."""
 
-    arguments: Sequence[str]
-    results: Sequence[str]
-    constants: Sequence[Any] = ()
-    in_tree: Callable[[list[Any]], Any] = tuple
-    out_tree: Callable[[list[Any]], Any] = tuple
-    home: Source = Source()  # the line of the function itself
-    convention: Convention = Convention()
+    def on_progress(self, doing: str) -> None:
+        pass
+
+    def on_fallbacks(self, ops: Sequence[Op]) -> None:
+        """Before the search, which may be long: the ops that have no rule."""
 
 
-_ATTEMPTS = 6
-_CLOSE = 0.05  # A plan that leaves less than this share of the limit is not worth another search.
-_LARGE = 3000  # Past so many sites, a search whose result would probably be thrown away is left out.
+@dataclass(frozen=True)
+class Compilation:
+    """A per-device `program`, and all that led to it. `job` has the one-device program as it was planned."""
+
+    job: Job
+    graph: Graph
+    assignment: Assignment
+    decisions: Decisions
+    program: Program
+    recorder: Recorder
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return estimate(self.program.body, self.job.options.machine.hardware, self.graph.residence)
+
+    @property
+    def peak_memory(self) -> float:
+        return self.timeline.memory.peak
+
+    @cached_property
+    def lowered(self) -> Program:
+        return self.recorder.run(self.job.dialect.lowerings(self.job.options.machine.target), self.program)
+
+    @cached_property
+    def arguments(self) -> list[Port]:
+        return [Port(arg.type, self.decisions.shardings[arg]) for arg in self.job.program.body.args]
+
+    @cached_property
+    def results(self) -> list[Port]:
+        returns = zip(self.job.program.body.returns, self.decisions.results, strict=True)
+        return [Port(value.type, sharding) for value, sharding in returns]
 
 
-class Job:
-    """A program with its boundary, ready to be planned. `alike` pairs arguments with results that get one sharding."""
+class OverLimit(ShardingError):
+    """Nothing fits the memory limit. `closest` has the least peak that was found."""
 
-    def __init__(
-        self,
-        program: Program,
-        ins: Sequence[Constraint],
-        outs: Sequence[Constraint],
-        donated: Sequence[int],
-        settings: Settings,
-        caller: Caller,
-        alike: dict[int, int] | None = None,
-    ) -> None:
-        if stray := [i for i in donated if i not in range(len(ins))]:
-            raise ShardingError(f"Argument {stray[0]} is donated, but the program has {len(ins)}. Count them from 0.")
-        self.program, self.ins, self.outs, self.settings = program, ins, outs, settings
-        self.donated, body = sorted(set(donated)), program.body
-        self.caller, boundary = (
-            caller,
-            tied(ins, outs, [v.type for v in body.args], [v.type for v in body.returns], self.donated),
-        )
-        more = {i: r for i, r in (alike or {}).items() if i not in boundary.ties and r not in boundary.ties.values()}
-        self.from_host = caller.convention.from_host
-        self.graph = Graph(body, boundary._replace(ties=boundary.ties | more, kept=more, from_host=self.from_host))
-        self.fallbacks = [Fallback(_title(s.op), s.op.location()) for s in self.graph.sites if s.kind.is_fallback]
+    def __init__(self, closest: Compilation) -> None:
+        super().__init__(f"No plan fits the memory limit: the least peak is {closest.peak_memory:,.0f} bytes.")
+        self.closest = closest
 
-    def on(self, mesh: Mesh) -> Job:
-        """The same program on another mesh, with a boundary that is left to the planner."""
-        if tied_to := next((op for op in self.program.body.walk() if _names_mesh(op)), None):
-            raise ShardingError(
-                f"{tied_to.location()}: the {title(tied_to)} belongs to one mesh. Leave it out to try others."
-            )
-        ins, outs = ([Constraint.free(mesh, len(c.sharding.dims)) for c in side] for side in (self.ins, self.outs))
-        return Job(self.program, ins, outs, self.donated, replace(self.settings, given_mesh=mesh), self.caller)
 
-    def plan(self) -> Draft:
-        settings, limit = self.settings, self.settings.limit
-        with progress(f"Planning {printable(self.program.name)} on {printable(settings.mesh)}") as say:
-            tried = list(self._attempts(say))
-        if fitting := [plan for plan in tried if limit is None or plan.profile.peak <= limit]:
-            return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda plan: plan.cost.seconds)
-        raise DoesNotFit(min(tried, key=lambda plan: plan.profile.peak), limit or 0)
+def compile_job(job: Job, observer: Observer | None = None) -> Compilation:
+    """The quickest per-device program that was found to fit the memory limit."""
+    return Driver(job, observer).compile()
 
-    def _attempts(self, say: Callable[[str], None]) -> Iterator[Draft]:
-        settings, limit, large = self.settings, self.settings.limit, len(self.graph.sites) > _LARGE
-        if settings.method != "search":
-            yield self._paced_if_tight(Picks(propagate(self.graph, settings.mesh, *settings.method.split(":")[1:])))
-            return
-        search = Search(self.graph, settings.mesh, settings.hardware, say)
-        if not (limit and large and self._may_bind(limit)):
-            yield (plan := self._paced_if_tight(search.free()))
-            if limit is None or plan.profile.peak <= limit:
-                return
-        # The solver counts memory more coarsely than the finished program does, so correct its limit by the miss.
-        assert limit
-        target, close = limit, _CLOSE * (3 if large else 1)
-        for attempt in range(_ATTEMPTS):
-            picks = search.within(target)
-            say("writing the per-device program")
-            yield (plan := self._paced_if_tight(picks) if picks.peak < limit / 2 else Draft(self, picks, paced=True))
-            spare = limit - plan.profile.peak
-            if spare < 0 and (target > limit or picks.peak > target * (1 + _CLOSE)):
-                return
-            if spare < 0:
-                target = picks.peak + spare - limit * 0.01 * 2**attempt
-            elif attempt or spare < close * limit or picks.peak < target * (1 - _CLOSE):
-                return
-            else:
-                target = picks.peak + 0.6 * spare
 
-    def _may_bind(self, limit: float) -> bool:
-        """Whether the limit is passed if the arguments are split no more than promised, and all else evenly."""
-        body, host = self.program.body, self.graph.host
-        whole = profile(body, self.graph.replaced, host).peak
-        held = [(v.type, c.sharding) for v, c in zip(body.args, self.ins, strict=True) if v not in host]
-        promised = sum(tile_type(type, sharding).bytes for type, sharding in held)
-        return promised + (whole - sum(type.bytes for type, _ in held)) / self.settings.mesh.size > limit
+class Driver:
+    """The steps of `compile_job`, for those who need only some. Making one runs the rewrites."""
 
-    def _paced_if_tight(self, picks: Picks) -> Draft:
+    def __init__(self, job: Job, observer: Observer | None = None) -> None:
+        self._observer = observer or Observer()
+        self._recorder = Recorder(job.options.debugging, job.program.name)
+        self._limit = job.options.memory_limit
+        self._builder = job.dialect.builder(job.options.machine)
+        self.job = self._rewrite(job)
+        self.graph = Graph(self.job.program.body, job.boundary)
+        self._observer.on_fallbacks(self.graph.fallbacks)
+
+    def compile(self) -> Compilation:
+        if self._limit is None:
+            return self.finish(self.assign())
+        attempts = list(self._attempts(self._limit))
+        fitting = [attempt for attempt in attempts if attempt.peak_memory <= self._limit]
+        if not fitting:
+            raise OverLimit(min(attempts, key=lambda attempt: attempt.peak_memory))
+        return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
+
+    def assign(self) -> Assignment:
+        """An option for every site, without regard to memory."""
+        traversal = self.job.options.traversal
+        return propagate(self.graph, self._builder.mesh, traversal) if traversal else self._search.unlimited()
+
+    def decide(self, assignment: Assignment) -> Decisions:
+        decisions = decide(self.graph, assignment, self.job.options.machine)
+        name = "propagate" if self.job.options.traversal else "search"
+        self._recorder.record(name, self.job.program, decisions.shardings)
+        return decisions
+
+    def finish(self, assignment: Assignment, must_pace: bool = False) -> Compilation:
+        """Partition and schedule. Gathers are paced where the limit could be passed otherwise, or if they must be."""
+        self._observer.on_progress("writing the per-device program")
+        decisions = self.decide(assignment)
+        partitioned = partition(self.job.program, decisions, self._builder)
+        self._recorder.record("partition", partitioned)
+        pacing = Pass.on_main("pace", partial(pace, builder=self._builder))
+        merging = Pass.on_main("merge-collectives", partial(merge_small_collectives, builder=self._builder))
+
+        def schedule(*passes: Pass) -> Compilation:
+            program = self._recorder.run(passes, partitioned)
+            return Compilation(self.job, self.graph, assignment, decisions, program, self._recorder)
+
+        if not must_pace:
+            unpaced = schedule(merging)
+            if not self._needs_pacing(unpaced):
+                return unpaced
+        return schedule(pacing, merging)
+
+    def _rewrite(self, job: Job) -> Job:
+        self._recorder.record("input", job.program)
+        if job.is_rewritten:
+            return job
+        boundary = job.boundary
+        placing = partial(place_results, host_arguments=boundary.host_arguments, memories=boundary.result_memories)
+        program = self._recorder.run([*job.dialect.rewrites, Pass.on_main("place-results", placing)], job.program)
+        return replace(job, program=program, is_rewritten=True)
+
+    @cached_property
+    def _search(self) -> Search:
+        return Search(self.graph, self._builder, self._observer.on_progress)
+
+    @property
+    def _is_large(self) -> bool:
+        return len(self.graph.sites) > _LARGE_PROGRAM
+
+    def _needs_pacing(self, unpaced: Compilation) -> bool:
         """Left alone, the back end may run every gather at the start."""
-        plan, limit = Draft(self, picks), self.settings.limit
-        if limit is None or plan.profile.peak > limit:
-            return plan
-        gathered = sum(op.result.type.bytes for op in plan.program.body.walk() if op.name == "sw.all_gather")
-        return plan if plan.profile.peak + gathered <= limit else Draft(self, picks, paced=True)
+        if self._limit is None or unpaced.peak_memory > self._limit:
+            return False
+        gathered = sum(op.result.type.bytes for op in unpaced.program.body.walk() if op.name == "sw.all_gather")
+        return unpaced.peak_memory + gathered > self._limit
 
+    def _attempts(self, limit: float) -> Iterator[Compilation]:
+        propagates = self.job.options.traversal is not None
+        if propagates or not (self._is_large and self._limit_may_bind(limit)):
+            unlimited = self.finish(self.assign())
+            yield unlimited
+            if propagates or unlimited.peak_memory <= limit:
+                return
+        # The solver counts memory more coarsely than the estimate does, so its own limit is corrected by each miss.
+        solver_limit: float | None = limit
+        for attempt in range(_MAX_SEARCHES):
+            if solver_limit is None:
+                return
+            assignment = self._search.within(solver_limit)
+            compilation = self.finish(assignment, must_pace=assignment.peak >= limit / 2)
+            yield compilation
+            solver_limit = self._corrected_limit(limit, solver_limit, compilation, attempt)
 
-class DoesNotFit(ShardingError):
-    def __init__(self, plan: Draft, limit: float) -> None:
-        self.peak, self.job = plan.profile.peak, plan.job
-        rows = "\n".join(held_rows(plan.alive, 6))
-        super().__init__(
-            f"No plan was found that fits in {size(limit)} a device. The least peak found is {size(self.peak)}, and "
-            f"the largest values alive at that point are:\n\n{rows}\n\n"
-            "Raise memory_limit, add devices, leave more shardings to sw.AUTO, donate arguments, or use jax.checkpoint."
-        )
+    def _corrected_limit(self, limit: float, solver_limit: float, last: Compilation, attempt: int) -> float | None:
+        """The solver's limit for the next search, or None if another search is of no use."""
+        counted = last.assignment.peak
+        spare = limit - last.peak_memory
+        if spare < 0:
+            had_fitted_before = solver_limit > limit
+            solver_gave_up = counted > solver_limit * (1 + _MEMORY_TOLERANCE)
+            if had_fitted_before or solver_gave_up:
+                return None
+            margin = limit * 0.01 * 2**attempt
+            return counted + spare - margin
+        is_close = spare < limit * _MEMORY_TOLERANCE * (3 if self._is_large else 1)
+        limit_was_idle = counted < solver_limit * (1 - _MEMORY_TOLERANCE)
+        if attempt or is_close or limit_was_idle:
+            return None
+        return counted + 0.6 * spare  # Not all of it, as the solver's count may be off the other way next time.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ShardingError, self.args
-
-
-def _title(op: Op) -> str:
-    return f"the custom call {op.attr('call_target_name')}" if op.name == "stablehlo.custom_call" else op.name
-
-
-def _names_mesh(op: Op) -> bool:
-    return bool(op.attr("constraint") or op.attr("sw.hosted")) or op.name == "sdy.manual_computation"
+    def _limit_may_bind(self, limit: float) -> bool:
+        """Whether it is passed if the arguments are split no more than promised, and all else evenly."""
+        body = self.job.program.body
+        machine = self.job.options.machine
+        on_one_device = estimate(body, machine.hardware, self.graph.residence).memory.peak
+        promises = zip(body.args, self.job.boundary.arguments, strict=True)
+        arguments = [Port(arg.type, promise.sharding) for arg, promise in promises if arg not in self.graph.host]
+        argument_tiles = sum(padded_tile_type(*port).bytes for port in arguments)
+        all_else = on_one_device - sum(port.type.bytes for port in arguments)
+        return argument_tiles + all_else / machine.mesh.size > limit

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardwright.core.target.hardware import Hardware, received_bytes
+from shardwright.core.cost.prices import received_bytes
+from shardwright.core.target import Hardware
 
 _REPEATS = 8  # in one program, so that the time to launch it hardly counts
 _RUNS = 7

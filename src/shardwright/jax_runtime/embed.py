@@ -24,6 +24,7 @@ from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Type
 from shardwright.core.ir.program import DEVICE
 from shardwright.core.ir.types import DTYPES
+from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Axes, Mesh, Sharding, cut_axes
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import lies_as, put, space_of
@@ -107,8 +108,6 @@ def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, module: _Module) -> 
 
 mlir.register_lowering(_per_device, _lower)
 
-Port = tuple[Type, Sharding]
-
 
 def is_plain(type: Type, sharding: Sharding) -> bool:
     """Whether a `jax.Array` can hold it."""
@@ -145,7 +144,7 @@ class Runner:
         self.args, self.results = ([t.with_shape(s.tile_shape(t.shape)) for t, s in ports] for ports in (ins, outs))
         # XLA replicates an empty array whatever it is asked, and JAX then cannot read it.
         self.ins, self.outs = ins, outs = [
-            [(t, s if t.size else Sharding.replicated(mesh, t.rank)) for t, s in ports] for ports in (ins, outs)
+            [Port(t, s if t.size else Sharding.replicated(mesh, t.rank)) for t, s in ports] for ports in (ins, outs)
         ]
         for type, _ in ins + outs:
             if not type.is_tensor:

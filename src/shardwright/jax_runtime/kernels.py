@@ -20,12 +20,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Region
 from shardwright.core.ir.types import DTYPES
-from shardwright.core.rules.notation import Factors
-from shardwright.core.rules.options import Option
+from shardwright.core.rules import Option
 from shardwright.core.sharding import Mesh, Sharding
 from shardwright.jax_runtime import private
 from shardwright.stablehlo.reader.module import HOSTED, read
 from shardwright.stablehlo.rewrites.inline import inline
+from shardwright.stablehlo.rewrites.scans import raise_scans
+from shardwright.stablehlo.rules.notation import Factors
 
 # Anywhere but in our own lowering, and under `grad` and `vmap`, the primitive is only a call of its function.
 _ruled = Primitive("shardwright_kernel")
@@ -109,12 +110,12 @@ class _Kernel:
     def on_tiles(self, option: Option) -> tuple[Option, Region] | None:
         try:
             wanted, function = self.wants(option)
-            if any(option.placement) and wanted.operands != option.operands:
+            if option.placement.axes and wanted.operands != option.operands:
                 return None
             return wanted, self._region(function, wanted)
         except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
             # Kernels refuse shapes in all these ways. One that refuses its own shapes is at fault.
-            if any(option.placement):
+            if option.placement.axes:
                 return None
             raise ShardingError(f"{self.name} cannot be traced for a device of the mesh: {error}") from error
 
@@ -133,7 +134,7 @@ class _Kernel:
                 traced = jax.jit(mapped, keep_unused=True).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
                 lowered = traced.lower(lowering_platforms=(self.platform,))
             module = read(lowered.compiler_ir("stablehlo"), Mesh.of(self.mesh), self.name)
-            self._regions[function, shapes] = inline(module.functions, module.main, self.name, True).body
+            self._regions[function, shapes] = raise_scans(inline(module.program, per_device=True).body)
         region = self._regions[function, shapes]
         if [(v.shape, DTYPES[v.dtype]) for v in region.returns] != list(results):
             shown = ", ".join(str(v.type) for v in region.returns)

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op, Region
-from shardwright.core.ir.program import DEVICE, with_constraints
+from shardwright.core.ir.program import DEVICE, drop_constraints
 from shardwright.core.sharding import Mesh
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import memory_of
@@ -176,7 +176,7 @@ def lower(
     made = tuple(Op("stablehlo.create_token", (), (arg,)) for arg in main.args[:tokens])
     functions[module.main] = Region(main.args[tokens:], made + main.ops, main.returns[tokens:])
     if staged.is_typed:
-        functions = {name: with_constraints(body, _is_asked_for) for name, body in functions.items()}
+        functions = {name: drop_constraints(body, _is_asked_for) for name, body in functions.items()}
         jaxpr = staged.traced.jaxpr
         functions[module.main] = with_partial_values(functions[module.main], jaxpr.in_avals, jaxpr.out_avals, mesh)
     hoisted = list(map(snapshot, private.hoisted_constants(lowered)))

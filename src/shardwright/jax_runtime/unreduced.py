@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from shardwright.core.ir import Builder, Op, Region, Value
+from shardwright.core.ir import Op, Region, Value
+from shardwright.core.rules.builder import padded_tile_type
 from shardwright.core.sharding import Mesh, Sharding
-from shardwright.stablehlo.device import tile_type
+from shardwright.stablehlo.builder import StableHloBuilder
 
 
 def with_partial_values(main: Region, in_avals: Sequence[Any], out_avals: Sequence[Any], mesh: Mesh) -> Region:
@@ -40,7 +41,9 @@ def _forms(terms: Value, aval: Any, mesh: Mesh) -> tuple[Value, Sharding, Shardi
 
 
 def _relabelled(source: Value, sharding: Sharding, result: Value, result_sharding: Sharding) -> Op:
-    shape = tile_type(result.type, result_sharding).shape
-    body = Builder().region([tile_type(source.type, sharding)], lambda b, tile: [b.reshape(tile, shape)])
+    shape = padded_tile_type(result.type, result_sharding).shape
+    body = StableHloBuilder().region(
+        [padded_tile_type(source.type, sharding)], lambda b, tile: [b.reshape(tile, shape)]
+    )
     attrs = ("in_shardings", (sharding,)), ("out_shardings", (result_sharding,)), ("mesh", sharding.mesh)
     return Op("sdy.manual_computation", (source,), (result,), attrs, (body,))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from shardwright.core.target.hardware import received_bytes
+from shardwright.core.cost.prices import received_bytes
 
 _KINDS = {name.replace("_", "-"): name for name in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")}
 _KINDS["collective-permute"] = "permute"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from shardwright.core.ir import Op
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwright.core.ir import Op, Source
 from shardwright.stablehlo.rules.custom import CALLBACK
 
 _TITLES = {
@@ -16,10 +19,20 @@ _TITLES = {
     "select_and_scatter": "max-pool gradient",
     "dynamic_update_slice": "slice update",
     "while": "loop",
+    "scan": "loop",
+    "barrier": "optimization barrier",
     "case": "conditional",
     "manual_computation": "shard_map",
     "copy": "loop or checkpoint boundary",
 }
+
+
+class BoundaryNames(NamedTuple):
+    """`home` is the line of the function itself, for a reshard that no op has a part in."""
+
+    arguments: Sequence[str]
+    results: Sequence[str]
+    home: Source
 
 
 def title(op: Op) -> str:

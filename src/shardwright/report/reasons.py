@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
-from shardwright.core.cost.timeline import work_of
-from shardwright.core.ir import Op, Region, Source, Value
-from shardwright.core.partitioner.cause import Cause
-from shardwright.core.planner.decisions import Choices
-from shardwright.core.planner.graph import Graph
-from shardwright.core.reshard.route import route
-from shardwright.core.rules.local import lower
-from shardwright.core.rules.options import Option, follow
-from shardwright.core.rules.rule import Window, loops_of
-from shardwright.core.sharding import Axes, Sharding, count
-from shardwright.core.target.hardware import Hardware
-from shardwright.report.names import title
+from shardwright.core.compile import Compilation
+from shardwright.core.cost.timeline import estimate
+from shardwright.core.ir import Op, Source, Value
+from shardwright.core.ir.loops import READS_SLICE, SCANNED, Scan
+from shardwright.core.partitioner.cause import Cause, Purpose
+from shardwright.core.reshard.route import find_route
+from shardwright.core.rules import Option, Window, loops_of
+from shardwright.core.rules.local import local_program
+from shardwright.core.rules.options import closest_option
+from shardwright.core.sharding import Axes, Sharding
+from shardwright.report.names import BoundaryNames, title
 from shardwright.report.units import size
-from shardwright.stablehlo.device import DeviceBuilder, tile_type
 
 _ALTERED = {"transpose": "transposed", "reshape": "reshaped", "convert": "converted", "broadcast_in_dim": "broadcast"}
 
@@ -58,25 +55,24 @@ def _changes(source: Sharding, target: Sharding) -> str:
 
 
 class Reasons:
-    """`home` is the line of the function itself, for a reshard that no op has a part in."""
+    """Call it with the cause of a collective."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        chosen: Choices,
-        hardware: Hardware,
-        names: Sequence[str],
-        results: Sequence[str],
-        home: Source,
-    ) -> None:
-        self.graph, self.chosen, self.hardware, self.results, self.home = graph, chosen, hardware, results, home
-        self.names = dict(zip(graph.body.args, names, strict=True))
-        self.fallbacks = {site.op for site in graph.sites if site.kind.is_fallback}
+    def __init__(self, compilation: Compilation, names: BoundaryNames) -> None:
+        self.graph = compilation.graph
+        self.decisions = compilation.decisions
+        self.machine = compilation.job.options.machine
+        self.builder = compilation.job.dialect.builder(self.machine)
+        self.names = dict(zip(self.graph.body.args, names.arguments, strict=True))
+        self.results = names.results
+        self.home = names.home
+        self.fallbacks = set(self.graph.fallbacks)
+        scans = [Scan.of(op) for op in self.graph.body.walk() if op.name == "sw.scan"]
+        self._slices = {output.carry.result: output.slice for scan in scans for output in scan.outputs}
         self._sources: dict[Op, Source] = {}
         self._instead: dict[Hashable, str] = {}
 
     def _maker(self, value: Value) -> Op:
-        return self.graph.sites[self.graph.makers[value][0]].op
+        return self.graph.producer(value).op
 
     def line(self, op: Op) -> Source:
         if op not in self._sources:
@@ -91,14 +87,24 @@ class Reasons:
         """The value that this one only relabels, and what was done to it since."""
         done: list[str] = []
         while value not in self.names:
-            op = self._maker(value)
-            altered = _ALTERED.get(op.name.removeprefix("stablehlo."))
-            layer = op.name == "stablehlo.dynamic_slice" and op.result.shape[:1] == (1,)
-            passed = op.name == "sw.copy" and len(op.operands) == 1 and not op.attr("constraint")
-            if not (altered or layer or passed) or op.operands[0] not in self.graph.makers:
+            inner, how = self._relabelled(value)
+            if inner is None or inner not in self.graph.definitions:
                 break
-            value, done = op.operands[0], [altered or "sliced"] * (not passed) + done
+            value = inner
+            done = [how, *done] if how else done
         return value, list(dict.fromkeys(done))
+
+    def _relabelled(self, value: Value) -> tuple[Value | None, str]:
+        """The value whose elements this one shows, if there is one, and a word for how."""
+        if value in self._slices:
+            return self._slices[value], "stacked"
+        op = self._maker(value)
+        if op.attr(SCANNED) == READS_SLICE:
+            return op.operands[0], "sliced"
+        if op.name == "sw.copy" and len(op.operands) == 1 and not op.attr("constraint"):
+            return op.operands[0], ""
+        how = _ALTERED.get(op.name.removeprefix("stablehlo."))
+        return (op.operands[0], how) if how else (None, "")
 
     def name(self, value: Value) -> str:
         root, done = self.origin(value)
@@ -107,36 +113,31 @@ class Reasons:
 
     def source(self, cause: Cause) -> Source:
         """The user's line, or else the line that made the value."""
-        ops = [cause.op] if cause.op and cause.role != "store" else []
-        if cause.value and cause.value not in self.names:
-            ops += [self._maker(cause.value), self._maker(self.origin(cause.value)[0])]
+        reshard = cause.reshard
+        ops = [cause.op] if cause.op and not (reshard and reshard.purpose is Purpose.STORE) else []
+        if reshard and reshard.value not in self.names:
+            ops += [self._maker(reshard.value), self._maker(self.origin(reshard.value)[0])]
         return next((found for op in [*ops, cause.op] if op and (found := self.line(op)).file), self.home)
 
     def __call__(self, cause: Cause) -> str:
         return f"{cause.merged} small ones travel as one. Of the largest: " * (cause.merged > 1) + self._single(cause)
 
     def _single(self, cause: Cause) -> str:
-        op, role, index, value, source, target = (
-            cause.op,
-            cause.role,
-            cause.position,
-            cause.value,
-            cause.source,
-            cause.target,
-        )
-        if value is None or source is None or target is None:
+        op = cause.op
+        if cause.reshard is None:
             assert op
             return self._local(op)
-        verb = "is held" if source != self.chosen.made[value] else "arrives" if value in self.names else "comes"
+        value, source, target, purpose, index, is_shared, _ = cause.reshard
+        verb = "is held" if source != self.decisions.shardings[value] else "arrives" if value in self.names else "comes"
         first, changes = f"{self.name(value)} {verb} {lies(source)}", _changes(source, target)
-        if role == "store":
+        if purpose is Purpose.STORE:
             return f"{first}, and to fit the memory limit it waits for its next use {lies(target)}"
         user = self.at(op) if op else self.results[index]
-        if cause.shared:
+        if is_shared:
             return f"{first}; a copy {lies(target)} serves its users, {user} first"
         if op is None:
             return f"{first}, and it leaves as {user}, which has {changes}"
-        if role == "return" or op not in self.chosen.options:
+        if purpose is Purpose.RETURN or op not in self.decisions.options:
             return f"{first}, and {user} passes it on with {changes}"
         if op in self.fallbacks:
             return f"{first}, and {user} has no sharding rule, so it needs {changes}"
@@ -146,15 +147,15 @@ class Reasons:
 
     def _otherwise(self, op: Op, index: int, source: Sharding) -> str:
         """What it would take to run `op` on the operand as it is, with all around it unchanged."""
-        option = self.chosen.options[op]
+        option = self.decisions.options[op]
         if (key := (id(option), index, source)) not in self._instead:
             self._instead[key] = "" if source.partial else self._compared(op, option, index, source)
         return self._instead[key]
 
     def _compared(self, op: Op, option: Option, index: int, source: Sharding) -> str:
-        rule, like = option.rule, self.graph.sites[self.graph.makers[op.results[0]][0]].kind.op if op.results else op
+        rule, like = option.rule, self.graph.producer(op.results[0]).kind.op if op.results else op
         hints = zip((*rule.operands, *rule.results), option.operands + option.results, strict=True)
-        other = follow(like, rule, source.mesh, [(rule.operands[index], source), *hints])
+        other = closest_option(like, rule, source.mesh, [(rule.operands[index], source), *hints])
         if not other or other.operands[index] != source:
             return ""
         moved: dict[str, float] = defaultdict(float)
@@ -162,25 +163,24 @@ class Reasons:
         ends += zip(op.results, other.results, option.results, strict=True)
         for i, (value, old, new) in enumerate(ends):
             for step in (
-                route(value.type, old, new, self.hardware).steps if i != index and value in self.chosen.made else ()
+                find_route(value.type, old, new, self.machine).steps
+                if i != index and value in self.decisions.shardings
+                else ()
             ):
                 moved[step.kind] += step.bytes
         if other.moves:
-            b = DeviceBuilder(source.mesh)
-            lower(
-                b, like, other, [Value(tile_type(v.type, s)) for v, s in zip(op.operands, other.operands, strict=True)]
-            )
-            for work in work_of(Region((), tuple(b.ops), ()), self.hardware):
-                moved[work.kind] += work.received
+            local = local_program(self.builder, like, other)
+            for event, transfer in estimate(local, self.machine.hardware).collectives:
+                moved[transfer.kind] += event.received_bytes
         costs = [f"{kind.replace('_', '-')} {size(amount)}" for kind, amount in sorted(moved.items()) if amount]
-        devices = [math.prod(map(count, o.placement[:-1])) for o in (option, other)]
+        devices = [option.devices, other.devices]
         costs += [f"give each device {devices[0] / devices[1]:.3g} times the work"] * (devices[0] > devices[1])
         contracts = any(axes and loop.reduction and not option.axes[loop] for loop, axes in other.axes.items())
         how = "splitting the contraction" if contracts and rule.flops else "leaving it as it is"
         return f"; {how} instead would {' and '.join(costs)}" if costs else ""
 
     def _local(self, op: Op) -> str:
-        option = self.chosen.options.get(op)
+        option = self.decisions.options.get(op)
         if option is None or op.name == "sdy.manual_computation" or op.attr("sw.hosted"):
             return f"it is written in {self.at(op)}"
         if option.rule.overlaps:
@@ -188,7 +188,7 @@ class Reasons:
         for value, tensor, sharding in zip(op.operands, option.rule.operands, option.operands, strict=True):
             for d, (index, axes) in enumerate(zip(tensor, sharding.dims, strict=True)):
                 if axes and any(loop.moves and option.axes.get(loop) for loop in loops_of(index)):
-                    name = self.name(value) if value in self.chosen.made else f"a constant ({value.type})"
+                    name = self.name(value) if value in self.decisions.shardings else f"a constant ({value.type})"
                     need = "needs elements from beyond each tile" if isinstance(index, Window) else "works along it"
                     return f"{name} has {_dimension(d, value.rank)} split over {_over(axes)}, and {self.at(op)} {need}"
         made = lies(option.results[0]) if option.results else "once"

@@ -1,8 +1,6 @@
-"""A builder for the program that every device runs.
+"""The collectives and the index arithmetic that StableHLO's rules write their local programs with.
 
-It adds a few ops of our own, which each output format spells in its way: `sw.axis_index` and the collectives
-`sw.all_gather`, `sw.all_reduce`, `sw.reduce_scatter`, `sw.all_to_all` and `sw.permute`. Each has `axes`, and numbers
-the members of a group as tiles are numbered.
+Besides the collectives of `core.ir.collectives` it adds `sw.axis_index`, which is the number of a device's tile.
 """
 
 from __future__ import annotations
@@ -10,14 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Self, TypeVar
 
-from shardwright.core.ir import Builder, Dense, Type, Value
-from shardwright.core.ir.builder import Operand
+from shardwright.core import rules
+from shardwright.core.ir import Dense, Type, Value
+from shardwright.core.ir.collectives import KINDS
 from shardwright.core.ir.types import bits, identity, is_complex, is_float, is_integer
-from shardwright.core.sharding import Axes, Mesh, Sharding, count, merge_axes, tile_size
+from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.sharding import Axes, count, merge_axes
+from shardwright.stablehlo.builder import Operand, StableHloBuilder
+from shardwright.stablehlo.targets import Workaround
 
-COLLECTIVES = {f"sw.{kind}": kind for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute")}
-# Those that users wrote themselves, inside a `shard_map`. They pass through as they are.
-WRITTEN_COLLECTIVES = {f"stablehlo.{kind}": kind for kind in COLLECTIVES.values() if kind != "permute"}
+# The collectives that users wrote themselves, inside a `shard_map`, with their kinds. They pass through as they are.
+WRITTEN_COLLECTIVES = {f"stablehlo.{kind}": kind for kind in KINDS if kind != "permute"}
 WRITTEN_COLLECTIVES |= {"stablehlo.collective_permute": "permute", "stablehlo.collective_broadcast": "permute"}
 # In place of a reduction: all terms but one are zero bits, and the result has the bits of that one.
 OWNER = "owner"
@@ -25,17 +26,8 @@ INDEX = Type((), "i32")
 Kind = TypeVar("Kind", bound=Hashable)
 
 
-def tile_type(type: Type, sharding: Sharding) -> Type:
-    return Type(tuple(map(tile_size, type.shape, sharding.dims)), type.dtype, type.form)
-
-
-class DeviceBuilder(Builder):
-    def __init__(self, mesh: Mesh) -> None:
-        super().__init__()
-        self.mesh = mesh
-
-    def tile_type(self, type: Type, sharding: Sharding) -> Type:
-        return tile_type(type, sharding)
+class DeviceBuilder(StableHloBuilder, TileBuilder):
+    """`StableHloTileBuilder` completes it with what is built from these methods."""
 
     def axis_index(self, axes: Axes) -> Value:
         """Which of the `count(axes)` tiles this device holds."""
@@ -98,11 +90,9 @@ class DeviceBuilder(Builder):
     def all_to_all(self, x: Value, axes: Axes, split: int, concat: int) -> Value:
         piece = x.type.with_dim(split, x.shape[split] // count(axes))
         type = piece.with_dim(concat, piece.shape[concat] * count(axes))
-        if 1 not in piece.shape or x.rank == 1:
+        if 1 not in piece.shape or x.rank == 1 or not self.target.needs(Workaround.FLAT_ALL_TO_ALL):
             return self._move("sw.all_to_all", x, type, axes, split=split, concat=concat)
-        # XLA's CPU back end may give pieces with a dimension of size 1 different layouts, and then refuses them.
-        parts = self.reshape(x, (*x.shape[:split], count(axes), *piece.shape[split:]))
-        flat = self.all_to_all(self.reshape(self.move_dim(parts, split, 0), (x.type.size,)), axes, 0, 0)
+        flat = self.all_to_all(self.reshape(self.pieces_first(x, split, count(axes)), (x.type.size,)), axes, 0, 0)
         return self.reshape(self.move_dim(self.reshape(flat, (count(axes), *piece.shape)), 0, concat), type.shape)
 
     def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]], **attrs: object) -> Value:
@@ -143,8 +133,7 @@ class DeviceBuilder(Builder):
             if dim is None:
                 terms = self.stack(x, axes)
             else:
-                pieces = self.reshape(x, (*x.shape[:dim], n, x.shape[dim] // n, *x.shape[dim + 1 :]))
-                terms = self.all_to_all(self.move_dim(pieces, dim, 0), axes, 0, 0)
+                terms = self.all_to_all(self.pieces_first(x, dim, n), axes, 0, 0)
             return self.reduce_with(terms, (0,), reduction)
         if dim is None:
             return self.op("sw.all_reduce", (x,), x.type, axes=merge_axes(axes), reduction=reduction)
@@ -180,6 +169,10 @@ class DeviceBuilder(Builder):
         neutral = identity(reduction, x.dtype)
         assert neutral is not None
         return self.reduce([x], [self.full(neutral, Type((), x.dtype))], dims, self.combiner(reduction, x.dtype))[0]
+
+
+# What the `local` function of a StableHLO rule gets.
+Local = rules.Local[DeviceBuilder]
 
 
 def _nan_key(reduction: str, dtype: str) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from shardwright.core.cost.host_memory import ON_HOST
 from shardwright.core.ir.attributes import Attrs
 from shardwright.core.ir.program import CONTROL_FLOW, Op, Region
 
@@ -33,12 +34,13 @@ def _marked(op: Op, marks: dict[str, tuple[Attrs, ...]]) -> Op:
         return op
     around, own = marks.get(CALLS, ()), op.attr(CALLS, ())
     calls = own if own[: len(around)] == around else around + own
-    attrs = op.attrs_with(**{FRONTEND: op.attr(FRONTEND) or marks.get(FRONTEND), CALLS: calls or None})
+    changes = {FRONTEND: op.attr(FRONTEND) or marks.get(FRONTEND), CALLS: calls or None}
+    attrs = op.attrs_with(**changes, **{ON_HOST: any(map(_is_host_call, calls)) or None})
     regions = op.regions
     if around and op.name in CONTROL_FLOW:
         regions = tuple(Region(r.args, tuple(marked(r.ops, ((CALLS, around),))), r.returns) for r in regions)
     return Op(op.name, op.operands, op.results, attrs, regions, op.location)
 
 
-def runs_on_host(op: Op) -> bool:
-    return any('_xla_compute_type = "host"' in dict(call).get(FRONTEND, "") for call in op.attr(CALLS, ()))
+def _is_host_call(attrs: Attrs) -> bool:
+    return '_xla_compute_type = "host"' in dict(attrs).get(FRONTEND, "")

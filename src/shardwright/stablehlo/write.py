@@ -6,17 +6,25 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from shardwright.core.ir import Attrs, Builder, Dense, Location, Op, Program, Region, Source, Struct, Type, Value
+from shardwright.core.ir import Attrs, Dense, Location, Op, Program, Region, Source, Struct, Type, Value
+from shardwright.core.ir.collectives import COLLECTIVES
 from shardwright.core.ir.text import string_literal
-from shardwright.core.sharding import Mesh, Sharding, count
-from shardwright.stablehlo.device import COLLECTIVES
+from shardwright.core.planner.boundary import Port
+from shardwright.core.sharding import Mesh, count
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import FRONTEND
 
 _CHANNEL = ("channel_handle", "#stablehlo.channel_handle<handle = 1, type = 1>")
 _GLOBAL = ("use_global_device_ids", "unit")
 PLACEMENT = "annotate_device_placement"
+# The core's own ops that StableHLO has too.
+STABLEHLO_NAMES = {
+    "sw.while": "stablehlo.while",
+    "sw.case": "stablehlo.case",
+    "sw.barrier": "stablehlo.optimization_barrier",
+}
 
-Ports = Sequence[tuple[Type, Sharding]]
+Ports = Sequence[Port]
 
 
 def write(program: Program, mesh: Mesh, boundary: tuple[Ports, Ports] | None = None) -> str:
@@ -34,6 +42,11 @@ def write(program: Program, mesh: Mesh, boundary: tuple[Ports, Ports] | None = N
 @lru_cache(maxsize=4096)
 def spelled(type: Type) -> str:
     return f"tensor<{''.join(f'{size}x' for size in type.shape)}{type.dtype}>" if type.is_tensor else type.dtype
+
+
+def _key(name: str) -> str:
+    quoted = string_literal(name)
+    return quoted[1:-1] if name.replace(".", "_").isidentifier() else quoted
 
 
 def _attribute(value: Any) -> str:
@@ -89,7 +102,7 @@ class _Writer:
                 self.op(op, indent)
 
     def op(self, op: Op, indent: str) -> None:
-        name, attrs, regions, names = op.name, op.attrs, op.regions, self.names
+        name, attrs, regions, names = STABLEHLO_NAMES.get(op.name, op.name), op.attrs, op.regions, self.names
         if (where := self.locations.get(op.location)) is None:
             where = self.locations[op.location] = _location(op.location())
         if name == "sw.place":
@@ -98,13 +111,11 @@ class _Writer:
             if (name, attrs) not in self.collectives:
                 self.collectives[name, attrs] = self.collective(op)
             name, attrs = self.collectives[name, attrs]
-            regions = (Builder().combiner(op.attr("reduction"), op.result.dtype),) if op.attr("reduction") else ()
-        if (text := self.attrs.get(attrs)) is None:
-            shown = ", ".join(
-                f"{string_literal(k)[1:-1] if k.replace('.', '_').isidentifier() else string_literal(k)} = {_attribute(v)}"
-                for k, v in attrs
-                if not k.startswith("sw.")
+            regions = (
+                (StableHloBuilder().combiner(op.attr("reduction"), op.result.dtype),) if op.attr("reduction") else ()
             )
+        if (text := self.attrs.get(attrs)) is None:
+            shown = ", ".join(f"{_key(k)} = {_attribute(v)}" for k, v in attrs if not k.startswith("sw."))
             text = self.attrs[attrs] = f" {{{shown}}}" if shown else ""
         head = f'"{name}"({", ".join([names[v] for v in op.operands])})'
         head = f"{indent}{', '.join(self.define(op.results))} = {head}" if op.results else indent + head
@@ -139,7 +150,7 @@ class _Writer:
         return f"stablehlo.{kind}", (_CHANNEL, ("replica_groups", Dense.ints(members)), *own)
 
     def axis_index(self, op: Op, indent: str) -> None:
-        b, index = Builder(), None
+        b, index = StableHloBuilder(), None
         position = b.convert(b.op("partition_id", (), Type((), "ui32")), "i32")
         for axis in op.attr("axes"):
             digit = b.binary("divide", position, axis.stride) if axis.stride > 1 else position

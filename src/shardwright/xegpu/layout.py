@@ -252,7 +252,7 @@ class Layout:
                 owners.append(Owner(subgroup, lane, slot, tile=(0,) * len(shape)))
         return owners
 
-    def follow(
+    def closest_option(
         self, element: Sequence[int], shape: Sequence[int], sharding: Sharding, tile: Sequence[int]
     ) -> list[Owner]:
         """The owners of an element of a whole tensor of `shape`. A device works through its part in tiles of `tile`."""

@@ -17,8 +17,8 @@ import numpy as np
 import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op, Type, Value
-from shardwright.core.rules.options import follow
-from shardwright.core.rules.rule import rules_for
+from shardwright.core.rules import rules_for
+from shardwright.core.rules.options import closest_option
 from shardwright.core.sharding import Mesh, Sharding
 from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, from_record
 from shardwright.stablehlo.hlo_sharding.normalize import from_axes, from_grid
@@ -148,7 +148,7 @@ def _propagate(op: Op, position: int, sharding: ShardingRecord) -> list[Sharding
 
     rule = rules_for(op)[0]
     indexing = (*rule.operands, *rule.results)[position]
-    option = follow(op, rule, mesh, [(indexing, on_mesh)])
+    option = closest_option(op, rule, mesh, [(indexing, on_mesh)])
     assert option
     return [from_axes(mesh, found.dims, subgroups) for found in option.operands + option.results]
 

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.api import cache
-from shardwright.core.ir import Builder, Type, Value
+from shardwright.core.ir import Type, Value
+from shardwright.stablehlo.builder import StableHloBuilder
 from tests.support import assert_same, mesh_of, numbers, split
 
 SCALAR = Type((), "f32")
@@ -22,7 +23,7 @@ def picking(swapped=False, outside=None):
         first, second = (y, x) if swapped else (x, y)
         return b.case(b.convert(x, "i32"), [lambda _: [first], lambda _: [outside or second]])
 
-    b = Builder()
+    b = StableHloBuilder()
     b.emit("stablehlo.map", [Value(SCALAR)] * 2, [SCALAR], (), [b.region([SCALAR] * 2, body)])
     return b.ops[-1].signature()
 

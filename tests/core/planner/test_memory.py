@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from shardwright.cli.llama import Llama
+from shardwright.models import Llama
 from shardwright.report.compiled import memory
 from tests.support import SLOW_LINKS, SPLITTING, assert_same, kinds, mesh_of, normal
 

@@ -10,18 +10,21 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from shardwright.cli.llama import Llama
-from shardwright.core.cost.timeline import OptionCosts
-from shardwright.core.planner.candidates import Menus
-from shardwright.core.planner.graph import Boundary, Graph
-from shardwright.core.planner.reshard_costs import Prices
-from shardwright.core.planner.search import Search
-from shardwright.core.reshard.route import route
+from shardwright.core.compile import Driver
+from shardwright.core.planner.boundary import Boundary
+from shardwright.core.planner.candidates import CandidateGenerator, RoundAxes
+from shardwright.core.planner.option_costs import OptionCosts
+from shardwright.core.planner.reshard_costs import ReshardCosts
+from shardwright.core.reshard.route import find_route
 from shardwright.core.sharding import Constraint
+from shardwright.core.target import Machine
+from shardwright.models import Llama
 from shardwright.report.compiled import traffic
+from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import read
-from shardwright.stablehlo.rewrites import prepare
+from shardwright.stablehlo.targets import CPU
 from tests.support import SLOW_LINKS, SPLITTING, checked, kinds, mesh_of, normal, numbers
+from tests.support.forced import job_of
 
 TINY = Llama(layers=1, width=32, hidden=64, heads=8, kv_heads=4, vocabulary=64)
 
@@ -37,19 +40,20 @@ def test_the_search_finds_what_brute_force_finds(ins, rows):
     lowered = jax.jit(lambda x, u, v: (jnp.tanh(x @ u) @ v).T).lower(f32(rows, 256), f32(256, 512), f32(512, 64))
     module = read(lowered.compiler_ir(), mesh, "test")
     *arguments, result = (Constraint(sw.Sharding.parse(text, mesh)) for text in (*ins, "_, x"))
-    graph = Graph(prepare(module.functions, module.main, "test").body, Boundary(arguments, [result], {}))
-    costs = OptionCosts(mesh, hardware)
+    machine = Machine(mesh, hardware, CPU)
+    driver = Driver(job_of(module, machine, Boundary(arguments, [result])))
+    graph, costs = driver.graph, OptionCosts(STABLEHLO.builder(machine))
 
     def seconds(options):
-        total = sum(costs(site.op, option) for site, option in zip(graph.sites, options, strict=True))
+        total = sum(costs.seconds(site.op, option) for site, option in zip(graph.sites, options, strict=True))
         for value, ((user, i),) in graph.uses.items():
-            maker, j = graph.makers[value]
-            total += route(value.type, options[maker].results[j], options[user].operands[i], hardware).seconds
+            maker, j = graph.definitions[value]
+            total += find_route(value.type, options[maker].results[j], options[user].operands[i], machine).seconds
         return total
 
-    menus = Menus(Prices(mesh, hardware), costs, mesh.axes, frozenset())
-    least = min(map(seconds, itertools.product(*(menus(site, None).options for site in graph.sites))))
-    assert seconds(Search(graph, mesh, hardware).free().options) == pytest.approx(least, rel=1e-3)
+    generator = CandidateGenerator(costs, ReshardCosts(machine), RoundAxes(mesh.axes))
+    least = min(map(seconds, itertools.product(*(generator.candidates(site, None).options for site in graph.sites))))
+    assert seconds(driver.assign().options) == pytest.approx(least, rel=1e-3)
 
 
 def test_the_smaller_operand_is_the_one_that_moves():
@@ -146,7 +150,7 @@ def test_propagation_spreads_annotations_in_the_direction_asked():
 def test_every_process_reaches_the_same_program():
     script = """
 import hashlib, jax, shardwright as sw
-from shardwright.cli.llama import Llama
+from shardwright.models import Llama
 model = Llama(layers=2)
 step = sw.jit(model.step, mesh={"data": 2, "model": 4}, hardware="h100", donate_argnums=(0, 1))
 plan = step.plan(model.shapes(), model.shapes(), jax.ShapeDtypeStruct((16, 513), "int32"))

@@ -8,11 +8,12 @@ import pytest
 
 import shardwright as sw
 from shardwright.core.ir import Program, Region, Type, Value
-from shardwright.core.reshard.route import route
+from shardwright.core.reshard.route import find_route
 from shardwright.core.sharding import REDUCTIONS, Sharding
+from shardwright.core.target import Machine
 from shardwright.jax_runtime.embed import Runner
-from shardwright.stablehlo.device import DeviceBuilder
-from shardwright.stablehlo.reshard.emit import reshard
+from shardwright.stablehlo.targets import CPU
+from shardwright.stablehlo.tile_builder import StableHloTileBuilder
 from shardwright.stablehlo.write import write
 from tests.support import SLOW_LINKS, SPLITTING, mesh_of, numbers
 
@@ -44,13 +45,14 @@ def test_any_sharding_becomes_any_other(axes):
         shape = tuple(rng.choice([1, 5, 10, 24, 36]) for _ in range(rng.randint(1, 3)))
         reductions = rng.choice([(), REDUCTIONS, ["sum"]])
         source, target = (random_sharding(rng, mesh, len(shape), reductions) for _ in range(2))
-        type, b = Type(shape, "i32"), DeviceBuilder(mesh)
+        type = Type(shape, "i32")
+        b = StableHloTileBuilder(Machine(mesh, rng.choice([SLOW_LINKS, sw.Hardware.preset("h100")]), CPU))
         tile = Value(type.with_shape(source.tile_shape(shape)))
-        moved = reshard(b, tile, type, source, target, rng.choice([SLOW_LINKS, sw.Hardware.preset("h100")]))
+        moved = b.reshard(tile, type, source, target)
         end = target
         if axes == {"x": 6}:  # JAX cannot hold x cut as 2*3 on one side and as 3*2 on the other.
             end = Sharding.replicated(mesh, len(shape))
-            moved = reshard(b, moved, type, target, end, SLOW_LINKS)
+            moved = b.reshard(moved, type, target, end)
         program = Program(Region((tile,), tuple(b.ops), (moved,)))
         runner = Runner(
             "reshard", partial(write, program, mesh), mesh_of(**axes), "cpu", [(type, source)], [(type, end)], ()
@@ -58,6 +60,10 @@ def test_any_sharding_becomes_any_other(axes):
         array = spread(rng, shape, source)
         (result,) = runner.run(runner.place([array]))
         np.testing.assert_array_equal(result, np.asarray(array), f"{type}: {source} -> {target}")
+
+
+def route(type, source, target, hardware):
+    return find_route(type, source, target, Machine(source.mesh, hardware, CPU))
 
 
 def least_bytes(type, source, target):

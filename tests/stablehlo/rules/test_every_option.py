@@ -4,13 +4,13 @@ import jax
 import pytest
 from jax.extend.mlir.dialects import stablehlo
 
-from shardwright.core.rules.rule import REGISTRY
+from shardwright.core.rules.registry import REGISTRY
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from tests.support import assert_same
 from tests.support.cases import CASES, elementwise
 from tests.support.forced import Forced, on_one_device
 
-# Tokens and tuples have no dimensions, and so one option. tests/formats covers them.
+# Tokens and tuples have no dimensions, and so one option. tests/stablehlo/reader covers them.
 WITHOUT_DIMENSIONS = {f"stablehlo.{name}" for name in ("after_all", "create_token", "tuple", "get_tuple_element")}
 
 
@@ -53,6 +53,7 @@ def test_the_cases_use_every_rule_and_strategy():
         for site, menu in zip(forced.graph.sites, forced.menus, strict=True):
             offered |= {(site.op.name, rule.strategy) for rule in site.kind.rules}
             used |= {(site.op.name, option.rule.strategy) for option in menu}
-    own = {name for name, maker in REGISTRY.items() if maker.__module__.startswith("shardwright.rules")}
+    own = {name for name, maker in REGISTRY.items() if ".mlir." not in maker.__module__}
+    assert "stablehlo.dot_general" in own
     assert own - ELEMENTWISE - WITHOUT_DIMENSIONS <= names
     assert offered == used

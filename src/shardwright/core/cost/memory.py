@@ -1,98 +1,134 @@
-"""The most bytes that a per-device program holds at once, if its ops run in order."""
+"""The bytes that a program holds at each op, if its ops run in order. This is the memory half of the timeline."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardwright.core.ir import Op, Region, Value
-from shardwright.core.ir.program import CONTROL_FLOW
-from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
+from shardwright.core.cost.host_memory import values_on_host
+from shardwright.core.ir import Op, Region, Value, traits
+from shardwright.core.ir.program import CONTROL_FLOW, LOOPS
 
-# Ops that the back end folds into their users, so that they hold nothing and keep their operands alive instead.
-_FOLDED = {
-    f"stablehlo.{name}"
-    for name in ("broadcast_in_dim", "iota", "reshape", "transpose", "slice", "pad", "dynamic_slice")
-} | {"sw.view"}
-_FOLDED |= {"stablehlo.bitcast_convert"}
-_FUSING = ELEMENTWISE | _FOLDED | {"stablehlo.reduce", "stablehlo.concatenate", "stablehlo.dynamic_update_slice"}
+# A value that would keep more buffers alive than this is taken to be stored. It keeps a long chain of fused ops linear.
+_MAX_FUSED_BUFFERS = 64
 
 
-class Profile(NamedTuple):
-    """`curve` has the bytes held at each op of the region. `alive` are the buffers at the peak, with their ops."""
+@dataclass(frozen=True)
+class Residence:
+    """Where a program's arguments lie, by their positions."""
 
+    replaced: Mapping[int, int] = field(default_factory=dict)  # a donated argument, and the result that takes its place
+    on_host: Collection[int] = ()
+
+
+class LiveBuffer(NamedTuple):
+    value: Value
+    op: Op | None  # the op that wrote it, or None for an argument
+
+
+class MemoryProfile(NamedTuple):
     peak: float
-    curve: list[float]
-    alive: list[tuple[Value, Op | None]]
+    curve: list[float]  # the bytes held at each op of the region, with those inside it
+    alive: list[LiveBuffer]  # at the peak
 
 
-def profile(body: Region, ties: Mapping[int, int], host: Collection[Value] = ()) -> Profile:
-    """Arguments are held throughout, and what lies on the `host` takes no room.
-
-    `ties` maps the arguments that are donated to the results that take their place.
-    """
-    held = [arg for arg in body.args if arg not in host]
-    return _profile(body, held, {body.returns[r] for i, r in ties.items() if body.args[i] not in host}, host)
-
-
-def inputs_of(op: Op) -> Sequence[Value]:
-    return (
-        [*op.operands, *(v for region in op.regions for v in region.captures())]
-        if op.name in CONTROL_FLOW
-        else op.operands
-    )
+def memory_profile(body: Region, residence: Residence) -> MemoryProfile:
+    """Arguments are held throughout, and what lies on the host takes no room."""
+    host = values_on_host(body, residence.on_host)
+    arguments = [arg for arg in body.args if arg not in host]
+    in_donated = {body.returns[r] for i, r in residence.replaced.items() if body.args[i] not in host}
+    return _profile(body, arguments, in_donated, host)
 
 
-def folded(region: Region) -> set[Value]:
+def fusing_ops() -> set[str]:
+    """The names of the ops that can compute their operands as they go."""
+    return traits.ELEMENTWISE | traits.FUSES_INTO_USERS | traits.FUSES_OPERANDS
+
+
+def fused_values(region: Region) -> set[Value]:
     """The values that hold nothing: they are another's buffer, or are computed again inside each of their users."""
-    inputs = [inputs_of(op) for op in region.ops]
-    uses = Counter([v for values in inputs for v in dict.fromkeys(values)])
-    solid = {v for op, values in zip(region.ops, inputs, strict=True) if op.name not in _FUSING for v in values}
-    solid.update(region.returns)
-    return {
-        v
-        for op in region.ops
-        for v in op.results
-        if op.name == "stablehlo.reshape"
-        or (v not in solid and (op.name in _FOLDED or (op.name in ELEMENTWISE and uses[v] == 1)))
-    }
+    fusing = fusing_ops()
+    uses: Counter[Value] = Counter()
+    stored = set(region.returns)
+    for op in region.ops:
+        inputs = op.inputs
+        uses.update(set(inputs))
+        if op.name not in fusing:
+            stored.update(inputs)
+    fused: set[Value] = set()
+    for op in region.ops:
+        if op.name in traits.ALIASES_OPERAND:
+            fused.update(op.results)
+        elif op.name in traits.FUSES_INTO_USERS:
+            fused.update([value for value in op.results if value not in stored])
+        elif op.name in traits.ELEMENTWISE:
+            fused.update([value for value in op.results if value not in stored and uses[value] == 1])
+    return fused
 
 
-def _profile(region: Region, held: Sequence[Value], placed: set[Value], host: Collection[Value]) -> Profile:
-    """`held` count throughout, and `placed` are written over them."""
-    inputs, empty = [inputs_of(op) for op in region.ops], folded(region)
-    buffers: dict[Value, Collection[Value]] = {}
-    born: dict[Value, int] = {}
+class _Lifetimes(NamedTuple):
+    """For each value with a buffer of its own, the positions of the op that writes it and the last that reads it."""
+
+    first: dict[Value, int]
+    last: dict[Value, int]
+
+
+def _lifetimes(region: Region, in_place: Collection[Value], host: Collection[Value]) -> _Lifetimes:
+    """Values that are written `in_place` of others, or on the `host`, need no buffer here."""
+    fused = fused_values(region)
+    buffers: dict[Value, Collection[Value]] = {}  # those that reading a value reads
+    first: dict[Value, int] = {}
     last: dict[Value, int] = {}
-    for time, (op, values) in enumerate(zip(region.ops, inputs, strict=True)):
-        read = {buffer: time for v in values for buffer in buffers.get(v, ())}
+    for position, op in enumerate(region.ops):
+        read = {buffer: position for value in op.inputs for buffer in buffers.get(value, ())}
         last.update(read)
-        for i, v in enumerate(op.results):
-            if op.name == "stablehlo.optimization_barrier":
-                buffers[v] = buffers.get(values[i], ())
-            elif v in placed or v in host:
-                buffers[v] = ()
-            elif v in empty and len(read) < 64:
-                buffers[v] = read
+        for i, value in enumerate(op.results):
+            if op.name == "sw.barrier":
+                buffers[value] = buffers.get(op.operands[i], ())
+            elif value in in_place or value in host:
+                buffers[value] = ()
+            elif value in fused and len(read) < _MAX_FUSED_BUFFERS:
+                buffers[value] = read
             else:
-                buffers[v], born[v], last[v] = (v,), time, time
-    last.update({buffer: len(region.ops) for v in region.returns for buffer in buffers.get(v, ())})
-    made, freed = [0.0] * (len(region.ops) + 1), [0.0] * (len(region.ops) + 1)
-    for value, time in born.items():
-        made[time] += value.type.bytes
+                buffers[value] = (value,)
+                first[value] = last[value] = position
+    for value in region.returns:
+        last.update(dict.fromkeys(buffers.get(value, ()), len(region.ops)))
+    return _Lifetimes(first, last)
+
+
+def _profile(
+    region: Region, arguments: Sequence[Value], in_place: Collection[Value], host: Collection[Value]
+) -> MemoryProfile:
+    first, last = _lifetimes(region, in_place, host)
+    allocated = [0.0] * (len(region.ops) + 1)
+    freed = [0.0] * (len(region.ops) + 1)
+    for value, position in first.items():
+        allocated[position] += value.type.bytes
         freed[last[value]] += value.type.bytes
-    live, curve, inner = sum(v.type.bytes for v in held), [], dict[int, Profile]()
-    for time, op in enumerate(region.ops):
-        in_place = op.name in _FUSING or op.name in ("stablehlo.scatter", "stablehlo.while")
-        during = max(made[time] - freed[time], 0) if in_place else made[time]
+    reuses_operands = fusing_ops() | traits.UPDATES_IN_PLACE | LOOPS
+    live = sum(value.type.bytes for value in arguments)
+    curve = []
+    inside: dict[int, MemoryProfile] = {}
+    for position, op in enumerate(region.ops):
+        growth = allocated[position] - freed[position]
+        during = max(growth, 0) if op.name in reuses_operands else allocated[position]
         if op.name in CONTROL_FLOW:
-            inner[time] = max((_profile(r, (), set(r.returns), host) for r in op.regions), key=lambda found: found.peak)
-            during += inner[time].peak
+            inside[position] = _largest_region(op, host)
+            during += inside[position].peak
         curve.append(live + during)
-        live += made[time] - freed[time]
-    at = max(range(len(curve)), key=curve.__getitem__, default=0)
-    alive: list[tuple[Value, Op | None]] = [(v, None) for v in held]
-    alive += [(v, region.ops[time]) for v, time in born.items() if time <= at <= last[v]]
-    alive += inner[at].alive if at in inner else []
-    return Profile(max(curve, default=live), curve, alive)
+        live += growth
+    at_peak = max(range(len(curve)), key=curve.__getitem__, default=0)
+    alive = [LiveBuffer(value, None) for value in arguments]
+    alive += [LiveBuffer(v, region.ops[start]) for v, start in first.items() if start <= at_peak <= last[v]]
+    if at_peak in inside:
+        alive += inside[at_peak].alive
+    return MemoryProfile(max(curve, default=live), curve, alive)
+
+
+def _largest_region(op: Op, host: Collection[Value]) -> MemoryProfile:
+    """A region writes what it returns into the buffers of the op's results."""
+    profiles = [_profile(region, (), set(region.returns), host) for region in op.regions]
+    return max(profiles, key=lambda profile: profile.peak)

@@ -1,50 +1,35 @@
-"""Write ops one after another, with result types worked out and steps that change nothing left out.
-
->>> b = Builder()
->>> x = Value(Type((2, 3), "f32"))
->>> print(b.transpose(b.reshape(x, (2, 3)), (1, 0)).type, len(b.ops))
-f32[3,2] 1
-"""
+"""Write ops one after another. Each dialect adds methods for its own ops."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
-from typing import Any, Self
+from typing import Self
 
-from shardwright.core.ir.attributes import Attrs, Dense
+from shardwright.core.ir.attributes import Attrs
 from shardwright.core.ir.program import Location, Op, Origin, Region, Source, Value
-from shardwright.core.ir.types import Scalar, Type, replaced
-
-COMBINERS = {
-    "sum": "add",
-    "product": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-    "and": "and",
-    "or": "or",
-    "xor": "xor",
-}
-
-# Where a number may stand for a value, it is repeated to the shape and type of the value beside it.
-Operand = Value | Scalar
+from shardwright.core.ir.types import Type
 
 
 class Builder:
+    """`ops` are those written so far. Each new one gets `location`."""
+
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.location: Location = Source
         self._made: MutableMapping[Hashable, Value] = {}
 
     def nested(self) -> Self:
-        """A builder for a region inside this one."""
+        """An empty builder of the same kind, for a region inside this one."""
         inner = copy.copy(self)
-        inner.ops, inner._made = [], {}
+        inner.ops = []
+        inner._made = {}
         return inner
 
     def region(self, types: Iterable[Type], body: Callable[..., Iterable[Value]]) -> Region:
-        """`body` gets a builder and the region's arguments."""
-        inner, args = self.nested(), tuple(map(Value, types))
+        """A region with arguments of `types`. `body` gets a builder and those arguments, and gives what it returns."""
+        inner = self.nested()
+        args = tuple(map(Value, types))
         returns = tuple(body(inner, *args))
         return Region(args, tuple(inner.ops), returns)
 
@@ -56,196 +41,44 @@ class Builder:
         attrs: Attrs = (),
         regions: Iterable[Region] = (),
     ) -> tuple[Value, ...]:
+        """Append an op with results of `types`, and give them."""
         results = tuple(map(Value, types))
         self.ops.append(Op(name, tuple(operands), results, attrs, tuple(regions), self.location))
         return results
 
-    def op(self, name: str, operands: Iterable[Value], type: Type, **attrs: Any) -> Value:
-        """A StableHLO op with one result, unless `name` has another dialect."""
-        return self.emit(name if "." in name else f"stablehlo.{name}", operands, (type,), tuple(attrs.items()))[0]
+    def op(self, name: str, operands: Iterable[Value], type: Type, **attrs: object) -> Value:
+        """Append an op with one result."""
+        return self.emit(name, operands, (type,), tuple(attrs.items()))[0]
 
     def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What `make` gave when this builder first saw `key`."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
-
-    def literal(self, dense: Dense) -> Value:
-        known = dense.values[0] if dense.values and len(dense.values) == 1 else None
-        return self.once(
-            dense, lambda: self._knowing("stablehlo.constant", (), Value(dense.type, known), ("value", dense))
-        )
-
-    def _knowing(self, name: str, operands: tuple[Value, ...], result: Value, attr: tuple[str, Any]) -> Value:
-        self.ops.append(Op(name, operands, (result,), (attr,), (), self.location))
-        return result
-
-    def full(self, value: Operand, type: Type) -> Value:
-        """A tensor of `type` that repeats a number or a value of rank 0."""
-        if isinstance(value, Value):
-            return self.broadcast(self.convert(value, type.dtype), type.shape, ()) if value.rank == 0 else value
-        element = self.literal(Dense.splat(value, Type((), type.dtype) if type.shape else type))
-        return self.once((element, type), lambda: self.full(element, type)) if type.shape else element
-
-    def iota(self, shape: Sequence[int], dim: int, dtype: str = "i32") -> Value:
-        type = Type(tuple(shape), dtype)
-        return self.once(("iota", type, dim), lambda: self.op("iota", (), type, iota_dimension=dim))
-
-    def _alike(self, x: Value, y: Operand) -> tuple[Value, Value]:
-        """Both as values of one type. That is the type of `x`, unless an index would wrap in it."""
-        if x.dtype == "i32" and (y.dtype == "i64" if isinstance(y, Value) else not -(1 << 31) <= y < 1 << 31):
-            x = self.convert(x, "i64")
-        if isinstance(y, Value) and (x.dtype, y.dtype) == ("i64", "i32"):
-            y = self.convert(y, "i64")
-        return x, self.full(y, x.type)
-
-    def binary(self, name: str, x: Value, y: Operand) -> Value:
-        operands = self._alike(x, y)
-        return self.op(name, operands, operands[0].type)
-
-    def add(self, x: Value, y: Operand) -> Value:
-        return x if y == 0 else self.binary("add", x, y)
-
-    def subtract(self, x: Value, y: Operand) -> Value:
-        return x if y == 0 else self.binary("subtract", x, y)
-
-    def multiply(self, x: Value, y: Operand) -> Value:
-        return x if y == 1 else self.binary("multiply", x, y)
-
-    def clamp(self, x: Value, low: int, high: int) -> Value:
-        return self.binary("minimum", self.binary("maximum", x, low), high)
-
-    def compare(self, x: Value, direction: str, y: Operand) -> Value:
-        how = f"#stablehlo<comparison_direction {direction}>"
-        return self.op("compare", self._alike(x, y), Type(x.shape, "i1"), comparison_direction=how)
-
-    def within(self, x: Value, low: Operand, high: Operand) -> Value:
-        """Where low <= x < high."""
-        return self.binary("and", self.compare(x, "GE", low), self.compare(x, "LT", high))
-
-    def select(self, mask: Value, x: Value, otherwise: Operand) -> Value:
-        return self.op("select", (mask, x, self.full(otherwise, x.type)), x.type)
-
-    def select_along(self, dim: int, mask: Value, x: Value, otherwise: Operand) -> Value:
-        """`select` with a mask that has only the dimension `dim`."""
-        return self.select(self.broadcast(mask, x.shape, (dim,)), x, otherwise)
-
-    def convert(self, x: Value, dtype: str) -> Value:
-        return x if x.dtype == dtype else self.op("convert", (x,), Type(x.shape, dtype))
-
-    def bitcast(self, x: Value, dtype: str) -> Value:
-        """The same bits, as elements of another type that is as wide."""
-        return x if x.dtype == dtype else self.op("bitcast_convert", (x,), x.type.with_dtype(dtype))
 
     def place(self, x: Value, memory: str) -> Value:
         """A copy in another kind of memory."""
         return self.op("sw.place", (x,), x.type, memory=memory)
 
-    def broadcast(self, x: Value, shape: Sequence[int], dims: Iterable[int]) -> Value:
-        dims = tuple(dims)
-        if x.shape == tuple(shape) and dims == tuple(range(x.rank)):
-            return x
-        result = Value(x.type.with_shape(shape), x.known)
-        return self._knowing("stablehlo.broadcast_in_dim", (x,), result, ("broadcast_dimensions", dims))
+    def barrier(self, values: Sequence[Value]) -> tuple[Value, ...]:
+        return self.emit("sw.barrier", values, [value.type for value in values])
 
-    def reshape(self, x: Value, shape: Iterable[int]) -> Value:
-        type = x.type.with_shape(shape)
-        return x if type == x.type else self.op("reshape", (x,), type)
-
-    def transpose(self, x: Value, order: Iterable[int]) -> Value:
-        order = tuple(order)
-        type, moved = x.type.with_shape(x.shape[d] for d in order), [d for d in order if x.shape[d] != 1]
-        if moved == sorted(moved):
-            return self.reshape(x, type.shape)
-        return self.op("transpose", (x,), type, permutation=order)
-
-    def move_dim(self, x: Value, source: int, target: int) -> Value:
-        order = [d for d in range(x.rank) if d != source]
-        return self.transpose(x, [*order[:target], source, *order[target:]])
-
-    def reverse(self, x: Value, dim: int) -> Value:
-        return x if x.shape[dim] < 2 else self.op("reverse", (x,), x.type, dimensions=(dim,))
-
-    def concatenate(self, parts: Sequence[Value], dim: int) -> Value:
-        parts = [part for part in parts if part.shape[dim]] or parts[:1]
-        type = parts[0].type.with_dim(dim, sum(part.shape[dim] for part in parts))
-        return parts[0] if len(parts) == 1 else self.op("concatenate", parts, type, dimension=dim)
-
-    def slice(self, x: Value, dim: int, start: int, stop: int, step: int = 1) -> Value:
-        type = x.type.with_dim(dim, len(range(start, stop, step)))
-        if type == x.type:
-            return x
-        starts, limits = replaced([0] * x.rank, dim, start), replaced(x.shape, dim, stop)
-        strides = replaced([1] * x.rank, dim, step)
-        return self.op("slice", (x,), type, start_indices=starts, limit_indices=limits, strides=strides)
-
-    def pad(self, x: Value, dim: int, low: int, high: int, between: int = 0, fill: Operand = 0) -> Value:
-        size = low + high + x.shape[dim] + between * max(x.shape[dim] - 1, 0)
-        if low == high == 0 and size == x.shape[dim]:
-            return x
-        lows, highs, betweens = (replaced([0] * x.rank, dim, amount) for amount in (low, high, between))
-        operands, type = (x, self.full(fill, Type((), x.dtype))), x.type.with_dim(dim, size)
-        return self.op("pad", operands, type, edge_padding_low=lows, edge_padding_high=highs, interior_padding=betweens)
-
-    def resize(self, x: Value, dim: int, size: int) -> Value:
-        """Cut a dimension short, or pad it at the end."""
-        return self.slice(x, dim, 0, size) if size <= x.shape[dim] else self.pad(x, dim, 0, size - x.shape[dim])
-
-    def dynamic_slice(self, x: Value, starts: dict[int, Value], shape: Sequence[int]) -> Value:
-        """Dimensions that `starts` leaves out start at 0."""
-        if tuple(shape) == x.shape:
-            return x
-        operands = (x, *self._starts(starts, x.rank))
-        return self.op("dynamic_slice", operands, x.type.with_shape(shape), slice_sizes=tuple(shape))
-
-    def window(self, x: Value, dim: int, start: Value | int, size: int) -> Value:
-        """`size` elements from `start`, which must leave room for them."""
-        if isinstance(start, int):
-            return self.slice(x, dim, start, start + size)
-        return self.dynamic_slice(x, {dim: start}, replaced(x.shape, dim, size))
-
-    def dynamic_update(self, x: Value, update: Value, starts: dict[int, Value]) -> Value:
-        if update.shape == x.shape:
-            return update
-        return self.op("dynamic_update_slice", (x, update, *self._starts(starts, x.rank)), x.type)
-
-    def _starts(self, starts: dict[int, Value], rank: int) -> list[Value]:
-        dtype = "i64" if any(start.dtype == "i64" for start in starts.values()) else "i32"
-        return [self.convert(starts[d], dtype) if d in starts else self.full(0, Type((), dtype)) for d in range(rank)]
-
-    def combiner(self, reduction: str, dtype: str) -> Region:
-        name = COMBINERS[reduction]
-        if dtype == "i1":
-            name = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}.get(name, name)
-        return self.region([Type((), dtype)] * 2, lambda b, x, y: [b.binary(name, x, y)])
-
-    def reduce(
-        self, xs: Sequence[Value], inits: Sequence[Value], dims: Iterable[int], body: Region
-    ) -> tuple[Value, ...]:
-        dims = tuple(dims)
-        shape = tuple(size for d, size in enumerate(xs[0].shape) if d not in dims)
-        types = [Type(shape, value.dtype) for value in body.returns]
-        return self.emit("stablehlo.reduce", (*xs, *inits), types, (("dimensions", dims),), (body,))
-
-    def case(self, index: Value, branches: Sequence[Callable[[Self], Iterable[Value]]]) -> tuple[Value, ...]:
-        if len(branches) == 1:
-            return tuple(branches[0](self))
-        regions = [self.region((), branch) for branch in branches]
-        return self.emit("stablehlo.case", (index,), [value.type for value in regions[0].returns], (), regions)
-
-    def _copied(self, region: Region, outer: dict[Value, Value]) -> Region:
-        return self.region([arg.type for arg in region.args], lambda b, *args: b.inline(region, args, outer))
-
-    def inline(self, region: Region, args: Sequence[Value], outer: dict[Value, Value] | None = None) -> list[Value]:
-        """Run a region here. `outer` stands in for the values that it uses from around it."""
-        names = {} if outer is None else outer
+    def inline(self, region: Region, args: Sequence[Value], names: dict[Value, Value] | None = None) -> list[Value]:
+        """Append a copy of a region's ops, and give what it returns. `names` stand in for what it captures."""
+        names = {} if names is None else names
         names.update(zip(region.args, args, strict=True))
         around = self.location
         for op in region.ops:
             self.location = around.within(op.location) if isinstance(around, Origin) else around
-            results = operands = tuple([names[v] for v in op.operands])
-            if op.name != "sw.copy":
-                regions = [self._copied(inner, names) for inner in op.regions]
-                results = self.emit(op.name, operands, [v.type for v in op.results], op.attrs, regions)
+            operands = tuple([names[value] for value in op.operands])
+            if op.name == "sw.copy":
+                results = operands
+            else:
+                regions = [self._copy_region(inner, names) for inner in op.regions]
+                results = self.emit(op.name, operands, [value.type for value in op.results], op.attrs, regions)
             names.update(zip(op.results, results, strict=True))
         self.location = around
         return [names[value] for value in region.returns]
+
+    def _copy_region(self, region: Region, names: dict[Value, Value]) -> Region:
+        return self.region([arg.type for arg in region.args], lambda b, *args: b.inline(region, args, names))

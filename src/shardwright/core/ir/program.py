@@ -1,27 +1,36 @@
 """A program in SSA form: ops over values, in regions.
 
 Values and ops compare by identity. A value does not point back at its op, so a pass can replace an op and keep its
-results. The regions of `while` and `case` may use values from around them; all other regions are closed.
+results. Only the regions of control flow may use values from around them.
+
+An op's name starts with its dialect. The core itself knows only these ops, and those of `core.ir.collectives`:
+
+    sw.while, sw.scan   loops: see `core.ir.loops`
+    sw.case             runs the region that its operand picks
+    sw.barrier          gives its operands again, and nothing is moved or merged across it
+    sw.copy             gives its operands again, all in one sharding. It may have a `constraint`
+    sw.place            copies a value to the kind of memory in its attribute `memory`
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardwright.core.ir.attributes import Attrs
+from shardwright.core.ir.traits import HAS_EFFECTS
 from shardwright.core.ir.types import Scalar, Type
 
-MAX_NESTING = 64  # of regions and calls
-CONTROL_FLOW = frozenset({"stablehlo.while", "stablehlo.case"})
-# Memory kinds. `sw.place` copies a value to the one in its attribute `memory`.
+MAX_NESTING = 64  # of regions and calls, so that passes may recurse
+MAX_OPS = 5_000_000  # once calls are inlined
+
+LOOPS = frozenset({"sw.while", "sw.scan"})
+CONTROL_FLOW = LOOPS | {"sw.case"}
+
+# Kinds of memory, as JAX names them.
 DEVICE = "device"
 HOST = "pinned_host"
-# Ops that do no arithmetic: each element of a result is a copy of one of an operand, or a constant.
-_COPYING = """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather imag optimization_barrier pad real
-reshape reverse select slice transpose"""
-COPYING = frozenset(["sw.copy", "sw.view", *(f"stablehlo.{name}" for name in _COPYING.split())])
 
 
 class Source(NamedTuple):
@@ -32,10 +41,12 @@ class Source(NamedTuple):
     scope: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" if self.file else self.scope or "an unknown line"
+        if self.file:
+            return f"{self.file}:{self.line}"
+        return self.scope or "an unknown line"
 
 
-# Finding a line means walking a stack trace, and few ops are ever asked for theirs.
+# A function, because finding a line means walking a stack trace, and few ops are ever asked for theirs.
 Location = Callable[[], Source]
 
 
@@ -45,7 +56,7 @@ class Origin:
     __slots__ = ()
 
     def within(self, inner: Location) -> Location:
-        """The same for an op that is copied from a region, where it has the location `inner`."""
+        """The same origin for an op that is copied out of a region, where it had the location `inner`."""
         raise NotImplementedError
 
 
@@ -83,39 +94,55 @@ class Op:
         (result,) = self.results
         return result
 
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """Its operands, and the values from around it that its loop or its branches use."""
+        if self.name not in CONTROL_FLOW:
+            return self.operands
+        return [*self.operands, *(value for region in self.regions for value in region.captures())]
+
+    @property
+    def has_effects(self) -> bool:
+        if self.name in HAS_EFFECTS or self.attr("has_side_effect"):
+            return True
+        return bool(self.regions) and any(op.has_effects for region in self.regions for op in region.ops)
+
     def attr(self, name: str, default: Any = None) -> Any:
         for key, value in self.attrs:
             if key == name:
                 return value
         return default
 
-    def attrs_with(self, **changes: Any) -> Attrs:
+    def attrs_with(self, **changes: object) -> Attrs:
         """The attributes, with some set and those given as None removed."""
-        return tuple((k, v) for k, v in (dict(self.attrs) | changes).items() if v is not None)
+        changed = dict(self.attrs) | changes
+        return tuple([(key, value) for key, value in changed.items() if value is not None])
+
+    def with_attrs(self, changes: Mapping[str, object]) -> Op:
+        return Op(self.name, self.operands, self.results, self.attrs_with(**changes), self.regions, self.location)
 
     def with_operands(self, operands: Iterable[Value]) -> Op:
         return Op(self.name, tuple(operands), self.results, self.attrs, self.regions, self.location)
 
+    def with_results(self, results: Iterable[Value]) -> Op:
+        return Op(self.name, self.operands, tuple(results), self.attrs, self.regions, self.location)
+
     def with_regions(self, regions: Iterable[Region]) -> Op:
         return Op(self.name, self.operands, self.results, self.attrs, tuple(regions), self.location)
 
+    def map_control_flow(self, rewrite: Callable[[Region], Region]) -> Op:
+        """A loop or a branch with its regions rewritten. Any other op stays as it is."""
+        return self.with_regions(map(rewrite, self.regions)) if self.name in CONTROL_FLOW else self
+
     def signature(self) -> Hashable:
-        """All that a rule may depend on. Repeated layers have equal signatures."""
+        """All that a rule may depend on. Repeated layers have equal signatures, and ops that differ never do."""
         return self._signature({})
 
     def _signature(self, numbers: dict[Value, int]) -> Hashable:
-        operands = tuple([(v.type, v.known) for v in self.operands])
+        operands = tuple([(value.type, value.known) for value in self.operands])
+        results = tuple([value.type for value in self.results])
         regions = tuple([region._signature(numbers) for region in self.regions]) if self.regions else ()
-        return self.name, self.attrs, operands, tuple([v.type for v in self.results]), regions
-
-    @property
-    def has_effects(self) -> bool:
-        if self.name in _EFFECTS or (self.name == "stablehlo.custom_call" and self.attr("has_side_effect")):
-            return True
-        return bool(self.regions) and any(op.has_effects for region in self.regions for op in region.ops)
-
-
-_EFFECTS = frozenset(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv"))
+        return self.name, self.attrs, operands, results, regions
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -123,6 +150,9 @@ class Region:
     args: tuple[Value, ...]
     ops: tuple[Op, ...]
     returns: tuple[Value, ...]
+
+    def with_ops(self, ops: Iterable[Op]) -> Region:
+        return Region(self.args, tuple(ops), self.returns)
 
     def walk(self) -> Iterator[Op]:
         """Every op, those of loops and branches too, each before the ops inside it."""
@@ -141,22 +171,17 @@ class Region:
             for region in op.regions:
                 used.update(dict.fromkeys(region.captures()))
             defined.update(op.results)
-        return [value for value in used | dict.fromkeys(self.returns) if value not in defined]
+        used.update(dict.fromkeys(self.returns))
+        return [value for value in used if value not in defined]
 
-    def renamed(self, names: dict[Value, Value]) -> Region:
-        """The region with each use of a key of `names` replaced."""
-        ops = (
-            Op(
-                op.name,
-                tuple([names.get(v, v) for v in op.operands]),
-                op.results,
-                op.attrs,
-                tuple([region.renamed(names) for region in op.regions]),
-                op.location,
-            )
-            for op in self.ops
-        )
-        return Region(self.args, tuple(ops), tuple(names.get(v, v) for v in self.returns))
+    def renamed(self, names: Mapping[Value, Value]) -> Region:
+        """The region with each use of a key of `names` replaced by its value."""
+        ops = []
+        for op in self.ops:
+            operands = tuple([names.get(value, value) for value in op.operands])
+            regions = tuple([region.renamed(names) for region in op.regions])
+            ops.append(Op(op.name, operands, op.results, op.attrs, regions, op.location))
+        return Region(self.args, tuple(ops), tuple([names.get(value, value) for value in self.returns]))
 
     def _signature(self, numbers: dict[Value, int]) -> Hashable:
         """One numbering runs through all of an op's regions. A value from outside that op stands for itself."""
@@ -165,24 +190,27 @@ class Region:
             for value in values:
                 numbers.setdefault(value, len(numbers))
 
-        def named(values: Iterable[Value]) -> Hashable:
+        def refer_to(values: Iterable[Value]) -> Hashable:
             return tuple([numbers.get(value, value) for value in values])
 
         define(self.args)
         ops = []
         for op in self.ops:
-            ops.append((op._signature(numbers), named(op.operands)))
+            ops.append((op._signature(numbers), refer_to(op.operands)))
             define(op.results)
-        return tuple([v.type for v in self.args]), tuple(ops), named(self.returns)
+        return tuple([value.type for value in self.args]), tuple(ops), refer_to(self.returns)
 
 
 @dataclass(frozen=True)
 class Program:
-    """A main function with every call inlined. `functions` are those that custom calls still refer to by name."""
+    """A main function, and by name the `functions` that its ops refer to."""
 
     body: Region
     name: str = "main"
     functions: tuple[tuple[str, Region], ...] = ()
+
+    def with_body(self, body: Region) -> Program:
+        return Program(body, self.name, self.functions)
 
 
 def everything(op: Op) -> Iterator[Op]:
@@ -190,15 +218,19 @@ def everything(op: Op) -> Iterator[Op]:
     yield op
     for region in op.regions:
         for inner in region.ops:
-            yield from everything(inner) if inner.regions else (inner,)
+            if inner.regions:
+                yield from everything(inner)
+            else:
+                yield inner
 
 
-def with_constraints(region: Region, kept: Callable[[Op], object]) -> Region:
-    """The region with only the sharding constraints that are `kept`."""
-
-    def changed(op: Op) -> Op:
-        if op.attr("constraint") and not kept(op):
-            return replace(op, attrs=(("constraint", None),))
-        return op.with_regions(with_constraints(inner, kept) for inner in op.regions) if op.regions else op
-
-    return Region(region.args, tuple(map(changed, region.ops)), region.returns)
+def drop_constraints(region: Region, keep: Callable[[Op], bool]) -> Region:
+    """The region with only those sharding constraints for which `keep` is true."""
+    ops = []
+    for op in region.ops:
+        if op.attr("constraint") and not keep(op):
+            op = op.with_attrs({"constraint": None})
+        elif op.regions:
+            op = op.with_regions(drop_constraints(inner, keep) for inner in op.regions)
+        ops.append(op)
+    return region.with_ops(ops)

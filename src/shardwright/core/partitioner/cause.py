@@ -1,31 +1,42 @@
-"""Why the partitioner wrote an op. It stands where the op's location would, and gives that when called."""
+"""Why the partitioner wrote an op. A cause stands where the op's location would, and gives that when it is called."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple
 
 from shardwright.core.ir import Location, Op, Source, Value
 from shardwright.core.ir.program import Origin
 from shardwright.core.sharding import Sharding
 
 
+class Purpose(Enum):
+    OPERAND = "operand"  # the op takes the value
+    RETURN = "return"  # a region of the op returns it; or, without an op, the program does
+    STORE = "store"  # it is put away after the op, to wait for its next use
+
+
+class Reshard(NamedTuple):
+    """A value of the one-device program on its way from one sharding to another."""
+
+    value: Value
+    source: Sharding
+    destination: Sharding
+    purpose: Purpose
+    position: int  # among the operands, or among what is returned
+    is_shared: bool  # whether the destination serves other users too
+    tile: Value  # under `source`, in the device's memory
+
+
 @dataclass(slots=True, eq=False)
 class Cause(Origin):
-    """Part of the local program of `op`; or, with a `value`, its reshard from `source` to `target` on the way to `op`.
-
-    `role` says what `op` does with it: "operand", "return" (from a region of `op`, or as result `position` if that
-    is None), or "store" (the value is put away after `op`). A `shared` target serves other users too.
-    """
+    """Part of the local program of `op`; or, with a `reshard`, part of that, on the way to `op`."""
 
     op: Op | None
-    role: str = "local"
-    position: int = 0
-    value: Value | None = None
-    source: Sharding | None = None
-    target: Sharding | None = None
-    shared: bool = False
+    reshard: Reshard | None = None
     merged: int = 1  # how many small collectives it stands for. The other fields are the largest one's
-    inner: Location | None = None  # where the user wrote the op, if it comes from a region of `op`
+    inner: Location | None = None  # where the user wrote the op, if it is copied from a region of `op`
 
     def within(self, inner: Location) -> Location:
         return replace(self, inner=inner)
@@ -35,6 +46,12 @@ class Cause(Origin):
         if not self.inner:
             return outer
         inner = self.inner()
-        file, line, _ = inner if inner.file else outer
+        line = inner if inner.file else outer
         scopes = [inner.scope] if inner.scope.startswith(outer.scope) else [outer.scope, inner.scope]
-        return Source(file, line, "/".join(filter(None, scopes)))
+        return Source(line.file, line.line, "/".join(filter(None, scopes)))
+
+
+def cause_of(op: Op) -> Cause:
+    """Every op of a per-device program has one."""
+    assert isinstance(op.location, Cause)
+    return op.location

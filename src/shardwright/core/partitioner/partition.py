@@ -3,175 +3,189 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from shardwright.core.ir import Op, Program, Region, Value
-from shardwright.core.ir.program import COPYING, DEVICE, HOST
+from shardwright.core.ir import Op, Program, Region, Value, traits
+from shardwright.core.ir.program import DEVICE, HOST
 from shardwright.core.ir.types import identity
-from shardwright.core.partitioner.cause import Cause
-from shardwright.core.planner.decisions import Choices
-from shardwright.core.rules.local import lower
-from shardwright.core.rules.options import Option, follow
-from shardwright.core.rules.rule import Rule
-from shardwright.core.schedule.merging import merge_small
-from shardwright.core.schedule.pacing import Pace, Pacer
-from shardwright.core.sharding import Mesh, Sharding
-from shardwright.core.target.hardware import Hardware
-from shardwright.stablehlo.device import DeviceBuilder
-from shardwright.stablehlo.reshard.emit import reshard
-
-_User = tuple[Op | None, str, int]  # the first three fields of a `Cause`
+from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
+from shardwright.core.planner.decisions import Decisions, ReshardTree
+from shardwright.core.rules import Option, Rule
+from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.rules.local import emit_local, local_program
+from shardwright.core.rules.options import closest_option
+from shardwright.core.sharding import Sharding
 
 
-def partition(
-    program: Program,
-    choices: Choices,
-    mesh: Mesh,
-    hardware: Hardware,
-    pace: Pace | None = None,
-    b: DeviceBuilder | None = None,
-) -> Program:
-    """`hardware` says which routes are cheap and what is small. With `pace`, a gather waits until it is needed.
-
-    The builder `b` decides how tiles are cut and in which dialect they move. By default that is StableHLO.
-    """
-    scope = _Scope(b or DeviceBuilder(mesh), choices._replace(sources=dict(choices.sources)), hardware, pace, None)
-    body = merge_small(scope.region(program.body, choices.results), mesh, hardware)
-    return Program(body, program.name, program.functions)
+def partition(program: Program, decisions: Decisions, builder: TileBuilder) -> Program:
+    """The per-device program. `builder` decides how tiles are cut and in which dialect they move, and stays empty."""
+    writer = _RegionWriter(builder.nested(), decisions, dict(decisions.trees), None)
+    return program.with_body(writer.write(program.body, decisions.results, None))
 
 
-class _Scope:
-    """One region. It holds each value's tiles under every sharding in which they have been built there."""
+class _Need(NamedTuple):
+    """What a tile is wanted for."""
+
+    op: Op | None = None
+    purpose: Purpose = Purpose.OPERAND
+    position: int = 0
+
+
+class _RegionWriter:
+    """Writes one region. It holds each value's tiles under every sharding in which they have been built there."""
 
     def __init__(
-        self, b: DeviceBuilder, choices: Choices, hardware: Hardware, pace: Pace | None, outer: _Scope | None
+        self, b: TileBuilder, decisions: Decisions, trees: dict[Value, ReshardTree], outer: _RegionWriter | None
     ) -> None:
-        self.b, self.choices, self.hardware, self.outer = b, choices, hardware, outer
+        self.b = b
+        self.decisions = decisions
+        self.trees = trees  # They change whenever a value is stored.
+        self.outer = outer
         self.tiles: dict[Value, dict[Sharding, Value]] = {}
-        self.rebuilds: dict[tuple[Rule, Sharding], Option] = {}
-        self.pace, self.pacer = pace, pace and Pacer(b, pace)
+        self._rebuild_options: dict[tuple[Rule, Sharding], Option] = {}
 
-    def region(self, region: Region, wanted: Sequence[Sharding], owner: Op | None = None) -> Region:
-        b, options, made = self.b, self.choices.options, self.choices.made
-        args = tuple(Value(b.tile_type(arg.type, made[arg])) for arg in region.args)
-        self.define(region.args, args)
-        lent = set() if self.outer else set(region.args)
+    def write(self, region: Region, returned: Sequence[Sharding], owner: Op | None) -> Region:
+        b = self.b
+        decisions = self.decisions
+        args = tuple(Value(b.tile_type(arg.type, decisions.shardings[arg])) for arg in region.args)
+        self._define(region.args, args)
+        program_args = set() if owner else set(region.args)
         for op in region.ops:
             b.location = Cause(op)
-            if option := options.get(op):
-                operands = self.gather(op, "operand", op.operands, option.operands)
-                if self.pacer and op.name in ("stablehlo.scatter", "stablehlo.dynamic_update_slice"):
-                    operands[0] = self.pacer.filled(operands[0])
-                self.define(op.results, self.local(op, option, operands))
-            elif op.results and op.results[0] in self.choices.constants:
+            if op in decisions.options:
+                self._define(op.results, self._write_op(op, decisions.options[op]))
+            elif op.results and op.results[0] in decisions.constants:
                 self.tiles[op.results[0]] = {}
             else:
-                self.define(op.results, self.structure(op))
-            for value, kept, tree in self.choices.stores.get(op, ()):
-                stays = (kept, made[value]) if value in lent else (kept,)
-                self.tiles[value] = dict(zip(stays, self.gather(op, "store", (value, value), stays), strict=False))
-                self.choices.sources[value] = tree
+                self._define(op.results, self._write_control(op))
+            for value, sharding, tree in decisions.stores.get(op, ()):
+                # An argument stays where it came in, whatever else is stored.
+                kept = [sharding, decisions.shardings[value]] if value in program_args else [sharding]
+                self.tiles[value] = {s: self._tile(value, s, _Need(op, Purpose.STORE)) for s in kept}
+                self.trees[value] = tree
         b.location = Cause(owner)
-        returns = tuple(self.gather(owner, "return", region.returns, wanted))
-        return Region(args, tuple(b.ops), returns)
+        returns = self._tiles(region.returns, returned, owner, Purpose.RETURN)
+        return Region(args, tuple(b.ops), tuple(returns))
 
-    def local(self, op: Op, option: Option, operands: list[Value]) -> Sequence[Value]:
-        """The host can only copy. If a copy's local program does more, it runs on the device."""
-        b, host = self.b, self.choices.host
-        if not host or op.name not in COPYING or host.isdisjoint(op.results) or _only_copies(b, op, option, operands):
-            return lower(b, op, option, operands)
-        operands = [b.place(x, DEVICE) if value in host else x for value, x in zip(op.operands, operands, strict=True)]
-        return [b.place(tile, HOST) for tile in lower(b, op, option, operands)]
-
-    def gather(self, op: Op | None, role: str, values: Sequence[Value], wanted: Sequence[Sharding]) -> list[Value]:
-        return [self.tile(v, s, (op, role, i)) for i, (v, s) in enumerate(zip(values, wanted, strict=False))]
-
-    def define(self, values: Sequence[Value], tiles: Sequence[Value]) -> None:
+    def _define(self, values: Sequence[Value], tiles: Sequence[Value]) -> None:
         for value, tile in zip(values, tiles, strict=True):
-            self.tiles[value] = {self.choices.made[value]: tile}
+            self.tiles[value] = {self.decisions.shardings[value]: tile}
 
-    def structure(self, op: Op) -> Sequence[Value]:
-        """A loop, a branch or a barrier. Conditions are replicated, so that all devices go the same way."""
-        shardings, whole = [self.choices.made[v] for v in op.results], [Sharding.replicated(self.b.mesh, 0)]
-        operands = self.gather(op, "operand", op.operands, whole if op.name == "stablehlo.case" else shardings)
-        if self.pacer and not op.regions:
-            return self.pacer.barrier(operands)
-        operands = list(map(self.pacer.filled, operands)) if self.pacer else operands
-        wanted = [whole, shardings] if op.name == "stablehlo.while" else [shardings] * len(op.regions)
-        regions = [
-            _Scope(self.b.nested(), self.choices, self.hardware, self.pace, self).region(r, w, op)
-            for r, w in zip(op.regions, wanted, strict=True)
-        ]
-        types = [self.b.tile_type(v.type, s) for v, s in zip(op.results, shardings, strict=True)]
-        return self.b.emit(op.name, operands, types, op.attrs, regions)
+    def _write_op(self, op: Op, option: Option) -> Sequence[Value]:
+        b = self.b
+        operands = self._tiles(op.operands, option.operands, op, Purpose.OPERAND)
+        if not self._needs_the_device(op, option):
+            return emit_local(b, op, option, operands)
+        host = self.decisions.host
+        operands = [b.place(x, DEVICE) if value in host else x for value, x in zip(op.operands, operands, strict=True)]
+        return [b.place(tile, HOST) for tile in emit_local(b, op, option, operands)]
 
-    def tile(self, value: Value, sharding: Sharding, user: _User = (None, "operand", 0), shared: bool = False) -> Value:
-        scope: _Scope | None = self
-        while scope:
-            if tile := scope.tiles.get(value, {}).get(sharding):
-                return tile
-            scope = scope.outer
-        if value in self.choices.constants:
-            return self.rebuild(value, sharding)
-        source = self.choices.sources.get(value, {}).get(sharding, self.choices.made[value])
-        tile, around = self.tile(value, source, user, True), self.b.location
-        self.b.location = Cause(*user, value, source, sharding, shared)
-        if value in self.choices.host:
-            tile = self.b.place(tile, DEVICE)
-        if self.pacer and self.b.tile_type(value.type, sharding).size > tile.type.size:
-            tile = self.pacer.now(tile)
-        tile = reshard(self.b, tile, value.type, source, sharding, self.hardware, value not in self.choices.summed)
-        if value in self.choices.host:
-            tile = self.b.place(tile, HOST)
-        self.tiles.setdefault(value, {})[sharding], self.b.location = tile, around
+    def _needs_the_device(self, op: Op, option: Option) -> bool:
+        """Whether the op copies within the host's memory, but its local program does more than the host can."""
+        if op.name not in traits.COPIES_ELEMENTS or self.decisions.host.isdisjoint(op.results):
+            return False
+        return not self.b.runs_on_host(op, local_program(self.b, op, option).ops)
+
+    def _write_control(self, op: Op) -> Sequence[Value]:
+        """A loop, a branch or a barrier."""
+        b = self.b
+        decisions = self.decisions
+        operands = self._tiles(op.operands, decisions.operand_shardings(op), op, Purpose.OPERAND)
+        regions = []
+        for region in op.regions:
+            inner = _RegionWriter(b.nested(), decisions, self.trees, self)
+            regions.append(inner.write(region, decisions.return_shardings(op, region), op))
+        types = [b.tile_type(value.type, decisions.shardings[value]) for value in op.results]
+        return b.emit(op.name, operands, types, op.attrs, regions)
+
+    def _tiles(
+        self, values: Sequence[Value], shardings: Sequence[Sharding], op: Op | None, purpose: Purpose
+    ) -> list[Value]:
+        tiles = []
+        for position, (value, sharding) in enumerate(zip(values, shardings, strict=True)):
+            tiles.append(
+                self._existing_tile(value, sharding) or self._tile(value, sharding, _Need(op, purpose, position))
+            )
+        return tiles
+
+    def _existing_tile(self, value: Value, sharding: Sharding) -> Value | None:
+        writer: _RegionWriter | None = self
+        while writer:
+            if value in writer.tiles and sharding in writer.tiles[value]:
+                return writer.tiles[value][sharding]
+            writer = writer.outer
+        return None
+
+    def _tile(self, value: Value, sharding: Sharding, need: _Need, is_shared: bool = False) -> Value:
+        """The tile of `value` under `sharding`. It is built if it does not exist yet."""
+        if tile := self._existing_tile(value, sharding):
+            return tile
+        if value in self.decisions.constants:
+            return self._rebuild(value, sharding)
+        source = self.trees.get(value, {}).get(sharding, self.decisions.shardings[value])
+        held = self._tile(value, source, need, is_shared=True)
+        tile = self._reshard(need.op, Reshard(value, source, sharding, need.purpose, need.position, is_shared, held))
+        self.tiles.setdefault(value, {})[sharding] = tile
         return tile
 
-    def rebuild(self, value: Value, sharding: Sharding) -> Value:
+    def _reshard(self, op: Op | None, reshard: Reshard) -> Value:
+        """A value on the host is resharded by way of the device."""
+        b = self.b
+        value = reshard.value
+        around = b.location
+        b.location = Cause(op, reshard)
+        is_on_host = value in self.decisions.host
+        if is_on_host:
+            reshard = reshard._replace(tile=b.place(reshard.tile, DEVICE))
+            b.location = Cause(op, reshard)
+        is_owned = value not in self.decisions.real_sums
+        tile = b.reshard(reshard.tile, value.type, reshard.source, reshard.destination, is_owned)
+        if is_on_host:
+            tile = b.place(tile, HOST)
+        b.location = around
+        return tile
+
+    def _rebuild(self, value: Value, sharding: Sharding) -> Value:
         """Make a value from constants under `sharding`, without any communication."""
-        if value.known is not None and (
-            not sharding.partial or value.known == identity(sharding.reduction, value.dtype)
-        ):
-            return self.b.full(value.known, self.b.tile_type(value.type, sharding))
+        if value.known is not None:
+            is_its_own_term = not sharding.partial or value.known == identity(sharding.reduction, value.dtype)
+            if is_its_own_term:
+                return self.b.full(value.known, self.b.tile_type(value.type, sharding))
         home = self
         while home.outer and value not in home.tiles:
             home = home.outer
         if home is not self:
-            return home.tile(value, sharding)
+            return home._tile(value, sharding, _Need())
         # A stack of our own, since a chain of constant ops may be longer than Python's.
         pending = [(value, sharding)]
         while pending:
-            wanted, target = pending[-1]
-            op, rule = self.choices.constants[wanted]
-            if (rule, target) not in self.rebuilds:
-                self.rebuilds[rule, target] = rebuilding(op, rule, target)
-            option = self.rebuilds[rule, target]
-            operands = list(zip(op.operands, option.operands, strict=True))
-            missing = [(v, s) for v, s in operands if v.known is None and v in self.tiles and s not in self.tiles[v]]
+            missing = self._rebuild_if_ready(*pending[-1])
             if missing:
                 pending += missing
-                continue
-            pending.pop()
-            if target not in self.tiles[wanted]:
-                (tile,) = lower(self.b, op, option, [self.tile(v, s) for v, s in operands])
-                self.tiles[wanted][target] = reshard(
-                    self.b, tile, wanted.type, option.results[0], target, self.hardware
-                )
+            else:
+                pending.pop()
         return self.tiles[value][sharding]
 
+    def _rebuild_if_ready(self, value: Value, sharding: Sharding) -> list[tuple[Value, Sharding]]:
+        """Write the op of a constant, or else give the operands that must be rebuilt first."""
+        op, rule = self.decisions.constants[value]
+        if (rule, sharding) not in self._rebuild_options:
+            self._rebuild_options[rule, sharding] = rebuild_option(op, rule, sharding)
+        option = self._rebuild_options[rule, sharding]
+        operands = list(zip(op.operands, option.operands, strict=True))
+        missing = [(v, s) for v, s in operands if v.known is None and v in self.tiles and s not in self.tiles[v]]
+        if not missing and sharding not in self.tiles[value]:
+            (tile,) = emit_local(self.b, op, option, [self._tile(v, s, _Need()) for v, s in operands])
+            self.tiles[value][sharding] = self.b.reshard(tile, value.type, option.results[0], sharding)
+        return missing
 
-def _only_copies(b: DeviceBuilder, op: Op, option: Option, operands: list[Value]) -> bool:
-    trial = b.nested()
-    lower(trial, op, option, operands)
-    steps = {step.name for step in trial.ops if step.results[0].rank}
-    return steps <= {op.name, "stablehlo.reshape", "stablehlo.slice"}
 
-
-def rebuilding(op: Op, rule: Rule, target: Sharding) -> Option:
-    """An option for a constant's op that needs no communication, and whose result can be sliced to `target`."""
-    for hints in ([(rule.results[0], target)], []):
-        option = follow(op, rule, target.mesh, hints)
-        assert option
-        dims = zip(option.results[0].dims, target.dims, strict=True)
-        if not option.moves and all(not own or own == wanted for own, wanted in dims):
-            break
+def rebuild_option(op: Op, rule: Rule, sharding: Sharding) -> Option:
+    """An option for a constant's op that needs no communication, and whose result can be sliced to `sharding`."""
+    option = closest_option(op, rule, sharding.mesh, [(rule.results[0], sharding)])
     assert option
+    dims = zip(option.results[0].dims, sharding.dims, strict=True)
+    if option.moves or any(own and own != wanted for own, wanted in dims):
+        option = closest_option(op, rule, sharding.mesh, [])
+        assert option
     return option

@@ -2,100 +2,130 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.cost.timeline import OptionCosts
-from shardwright.core.planner.graph import Kind, Site
-from shardwright.core.planner.reshard_costs import Prices, Side
-from shardwright.core.rules.options import Option, Placement, follow, options, placements
-from shardwright.core.rules.rule import Rule
-from shardwright.core.sharding import Axes, Axis, Sharding, count, cut_axes
+from shardwright.core.planner.option_costs import OptionCosts
+from shardwright.core.planner.reshard_costs import LabelShardings, ReshardCosts
+from shardwright.core.planner.sites import OpKind, Site
+from shardwright.core.rules import Option, Placement, Rule
+from shardwright.core.rules.options import all_options, closest_option, placements
+from shardwright.core.sharding import Axes, Sharding, count, cut_axes
 
 
-class Menu(NamedTuple):
+class RoundAxes(NamedTuple):
+    """In a round the axes `free` may go anywhere, and others stay where they are.
+
+    The axes named in `postponed` wait for a later round, and until then constraints are read without them.
+    """
+
+    free: Axes
+    postponed: frozenset[str] = frozenset()
+
+
+class Candidates(NamedTuple):
+    """The options of a site. The solver's labels are their positions."""
+
     options: list[Option]
     seconds: np.ndarray
-    operands: list[Side]
-    results: list[Side]
+    operands: list[LabelShardings]
+    results: list[LabelShardings]
 
 
-class Menus:
-    """In a round, the axes `free` may go anywhere, and others stay where they are. Axes named in `hidden` wait for a
-    later round, and until then the constraints are read without them."""
+class CandidateGenerator:
+    """Makes the candidates of one round. Sites that are alike get the same object."""
 
-    def __init__(self, prices: Prices, costs: OptionCosts, free: Axes, hidden: frozenset[str]) -> None:
-        self.prices, self.costs, self.mesh, self.free, self.hidden = prices, costs, prices.mesh, free, hidden
-        self._by_option: dict[Hashable, Menu] = {}
-        self._by_base: dict[Hashable, Menu] = {}
+    def __init__(self, option_costs: OptionCosts, reshard_costs: ReshardCosts, axes: RoundAxes) -> None:
+        self.option_costs = option_costs
+        self.reshard_costs = reshard_costs
+        self.axes = axes
+        self._machine = reshard_costs.machine
+        self._by_current: dict[Hashable, Candidates] = {}
+        self._by_bases: dict[Hashable, Candidates] = {}
 
-    def __call__(self, site: Site, current: Option | None) -> Menu:
-        key = (site[1:], id(current))
-        if (found := self._by_option.get(key)) is None:
-            bases = tuple(self._base(site.kind, rule, current) for rule in self._rules(site.kind))
-            if (menu := self._by_base.get((site[1:], bases))) is None:
-                menu = self._by_base[site[1:], bases] = self._menu(site, bases)
-            found = self._by_option[key] = menu
-        return found
+    def candidates(self, site: Site, current: Option | None) -> Candidates:
+        """`current` is the site's option from the rounds before."""
+        key = site.key, id(current)
+        if key not in self._by_current:
+            bases = tuple(self._fixed_part(site.kind, rule, current) for rule in self._rules(site.kind))
+            if (site.key, bases) not in self._by_bases:
+                self._by_bases[site.key, bases] = self._priced(site, self._options(site, bases))
+            self._by_current[key] = self._by_bases[site.key, bases]
+        return self._by_current[key]
 
-    def _rules(self, kind: Kind) -> list[Rule]:
-        return [rule for rule in kind.rules if self.prices.hardware.overlap or not rule.overlaps]
+    def _rules(self, kind: OpKind) -> list[Rule]:
+        return [rule for rule in kind.rules if self._machine.hardware.overlap or not rule.overlaps]
 
-    def _base(self, kind: Kind, rule: Rule, current: Option | None) -> Placement:
+    def _fixed_part(self, kind: OpKind, rule: Rule, current: Option | None) -> Placement | None:
+        """Where `rule` has the axes that this round leaves alone."""
         if current and current.rule is not rule:
             hints = zip((*rule.results, *rule.operands), current.results + current.operands, strict=True)
-            current = follow(kind.op, rule, self.mesh, hints)
-        names = {axis.name for axis in self.free}
-        return tuple(tuple(a for a in axes if a.name not in names) for axes in current.placement) if current else ()
+            current = closest_option(kind.op, rule, self._machine.mesh, hints)
+        if not current:
+            return None
+        free = {axis.name for axis in self.axes.free}
 
-    def _menu(self, site: Site, bases: tuple[Placement, ...]) -> Menu:
-        kind, op = site.kind, site.kind.op
+        def fixed(axes: Axes) -> Axes:
+            return tuple(axis for axis in axes if axis.name not in free)
+
+        return Placement(tuple(map(fixed, current.placement.loops)), fixed(current.placement.passing))
+
+    def _options(self, site: Site, bases: Sequence[Placement | None]) -> list[Option]:
+        kind = site.kind
+        mesh = self._machine.mesh
         if kind.constraint:
-            found = list(constrained(kind, self.free, bases[0], self.hidden))
+            options = list(constrained_options(kind, self.axes, bases[0]))
         else:
-            found = [
-                o
-                for rule, base in zip(self._rules(kind), bases, strict=True)
-                for o in options(op, rule, self.mesh, self.free, site.passing, base)
-            ]
-            found = found or list(options(op, kind.rules[0], self.mesh, self.free, site.passing))
-        if site.tiles > 1:
-            most = min(site.tiles, max(count(sum(o.results[0].dims, ())) for o in found))
-            found = [o for o in found if count(sum(o.results[0].dims, ())) >= most]
-        seconds = np.array([site.trips * self.costs(op, o) for o in found])
-        operands, results = (
-            [self.prices.side(column) for column in zip(*rows, strict=True)]
-            for rows in ([o.operands for o in found], [o.results for o in found])
-        )
-        return Menu(found, seconds, operands, results)
+            options = []
+            for rule, base in zip(self._rules(kind), bases, strict=True):
+                options += all_options(kind.op, rule, mesh, self.axes.free, site.may_pass_sums, base)
+            if not options:  # The other axes lie where no option is left. Start this site afresh.
+                options += all_options(kind.op, kind.rules[0], mesh, self.axes.free, site.may_pass_sums)
+        return _with_enough_tiles(options, site.min_tiles) if site.min_tiles > 1 else options
+
+    def _priced(self, site: Site, options: list[Option]) -> Candidates:
+        seconds = np.array([site.trips * self.option_costs.seconds(site.kind.op, option) for option in options])
+        operands = zip(*[option.operands for option in options], strict=True)
+        results = zip(*[option.results for option in options], strict=True)
+        numbered = self.reshard_costs.label_shardings
+        return Candidates(options, seconds, list(map(numbered, operands)), list(map(numbered, results)))
 
 
-def constrained(kind: Kind, free: Axes, base: Placement = (), hidden: frozenset[str] = frozenset()) -> Iterator[Option]:
-    """The options that keep a constraint. Their placements hold what they append to each open dimension."""
+def _with_enough_tiles(options: list[Option], min_tiles: int) -> list[Option]:
+    """Those that cut the result into `min_tiles`, or else into as many as this round can."""
+    tiles = [count(sum(option.results[0].dims, ())) for option in options]
+    enough = min(min_tiles, max(tiles))
+    return [option for option, own in zip(options, tiles, strict=True) if own >= enough]
+
+
+def constrained_options(kind: OpKind, axes: RoundAxes, base: Placement | None = None) -> Iterator[Option]:
+    """The options that keep a constraint. Their placements hold what they append to each of its open dimensions."""
     assert kind.constraint
-    op, promised = kind.op, kind.constraint.sharding
-    open_dims, value = sorted(kind.constraint.open), (op.operands + op.results)[0]
+    op = kind.op
+    promised = kind.constraint.sharding
+    open_dims = sorted(kind.constraint.open)
+    shape = (op.operands + op.results)[0].shape
+
+    def planned(some: Axes) -> Axes:
+        return tuple(axis for axis in some if axis.name not in axes.postponed)
+
     taken = promised.axes + kind.constraint.barred
+    spare = () if 0 in shape else _unused_parts(axes.free, taken)
+    nothing = Placement.empty(len(open_dims))
+    for placement in dict.fromkeys([nothing, *placements(base or nothing, spare, False)]):
+        added = {dim: more for dim, more in zip(open_dims, placement.loops, strict=True) if more}
+        dims = tuple(planned(own) + added.get(dim, ()) for dim, own in enumerate(promised.dims))
+        sharding = Sharding.of(promised.mesh, dims, planned(promised.partial), promised.reduction)
+        if not op.attr("must_be_even") or all(_is_even(shape[dim], sharding.dims[dim]) for dim in added):
+            yield Option(kind.rules[0], placement, (sharding,) * len(op.operands), (sharding,) * len(op.results))
 
-    def visible(axes: Axes) -> Axes:
-        return tuple(axis for axis in axes if axis.name not in hidden)
 
-    def spare(axis: Axis) -> bool:
-        return not any(map(axis.clashes, taken))
+def _unused_parts(axes: Axes, taken: Axes) -> Axes:
+    parts = cut_axes(axes, taken) or ()
+    return tuple(part for part in parts if not any(map(part.clashes, taken)))
 
-    free = tuple(filter(spare, cut_axes(free, taken) or ())) if value.type.size else ()
-    for added in dict.fromkeys(
-        [((),) * (len(open_dims) + 1), *placements(base or ((),) * (len(open_dims) + 1), free, False)]
-    ):
-        extra = dict(zip(open_dims, added, strict=False))
-        dims = tuple(visible(axes) + extra.get(d, ()) for d, axes in enumerate(promised.dims))
-        sharding = Sharding.of(promised.mesh, dims, visible(promised.partial), promised.reduction)
-        grown = [d for d in open_dims if extra[d]]
-        # What we choose for the boundary must be something that JAX can hold.
-        if op.attr("boundary") and any(
-            value.shape[d] % count(dims[d]) or any(a.size < a.full for a in sharding.dims[d]) for d in grown
-        ):
-            continue
-        yield Option(kind.rules[0], added, (sharding,) * len(op.operands), (sharding,) * len(op.results))
+
+def _is_even(size: int, axes: Axes) -> bool:
+    return size % count(axes) == 0 and all(axis.size == axis.full for axis in axes)

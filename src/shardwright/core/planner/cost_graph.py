@@ -1,4 +1,4 @@
-"""The graph that the solver labels: a node for each site, and a link wherever a value may have to be resharded.
+"""The graph that the solver labels: a node for each site, and an edge wherever a value may have to be resharded.
 
 A value with several users also gets a *hub*, a node labelled by the sharding from which they are all served, so that a
 reshard that they share is paid once. Under a memory limit, uses that lie far apart get hubs of their own, and a *store*
@@ -7,142 +7,197 @@ between them says in which sharding the value waits. That is how a weight comes 
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from enum import Enum
 from typing import NamedTuple
 
-from shardwright.core.ir import Op, Type, Value
-from shardwright.core.planner.graph import Graph, Use
-from shardwright.core.planner.lifetimes import Span, Timeline
+from shardwright.core.ir import Type, Value, traits
+from shardwright.core.ir.loops import body_of
+from shardwright.core.ir.program import LOOPS
+from shardwright.core.planner.graph import Graph
+from shardwright.core.planner.lifetimes import Lifetimes, Span
+from shardwright.core.planner.sites import Use
 
-# A node and one of its tensors: result i, or operand k as ~k. Hubs and stores have only 0.
-Port = tuple[int, int]
+
+class Role(Enum):
+    SITE = "site"
+    HUB = "hub"
+    STORE = "store"
+    ARGUMENT_STORE = "argument store"  # It can hold a copy, or for nothing leave the argument where it came in.
 
 
 class Node(NamedTuple):
-    """A "lender" is the store of an argument: it can hold a copy, or for nothing leave the value where it came in."""
-
-    role: str  # "site", "hub", "store" or "lender"
+    role: Role
     site: int = -1
-    value: Value | None = None
+    value: Value | None = None  # of a hub or a store
 
 
-class Link(NamedTuple):
-    source: Port
-    target: Port
+class NodeTensor(NamedTuple):
+    """One operand or result of a node. A hub or a store has just one, which counts as its result."""
+
+    node: int
+    position: int = 0
+    is_operand: bool = False
+
+
+class Edge(NamedTuple):
+    source: NodeTensor
+    destination: NodeTensor
     type: Type
-    trips: float  # 0 for the link that ties a lender to its argument
+    trips: float  # how often the reshard runs; 0 for the edge that ties an argument's store to the argument
 
 
-class Item(NamedTuple):
-    """A tile that is held. If it is `extra`, the value is held anyway, and only what exceeds its least tile counts."""
+class HeldTile(NamedTuple):
+    """A tile that takes memory from the time `start` until just before `end`.
 
-    port: Port
+    With `only_excess` the value is held anyway, and only what exceeds its least tile counts.
+    """
+
+    tensor: NodeTensor
     type: Type
-    extra: bool
+    only_excess: bool
     start: int
     end: int
 
 
-class Leg(NamedTuple):
-    """The nodes that serve some uses of a value, or -1; and the op after which the value goes into that store."""
+class ServedSpan(NamedTuple):
+    """Some uses of a value, the hub that serves them if they need one, and the store that follows if more uses do."""
 
-    uses: list[Use]
-    hub: int
-    store: int
-    after: Op | None
+    span: Span
+    hub: int | None = None
+    store: int | None = None
 
 
-class Network:
-    def __init__(self, graph: Graph, negligible: float | None = None) -> None:
-        """With `negligible`, it has items for the values that take more bytes than that."""
+class CostGraph:
+    """Nodes are in program order, so that the solver's messages cross the graph in one sweep.
+
+    Attributes:
+        node_of: that of each site.
+        served: the spans of each value that has a hub or whose memory is counted.
+        held: what takes memory when. It is empty unless `counted_above` is given: then it has the values that take
+            more bytes than that.
+    """
+
+    def __init__(self, graph: Graph, counted_above: float | None = None) -> None:
         self.graph = graph
-        self.nodes, self.links, self.items = list[Node](), list[Link](), list[Item]()
-        self.legs: dict[Value, list[Leg]] = {}
-        self.timeline = timeline = None if negligible is None else Timeline(graph)
+        self.nodes: list[Node] = []
+        self.edges: list[Edge] = []
         self.node_of: list[int] = []
-        self._arguments, spans = set(graph.body.args), dict[Value, list[Span]]()
-        # Hubs come right after their value's site: messages cross the graph in one sweep if nodes are in program order.
+        self.served: dict[Value, list[ServedSpan]] = {}
+        self.held: list[HeldTile] = []
+        self._arguments = set(graph.body.args)
+        self._counted: list[Value] = []
+        lifetimes = None if counted_above is None else Lifetimes(graph)
         for s, site in enumerate(graph.sites):
-            self.node_of.append(self._node("site", s))
+            self.node_of.append(self._add_node(Node(Role.SITE, s)))
             for value in site.op.results:
-                uses = self._distinct(graph.uses.get(value, []))
-                if timeline and uses and value.type.bytes > (negligible or 0) and value not in graph.host:
-                    spans[value] = timeline.spans(value, uses)
-                if len(uses) > 1 or value in spans:
-                    self.legs[value] = self._legs(value, spans.get(value) or [Span(uses, 0, 0, None)])
+                self._add_nodes_of(value, lifetimes, counted_above or 0)
         for value, uses in graph.uses.items():
-            self._link(value, self.legs.get(value) or [Leg(uses[:1], -1, -1, None)])
-        if timeline:
-            self._hold(timeline, spans)
+            self._add_edges(value, self.served.get(value) or [ServedSpan(Span(uses[:1]))])
+        if lifetimes:
+            self._count_memory(lifetimes)
 
-    def _node(self, role: str, site: int = -1, value: Value | None = None) -> int:
-        self.nodes.append(Node(role, site, value))
+    def defining(self, value: Value) -> NodeTensor:
+        site, result = self.graph.definitions[value]
+        return NodeTensor(self.node_of[site], result)
+
+    def using(self, use: Use) -> NodeTensor:
+        return NodeTensor(self.node_of[use.site], use.operand, True)
+
+    def _add_node(self, node: Node) -> int:
+        self.nodes.append(node)
         return len(self.nodes) - 1
 
+    def _add_nodes_of(self, value: Value, lifetimes: Lifetimes | None, counted_above: float) -> None:
+        uses = self._distinct(self.graph.uses.get(value, []))
+        if lifetimes and uses and value.type.bytes > counted_above and value not in self.graph.host:
+            spans = lifetimes.spans(value, uses)
+            self._counted.append(value)
+        elif len(uses) > 1:
+            spans = [Span(uses)]
+        else:
+            return
+        served = self.served[value] = []
+        store_role = Role.ARGUMENT_STORE if value in self._arguments else Role.STORE
+        for span in spans:
+            waits = span is not spans[-1]
+            hub = self._add_node(Node(Role.HUB, value=value)) if len(span.uses) + waits > 1 else None
+            store = self._add_node(Node(store_role, value=value)) if waits else None
+            served.append(ServedSpan(span, hub, store))
+
     def _distinct(self, uses: list[Use]) -> list[Use]:
-        """An op such as `x * x` wants both operands alike, whatever its option."""
-        if len(uses) < 2 or len({site for site, _ in uses}) == len(uses):
+        """An op such as `x * x` wants both operands alike whatever its option, so they count as one use."""
+        if len(uses) < 2 or len({use.site for use in uses}) == len(uses):
             return uses
-        seen = {}
-        for site, k in uses:
-            rules = self.graph.sites[site].kind.rules
-            plain = site not in self.graph.anchors and not any(r.pinned or r.review for r in rules)
-            key = [(*r.operands[k], k in r.linear, k in r.once) for r in rules] if plain else [k]
-            seen[site, tuple(key)] = site, k
-        return list(seen.values())
+        return list({(use.site, self._how_it_is_wanted(use)): use for use in uses}.values())
 
-    def _legs(self, value: Value, spans: list[Span]) -> list[Leg]:
-        legs, role = [], "lender" if value in self._arguments else "store"
-        for i, span in enumerate(spans):
-            waits = i + 1 < len(spans)
-            hub = self._node("hub", value=value) if len(span.uses) + waits > 1 else -1
-            legs.append(Leg(span.uses, hub, self._node(role, value=value) if waits else -1, span.op))
-        return legs
+    def _how_it_is_wanted(self, use: Use) -> Hashable:
+        rules = self.graph.sites[use.site].kind.rules
+        k = use.operand
+        if use.site in self.graph.anchors or any(rule.pinned or rule.review for rule in rules):
+            return k
+        return tuple((*rule.operands[k], k in rule.linear, k in rule.once) for rule in rules)
 
-    def made(self, value: Value) -> Port:
-        site, i = self.graph.makers[value]
-        return self.node_of[site], i
-
-    def _link(self, value: Value, legs: list[Leg]) -> None:
-        type, trips, source = value.type, self.graph.trips[value], self.made(value)
-        for uses, hub, store, _ in legs:
-            if hub >= 0:
-                self.links.append(Link(source, source := (hub, 0), type, trips))
-            self.links += [Link(source, (self.node_of[site], ~k), type, trips) for site, k in uses]
-            if store >= 0:
-                self.links.append(Link(source, source := (store, 0), type, trips))
+    def _add_edges(self, value: Value, served: list[ServedSpan]) -> None:
+        type = value.type
+        trips = self.graph.trips[value]
+        source = self.defining(value)
+        for span, hub, store in served:
+            if hub is not None:
+                self.edges.append(Edge(source, NodeTensor(hub), type, trips))
+                source = NodeTensor(hub)
+            self.edges += [Edge(source, self.using(use), type, trips) for use in span.uses]
+            if store is not None:
+                self.edges.append(Edge(source, NodeTensor(store), type, trips))
+                source = NodeTensor(store)
                 if value in self._arguments:
-                    self.links.append(Link(self.made(value), source, type, 0))
+                    self.edges.append(Edge(self.defining(value), source, type, 0))
 
-    def _hold(self, timeline: Timeline, spans: dict[Value, list[Span]]) -> None:
+    def _count_memory(self, lifetimes: Lifetimes) -> None:
         """Arguments and loop carries are held throughout, and the results that replace them take their place."""
-        graph, items, body = self.graph, self.items, self.graph.body
-        held = {body.returns[r] for r in graph.replaced.values()}
-        regions = [(body, 0, timeline.end)]
-        for op, end in timeline.ends.items():
-            if op.name == "stablehlo.while":
-                regions.append((op.regions[1], timeline.when[op], end))
-                held.update(op.regions[0].args, op.regions[1].returns)
-        for region, start, end in regions:
-            items += [Item(self.made(arg), arg.type, False, start, end) for arg in region.args if arg not in graph.host]
-            held.update(region.args)
-        for value, parts in spans.items():
-            type, source, maker = value.type, self.made(value), timeline.born[value][1]
-            if maker and maker.name == "stablehlo.broadcast_in_dim" and len(parts) == 1:
-                continue
-            extra, time = value in held or value in timeline.folded, parts[0].first
-            if maker:
-                items.append(Item(source, type, extra, time, time := time + 1))
-            for i, (span, leg) in enumerate(zip(parts, self.legs[value], strict=True)):
-                if i:
-                    items.append(Item(source, type, extra and value not in self._arguments, time, time := span.first))
-                source = (leg.hub, 0) if leg.hub >= 0 else source
-                for site, k in span.uses:
-                    at = min(max(timeline.when[timeline.anchor((site, k))], time), span.last)
-                    if time < at:
-                        items.append(Item(source, type, extra, time, at))
-                    if time <= at:
-                        items.append(Item((self.node_of[site], ~k), type, extra, at, time := at + 1))
-                last = span.last if leg.store >= 0 else max(span.last, timeline.read.get(value, 0))
-                if time <= last:
-                    items.append(Item(source, type, extra, time, time := last + 1))
-                source = leg.store, 0
+        body = self.graph.body
+        held_anyway = {body.returns[r] for r in self.graph.residence.replaced.values()}
+        held_anyway.update(body.args)
+        self._hold_throughout(body.args, 0, lifetimes.end)
+        for op, end in lifetimes.end_time.items():
+            if op.name in LOOPS:
+                self._hold_throughout(body_of(op).args, lifetimes.time[op], end)
+                held_anyway.update(body_of(op).returns, *(region.args for region in op.regions))
+        for value in self._counted:
+            producer = lifetimes.births[value].op
+            is_remade_by_users = producer and producer.name in traits.BROADCASTS and len(self.served[value]) == 1
+            if not is_remade_by_users:
+                self._hold(value, lifetimes, only_excess=value in held_anyway or value in lifetimes.fused)
+
+    def _hold_throughout(self, values: tuple[Value, ...], start: int, end: int) -> None:
+        on_device = [value for value in values if value not in self.graph.host]
+        self.held += [HeldTile(self.defining(value), value.type, False, start, end) for value in on_device]
+
+    def _hold(self, value: Value, lifetimes: Lifetimes, only_excess: bool) -> None:
+        """At each moment the value is counted once: as it is made, as a use wants it, as its hub or as its store."""
+        served = self.served[value]
+        now = served[0].span.first
+
+        def hold_until(end: int, tensor: NodeTensor, only_excess: bool = only_excess) -> None:
+            nonlocal now
+            if now < end:
+                self.held.append(HeldTile(tensor, value.type, only_excess, now, end))
+                now = end
+
+        source = self.defining(value)
+        if lifetimes.births[value].op:
+            hold_until(now + 1, source)
+        for span, hub, store in served:
+            # A stored copy of an argument comes on top of the argument itself.
+            hold_until(span.first, source, only_excess and value not in self._arguments)
+            if hub is not None:
+                source = NodeTensor(hub)
+            for use in span.uses:
+                time = min(max(lifetimes.time_of(use), now), span.last)
+                hold_until(time, source)
+                hold_until(time + 1, self.using(use))
+            if store is None:
+                hold_until(max(span.last, lifetimes.last_read.get(value, 0)) + 1, source)
+            else:
+                hold_until(span.last + 1, source)
+                source = NodeTensor(store)

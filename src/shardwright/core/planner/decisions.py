@@ -1,100 +1,170 @@
-"""What the planner hands to the partitioner."""
+"""From an option for each site to all that the partitioner must know."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardwright.core.ir import Op, Type, Value
-from shardwright.core.planner.graph import Graph, Use
-from shardwright.core.planner.partial_sums import summed
-from shardwright.core.reshard.route import route
-from shardwright.core.rules.options import Option
-from shardwright.core.rules.rule import Rule
-from shardwright.core.sharding import Sharding
-from shardwright.core.target.hardware import Hardware
+from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir.loops import BOUNDS, body_of
+from shardwright.core.planner.graph import Graph
+from shardwright.core.planner.partial_sums import real_sums
+from shardwright.core.planner.sites import Use
+from shardwright.core.reshard.route import find_route
+from shardwright.core.rules import Option, Rule
+from shardwright.core.sharding import Mesh, Sharding
+from shardwright.core.target import Machine
 
-# For each wanted sharding of a value, the one to build it from.
-Tree = dict[Sharding, Sharding]
+# For each sharding in which a value is wanted, the one to build it from.
+ReshardTree = dict[Sharding, Sharding]
 
 
-class Stage(NamedTuple):
-    """Some uses of a value, and the hub that serves them. If more follow, it waits as `kept` once `after` has run."""
+class UseGroup(NamedTuple):
+    """Uses of one value that lie close together, and the sharding from which they are best served.
+
+    If more uses follow, then once the op `after` has run the value waits for them as `stored`, and in no other way.
+    """
 
     uses: Sequence[Use]
     hub: Sharding | None = None
-    kept: Sharding | None = None
+    stored: Sharding | None = None
     after: Op | None = None
 
 
-class Picks(NamedTuple):
-    """An option for each site. `gap` and `peak` are the solver's distance from its bound and its count of bytes."""
+@dataclass(frozen=True)
+class Assignment:
+    """What the search or propagation chose: an option for each site.
+
+    `gap` is the share of its cost by which the search may have missed the best, and `peak` its own count of bytes.
+    """
 
     options: Sequence[Option]
-    stages: Mapping[Value, Sequence[Stage]] = {}
+    use_groups: Mapping[Value, Sequence[UseGroup]] = field(default_factory=dict)
     gap: float | None = None
     peak: float = 0.0
 
 
-class Choices(NamedTuple):
+class Store(NamedTuple):
+    """From here on a value is held only as `sharding`, and `tree` serves its next uses."""
+
+    value: Value
+    sharding: Sharding
+    tree: ReshardTree
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """
+    Attributes:
+        options: that of each op.
+        shardings: the one in which each planned value arises, the arguments of regions too.
+        results: the shardings of the program's results.
+        trees: how a value with several users is resharded. What is not listed is built from the sharding it arises in.
+        stores: what is put away after an op.
+        constants: the op and its rule, for each value that its users rebuild.
+        real_sums: the partial values whose terms must be added. In all others, one device owns each element.
+        host: the values that lie in the host's memory.
+    """
+
+    mesh: Mesh
     options: dict[Op, Option]
-    made: dict[Value, Sharding]  # how each planned value arises, the arguments of regions too
-    sources: dict[Value, Tree]  # what is not listed is built from the sharding in which the value was made
-    stores: dict[Op, list[tuple[Value, Sharding, Tree]]]  # after an op: the one sharding that stays, and the next tree
-    constants: dict[Value, tuple[Op, Rule]]
+    shardings: dict[Value, Sharding]
     results: list[Sharding]
-    summed: set[Value]  # the partial values whose terms must be added. In all others, one device owns each element
-    host: set[Value]  # those that lie in the host's memory
+    trees: dict[Value, ReshardTree]
+    stores: dict[Op, list[Store]]
+    constants: dict[Value, tuple[Op, Rule]]
+    real_sums: set[Value]
+    host: set[Value]
+
+    def operand_shardings(self, op: Op) -> list[Sharding]:
+        """Those of a loop, a branch or a barrier. What steers control is replicated, so all devices go the same way."""
+        if op.name == "sw.case":
+            return [self._replicated_scalar]
+        bounds = [self._replicated_scalar] * BOUNDS if op.name == "sw.scan" else []
+        return bounds + [self.shardings[value] for value in op.results]
+
+    def return_shardings(self, op: Op, region: Region) -> list[Sharding]:
+        """Those of what a region of a loop or a branch returns."""
+        if op.name == "sw.while" and region is not body_of(op):
+            return [self._replicated_scalar]
+        return [self.shardings[value] for value in op.results]
+
+    @property
+    def _replicated_scalar(self) -> Sharding:
+        return Sharding.replicated(self.mesh, 0)
 
 
-def choices(graph: Graph, picks: Picks, hardware: Hardware) -> Choices:
-    options, arguments = picks.options, set(graph.body.args)
-    made = {value: options[site].results[i] for value, (site, i) in graph.makers.items()}
-    sources, stores, trees = {}, defaultdict(list), dict[tuple[object, ...], Tree]()
+def decide(graph: Graph, assignment: Assignment, machine: Machine) -> Decisions:
+    options = assignment.options
+    shardings = {value: options[site].results[i] for value, (site, i) in graph.definitions.items()}
+    reshards = _ReshardPlanner(graph, options, machine)
     for value, uses in graph.uses.items():
-        stages, start, after = picks.stages.get(value) or [Stage(uses)], made[value], None
-        for stage in stages if len(uses) > 1 or len(stages) > 1 else ():
-            wanted = dict.fromkeys([options[site].operands[i] for site, i in stage.uses])
-            if stage.kept and not (value in arguments and stage.kept == made[value]):
-                wanted[stage.kept] = None
-            if (key := (value.type, start, stage.hub, *wanted)) not in trees:
-                shared = len(wanted) > 1
-                trees[key] = (
-                    _tree(value.type, start, stage.hub, list(wanted), hardware)
-                    if shared
-                    else dict.fromkeys(wanted, start)
-                )
-            if after:
-                stores[after].append((value, start, trees[key]))
-            else:
-                sources[value] = trees[key]
-            start, after = stage.kept or start, stage.after
-    return Choices(
-        {site.op: option for site, option in zip(graph.sites, options, strict=True)},
-        made,
-        sources,
-        dict(stores),
-        {value: (op, kind.rules[0]) for value, (op, kind) in graph.constants.items()},
-        [options[graph.exits[r]].operands[0] for r in range(len(graph.exits))],
-        summed(graph, options),
-        graph.host,
+        groups = assignment.use_groups.get(value) or [UseGroup(uses)]
+        if len(uses) > 1 or len(groups) > 1:
+            reshards.add(value, shardings[value], groups)
+    return Decisions(
+        mesh=machine.mesh,
+        options={site.op: option for site, option in zip(graph.sites, options, strict=True)},
+        shardings=shardings,
+        results=[options[graph.exits[r]].operands[0] for r in range(len(graph.exits))],
+        trees=reshards.trees,
+        stores=dict(reshards.stores),
+        constants={value: (op, kind.rules[0]) for value, (op, kind) in graph.constants.items()},
+        real_sums=real_sums(graph.sites, graph.uses, options),
+        host=graph.host,
     )
 
 
-def _tree(type: Type, made: Sharding, hub: Sharding | None, wanted: list[Sharding], hardware: Hardware) -> Tree:
-    """Build each wanted sharding once, from the cheapest that is built already. A partial value is reduced once."""
+class _ReshardPlanner:
+    """Finds, for each value with several users, which of the shardings that they want is built from which."""
 
-    def seconds(source: Sharding, target: Sharding) -> float:
-        return route(type, source, target, hardware).seconds
+    def __init__(self, graph: Graph, options: Sequence[Option], machine: Machine) -> None:
+        self.options = options
+        self.machine = machine
+        self.arguments = set(graph.body.args)
+        self.trees: dict[Value, ReshardTree] = {}
+        self.stores: dict[Op, list[Store]] = defaultdict(list)
+        self._known_trees: dict[Hashable, ReshardTree] = {}
 
-    def grown(first: Sharding) -> tuple[float, dict[Sharding, Sharding]]:
-        tree, total = {first: made}, seconds(made, first)
-        while pending := [target for target in wanted if target != made and target not in tree]:
-            built = [source for source in (made, *tree) if not source.partial]
-            source, target = min(((s, t) for s in built for t in pending), key=lambda pair: seconds(*pair))
-            tree[target], total = source, total + seconds(source, target)
-        return total, tree
+    def add(self, value: Value, original: Sharding, groups: Sequence[UseGroup]) -> None:
+        held = original
+        stored_after = None
+        for group in groups:
+            wanted = [self.options[use.site].operands[use.operand] for use in group.uses]
+            is_held_anyway = value in self.arguments and group.stored == original
+            if group.stored and not is_held_anyway:
+                wanted.append(group.stored)
+            tree = self._tree(value.type, held, group.hub, list(dict.fromkeys(wanted)))
+            if stored_after:
+                self.stores[stored_after].append(Store(value, held, tree))
+            else:
+                self.trees[value] = tree
+            held = group.stored or held
+            stored_after = group.after
 
-    firsts = dict.fromkeys([*([hub] if hub else []), *(target.reduced() for target in wanted)])
-    return min(map(grown, firsts), key=lambda found: found[0])[1]
+    def _tree(self, type: Type, held: Sharding, hub: Sharding | None, wanted: list[Sharding]) -> ReshardTree:
+        """Build each wanted sharding once. The first step is shared by all, so a partial value is reduced once."""
+        if len(wanted) < 2:
+            return dict.fromkeys(wanted, held)
+        key = type, held, hub, *wanted
+        if key not in self._known_trees:
+            firsts = [hub] if hub else []
+            firsts += [sharding.reduced() for sharding in wanted]
+            trees = [self._grow_tree(type, held, first, wanted) for first in dict.fromkeys(firsts)]
+            self._known_trees[key] = min(trees, key=lambda tree: self._total_seconds(type, tree))
+        return self._known_trees[key]
+
+    def _grow_tree(self, type: Type, held: Sharding, first: Sharding, wanted: list[Sharding]) -> ReshardTree:
+        """Prim's algorithm: always take the cheapest reshard from what is built to what is not."""
+        tree = {first: held}
+        while pending := [sharding for sharding in wanted if sharding != held and sharding not in tree]:
+            built = [sharding for sharding in (held, *tree) if not sharding.partial]
+            pairs = [(source, destination) for source in built for destination in pending]
+            source, destination = min(pairs, key=lambda pair: find_route(type, *pair, self.machine).seconds)
+            tree[destination] = source
+        return tree
+
+    def _total_seconds(self, type: Type, tree: ReshardTree) -> float:
+        return sum(find_route(type, source, destination, self.machine).seconds for destination, source in tree.items())

@@ -1,19 +1,21 @@
-"""The decisions that a program leaves open, and the values that connect them.
+"""The sites of a program, and the values that connect them.
 
-Each op is a *site*. So is each argument, result, loop carry, result of a branch and value behind a barrier: those are
-stated as `sw.copy` ops that exist only here. Values made of constants alone are no sites; each user rebuilds them.
+A value that is made of constants alone has no site. Each of its users rebuilds it, in the sharding that it wants.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
-from shardwright.core.cost.host_memory import on_host
+from shardwright.core.cost.host_memory import values_on_host
+from shardwright.core.cost.memory import Residence
 from shardwright.core.ir import Attrs, Location, Op, Region, Source, Value
-from shardwright.core.planner.partial_sums import mixing_sites
-from shardwright.core.rules.rule import Rule, rules_for, unsplit
+from shardwright.core.ir.loops import BOUNDS, TRIPS, Scan, body_of, carries_of
+from shardwright.core.ir.program import LOOPS
+from shardwright.core.planner.boundary import Boundary, tie_by_type
+from shardwright.core.planner.partial_sums import sites_that_mix_sums_and_data
+from shardwright.core.planner.sites import Definition, OpKind, Site, Use
 from shardwright.core.sharding import Constraint, count
 
 # What a loop counts for in planning if its trip count is unknown.
@@ -22,154 +24,177 @@ ASSUMED_TRIPS = 8
 # devices (64 GB/s each way beside 450 on an H100), so in planning it counts as so many reshards.
 _HOST_DETOUR = 16
 
-
-Use = tuple[int, int]  # a site, and which of its operands
-
-
-class Boundary(NamedTuple):
-    """`ties` maps arguments to the results that must get the same sharding. Their constraints must be equal.
-
-    Such an argument is donated, and the result takes its place, unless it is one of those `kept`.
-    """
-
-    arguments: Sequence[Constraint]
-    results: Sequence[Constraint]
-    ties: dict[int, int]
-    kept: Collection[int] = ()
-    even: bool = True  # whether what the planner chooses there must be even
-    from_host: Collection[int] = ()  # the arguments that lie in the host's memory
-
-
-class Kind:
-    """What all ops of one signature share."""
-
-    def __init__(self, op: Op) -> None:
-        found = rules_for(op)
-        self.op, self.is_fallback = op, not found
-        self.rules: Sequence[Rule] = found or (unsplit(op),)
-        self.constraint: Constraint | None = op.attr("constraint") if op.name == "sw.copy" else None
-        first = self.rules[0]
-        self.linear = first.linear
-        self.sums = any(loop.reduction == "sum" for rule in self.rules for loop in rule.loops)
-        promised = [self.constraint.sharding] if self.constraint else first.pinned[1] if first.pinned else ()
-        self.sums |= any(sharding.partial for sharding in promised)
-        plain = not (first.flops or first.pinned or op.regions or op.has_effects or self.constraint)
-        # Cheap enough, and sure enough to repeat itself, that every user can have its own.
-        self.can_rebuild = bool(found) and plain and len(op.results) == 1 and op.name != "stablehlo.rng"
-
-
-class Site(NamedTuple):
-    op: Op
-    kind: Kind
-    trips: float
-    passing: bool  # whether partial sums may reach it, and so options that pass them on are worth having
-    tiles: int  # the fewest tiles into which an option may cut the result
+# What takes an operand of a slot: an op, or the end of a region.
+Anchor = Op | Region
 
 
 class Graph:
+    """Sites are named by their positions in `sites`.
+
+    Attributes:
+        definitions, uses: where each planned value is made, and where it is read.
+        trips: how often a reshard of each planned value would run.
+        constants: the op and its kind, for each value that is made of constants alone.
+        anchors: for each slot, an anchor for each of its operands.
+        carry_sites: the slots of loops' carries.
+        exits: the site of each of the program's results.
+        host: the values that lie in the host's memory.
+        residence: which results take the place of which arguments, and which of those lie on the host.
+    """
+
     def __init__(self, body: Region, boundary: Boundary) -> None:
+        self.body = body
         self.sites: list[Site] = []
-        self.makers: dict[Value, tuple[int, int]] = {}  # the site, and which of its results
-        self.uses: dict[Value, list[tuple[int, int]]] = defaultdict(list)
+        self.kinds: dict[Hashable, OpKind] = {}
+        self.definitions: dict[Value, Definition] = {}
+        self.uses: dict[Value, list[Use]] = defaultdict(list)
         self.trips: dict[Value, float] = {}
-        self.anchors: dict[int, Sequence[Op | Region]] = {}  # the op, or the region's end, that takes a slot's operands
-        self.body, self.replaced = body, {i: r for i, r in boundary.ties.items() if i not in boundary.kept}
-        self.constants: dict[Value, tuple[Op, Kind]] = {}
-        self.kinds: dict[Hashable, Kind] = {}
-        self._partial: set[Value] = set()
-        self._tiles = {
-            arg: count(sum(c.sharding.dims, ())) for arg, c in zip(body.args, boundary.arguments, strict=True)
-        }
-        self._partial.update(arg for arg, c in zip(body.args, boundary.arguments, strict=True) if c.sharding.partial)
-        self._region(body, 1.0)
-        self.exits: dict[int, int] = {}  # the site of each result
-        for i, (arg, constraint) in enumerate(zip(body.args, boundary.arguments, strict=True)):
-            tied = [boundary.ties[i]] if i in boundary.ties else []
-            self.exits.update(dict.fromkeys(tied, len(self.sites)))
-            self._slot([body.returns[r] for r in tied], [body], [arg], 1.0, _on_boundary(constraint, boundary))
-        for r, (value, constraint) in enumerate(zip(body.returns, boundary.results, strict=True)):
-            if r not in self.exits:
-                self.exits[r] = len(self.sites)
-                self._slot([value], [body], [], 1.0, _on_boundary(constraint, boundary))
-        self.host = on_host(body, [body.args[i] for i in boundary.from_host])
+        self.constants: dict[Value, tuple[Op, OpKind]] = {}
+        self.anchors: dict[int, Sequence[Anchor]] = {}
+        self.carry_sites: set[int] = set()
+        self.exits: dict[int, int] = {}
+
+        ties = tie_by_type(body, boundary, boundary.donated)
+        self.residence = Residence(ties.pairs, boundary.host_arguments)
+        promises = dict(zip(body.args, ties.arguments, strict=True))
+        self._may_be_partial = {arg for arg, promise in promises.items() if promise.sharding.partial}
+        # How many tiles an argument is promised to have; and so too what is made of it alone, and is as large.
+        self._promised_tiles = {arg: count(sum(promise.sharding.dims, ())) for arg, promise in promises.items()}
+
+        self._add_region(body, 1.0)
+        alike = {i: r for i, r in boundary.alike.items() if i not in ties.pairs and r not in ties.pairs.values()}
+        self._add_boundary(ties.arguments, ties.results, ties.pairs | alike, boundary.must_be_even)
+        self.host = values_on_host(body, boundary.host_arguments)
         for value in self.host & self.trips.keys():
             self.trips[value] *= _HOST_DETOUR
-        for s in mixing_sites(self):
-            self.sites[s] = self.sites[s]._replace(passing=False)
+        for s in sites_that_mix_sums_and_data(self.sites, self.uses, self.carry_sites):
+            self.sites[s] = self.sites[s]._replace(may_pass_sums=False)
 
-    def _kind(self, op: Op) -> Kind:
-        key = op.signature()
-        if (kind := self.kinds.get(key)) is None:
-            kind = self.kinds[key] = Kind(op)
-        return kind
+    @property
+    def fallbacks(self) -> list[Op]:
+        """The ops that have no rule, so that every device runs all of each."""
+        return [site.op for site in self.sites if site.kind.is_fallback]
 
-    def _region(self, region: Region, trips: float) -> None:
-        constants = self.constants
+    def producer(self, value: Value) -> Site:
+        return self.sites[self.definitions[value].site]
+
+    def _add_boundary(
+        self, arguments: Sequence[Constraint], results: Sequence[Constraint], tied: dict[int, int], must_be_even: bool
+    ) -> None:
+        """An argument and the result that is tied to it share one slot."""
+        body = self.body
+
+        def attrs(constraint: Constraint) -> Attrs:
+            return ("constraint", constraint), ("must_be_even", must_be_even)
+
+        for i, (arg, constraint) in enumerate(zip(body.args, arguments, strict=True)):
+            returned = []
+            if i in tied:
+                self.exits[tied[i]] = len(self.sites)
+                returned.append(body.returns[tied[i]])
+            self._add_slot(returned, [body], [arg], 1.0, attrs=attrs(constraint))
+        for r, (value, constraint) in enumerate(zip(body.returns, results, strict=True)):
+            if r not in self.exits:
+                self.exits[r] = len(self.sites)
+                self._add_slot([value], [body], [], 1.0, attrs=attrs(constraint))
+
+    def _add_region(self, region: Region, trips: float) -> None:
         for op in region.ops:
-            if op.name == "stablehlo.while":
-                self._loop(op, trips)
-            elif op.name == "stablehlo.case":
-                self._slot(op.operands, [op], [], trips)
-                for branch in op.regions:
-                    self._region(branch, trips)
-                for i, result in enumerate(op.results):
-                    returns = [branch.returns[i] for branch in op.regions]
-                    self._slot(returns, op.regions, [result], trips, location=op.location)
-            elif op.name == "stablehlo.optimization_barrier":
+            if op.name in LOOPS:
+                self._add_loop(op, trips)
+            elif op.name == "sw.case":
+                self._add_case(op, trips)
+            elif op.name == "sw.barrier":
                 for operand, result in zip(op.operands, op.results, strict=True):
-                    self._slot([operand], [op], [result], trips, location=op.location)
-            elif (kind := self._kind(op)).can_rebuild and all(map(constants.__contains__, op.operands)):
-                constants[op.results[0]] = op, kind
+                    self._add_slot([operand], [op], [result], trips, op.location)
             else:
-                self._add(op, kind, trips)
+                kind = self._kind_of(op)
+                if kind.can_rebuild and all(map(self.constants.__contains__, op.operands)):
+                    self.constants[op.results[0]] = op, kind
+                else:
+                    self._add_site(op, kind, trips)
 
-    def _loop(self, op: Op, trips: float) -> None:
-        (cond, body), inner = op.regions, trips * max(op.attr("sw.trips", ASSUMED_TRIPS), 1)
-        self._partial.update(body.args)
+    def _add_case(self, op: Op, trips: float) -> None:
+        self._add_slot(op.operands, [op], [], trips)
+        for branch in op.regions:
+            self._add_region(branch, trips)
+        for i, result in enumerate(op.results):
+            returned = [branch.returns[i] for branch in op.regions]
+            self._add_slot(returned, op.regions, [result], trips, op.location)
+
+    def _add_loop(self, op: Op, trips: float) -> None:
+        body = body_of(op)
+        carries = carries_of(op)
+        inner_trips = trips * max(op.attr(TRIPS, ASSUMED_TRIPS), 1)
+        self._may_be_partial.update(carry.argument for carry in carries)
+        if op.name == "sw.scan":
+            self._add_counter_and_inputs(op, trips)
         for region in op.regions:
-            self._region(region, inner)
-        self._slot(cond.returns, [cond], [], inner)
-        for init, last, *results in zip(op.operands, body.returns, op.results, cond.args, body.args, strict=True):
-            self._slot([init, last], [op, body], results, trips, location=op.location)
-            self.trips.update(dict.fromkeys(results[1:], inner))
+            self._add_region(region, inner_trips)
+        if op.name == "sw.while":
+            condition = op.regions[0]
+            self._add_slot(condition.returns, [condition], [], inner_trips)
+        for carry in carries:
+            inside = [*carry.tested, carry.argument]
+            self.carry_sites.add(len(self.sites))
+            self._add_slot([carry.init, carry.next], [op, body], [carry.result, *inside], trips, op.location)
+            self.trips.update(dict.fromkeys(inside, inner_trips))
 
-    def _slot(
+    def _add_counter_and_inputs(self, op: Op, trips: float) -> None:
+        scan = Scan.of(op)
+        self._add_slot(op.operands[:BOUNDS], [op] * BOUNDS, [], trips)
+        self._add_slot([], [], [scan.counter], trips, op.location)
+        for sliced in scan.inputs:
+            # A loop that takes a layer at a time from a stack gathers that layer, and never the whole stack.
+            if sliced.stack in self._promised_tiles and sliced.stack in self.definitions:
+                s = self.definitions[sliced.stack].site
+                self.sites[s] = self.sites[s]._replace(min_tiles=self._promised_tiles[sliced.stack])
+
+    def _add_slot(
         self,
         operands: Sequence[Value],
-        anchors: Sequence[Op | Region],
+        anchors: Sequence[Anchor],
         results: Sequence[Value],
         trips: float,
-        attrs: Attrs = (),
         location: Location = Source,
+        attrs: Attrs = (),
     ) -> None:
         op = Op("sw.copy", tuple(operands), tuple(results), attrs, (), location)
         self.anchors[len(self.sites)] = anchors
-        self._add(op, self._kind(op), trips)
+        self._add_site(op, self._kind_of(op), trips)
 
-    def _add(self, op: Op, kind: Kind, trips: float) -> None:
-        site, planned = len(self.sites), []
+    def _kind_of(self, op: Op) -> OpKind:
+        signature = op.signature()
+        kind = self.kinds.get(signature)
+        if kind is None:
+            kind = self.kinds[signature] = OpKind(op)
+        return kind
+
+    def _add_site(self, op: Op, kind: OpKind, trips: float) -> None:
+        site = len(self.sites)
+        planned = []
         for i, operand in enumerate(op.operands):
-            if operand not in self.constants:
-                self.uses[operand].append((site, i))
-                planned.append(operand)
-                if self.trips.get(operand, trips) < trips:  # It comes from around a loop, and is resharded inside.
-                    self.trips[operand] = trips
+            if operand in self.constants:
+                continue
+            self.uses[operand].append(Use(site, i))
+            planned.append(operand)
+            if self.trips.get(operand, trips) < trips:  # It comes from around a loop, and is resharded inside.
+                self.trips[operand] = trips
         for i, result in enumerate(op.results):
-            self.makers[result], self.trips[result] = (site, i), trips
-        passing = bool(op.results) and not kind.constraint and any(op.operands[i] in self._partial for i in kind.linear)
-        if passing or kind.sums:
-            self._partial.update(op.results)
-        tiles = 1
-        if (
-            len(planned) == len(op.results) == 1
-            and planned[0] in self._tiles
-            and planned[0].type.size == op.result.type.size
-        ):
-            # A loop that takes a layer at a time from a stack gathers that layer, and never the whole stack.
-            self._tiles[op.result] = self._tiles[planned[0]]
-            tiles = self._tiles[op.result] if op.attr("stacked") else 1
-        self.sites.append(Site(op, kind, trips, passing, tiles))
+            self.definitions[result] = Definition(site, i)
+            self.trips[result] = trips
+        may_pass_sums = self._may_pass_sums(op, kind)
+        if may_pass_sums or kind.may_start_partial_sums:
+            self._may_be_partial.update(op.results)
+        if len(planned) == len(op.results) == 1:
+            self._inherit_tiles(planned[0], op.result)
+        self.sites.append(Site(op, kind, trips, may_pass_sums))
 
+    def _may_pass_sums(self, op: Op, kind: OpKind) -> bool:
+        if not op.results or kind.constraint:
+            return False
+        return any(op.operands[i] in self._may_be_partial for i in kind.linear)
 
-def _on_boundary(constraint: Constraint, boundary: Boundary) -> Attrs:
-    return ("constraint", constraint), ("boundary", boundary.even)
+    def _inherit_tiles(self, operand: Value, result: Value) -> None:
+        if operand in self._promised_tiles and operand.type.size == result.type.size:
+            self._promised_tiles[result] = self._promised_tiles[operand]

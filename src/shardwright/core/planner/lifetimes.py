@@ -1,93 +1,139 @@
-"""When each value is made and used, counted in ops; and the stages into which long waits cut its uses."""
+"""When each value of the one-device program is made and used, counted in ops. The search counts memory by this."""
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import NamedTuple
 
-from shardwright.core.cost.memory import folded
+from shardwright.core.cost.memory import fused_values
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import CONTROL_FLOW
-from shardwright.core.planner.graph import Graph, Use
+from shardwright.core.planner.graph import Anchor, Graph
+from shardwright.core.planner.sites import Use
 
-# A wait is long if so many ops pass, or so many that are heavy, as matmuls are.
-_LONG_OPS, _LONG_HEAVY = 64, 2
+# A value may be resharded to wait between two uses if so many ops pass, or so many that are heavy, as matmuls are.
+_LONG_WAIT_OPS = 64
+_LONG_WAIT_HEAVY_OPS = 2
+
+
+class Birth(NamedTuple):
+    time: int
+    op: Op | None  # None for a region's argument
+    inside: Op | None  # the loop or branch around it
 
 
 class Span(NamedTuple):
-    """Uses that lie close together, the times of the first and the last, and the op that ends them."""
+    """Uses of a value with no long wait between them, the times of the first and the last, and the last op."""
 
     uses: list[Use]
-    first: int
-    last: int
-    op: Op | None
+    first: int = 0
+    last: int = 0
+    op: Op | None = None
 
 
-class Timeline:
+class _Touch(NamedTuple):
+    """A value is used, or without a `use` it is made."""
+
+    time: int
+    use: Use | None
+    anchor: Anchor
+
+
+class Lifetimes:
+    """
+    Attributes:
+        time: when an op starts, or a region ends.
+        end_time: when a loop or a branch ends.
+        fused: the values that are never stored.
+        last_read: when a value is last read, also by way of fused ones.
+    """
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.when: dict[Op | Region, int] = {}  # an op starts, or a region ends
-        self.ends: dict[Op, int] = {}  # of loops and branches
-        self.inside: dict[Op | Region, Op | None] = {}
-        self.born: dict[Value, tuple[int, Op | None, Op | None]] = {}  # the time, the op, and the op around it
-        self.folded: set[Value] = set()
-        self.read: dict[Value, int] = {}  # when it is last read, also by way of folded values
+        self.time: dict[Anchor, int] = {}
+        self.end_time: dict[Op, int] = {}
+        self.births: dict[Value, Birth] = {}
+        self.fused: set[Value] = set()
+        self.last_read: dict[Value, int] = {}
+        self._inside: dict[Anchor, Op | None] = {}
         self._heavy = {site.op for site in graph.sites if site.kind.rules[0].flops}
-        self._passed = [0]  # for each time, the heavy ops so far
-        self._walk(graph.body, None)
-        self.end = len(self._passed)
+        self._heavy_so_far = [0]  # for each time
+        self._visit(graph.body, None)
+        self.end = len(self._heavy_so_far)
 
-    def _tick(self, heavy: bool = False) -> int:
-        self._passed.append(self._passed[-1] + heavy)
-        return len(self._passed) - 1
-
-    def _walk(self, region: Region, outer: Op | None) -> None:
-        self.born.update(dict.fromkeys(region.args, (len(self._passed) - 1, None, outer)))
-        for op in region.ops:
-            self.when[op] = time = self._tick(op in self._heavy)
-            self.inside[op] = outer
-            if op.name in CONTROL_FLOW:
-                for inner in op.regions:
-                    self._walk(inner, op)
-                self.ends[op] = time = self._tick()
-            for value in op.results:
-                self.born[value] = time, op, outer
-        self.when[region], self.inside[region] = self._tick(), outer
-        self.folded |= folded(region)
-        self.read.update(dict.fromkeys(region.returns, self.when[region]))
-        for op in reversed(region.ops):
-            # One that waits long is stored after all, so that it can be resharded first.
-            self.folded -= {v for v in op.results if self._is_long(self.when[op], self.read.get(v, 0))}
-            later = [self.read.get(v, 0) for v in op.results if v in self.folded]
-            for value in op.operands:
-                self.read[value] = max(self.read.get(value, 0), self.when[op], *later)
-
-    def _is_long(self, start: int, end: int) -> bool:
-        return end - start > _LONG_OPS or self._passed[max(end - 1, 0)] - self._passed[start] >= _LONG_HEAVY
-
-    def anchor(self, use: Use) -> Op | Region:
-        anchors = self.graph.anchors.get(use[0])
-        return anchors[use[1]] if anchors else self.graph.sites[use[0]].op
+    def time_of(self, use: Use) -> int:
+        return self.time[self._anchor(use)]
 
     def spans(self, value: Value, uses: list[Use]) -> list[Span]:
         """The first span starts where the value is made, and may have no uses. An argument's starts at a use."""
-        born, maker, home = self.born[value]
-        events: list[tuple[int, Use | None, Op | Region | None]] = [(born, None, maker)] if maker else []
-        nested = False
-        for use in uses:
-            anchor = self.anchor(use)
-            time = self.when[anchor]
-            while (outer := self.inside[anchor]) is not home and outer:  # A use in a loop lasts as long as the loop.
-                anchor, time, nested = outer, self.ends[outer], True
-            events.append((time, use, anchor))
-        events.sort(key=lambda event: event[0])
-        cuts = [0]
-        for i, ((before, _, _), (time, _, _)) in enumerate(pairwise(events), 1):
-            if not nested and self._is_long(before, time):
-                cuts.append(i)
-        parts = (events[start:stop] for start, stop in pairwise([*cuts, len(events)]))
-        return [
-            Span([use for _, use, _ in part if use], part[0][0], part[-1][0], op if isinstance(op, Op) else None)
-            for part in parts
-            for op in [part[-1][2]]
-        ]
+        birth = self.births[value]
+        touches = [_Touch(birth.time, None, birth.op)] if birth.op else []
+        touches += [self._touch(use, birth.inside) for use in uses]
+        touches.sort(key=lambda touch: touch.time)
+        may_wait = all(self._inside[self._anchor(use)] is birth.inside for use in uses)
+        groups = [[touches[0]]]
+        for touch in touches[1:]:
+            if may_wait and self._is_long_wait(groups[-1][-1].time, touch.time):
+                groups.append([])
+            groups[-1].append(touch)
+        return list(map(_span, groups))
+
+    def _touch(self, use: Use, home: Op | None) -> _Touch:
+        """A use in a loop or a branch that lies inside `home` lasts as long as that does."""
+        anchor = self._anchor(use)
+        time = self.time[anchor]
+        outer = self._inside[anchor]
+        while outer is not None and outer is not home:
+            anchor = outer
+            time = self.end_time[outer]
+            outer = self._inside[outer]
+        return _Touch(time, use, anchor)
+
+    def _anchor(self, use: Use) -> Anchor:
+        anchors = self.graph.anchors.get(use.site)
+        return anchors[use.operand] if anchors else self.graph.sites[use.site].op
+
+    def _tick(self, is_heavy: bool = False) -> int:
+        self._heavy_so_far.append(self._heavy_so_far[-1] + is_heavy)
+        return len(self._heavy_so_far) - 1
+
+    def _is_long_wait(self, start: int, end: int) -> bool:
+        heavy_ops = self._heavy_so_far[max(end - 1, 0)] - self._heavy_so_far[start]
+        return end - start > _LONG_WAIT_OPS or heavy_ops >= _LONG_WAIT_HEAVY_OPS
+
+    def _visit(self, region: Region, outer: Op | None) -> None:
+        now = len(self._heavy_so_far) - 1
+        self.births.update(dict.fromkeys(region.args, Birth(now, None, outer)))
+        for op in region.ops:
+            now = self.time[op] = self._tick(op in self._heavy)
+            self._inside[op] = outer
+            if op.name in CONTROL_FLOW:
+                for inner in op.regions:
+                    self._visit(inner, op)
+                now = self.end_time[op] = self._tick()
+            for value in op.results:
+                self.births[value] = Birth(now, op, outer)
+        self.time[region] = self._tick()
+        self._inside[region] = outer
+        self._find_last_reads(region)
+
+    def _find_last_reads(self, region: Region) -> None:
+        last_read = self.last_read
+        self.fused |= fused_values(region)
+        last_read.update(dict.fromkeys(region.returns, self.time[region]))
+        for op in reversed(region.ops):
+            read_until = self.time[op]
+            for value in op.results:
+                if value not in self.fused:
+                    continue
+                if self._is_long_wait(self.time[op], last_read.get(value, 0)):
+                    self.fused.remove(value)  # It is stored after all, so that it can be resharded while it waits.
+                else:
+                    read_until = max(read_until, last_read.get(value, 0))
+            for value in op.operands:
+                last_read[value] = max(last_read.get(value, 0), read_until)
+
+
+def _span(touches: list[_Touch]) -> Span:
+    last = touches[-1]
+    uses = [touch.use for touch in touches if touch.use]
+    return Span(uses, touches[0].time, last.time, last.anchor if isinstance(last.anchor, Op) else None)

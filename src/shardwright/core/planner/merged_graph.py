@@ -1,156 +1,123 @@
-"""A network with its repeated layers folded into one, and the labelling problem that it poses in each round."""
+"""Give one label to nodes with identical surroundings, so that 80 layers cost no more to solve than 8."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.planner.candidates import Menu, Menus
-from shardwright.core.planner.cost_graph import Link, Network, Port
-from shardwright.core.planner.reshard_costs import Side
-from shardwright.core.rules.options import Option
-from shardwright.core.sharding import Sharding
-from shardwright.core.solver import Memory, Problem
-from shardwright.core.solver.tie import alike, numbered
+from shardwright.core.ir import Type
+from shardwright.core.planner.cost_graph import CostGraph, Edge, Node, NodeTensor
+from shardwright.core.solver.tie import number_distinct, refine_colours
 
-_FOLD_ABOVE = 3000  # nodes
-_RADIUS = 6  # Nodes are tied if all is the same within so many links.
+# A smaller graph is solved in about a second as it is, and then each layer may have its own plan.
+_MERGE_ABOVE_NODES = 3000
+# Nodes are merged if all is the same within so many edges.
+_RADIUS = 6
 
 
-class Folded:
-    """`classes` has the class of each node of the network, and `firsts` a node of each class."""
+class TileKind(NamedTuple):
+    """What the size of a held tile depends on. Its `tensor` is that of a group."""
 
-    def __init__(self, network: Network) -> None:
-        self.network, nodes, sites = network, network.nodes, network.graph.sites
-        self.classes = classes = list(range(len(nodes)))
-        if len(nodes) > _FOLD_ABOVE:
-            colours = numbered(sites[n.site][1:] if n.value is None else (n.role, n.value.type) for n in nodes)
-            kinds = numbered((a[1], b[1], trips) for a, b, _, trips in network.links)
-            pairs = [(a[0], b[0], 2 * kind) for (a, b, _, _), kind in zip(network.links, kinds, strict=True)]
-            self.classes = classes = alike(colours, pairs + [(v, u, kind + 1) for u, v, kind in pairs], _RADIUS)
-        _, firsts, counts = np.unique(classes, return_index=True, return_counts=True)
-        self.firsts, self.counts = firsts.tolist(), counts.tolist()
-        keys = [((classes[a[0]], a[1]), (classes[b[0]], b[1]), type, trips) for a, b, type, trips in network.links]
-        self.links, self.link_kinds = Counter(keys), numbered(keys)
-        held = [((classes[port[0]], port[1]), type, extra) for port, type, extra, _, _ in network.items]
-        self.held = list(dict.fromkeys(held))
-        columns = [
-            (item.port[0], item.start, item.end, kind) for item, kind in zip(network.items, numbered(held), strict=True)
+    tensor: NodeTensor
+    type: Type
+    only_excess: bool
+
+
+class HeldColumns(NamedTuple):
+    """Held tiles as the solver takes them: for each, its node, its times, and the number of its kind."""
+
+    nodes: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    kinds: np.ndarray
+
+
+class MergedGraph:
+    """A cost graph whose nodes are sorted into *groups*. Where nothing is merged, each node is a group.
+
+    Attributes:
+        group_of: that of each node.
+        representatives, group_sizes: for each group, its first node and how many it has.
+        edge_counts: each edge between groups, and for how many edges between nodes it stands.
+        edge_numbers: for each edge between nodes, the position in `edge_counts` of the one between their groups.
+        tile_kinds, held: the tiles that the nodes hold.
+        merged_held, merged_kinds: the same for groups. A merged kind is a kind, and how many of it are held together.
+    """
+
+    def __init__(self, graph: CostGraph) -> None:
+        self.graph = graph
+        self.group_of = _group_identical_nodes(graph)
+        _, firsts, sizes = np.unique(self.group_of, return_index=True, return_counts=True)
+        self.representatives: list[Node] = [graph.nodes[first] for first in firsts.tolist()]
+        self.group_sizes: list[int] = sizes.tolist()
+        edges = [self._between_groups(edge) for edge in graph.edges] if self.is_merged else graph.edges
+        self.edge_counts = Counter(edges)
+        self.edge_numbers = number_distinct(edges)
+        kinds = [TileKind(self.of_group(tile.tensor), tile.type, tile.only_excess) for tile in graph.held]
+        self.tile_kinds = list(dict.fromkeys(kinds))
+        rows = [
+            (t.tensor.node, t.start, t.end, kind) for t, kind in zip(graph.held, number_distinct(kinds), strict=True)
         ]
-        self.items = np.array(columns, np.int64).reshape(-1, 4).T
-        self.tied_items, self.tied_sizes = self._tied_items()
+        self.held = HeldColumns(*np.array(rows, np.int64).reshape(-1, 4).T)
+        self.merged_held, self.merged_kinds = self._merge_held()
 
-    def _tied_items(self) -> tuple[np.ndarray, list[tuple[int, int]]]:
-        """The items over classes; and for each of their kinds, the kind of `items` and how many of them it stands for.
+    @property
+    def is_merged(self) -> bool:
+        return len(self.representatives) < len(self.group_of)
 
-        If layers are labelled alike, memory changes evenly from one to the next. So of the moments at which the items
-        of one kind start, only the first and the last can be the peak.
+    def of_group(self, tensor: NodeTensor) -> NodeTensor:
+        return NodeTensor(self.group_of[tensor.node], tensor.position, tensor.is_operand)
+
+    def _between_groups(self, edge: Edge) -> Edge:
+        return Edge(self.of_group(edge.source), self.of_group(edge.destination), edge.type, edge.trips)
+
+    def _moments(self) -> np.ndarray:
+        """The times at which memory can peak.
+
+        If layers are labelled alike, memory changes evenly from one to the next. So of the times at which the tiles of
+        one kind start, only the first and the last count.
         """
-        nodes, starts, ends, kinds = self.items
+        starts = self.held.starts
+        if not self.is_merged:
+            return np.unique(starts)
         by_time = np.argsort(starts, kind="stable")
-        edges = [order[np.unique(kinds[order], return_index=True)[1]] for order in (by_time, by_time[::-1])]
-        moments = np.unique(starts[np.concatenate(edges)] if len(self.firsts) < len(self.classes) else starts)
-        rows = np.stack([np.take(self.classes, nodes), *np.searchsorted(moments, [starts, ends]), kinds])
-        rows = rows[:, rows[1] < rows[2]]
-        _, first, counts = np.unique(
-            (rows[3] * len(moments) + rows[1]) * (len(moments) + 1) + rows[2], True, False, True
+        ends = [order[np.unique(self.held.kinds[order], return_index=True)[1]] for order in (by_time, by_time[::-1])]
+        return np.unique(starts[np.concatenate(ends)])
+
+    def _merge_held(self) -> tuple[HeldColumns, list[tuple[int, int]]]:
+        """Count time in moments, and join the tiles of one kind that are then held equally long."""
+        moments = self._moments()
+        starts = np.searchsorted(moments, self.held.starts)
+        ends = np.searchsorted(moments, self.held.ends)
+        spans_a_moment = starts < ends
+        groups = np.take(self.group_of, self.held.nodes)[spans_a_moment]
+        starts = starts[spans_a_moment]
+        ends = ends[spans_a_moment]
+        kinds = self.held.kinds[spans_a_moment]
+        identities = (kinds * len(moments) + starts) * (len(moments) + 1) + ends
+        _, firsts, counts = np.unique(identities, return_index=True, return_counts=True)
+        merged_kinds = list(zip(kinds[firsts].tolist(), counts.tolist(), strict=True))
+        columns = HeldColumns(
+            groups[firsts], starts[firsts], ends[firsts], np.array(number_distinct(merged_kinds), np.int64)
         )
-        pairs = list(zip(rows[3, first].tolist(), counts.tolist(), strict=True))
-        return np.vstack([rows[:3, first], np.array(numbered(pairs), np.int64)]), list(dict.fromkeys(pairs))
+        return columns, list(dict.fromkeys(merged_kinds))
 
 
-class Choice(NamedTuple):
-    """The shardings that a hub or a store may have. A lender has each twice: as a copy, and then as the argument."""
+def _group_identical_nodes(graph: CostGraph) -> list[int]:
+    if len(graph.nodes) <= _MERGE_ABOVE_NODES:
+        return list(range(len(graph.nodes)))
+    sites = graph.graph.sites
 
-    shardings: list[Sharding]
-    side: Side
-    seconds: np.ndarray
-    copies: np.ndarray | None
+    def look(node: Node) -> Hashable:
+        return sites[node.site].key if node.value is None else (node.role, node.value.type)
 
-
-class Round:
-    """`current` has an option for each class of sites, or is empty in the first round."""
-
-    def __init__(self, folded: Folded, menus: Menus, current: dict[int, Option]) -> None:
-        self.folded, self.prices, self.network = folded, menus.prices, folded.network
-        self.is_early = bool(menus.hidden)
-        nodes, sites = [self.network.nodes[first] for first in folded.firsts], self.network.graph.sites
-        self.menus: dict[int, Menu] = {
-            c: menus(sites[node.site], current.get(c)) for c, node in enumerate(nodes) if node.value is None
-        }
-        self.choices: dict[int, Choice] = {}
-        self._seen: dict[tuple[object, ...], Choice] = {}
-        self._tables: dict[tuple[object, ...], np.ndarray] = {}
-        for c, node in enumerate(nodes):
-            if node.value:
-                made, uses = self.network.made(node.value), self.network.graph.uses[node.value]
-                ports = [made, *((self.network.node_of[site], ~k) for site, k in uses)]
-                sides = [self.side((folded.classes[u], i)) for u, i in ports]
-                self.choices[c] = self._choice(sides, len(uses) > 1, node.role == "lender")
-        self.seconds = [(self.menus.get(c) or self.choices[c]).seconds for c in range(len(nodes))]
-
-    def _choice(self, sides: list[Side], shared: bool, lends: bool) -> Choice:
-        """A value that is shared is reduced once, before it is shared."""
-        if (key := (shared, lends, *dict.fromkeys(map(id, sides)))) not in self._seen:
-            found = [self.prices.shardings[n] for n in sorted({n for side in sides for n in side.distinct})]
-            copies = list(dict.fromkeys(s.reduced() if shared else s for s in found))
-            shardings = copies + [self.prices.shardings[n] for n in sides[0].distinct] * lends
-            mask = np.arange(len(shardings)) < len(copies) if lends else None
-            self._seen[key] = Choice(shardings, self.prices.side(shardings), np.zeros(len(shardings)), mask)
-        return self._seen[key]
-
-    def side(self, port: Port) -> Side:
-        node, i = port
-        if menu := self.menus.get(node):
-            return menu.results[i] if i >= 0 else menu.operands[~i]
-        return self.choices[node].side
-
-    def _copies(self, node: int) -> np.ndarray | None:
-        return self.choices[node].copies if node in self.choices else None
-
-    def _table(self, link: Link, times: int) -> np.ndarray:
-        source, target, copies = self.side(link.source), self.side(link.target), self._copies(link.target[0])
-        if copies is None:
-            return self.prices.table(link.type, source, target, link.trips * times)
-        if (key := (id(source), id(copies), link.type, link.trips * times)) not in self._tables:
-            if link.trips:
-                self._tables[key] = self.prices.table(link.type, source, target, link.trips * times) * copies
-            else:
-                same = np.take(source.distinct, source.index)[:, None] == np.take(target.distinct, target.index)
-                self._tables[key] = np.where(same | copies, 0, np.inf)
-        return self._tables[key]
-
-    @cached_property
-    def _sizes(self) -> list[np.ndarray]:
-        sizes = []
-        for port, type, extra in self.folded.held:
-            size, copies = self.prices.tile_bytes(type, self.side(port), extra), self._copies(port[0])
-            sizes.append(size if copies is None else size * copies)
-        return sizes
-
-    def problem(self, limit: float | None) -> Problem:
-        """Over classes."""
-        folded, scaled = self.folded, dict[tuple[int, int], np.ndarray]()
-        pairs = zip(self.seconds, folded.counts, strict=True)
-        nodes = [s if n == 1 else scaled.setdefault((id(s), n), s * n) for s, n in pairs]
-        edges = [(link[0][0], link[1][0], self._table(Link(*link), n)) for link, n in folded.links.items()]
-        if limit is None:
-            return Problem(nodes, edges)
-        sizes = [self._sizes[kind] if n == 1 else self._sizes[kind] * n for kind, n in folded.tied_sizes]
-        return Problem(nodes, edges, Memory._make([*folded.tied_items, sizes, limit]))
-
-    def unfolded(self, limit: float) -> Problem:
-        """Over the network's own nodes."""
-        folded, tables = self.folded, [self._table(Link(*link), 1) for link in self.folded.links]
-        pairs = zip(self.network.links, folded.link_kinds, strict=True)
-        edges = [(link.source[0], link.target[0], tables[kind]) for link, kind in pairs]
-        return Problem(
-            [self.seconds[c] for c in folded.classes], edges, Memory._make([*folded.items, self._sizes, limit])
-        )
-
-    def options(self, labels: Sequence[int]) -> dict[int, Option]:
-        return {c: menu.options[labels[c]] for c, menu in self.menus.items()}
+    edge_colours = number_distinct(
+        (source.position, source.is_operand, destination.position, destination.is_operand, trips)
+        for source, destination, _, trips in graph.edges
+    )
+    forward = [(e.source.node, e.destination.node, 2 * c) for e, c in zip(graph.edges, edge_colours, strict=True)]
+    backward = [(destination, source, colour + 1) for source, destination, colour in forward]
+    return refine_colours(number_distinct(map(look, graph.nodes)), forward + backward, _RADIUS)

@@ -6,33 +6,35 @@ are combined as bits, since adding zero to a float may change -0.0, a subnormal 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from shardwright.core.ir import Op, Value
-from shardwright.core.ir.program import COPYING
+from shardwright.core.ir import Value, traits
 from shardwright.core.ir.types import is_complex, is_float
-from shardwright.core.rules.options import Option
+from shardwright.core.planner.sites import Site, Use
+from shardwright.core.rules import Option
 
-if TYPE_CHECKING:
-    from shardwright.core.planner.graph import Graph, Site
+Uses = Mapping[Value, Sequence[Use]]
 
 
-def summed(graph: Graph, options: Sequence[Option]) -> set[Value]:
+def real_sums(sites: Sequence[Site], uses: Uses, options: Sequence[Option]) -> set[Value]:
     """The values that are partial under `options`, and in which several terms may meet in one element."""
     partial = [s for s, option in enumerate(options) if any(result.partial for result in option.results)]
-    return _reached(graph, partial, {s for s in partial if options[s].placement[-1]})
+    passing = {s for s in partial if options[s].placement.passing}
+    return _reached_by_sums(sites, uses, partial, passing)
 
 
-def mixing_sites(graph: Graph) -> set[int]:
-    """The sites that put real sums beside data that was only moved. No partial sum may pass through them."""
-    passing = {s for s, site in enumerate(graph.sites) if site.passing}
-    joining = {s for s in passing if _joins(graph, s)}
+def sites_that_mix_sums_and_data(sites: Sequence[Site], uses: Uses, carry_sites: Collection[int]) -> set[int]:
+    """The sites that put real sums beside data that was only moved. No partial sum may pass through them.
+
+    A loop's carry does not count: one that starts as data and is added to is a sum.
+    """
+    passing = {s for s, site in enumerate(sites) if site.may_pass_sums}
+    joining = {s for s in passing if s not in carry_sites and _joins_floats(sites[s])}
     mixing: set[int] = set()
     while joining:
-        partial = [s for s, site in enumerate(graph.sites) if s in passing or site.kind.sums]
-        sums = _reached(graph, partial, passing)
-        found = {s for s in joining if len({value in sums for value in _data(graph.sites[s])}) > 1}
+        partial = [s for s, site in enumerate(sites) if s in passing or site.kind.may_start_partial_sums]
+        sums = _reached_by_sums(sites, uses, partial, passing)
+        found = {s for s in joining if len({value in sums for value in _data_operands(sites[s])}) > 1}
         if not found:
             break
         mixing |= found
@@ -41,35 +43,32 @@ def mixing_sites(graph: Graph) -> set[int]:
     return mixing
 
 
-def _reached(graph: Graph, partial: Iterable[int], passing: set[int]) -> set[Value]:
+def _reached_by_sums(sites: Sequence[Site], uses: Uses, partial: Iterable[int], passing: set[int]) -> set[Value]:
     """`partial` are the sites with partial results, and `passing` those of them that take partial operands."""
-    sites = graph.sites
     pending = [value for s in partial if not _only_copies(sites[s]) for value in sites[s].op.results]
     found = set(pending)
     for value in pending:
-        for s, operand in graph.uses.get(value, ()):
-            if s in passing and operand in sites[s].kind.linear:
-                fresh = [result for result in sites[s].op.results if result not in found]
+        for use in uses.get(value, ()):
+            user = sites[use.site]
+            if use.site in passing and use.operand in user.kind.linear:
+                fresh = [result for result in user.op.results if result not in found]
                 found.update(fresh)
                 pending += fresh
     return found
 
 
 def _only_copies(site: Site) -> bool:
-    return site.op.name in COPYING and not site.kind.constraint
+    return site.op.name in traits.COPIES_ELEMENTS and not site.kind.constraint
 
 
-def _data(site: Site) -> list[Value]:
+def _data_operands(site: Site) -> list[Value]:
     operands = (site.op.operands[i] for i in site.kind.linear)
     return [value for value in operands if value.known is None]
 
 
-def _joins(graph: Graph, s: int) -> bool:
-    """A loop's carry does not count: one that starts as data and is added to is a sum."""
-    site = graph.sites[s]
+def _joins_floats(site: Site) -> bool:
+    """Whether it copies from several tensors of floats into one, as a concatenation does."""
     if len(site.kind.linear) < 2 or not _only_copies(site):
         return False
-    if any(isinstance(anchor, Op) and anchor.name == "stablehlo.while" for anchor in graph.anchors.get(s, ())):
-        return False
-    data = _data(site)
+    data = _data_operands(site)
     return len(data) > 1 and (is_float(data[0].dtype) or is_complex(data[0].dtype))

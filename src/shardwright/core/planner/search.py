@@ -1,4 +1,4 @@
-"""The cost search. It places the mesh's axes in rounds, and the solver labels the network once in each."""
+"""The cost search. It places the mesh's axes in rounds, and the solver labels the cost graph once in each."""
 
 from __future__ import annotations
 
@@ -7,129 +7,160 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-import numpy as np
-
-from shardwright.core.cost.timeline import OptionCosts
-from shardwright.core.planner.candidates import Menus
-from shardwright.core.planner.cost_graph import Network
-from shardwright.core.planner.decisions import Picks, Stage
+from shardwright.core.planner.candidates import CandidateGenerator, RoundAxes
+from shardwright.core.planner.cost_graph import CostGraph
+from shardwright.core.planner.decisions import Assignment, UseGroup
 from shardwright.core.planner.graph import Graph
-from shardwright.core.planner.merged_graph import Folded, Round
-from shardwright.core.planner.reshard_costs import Prices
-from shardwright.core.rules.options import Option
-from shardwright.core.sharding import Axes, Mesh, Sharding, cut_axes
+from shardwright.core.planner.merged_graph import MergedGraph
+from shardwright.core.planner.option_costs import OptionCosts
+from shardwright.core.planner.reshard_costs import ReshardCosts
+from shardwright.core.planner.round import Round
+from shardwright.core.rules import Option
+from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.sharding import Mesh, Sharding, cut_axes
 from shardwright.core.solver import Solution, solve
-from shardwright.core.target.hardware import GridHardware, Hardware
 
 # Up to this many sites, three axes are placed at once. The options of an op grow sevenfold with the third.
 _FEW_SITES = 12
 # Values that take less than this share of the limit, even whole, are left out of the solver's count of memory.
-_NEGLIGIBLE = 1e-4
-_SETTLED = 0.01  # In a large program, a round over two axes that gains less than this is the last.
-_STEPS = 24  # of the solver, under a limit
+_NEGLIGIBLE_MEMORY = 1e-4
+# In a large program, a round over two axes that gains less than this share is the last.
+_NEGLIGIBLE_GAIN = 0.01
+# The solver's steps under a limit; and in a round whose result later axes will overturn in part.
+_STEPS = 24
+_EARLY_STEPS = 8
 
 
-class _Solved(NamedTuple):
-    excess: float
-    solution: Solution
+class _SolvedRound(NamedTuple):
     round: Round
+    solution: Solution
+    excess_bytes: float  # over the limit
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """The lower the better."""
+        return self.excess_bytes, self.solution.cost
 
 
 class Search:
-    """`say` is told what the search is doing."""
+    """`builder` writes the local programs that are priced. `report` is told what the search is doing."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        mesh: Mesh,
-        hardware: Hardware,
-        say: Callable[[str], object] = str,
-        costs: OptionCosts | None = None,
-    ) -> None:
-        self.graph, self.mesh, self.say = graph, mesh, say
-        prices, costs = Prices(mesh, hardware), costs or OptionCosts(mesh, hardware)
-        rounds = _rounds(graph, mesh, not isinstance(hardware, GridHardware))
-        self.menus = [Menus(prices, costs, free, hidden) for free, hidden in rounds]
-        self._pairs = set(combinations(mesh.axes, 2))
-        self._limited: _Solved | None = None
+    def __init__(self, graph: Graph, builder: TileBuilder, report: Callable[[str], object] = str) -> None:
+        machine = builder.machine
+        self._graph = graph
+        self._mesh = machine.mesh
+        self._report = report
+        rounds = list(_rounds_over_axes(graph, machine.mesh))
+        if machine.target.has_sub_axes:
+            rounds += _rounds_over_sub_axes(graph, machine.mesh)
+        option_costs = OptionCosts(builder)
+        reshard_costs = ReshardCosts(machine)
+        self._generators = [CandidateGenerator(option_costs, reshard_costs, axes) for axes in rounds]
+        self._best_limited: Round | None = None
 
-    def free(self) -> Picks:
+    def unlimited(self) -> Assignment:
         """The cheapest options, whatever memory they take."""
-        _, solution, round = self._in_rounds(Folded(Network(self.graph)), None)
-        return _picks(round, [solution.labels[c] for c in round.folded.classes], solution, 0.0)
+        merged = MergedGraph(CostGraph(self._graph))
+        best = self._solve_rounds(merged, None)
+        labels = _labels_of_nodes(merged, best.solution.labels)
+        return _assignment(best.round, labels, _gap(best.solution.cost, best.solution.bound), 0.0)
 
-    def within(self, limit: float) -> Picks:
+    def within(self, limit: float) -> Assignment:
         """The cheapest that fit by the solver's count, or else the least peak. Later calls repeat only one round."""
-        if self._limited:
-            self._limited = _solved(self._limited.round, limit)
+        if self._best_limited:
+            best = _solve_round(self._best_limited, limit)
         else:
-            self._limited = self._in_rounds(Folded(Network(self.graph, limit * _NEGLIGIBLE)), limit)
-        _, solution, round = self._limited
-        labels, whole = [solution.labels[c] for c in round.folded.classes], round.unfolded(limit)
-        if solution.fits and len(labels) > len(solution.labels):
-            from shardwright.core.solver.limited import polish
+            best = self._solve_rounds(MergedGraph(CostGraph(self._graph, limit * _NEGLIGIBLE_MEMORY)), limit)
+            self._best_limited = best.round
+        merged = best.round.merged
+        problem = best.round.unmerged_problem(limit)
+        labels = _labels_of_nodes(merged, best.solution.labels)
+        if best.solution.fits and merged.is_merged:
+            from shardwright.core.solver.limited import polish  # Numba takes a second to load.
 
             # Some layers may keep what not all of them can.
-            labels = polish(
-                whole, labels, [np.take(other, round.folded.classes).tolist() for other in solution.tempting]
-            )
-        assert whole.memory
-        return _picks(round, labels, solution._replace(cost=whole.cost(labels)), whole.memory.peak(labels))
+            labels = polish(problem, labels, [_labels_of_nodes(merged, other) for other in best.solution.tempting])
+        assert problem.memory
+        gap = _gap(problem.cost(labels), best.solution.bound)
+        return _assignment(best.round, labels, gap, problem.memory.peak(labels))
 
-    def _in_rounds(self, folded: Folded, limit: float | None) -> _Solved:
-        best: _Solved | None = None
+    def _solve_rounds(self, merged: MergedGraph, limit: float | None) -> _SolvedRound:
+        best: _SolvedRound | None = None  # of the rounds that had all axes
         current: dict[int, Option] = {}
-        for i, menus in enumerate(self.menus, 1):
-            self.say(f"searching{'' if limit is None else ' under the memory limit'}, round {i} of {len(self.menus)}")
-            # The axes that are still to come are trusted to split everything evenly.
-            later = math.prod(axis.size for axis in self.mesh.axes if axis.name in menus.hidden)
-            found = _solved(Round(folded, menus, current), limit and limit * later)
-            settled = best and not best.excess and found.solution.cost > best.solution.cost * (1 - _SETTLED)
-            if not best or (found.excess, found.solution.cost) < (best.excess, best.solution.cost):
-                best, current = None if menus.hidden else found, found.round.options(found.solution.labels)
-            if settled and len(folded.firsts) < len(folded.classes) and menus.free in self._pairs:
+        doing = "searching" if limit is None else "searching under the memory limit"
+        for number, generator in enumerate(self._generators, 1):
+            self._report(f"{doing}, round {number} of {len(self._generators)}")
+            solved = _solve_round(Round(merged, generator, current), self._limit_in(generator.axes, limit))
+            is_last = best is not None and merged.is_merged and self._has_converged(best, solved)
+            if best is None or solved.rank < best.rank:
+                current = solved.round.options(solved.solution.labels)
+                best = None if generator.axes.postponed else solved
+            if is_last:
                 break
         assert best
         return best
 
+    def _limit_in(self, axes: RoundAxes, limit: float | None) -> float | None:
+        """The axes that are still to come are trusted to split everything evenly."""
+        if limit is None:
+            return None
+        return limit * math.prod(axis.size for axis in self._mesh.axes if axis.name in axes.postponed)
 
-def _solved(round: Round, limit: float | None) -> _Solved:
+    def _has_converged(self, best: _SolvedRound, latest: _SolvedRound) -> bool:
+        was_over_a_pair = latest.round.axes.free in list(combinations(self._mesh.axes, 2))
+        gained = latest.solution.cost <= best.solution.cost * (1 - _NEGLIGIBLE_GAIN)
+        return was_over_a_pair and not best.excess_bytes and not gained
+
+
+def _solve_round(round: Round, limit: float | None) -> _SolvedRound:
     problem = round.problem(limit)
-    solution = solve(problem, _STEPS // 3 if round.is_early else _STEPS)
+    solution = solve(problem, _EARLY_STEPS if round.axes.postponed else _STEPS)
     excess = problem.memory.peak(solution.labels) - problem.memory.limit if problem.memory else 0.0
-    return _Solved(max(excess, 0), solution, round)
+    return _SolvedRound(round, solution, max(excess, 0))
 
 
-def _picks(round: Round, labels: Sequence[int], solution: Solution, peak: float) -> Picks:
-    network, classes = round.network, round.folded.classes
+def _labels_of_nodes(merged: MergedGraph, labels_of_groups: Sequence[int]) -> list[int]:
+    return [labels_of_groups[group] for group in merged.group_of]
 
-    def sharding(node: int) -> Sharding | None:
-        return round.choices[classes[node]].shardings[labels[node]] if node >= 0 else None
 
-    stages = {
-        value: [Stage(leg.uses, sharding(leg.hub), sharding(leg.store), leg.after) for leg in legs]
-        for value, legs in network.legs.items()
+def _gap(cost: float, bound: float) -> float:
+    return max(1 - bound / cost, 0) if cost else 0.0
+
+
+def _assignment(round: Round, labels: Sequence[int], gap: float, peak: float) -> Assignment:
+    """`labels` has one for each node of the cost graph."""
+    graph = round.merged.graph
+
+    def sharding(node: int | None) -> Sharding | None:
+        return None if node is None else round.sharding_at(node, labels[node])
+
+    use_groups = {
+        value: [UseGroup(span.uses, sharding(hub), sharding(store), span.op) for span, hub, store in served]
+        for value, served in graph.served.items()
     }
-    options = [round.menus[classes[node]].options[labels[node]] for node in network.node_of]
-    return Picks(options, stages, max(1 - solution.bound / solution.cost, 0) if solution.cost else 0.0, peak)
+    return Assignment([round.option_at(node, labels[node]) for node in graph.node_of], use_groups, gap, peak)
 
 
-def _rounds(graph: Graph, mesh: Mesh, sub_axes: bool) -> Iterator[tuple[Axes, frozenset[str]]]:
-    """The axes that each round places, and the names of those that are not yet planned."""
+def _rounds_over_axes(graph: Graph, mesh: Mesh) -> Iterator[RoundAxes]:
+    """All axes at once if there are few. Otherwise one at a time, and then each pair again."""
     axes = mesh.axes
     if len(axes) <= 2 or (len(axes) == 3 and len(graph.sites) <= _FEW_SITES):
-        yield axes, frozenset()
-    else:
-        for i, axis in enumerate(axes):
-            yield (axis,), frozenset(later.name for later in axes[i + 1 :])
-        for pair in reversed(list(combinations(axes, 2))):
-            yield pair, frozenset()
-    # An axis is worth cutting in two where a constraint does, or where it would straddle two factors of a reshape.
-    majors = {
-        i[0].size for kind in graph.kinds.values() for i in kind.rules[0].indices if isinstance(i, tuple) and len(i) > 1
-    }
-    promised = {axis for kind in graph.kinds.values() if kind.constraint for axis in kind.constraint.sharding.axes}
-    for axis in axes if sub_axes else ():
-        cuts = {end for a in promised if a.name == axis.name for end in (a.pre, a.pre * a.size)} | majors
-        for cut in sorted(cut for cut in cuts if 1 < cut < axis.size and axis.size % cut == 0):
-            yield cut_axes([axis], [axis.part(1, cut)]) or (), frozenset()
+        yield RoundAxes(axes)
+        return
+    for i, axis in enumerate(axes):
+        yield RoundAxes((axis,), frozenset(later.name for later in axes[i + 1 :]))
+    for pair in reversed(list(combinations(axes, 2))):
+        yield RoundAxes(pair)
+
+
+def _rounds_over_sub_axes(graph: Graph, mesh: Mesh) -> Iterator[RoundAxes]:
+    """An axis is worth cutting in two where a constraint does, or where it would straddle two factors of a reshape."""
+    kinds = graph.kinds.values()
+    indices = [index for kind in kinds for index in kind.rules[0].indices]
+    major_factors = {index[0].size for index in indices if isinstance(index, tuple) and len(index) > 1}
+    promised = {axis for kind in kinds if kind.constraint for axis in kind.constraint.sharding.axes}
+    for axis in mesh.axes:
+        promised_cuts = {end for p in promised if p.name == axis.name for end in (p.pre, p.pre * p.size)}
+        for cut in sorted(promised_cuts | major_factors):
+            if 1 < cut < axis.size and axis.size % cut == 0:
+                yield RoundAxes(cut_axes([axis], [axis.part(1, cut)]) or ())

@@ -1,1 +1,1 @@
-"""Move data between devices: from one sharding to another, and from the intervals held to those needed."""
+"""Find the cheapest collectives between two shardings. Each dialect writes them in its own way."""

@@ -1,169 +1,171 @@
-"""The layouts that a reshard passes through, and the moves between them.
+"""The collectives that are worth trying on the way to a goal: a handful from each arrangement, on a mesh of any size.
 
-Mesh axes are cut into prime *atoms*. An index along a dimension is read as a mixed-radix number, and a layout says
-which digit of which dimension each atom selects. A sharding uses the leading digits. On the way a layout may use any,
-which lets one collective do what would take several between shardings.
+Atoms are named by their positions in an arrangement.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardwright.core.sharding import Axes, Axis, Sharding, cut_axes
+from shardwright.core.reshard.arrangement import (
+    PARTIAL,
+    REPLICATED,
+    Arrangement,
+    Digit,
+    primes,
+    split_digits,
+    with_digits,
+)
+from shardwright.core.sharding import Axes
+
+Changes = dict[int, Digit]  # the new digit of each atom that takes part in a move
 
 
-class Digit(NamedTuple):
-    """The digit of radix `size` that follows major digits whose radices multiply to `pre`."""
-
-    dim: int
-    pre: int
-    size: int
-
-    @property
-    def end(self) -> int:
-        return self.pre * self.size
-
-    def fits(self, others: Iterable[Digit]) -> bool:
-        dim, pre, size = self
-        return all(d != dim or not p % (pre * size) or not pre % (p * s) for d, p, s in others)
-
-
-# For each atom, its digit, or that it replicates, or that the value is partial over it.
-FREE, PARTIAL = Digit(-1, 1, 1), Digit(-2, 1, 1)
-Layout = tuple[Digit, ...]
-Move = tuple[str, Layout]
-
-
-def primes(number: int, least: int = 2) -> list[int]:
-    """If `number` is a power of `least`, that counts as a prime."""
-    factors, trial = [], least
-    while number > 1:
-        while number % trial:
-            trial += 1
-        factors.append(trial)
-        number //= trial
-    return factors
-
-
-def atoms_of(source: Sharding, target: Sharding, least: int = 2) -> Axes | None:
-    """Prime parts of the mesh's axes from which both shardings can be put together, if there are any."""
-    parts = cut_axes(source.mesh.axes, source.axes + target.axes)
-    if parts is None:
-        return None
-    return tuple(
-        p.part(math.prod(fs[:i]), f) for p in parts for fs in [primes(p.size, least)] for i, f in enumerate(fs)
-    )
-
-
-def layout_of(sharding: Sharding, atoms: Axes) -> Layout:
-    digits: dict[Axis, Digit] = dict.fromkeys(cut_axes(sharding.partial, atoms) or (), PARTIAL)
-    for dim, axes in enumerate(sharding.dims):
-        pre = 1
-        for atom in cut_axes(axes, atoms) or ():
-            digits[atom] = Digit(dim, pre, atom.size)
-            pre *= atom.size
-    return tuple(digits.get(atom, FREE) for atom in atoms)
-
-
-def placed(layout: Layout) -> list[Digit]:
-    return [digit for digit in layout if digit.dim >= 0]
+class Move(NamedTuple):
+    kind: str  # that of a collective, or "slice", which is local
+    after: Arrangement
 
 
 class Moves:
-    """The moves that can lead towards `goal`: a handful from each layout, whatever the size of the mesh."""
+    """`slow` are the atoms whose links are not the fastest."""
 
-    def __init__(self, atoms: Axes, shape: tuple[int, ...], goal: Layout, links: list[float]) -> None:
-        self.slow = {i for i, link in enumerate(links) if link < max(links)}
-        self.sizes, self.shape, self.goal, self.wanted = [atom.size for atom in atoms], shape, goal, placed(goal)
+    def __init__(self, atoms: Axes, shape: tuple[int, ...], goal: Arrangement, slow: set[int]) -> None:
+        self.sizes = [atom.size for atom in atoms]
+        self.shape = shape
+        self.goal = goal
+        self.goal_digits = split_digits(goal)
+        self.slow = slow
 
-    def __call__(self, layout: Layout) -> Iterator[Move]:
-        astray = [i for i, digit in enumerate(layout) if digit != self.goal[i]]
-        free = [i for i in astray if layout[i] == FREE]
-        partial = [i for i in astray if layout[i] == PARTIAL]
-        misplaced = [i for i in astray if layout[i].dim >= 0]
-        if sliced := self._settle(layout, free):
-            yield "slice", self._with(layout, sliced)
+    def starting_at(self, now: Arrangement) -> Iterator[Move]:
+        astray = [atom for atom, digit in enumerate(now) if digit != self.goal[atom]]
+        replicated = [atom for atom in astray if now[atom] == REPLICATED]
+        if sliced := self._settle(now, replicated):  # It costs nothing and makes all else smaller, so it comes first.
+            yield Move("slice", with_digits(now, sliced))
             return
-        surplus = [i for i in misplaced if layout[i] not in self.wanted]
-        blocking = [i for i in misplaced if not layout[i].fits(self.wanted)]
-        spare = [i for i, digit in enumerate(layout) if digit == FREE]
-        settled, scattered = self._settle(layout, misplaced), self._settle(layout, partial)
-        moves: list[tuple[str, dict[int, Digit]]] = [
-            ("slice", self._park(layout, free, {})),
-            ("slice", self._park(layout, spare, {}, anywhere=False)),
-            ("slice", self._park(layout, spare, {})),
-            ("reduce_scatter", scattered),
-            ("reduce_scatter", self._park(layout, partial, scattered)),
-            ("all_reduce", dict.fromkeys(partial, FREE)),
-            ("all_to_all", settled),
-            ("all_to_all", self._park(layout, surplus, settled, anywhere=False)),
-            ("all_to_all", self._park(layout, blocking, settled, aside=True)),
-            ("all_gather", {i: FREE for i in misplaced if self.goal[i] == FREE}),
-            ("all_gather", dict.fromkeys(misplaced, FREE)),
+        partial = [atom for atom in astray if now[atom] == PARTIAL]
+        misplaced = [atom for atom in astray if now[atom].dim >= 0]
+        tries = [*self._slices(now, replicated), *self._reductions(now, partial), *self._exchanges(now, misplaced)]
+        if self.slow:
+            tries += self._sparing_slow_links(now, partial, misplaced)
+        yield from dict.fromkeys([Move(kind, with_digits(now, changes)) for kind, changes in tries if changes])
+        if misplaced:
+            permuted = self._permuted(now)
+            if permuted != now:
+                yield Move("permute", permuted)
+
+    def _slices(self, now: Arrangement, replicated: list[int]) -> list[tuple[str, Changes]]:
+        """Split along idle atoms for the time being, so that the collectives that follow move less."""
+        idle = [atom for atom, digit in enumerate(now) if digit == REPLICATED]
+        return [
+            ("slice", self._park(now, replicated, {})),
+            ("slice", self._park(now, idle, {}, anywhere=False)),
+            ("slice", self._park(now, idle, {})),
         ]
-        if self.slow:  # What crosses the slow links should be as small as it gets.
-            fast = [i for i in partial if i not in self.slow]
-            moves.append(("reduce_scatter", self._park(layout, fast, self._settle(layout, fast))))
-            moves.append(("all_gather", {i: FREE for i in misplaced if i in self.slow and self.goal[i] == FREE}))
-        yield from dict.fromkeys((kind, self._with(layout, changes)) for kind, changes in moves if changes)
-        if misplaced and (permuted := self._permuted(layout)) != layout:
-            yield "permute", permuted
 
-    @staticmethod
-    def _with(layout: Layout, changes: dict[int, Digit]) -> Layout:
-        return tuple([changes.get(i, digit) for i, digit in enumerate(layout)])
+    def _reductions(self, now: Arrangement, partial: list[int]) -> list[tuple[str, Changes]]:
+        if not partial:
+            return []
+        scattered = self._settle(now, partial)
+        return [
+            ("reduce_scatter", scattered),
+            ("reduce_scatter", self._park(now, partial, scattered)),
+            ("all_reduce", dict.fromkeys(partial, REPLICATED)),
+        ]
 
-    def _settle(self, layout: Layout, atoms: list[int]) -> dict[int, Digit]:
+    def _exchanges(self, now: Arrangement, misplaced: list[int]) -> list[tuple[str, Changes]]:
+        if not misplaced:
+            return []
+        settled = self._settle(now, misplaced)
+        surplus = [atom for atom in misplaced if now[atom] not in self.goal_digits]
+        in_the_way = [atom for atom in misplaced if not now[atom].fits(self.goal_digits)]
+        return [
+            ("all_to_all", settled),
+            ("all_to_all", self._park(now, surplus, settled, anywhere=False)),
+            ("all_to_all", self._park(now, in_the_way, settled, aside=True)),
+            ("all_gather", {atom: REPLICATED for atom in misplaced if self.goal[atom] == REPLICATED}),
+            ("all_gather", dict.fromkeys(misplaced, REPLICATED)),
+        ]
+
+    def _sparing_slow_links(
+        self, now: Arrangement, partial: list[int], misplaced: list[int]
+    ) -> list[tuple[str, Changes]]:
+        """Reduce over the fast links first, and gather over the slow ones first: the tile is smallest there."""
+        fast = [atom for atom in partial if atom not in self.slow]
+        gathered = [atom for atom in misplaced if atom in self.slow and self.goal[atom] == REPLICATED]
+        return [
+            ("reduce_scatter", self._park(now, fast, self._settle(now, fast))),
+            ("all_gather", dict.fromkeys(gathered, REPLICATED)),
+        ]
+
+    def _settle(self, now: Arrangement, atoms: list[int]) -> Changes:
         """Put each of `atoms` on its own digit of the goal, if that is vacant."""
-        taken = placed(layout)
-        return {i: self.goal[i] for i in atoms if self.goal[i].dim >= 0 and self.goal[i].fits(taken)}
+        taken = split_digits(now)
+        return {atom: self.goal[atom] for atom in atoms if self.goal[atom].dim >= 0 and self.goal[atom].fits(taken)}
 
     def _park(
-        self, layout: Layout, atoms: list[int], changes: dict[int, Digit], anywhere: bool = True, aside: bool = False
-    ) -> dict[int, Digit]:
-        """Put `atoms` on digits for the time being: best another atom's of the goal, or `aside` from all of those."""
-        changes, taken = dict(changes), placed(layout) + list(changes.values())
-        for i in atoms:
-            if i in changes:
+        self, now: Arrangement, atoms: list[int], changes: Changes, anywhere: bool = True, aside: bool = False
+    ) -> Changes:
+        """Add to `changes` a digit for the time being for each of `atoms`.
+
+        The best is one that the goal gives to another atom, since a permute can then finish. With `anywhere`, the next
+        free digit of any dimension will do too. With `aside`, it must lie below all those of the goal.
+        """
+        changes = dict(changes)
+        taken = split_digits(now) + list(changes.values())
+        for atom in atoms:
+            if atom in changes:
                 continue
-            size = self.sizes[i]
-            choices = [digit for digit in self.wanted if digit.size == size and not aside]
+            digits = [] if aside else [digit for digit in self.goal_digits if digit.size == self.sizes[atom]]
             if anywhere:
-                for dim in sorted(range(len(self.shape)), key=lambda dim: dim != self.goal[i].dim):
-                    ends = [digit.end for digit in taken + self.wanted * aside if digit.dim == dim]
-                    choices.append(Digit(dim, math.lcm(*ends), size))
-            for digit in choices:
+                digits += self._next_digits(atom, taken + self.goal_digits if aside else taken)
+            for digit in digits:
                 if self.shape[digit.dim] % digit.end == 0 and digit.fits(taken):
-                    changes[i] = digit
+                    changes[atom] = digit
                     taken.append(digit)
                     break
         return changes
 
-    def _permuted(self, layout: Layout) -> Layout:
-        """The layout with the same tiles that has the most atoms on their own digits of the goal."""
-        spans: list[Digit] = []
-        for digit in sorted(placed(layout)):
-            if spans and (spans[-1].dim, spans[-1].end) == digit[:2]:
-                spans[-1] = spans[-1]._replace(size=spans[-1].size * digit.size)
-            else:
-                spans.append(digit)
-        digits = []
-        for span in spans:
-            inside = [d for d in self.wanted if d.dim == span.dim and not d.pre % span.pre and not span.end % d.end]
-            pre = span.pre
-            for own in [*sorted(inside), Digit(span.dim, span.end, 1)]:
-                for size in primes(own.pre // pre, min(self.sizes)) + primes(own.size, min(self.sizes)):
-                    digits.append(Digit(span.dim, pre, size))
-                    pre *= size
-        result = [PARTIAL if digit == PARTIAL else FREE for digit in layout]
-        for i, digit in enumerate(self.goal):
-            if digit in digits and result[i] == FREE:
-                result[i] = digit
+    def _next_digits(self, atom: int, taken: list[Digit]) -> list[Digit]:
+        """In each dimension, the digit below all that are `taken`. The atom's own dimension comes first."""
+        dims = sorted(range(len(self.shape)), key=lambda dim: dim != self.goal[atom].dim)
+        return [Digit(dim, math.lcm(*[d.end for d in taken if d.dim == dim]), self.sizes[atom]) for dim in dims]
+
+    def _permuted(self, now: Arrangement) -> Arrangement:
+        """The arrangement with the same tiles that has the most atoms on their own digits of the goal."""
+        digits = [digit for run in _runs(now) for digit in self._cut_like_the_goal(run)]
+        result = [PARTIAL if digit == PARTIAL else REPLICATED for digit in now]
+        for atom, digit in enumerate(self.goal):
+            if digit in digits and result[atom] == REPLICATED:
+                result[atom] = digit
                 digits.remove(digit)
         for digit in digits:
             # Atoms that the goal places come first: an all-to-all moves them for less than a gather would cost.
-            idle = [i for i, size in enumerate(self.sizes) if size == digit.size and result[i] == FREE]
-            result[min(idle, key=lambda i: (self.goal[i] == FREE, layout[i] != digit))] = digit
+            idle = [atom for atom, size in enumerate(self.sizes) if size == digit.size and result[atom] == REPLICATED]
+            chosen = min(idle, key=lambda atom: (self.goal[atom] == REPLICATED, now[atom] != digit))
+            result[chosen] = digit
         return tuple(result)
+
+    def _cut_like_the_goal(self, run: Digit) -> list[Digit]:
+        """Prime digits that make up `run`, with those of the goal among them where they lie inside it."""
+        least = min(self.sizes)
+        inside = [d for d in self.goal_digits if d.dim == run.dim and d.pre % run.pre == 0 and run.end % d.end == 0]
+        digits = []
+        pre = run.pre
+        for wanted in [*sorted(inside), Digit(run.dim, run.end, 1)]:
+            for size in primes(wanted.pre // pre, least) + primes(wanted.size, least):
+                digits.append(Digit(run.dim, pre, size))
+                pre *= size
+        return digits
+
+
+def _runs(arrangement: Arrangement) -> list[Digit]:
+    """The selected digits, with neighbours joined into one of a larger radix."""
+    runs: list[Digit] = []
+    for digit in sorted(split_digits(arrangement)):
+        if runs and runs[-1].dim == digit.dim and runs[-1].end == digit.pre:
+            runs[-1] = runs[-1]._replace(size=runs[-1].size * digit.size)
+        else:
+            runs.append(digit)
+    return runs

@@ -1,10 +1,11 @@
 """Find the cheapest collectives between two shardings.
 
-Layouts are nodes and collectives are edges. No step holds more than the larger end tile, unless no route can do so.
+Arrangements are nodes and collectives are edges. No step holds more than the larger end tile, unless all routes do.
 
->>> from shardwright.core.target.hardware import PRESETS
->>> rows, columns = (Sharding.parse(text, "x=4") for text in ("x, _", "_, x"))
->>> print(*route(Type.parse("f32[8, 8]"), rows, columns, PRESETS["h100"][0]).steps)
+>>> from shardwright.core.target import Hardware, Target
+>>> rows, columns = Sharding.parse("x, _", "x=4"), Sharding.parse("_, x", "x=4")
+>>> machine = Machine(rows.mesh, Hardware.preset("h100"), Target(name="any"))
+>>> print(*find_route(Type.parse("f32[8, 8]"), rows, columns, machine).steps)
 all_to_all over x, dimension 0 -> 1: 48 bytes a device
 """
 
@@ -15,40 +16,53 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from shardwright.core.cost import prices
 from shardwright.core.ir import Type
-from shardwright.core.reshard.moves import FREE, PARTIAL, Layout, Moves, atoms_of, layout_of
-from shardwright.core.reshard.whole_axis_moves import PlainMoves
+from shardwright.core.reshard.arrangement import PARTIAL, REPLICATED, Arrangement, arrangement_of, atoms_of
+from shardwright.core.reshard.moves import Move, Moves
+from shardwright.core.reshard.whole_axis_moves import WholeAxisMoves
 from shardwright.core.sharding import Axes, Sharding, count, cut_axes, merge_axes
-from shardwright.core.target.hardware import GridHardware, Hardware, link_bytes_per_s, received_bytes
+from shardwright.core.target import Machine
+
+# The share of its result that a collective is taken to copy in memory: it breaks ties towards fewer steps.
+_COPIED_PER_STEP = 0.1
 
 
 class Step(NamedTuple):
+    """One collective, or a local "slice". `bytes` are those that a device receives."""
+
     kind: str
     atoms: Axes
-    before: Layout
-    after: Layout
+    before: Arrangement
+    after: Arrangement
     bytes: float
     seconds: float
 
     @property
     def moved(self) -> list[int]:
         """The atoms that take part, in the order of the digits that they take, or else leave."""
-        changed = [i for i, (old, new) in enumerate(zip(self.before, self.after, strict=True)) if old != new]
-        return sorted(changed, key=(self.before if self.kind == "all_gather" else self.after).__getitem__)
+        changed = [atom for atom, (old, new) in enumerate(zip(self.before, self.after, strict=True)) if old != new]
+        digits = self.before if self.kind == "all_gather" else self.after
+        return sorted(changed, key=digits.__getitem__)
 
     @property
     def axes(self) -> Axes:
-        return merge_axes(self.atoms[i] for i in self.moved)
+        return merge_axes(self.atoms[atom] for atom in self.moved)
+
+    def _dims(self, arrangement: Arrangement) -> str:
+        dims = {arrangement[atom].dim for atom in self.moved if arrangement[atom].dim >= 0}
+        return ",".join(map(str, sorted(dims)))
 
     def __str__(self) -> str:
-        ends = [sorted({side[i].dim for i in self.moved if side[i].dim >= 0}) for side in (self.before, self.after)]
-        dims = " -> ".join(",".join(map(str, end)) for end in ends if end)
-        where = f"{'*'.join(map(str, self.axes))}{f', dimension {dims}' if dims else ''}"
+        where = "*".join(map(str, self.axes))
+        dims = " -> ".join(filter(None, [self._dims(self.before), self._dims(self.after)]))
+        if dims:
+            where += f", dimension {dims}"
         return f"{self.kind} over {where}: {self.bytes:,.0f} bytes a device"
 
 
 class Route(NamedTuple):
-    """The steps work on a tensor padded to `shape`, and end at `end`: the target, less the axes that become partial."""
+    """The steps work on a tensor padded to `shape`. They `end` at the destination, less what becomes partial."""
 
     shape: tuple[int, ...]
     steps: tuple[Step, ...]
@@ -59,71 +73,109 @@ class Route(NamedTuple):
         return sum(step.seconds for step in self.steps)
 
 
-def common_shape(shape: tuple[int, ...], source: Sharding, target: Sharding) -> tuple[int, ...]:
-    """The least padded shape that both shardings cut evenly."""
-    units = [math.lcm(count(a), count(b)) for a, b in zip(source.dims, target.dims, strict=True)]
-    return tuple(-(-size // unit) * unit for size, unit in zip(shape, units, strict=True))
-
-
 @lru_cache(maxsize=1 << 14)
-def route(type: Type, source: Sharding, target: Sharding, hardware: Hardware, least: int = 2) -> Route:
+def find_route(type: Type, source: Sharding, destination: Sharding, machine: Machine, least: int = 2) -> Route:
     """If the two cut an axis in ways that do not nest, the route only gathers that axis: go on from its `end`.
 
     Where every axis is a power of `least`, cutting them no finer makes the search quicker.
     """
-    atoms = source.mesh.axes if isinstance(hardware, GridHardware) else atoms_of(source, target, least)
+    atoms = atoms_of(source, destination, least) if machine.target.has_sub_axes else source.mesh.axes
     if atoms is None:
-        names = {a.name for a in source.mesh.axes if cut_axes([a], source.axes + target.axes) is None}
-        dims = (() if any(axis.name in names for axis in axes) else axes for axes in source.dims)
-        return route(type, source, Sharding.of(source.mesh, tuple(dims)), hardware)
-    start, wanted = layout_of(source, atoms), layout_of(target, atoms)
-    same = source.reduction == target.reduction
-    goal = tuple(
-        FREE if new == PARTIAL and (old != PARTIAL or not same) else new for old, new in zip(start, wanted, strict=True)
-    )
+        return find_route(type, source, _without_unnested_axes(source, destination), machine)
+    start = arrangement_of(source, atoms)
+    goal = _reachable(start, arrangement_of(destination, atoms), source.reduction == destination.reduction)
     partial = tuple(atom for atom, digit in zip(atoms, goal, strict=True) if digit == PARTIAL)
-    padded = type.with_shape(common_shape(type.shape, source, target))
-    end = Sharding.of(target.mesh, target.dims, partial, source.reduction)
-    return Route(padded.shape, _search(padded, atoms, start, goal, hardware), end)
+    end = Sharding.of(destination.mesh, destination.dims, partial, source.reduction)
+    padded = type.with_shape(_common_shape(type.shape, source, destination))
+    return Route(padded.shape, _PathSearch(padded, atoms, goal, machine).steps_from(start), end)
 
 
-def _search(type: Type, atoms: Axes, start: Layout, goal: Layout, hardware: Hardware) -> tuple[Step, ...]:
-    """A*, by (steps that hold too much, seconds)."""
-    links = [link_bytes_per_s(hardware, (atom,)) for atom in atoms]
-    offered = PlainMoves if isinstance(hardware, GridHardware) else Moves
-    total, moves = max(type.bytes, 1), offered(atoms, type.shape, goal, links)
-
-    def tile(layout: Layout) -> float:
-        return total / math.prod([digit.size for digit in layout])
-
-    def at_least(layout: Layout) -> float:
-        # A device holds, in the mean, no more than this share of its last tile.
-        share = math.prod([1 / atom.size for atom, d, g in zip(atoms, layout, goal, strict=True) if d not in (g, FREE)])
-        return 0.0 if share == 1 else hardware.latency_s + last * (1 - share) / max(links)
-
-    last = tile(goal)
-    room = max(tile(start), last)
-    queue: list[tuple[int, float, int, float, Layout, tuple[Step, ...]]] = [(0, 0.0, 0, 0.0, start, ())]
-    seen, pushed = set(), 0
-    while True:
-        oversized, _, _, seconds, layout, steps = heapq.heappop(queue)
-        if layout == goal:
-            return steps
-        if layout in seen:
-            continue
-        seen.add(layout)
-        held = tile(layout)
-        for kind, after in moves(layout):
-            changed = [i for i, digit in enumerate(layout) if digit != after[i]]
-            received, result = 0.0, tile(after)
-            cost = result / hardware.memory_bytes_per_s
-            if kind != "slice":
-                received = received_bytes(kind, held, count(atoms[i] for i in changed))
-                cost = hardware.latency_s + received / min(links[i] for i in changed) + _PER_STEP * cost
-            path, pushed = (*steps, Step(kind, atoms, layout, after, received, cost)), pushed + 1
-            rank = oversized + (result > room), seconds + cost + at_least(after), pushed
-            heapq.heappush(queue, (*rank, seconds + cost, after, path))
+def _without_unnested_axes(source: Sharding, destination: Sharding) -> Sharding:
+    used = source.axes + destination.axes
+    unnested = {axis.name for axis in source.mesh.axes if cut_axes([axis], used) is None}
+    dims = tuple(() if any(axis.name in unnested for axis in axes) else axes for axes in source.dims)
+    return Sharding.of(source.mesh, dims)
 
 
-# The share of its result that a collective is taken to copy in memory: it breaks ties towards fewer steps.
-_PER_STEP = 0.1
+def _reachable(start: Arrangement, wanted: Arrangement, same_reduction: bool) -> Arrangement:
+    """A value can stay partial. To become so it is first replicated, which is where the route ends."""
+    goal = []
+    for old, new in zip(start, wanted, strict=True):
+        becomes_partial = new == PARTIAL and not (old == PARTIAL and same_reduction)
+        goal.append(REPLICATED if becomes_partial else new)
+    return tuple(goal)
+
+
+def _common_shape(shape: tuple[int, ...], source: Sharding, destination: Sharding) -> tuple[int, ...]:
+    """The least padded shape that both shardings cut evenly."""
+    units = [math.lcm(count(old), count(new)) for old, new in zip(source.dims, destination.dims, strict=True)]
+    return tuple(-(-size // unit) * unit for size, unit in zip(shape, units, strict=True))
+
+
+class _Path(NamedTuple):
+    """Paths sort by their first three fields, the best first."""
+
+    oversized: int  # how many of its steps hold more than either end
+    bound: float  # on the seconds of any route that starts so
+    serial: int  # breaks ties by order
+    seconds: float
+    end: Arrangement
+    steps: tuple[Step, ...]
+
+
+class _PathSearch:
+    """A* to one goal."""
+
+    def __init__(self, type: Type, atoms: Axes, goal: Arrangement, machine: Machine) -> None:
+        self.atoms = atoms
+        self.goal = goal
+        self.hardware = machine.hardware
+        self.total_bytes = max(type.bytes, 1)
+        self.goal_bytes = self._tile_bytes(goal)
+        self.links = [prices.link_over(machine.hardware, (atom,)) for atom in atoms]
+        slow = {atom for atom, link in enumerate(self.links) if link < max(self.links)}
+        has_every_move = machine.target.has_permute and machine.target.has_sub_axes
+        self.moves = (Moves if has_every_move else WholeAxisMoves)(atoms, type.shape, goal, slow)
+
+    def steps_from(self, start: Arrangement) -> tuple[Step, ...]:
+        room = max(self._tile_bytes(start), self.goal_bytes)
+        queue = [_Path(0, 0.0, 0, 0.0, start, ())]
+        visited = set()
+        serial = 0
+        while True:
+            path = heapq.heappop(queue)
+            if path.end == self.goal:
+                return path.steps
+            if path.end in visited:
+                continue
+            visited.add(path.end)
+            held = self._tile_bytes(path.end)
+            for move in self.moves.starting_at(path.end):
+                result = self._tile_bytes(move.after)
+                step = self._step(path.end, move, held, result)
+                seconds = path.seconds + step.seconds
+                bound = seconds + self._least_seconds_from(move.after)
+                serial += 1
+                oversized = path.oversized + (result > room)
+                heapq.heappush(queue, _Path(oversized, bound, serial, seconds, move.after, (*path.steps, step)))
+
+    def _tile_bytes(self, arrangement: Arrangement) -> float:
+        return self.total_bytes / math.prod([digit.size for digit in arrangement])
+
+    def _step(self, before: Arrangement, move: Move, held_bytes: float, result_bytes: float) -> Step:
+        writing = prices.memory_seconds(self.hardware, result_bytes)
+        if move.kind == "slice":
+            return Step(move.kind, self.atoms, before, move.after, 0.0, writing)
+        changed = [atom for atom, digit in enumerate(before) if digit != move.after[atom]]
+        received = prices.received_bytes(move.kind, held_bytes, count([self.atoms[atom] for atom in changed]))
+        link = min([self.links[atom] for atom in changed])
+        seconds = link.seconds(received) + _COPIED_PER_STEP * writing
+        return Step(move.kind, self.atoms, before, move.after, received, seconds)
+
+    def _least_seconds_from(self, arrangement: Arrangement) -> float:
+        """What a device lacks of its last tile, in the mean, must arrive over the fastest link at least."""
+        share_held = 1.0
+        for atom, digit, wanted in zip(self.atoms, arrangement, self.goal, strict=True):
+            if digit != wanted and digit != REPLICATED:
+                share_held *= 1 / atom.size
+        return 0.0 if share_held == 1 else max(self.links).seconds(self.goal_bytes * (1 - share_held))

@@ -1,6 +1,6 @@
-"""The moves of a format that has no permute and no sub-axes, as MLIR's Shard dialect.
+"""The moves for a target that has no permute and no sub-axes, as MLIR's Shard dialect.
 
-Each takes the last axes from one dimension, or appends axes to one, so every layout on the way is a sharding.
+Each takes the last axes from one dimension, or appends axes to one, so every arrangement on the way is a sharding.
 """
 
 from __future__ import annotations
@@ -8,43 +8,65 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from shardwright.core.reshard.moves import FREE, PARTIAL, Digit, Layout, Move, Moves
+from shardwright.core.reshard.arrangement import PARTIAL, REPLICATED, Arrangement, Digit, with_digits
+from shardwright.core.reshard.moves import Move, Moves
 
 
-class PlainMoves(Moves):
-    def __call__(self, layout: Layout) -> Iterator[Move]:
-        held, wanted = self._dims(layout), self._dims(self.goal)
-        settled = [len(list(takewhile(lambda i: layout[i] == self.goal[i], atoms))) for atoms in held]
-
-        def appended(atoms: Sequence[int], dim: int) -> Layout | None:
-            pre, changes = layout[held[dim][-1]].end if held[dim] else 1, {}
-            for i in atoms:
-                changes[i], pre = Digit(dim, pre, self.sizes[i]), pre * self.sizes[i]
-            return self._with(layout, changes) if atoms and self.shape[dim] % pre == 0 else None
-
-        def next_of(dim: int, state: Digit) -> list[int]:
-            ready = settled[dim] == len(held[dim])
-            return list(takewhile(lambda i: ready and layout[i] == state, wanted[dim][settled[dim] :]))
-
+class WholeAxisMoves(Moves):
+    def starting_at(self, now: Arrangement) -> Iterator[Move]:
         dims = range(len(self.shape))
         for dim in dims:
-            if sliced := appended(next_of(dim, FREE), dim):
-                yield "slice", sliced
+            for sliced in self._appending("slice", now, self._next_of_goal(now, dim, REPLICATED), dim):
+                yield sliced
                 return
-        partial = [i for i, digit in enumerate(layout) if digit == PARTIAL != self.goal[i]]
-        moves = [("reduce_scatter", appended(next_of(dim, PARTIAL), dim)) for dim in dims]
-        moves.append(("all_reduce", self._with(layout, dict.fromkeys(partial, FREE)) if partial else None))
-        for i, digit in enumerate(layout):
-            if digit.dim < 0 <= self.goal[i].dim:
-                moves += [("slice" if digit == FREE else "reduce_scatter", appended([i], dim)) for dim in dims]
-        for dim, atoms in enumerate(held):
-            for last in (atoms[start:] for start in range(settled[dim], len(atoms))):
-                moves.append(("all_gather", self._with(layout, dict.fromkeys(last, FREE))))
-                moves += [("all_to_all", appended(last, other)) for other in dims if other != dim]
-        yield from ((kind, after) for kind, after in moves if after)
+        for dim in dims:
+            yield from self._appending("reduce_scatter", now, self._next_of_goal(now, dim, PARTIAL), dim)
+        partial = [atom for atom, digit in enumerate(now) if digit == PARTIAL and self.goal[atom] != PARTIAL]
+        if partial:
+            yield Move("all_reduce", with_digits(now, dict.fromkeys(partial, REPLICATED)))
+        yield from self._detours(now)
+        yield from self._removals(now)
 
-    def _dims(self, layout: Layout) -> list[list[int]]:
-        dims: list[list[int]] = [[] for _ in self.shape]
-        for digit, i in sorted((digit, i) for i, digit in enumerate(layout) if digit.dim >= 0):
-            dims[digit.dim].append(i)
-        return dims
+    def _detours(self, now: Arrangement) -> Iterator[Move]:
+        """Put an axis that the goal will need on any dimension for the time being."""
+        for atom, digit in enumerate(now):
+            if digit.dim < 0 <= self.goal[atom].dim:
+                kind = "slice" if digit == REPLICATED else "reduce_scatter"
+                for dim in range(len(self.shape)):
+                    yield from self._appending(kind, now, [atom], dim)
+
+    def _removals(self, now: Arrangement) -> Iterator[Move]:
+        """Gather the last axes of a dimension that are not where the goal has them, or move them to another."""
+        for dim in range(len(self.shape)):
+            atoms = _atoms_on(now, dim)
+            for start in range(self._settled(now, dim), len(atoms)):
+                yield Move("all_gather", with_digits(now, dict.fromkeys(atoms[start:], REPLICATED)))
+                for other in range(len(self.shape)):
+                    if other != dim:
+                        yield from self._appending("all_to_all", now, atoms[start:], other)
+
+    def _settled(self, now: Arrangement, dim: int) -> int:
+        """How many of a dimension's leading axes are those of the goal."""
+        return len(list(takewhile(lambda atom: now[atom] == self.goal[atom], _atoms_on(now, dim))))
+
+    def _next_of_goal(self, now: Arrangement, dim: int, state: Digit) -> list[int]:
+        """The axes that the goal has next on a dimension that is right so far, as long as they are in `state`."""
+        settled = self._settled(now, dim)
+        if settled < len(_atoms_on(now, dim)):
+            return []
+        return list(takewhile(lambda atom: now[atom] == state, _atoms_on(self.goal, dim)[settled:]))
+
+    def _appending(self, kind: str, now: Arrangement, atoms: Sequence[int], dim: int) -> list[Move]:
+        """The move that appends `atoms` to a dimension, unless there are none or they do not divide it."""
+        held = _atoms_on(now, dim)
+        pre = now[held[-1]].end if held else 1
+        changes = {}
+        for atom in atoms:
+            changes[atom] = Digit(dim, pre, self.sizes[atom])
+            pre *= self.sizes[atom]
+        return [Move(kind, with_digits(now, changes))] if atoms and self.shape[dim] % pre == 0 else []
+
+
+def _atoms_on(arrangement: Arrangement, dim: int) -> list[int]:
+    """Major first."""
+    return sorted((atom for atom, digit in enumerate(arrangement) if digit.dim == dim), key=arrangement.__getitem__)

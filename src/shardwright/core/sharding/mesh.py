@@ -15,12 +15,12 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -94,6 +94,15 @@ def cut_axes(axes: Iterable[Axis], like: Iterable[Axis]) -> Axes | None:
     return tuple(parts)
 
 
+@runtime_checkable
+class _JaxMesh(Protocol):
+    """A `jax.sharding.Mesh` or `AbstractMesh`."""
+
+    axis_names: Sequence[str]
+    axis_sizes: Sequence[int]
+    abstract_mesh: object
+
+
 @dataclass(frozen=True)
 class Mesh:
     """Named axes, major first. `device_ids` gives the device at each position; None stands for 0, 1, 2 and so on."""
@@ -120,7 +129,7 @@ class Mesh:
             object.__setattr__(self, "device_ids", None)
 
     @staticmethod
-    def of(mesh: Any) -> Mesh:
+    def of(mesh: object) -> Mesh:
         """From a dict of axis sizes, text such as "data=2, model=4", or a JAX mesh."""
         if isinstance(mesh, Mesh):
             return mesh
@@ -128,12 +137,10 @@ class Mesh:
             return Mesh.parse(mesh)
         if isinstance(mesh, Mapping):
             return Mesh(tuple(mesh), tuple(mesh.values()))
-        from jax import sharding
-
-        if isinstance(mesh, sharding.Mesh):
-            return Mesh(tuple(mesh.axis_names), mesh.devices.shape, tuple(d.id for d in mesh.devices.flat))
-        if isinstance(mesh, sharding.AbstractMesh):
-            return Mesh(tuple(mesh.axis_names), tuple(mesh.axis_sizes))
+        if isinstance(mesh, _JaxMesh):
+            is_abstract = mesh.abstract_mesh is mesh
+            ids = None if is_abstract else tuple(device.id for device in mesh.devices.flat)  # type: ignore[attr-defined]
+            return Mesh(tuple(mesh.axis_names), tuple(mesh.axis_sizes), ids)
         raise ShardingError(f'mesh is {mesh!r}. Give a jax.sharding.Mesh, or sizes such as {{"data": 2, "model": 4}}.')
 
     @staticmethod

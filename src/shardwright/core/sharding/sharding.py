@@ -17,13 +17,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardwright.core import interop
 from shardwright.core.errors import ShardingError
+from shardwright.core.sharding.html import tiles_html
 from shardwright.core.sharding.mesh import NAME, Axes, Axis, Mesh, count, merge_axes, unquote
-
-if TYPE_CHECKING:
-    import jax
 
 REDUCTIONS = ("sum", "product", "max", "min", "and", "or", "xor")
 
@@ -88,7 +87,8 @@ class Sharding:
         return Sharding(mesh, dims, _parse_axes(found["partial"] or "", mesh), found["kind"] or "sum")
 
     @staticmethod
-    def from_spec(spec: jax.sharding.PartitionSpec, mesh: Any) -> Sharding:
+    def from_spec(spec: Any, mesh: object) -> Sharding:
+        """From a `jax.sharding.PartitionSpec`."""
         mesh = Mesh.of(mesh)
         kind = getattr(getattr(spec, "unreduced_kind", None), "name", "sum")
         if kind != "sum":
@@ -98,27 +98,17 @@ class Sharding:
         return Sharding.of(mesh, dims, tuple(map(mesh.axis, sorted(spec.unreduced))), "sum")
 
     @staticmethod
-    def from_named(named: jax.sharding.NamedSharding) -> Sharding:
+    def from_named(named: Any) -> Sharding:
+        """From a `jax.sharding.NamedSharding`."""
         return Sharding.from_spec(named.spec, named.mesh)
 
-    def to_spec(self) -> jax.sharding.PartitionSpec:
-        from jax.sharding import PartitionSpec
+    def to_spec(self) -> Any:
+        """As a `jax.sharding.PartitionSpec`, if one can say it."""
+        return interop.load_jax_shardings().to_spec(self)
 
-        if any(axis.size != axis.full for axis in self.axes) or self.reduction != "sum":
-            raise ShardingError(f'A PartitionSpec cannot say "{self}": it has only whole axes and partial sums.')
-        names = [tuple(axis.name for axis in axes) or None for axes in self.dims]
-        while names and names[-1] is None:
-            names.pop()
-        return PartitionSpec(*names, unreduced=frozenset(axis.name for axis in self.partial))
-
-    def to_named(self, mesh: Any = None) -> jax.sharding.NamedSharding:
-        """On the JAX mesh `mesh`, or else on an abstract one."""
-        from jax.sharding import AbstractMesh, AxisType, NamedSharding
-
-        if mesh is None:
-            kind = AxisType.Explicit if self.partial else AxisType.Auto
-            mesh = AbstractMesh(self.mesh.sizes, self.mesh.names, (kind,) * len(self.mesh.names))
-        return NamedSharding(mesh, self.to_spec())
+    def to_named(self, mesh: object = None) -> Any:
+        """As a `jax.sharding.NamedSharding` on the JAX mesh `mesh`, or else on an abstract one."""
+        return interop.load_jax_shardings().to_named(self, mesh)
 
     @property
     def axes(self) -> Axes:
@@ -165,9 +155,7 @@ class Sharding:
         return dims + (f"; {self.reduction} {'*'.join(map(str, self.partial))}" if self.partial else "")
 
     def _repr_html_(self) -> str:
-        from shardwright.core.sharding.html import tiles_html
-
-        return tiles_html(self)
+        return tiles_html(self.mesh, self.dims, f"{self} on {self.mesh}")
 
     def __repr__(self) -> str:
         return f"Sharding.parse({str(self)!r}, {str(self.mesh)!r})"

@@ -17,8 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.ir import Scalar
-
 # Each run of a line may cost a permute and a pass over the tile.
 MAX_RUNS = 9
 
@@ -128,7 +126,7 @@ class View(NamedTuple):
     """A line for each dimension. Gaps show `fill`, or anything at all if that is None."""
 
     lines: tuple[Line, ...]
-    fill: Scalar | None = None
+    fill: float | None = None
 
     @staticmethod
     def whole(shape: Iterable[int]) -> View:

@@ -42,7 +42,7 @@ def _subroutine(function: Function) -> Function:
 
 
 @_kernel
-def spread(
+def add_min_plus(
     out: ndarray, costs: ndarray, tables: ndarray, offset: int, stride: int, out_stride: int, scratch: ndarray
 ) -> None:
     """Add to each `out[j]` the least, over i, of `costs[i] + tables[offset + i * stride + j * out_stride]`.
@@ -104,7 +104,7 @@ def eliminate(costs: ndarray, tables: ndarray, first: ndarray, steps: ndarray, r
         own = costs[first[step.node] : first[step.node + 1]]
         left_costs = costs[first[left.other] : first[left.other + 1]]
         if right.other < 0:
-            spread(left_costs, own, tables, left.offset, left.stride, left.other_stride, scratch)
+            add_min_plus(left_costs, own, tables, left.offset, left.stride, left.other_stride, scratch)
             continue
         width = first[right.other + 1] - first[right.other]
         for j in range(len(left_costs)):
@@ -114,7 +114,7 @@ def eliminate(costs: ndarray, tables: ndarray, first: ndarray, steps: ndarray, r
             new_row = tables[start : start + width]
             for k in range(width):
                 new_row[k] = 0.0 if old.other < 0 else tables[old.offset + j * old.stride + k * old.other_stride]
-            spread(new_row, row[: len(own)], tables, right.offset, right.stride, right.other_stride, scratch)
+            add_min_plus(new_row, row[: len(own)], tables, right.offset, right.stride, right.other_stride, scratch)
 
 
 @_kernel
@@ -138,10 +138,10 @@ def expand(labels: ndarray, costs: ndarray, tables: ndarray, first: ndarray, ste
 def _write_message(
     message: ndarray, costs: ndarray, tables: ndarray, offset: int, stride: int, out_stride: int, scratch: ndarray
 ) -> float:
-    """Set `message` to what `spread` adds, less its least entry, and return that entry."""
+    """Set `message` to what `add_min_plus` adds, less its least entry, and return that entry."""
     for j in range(len(message)):
         message[j] = 0.0
-    spread(message, costs, tables, offset, stride, out_stride, scratch)
+    add_min_plus(message, costs, tables, offset, stride, out_stride, scratch)
     least = inf
     for j in range(len(message)):
         least = message[j] if message[j] < least else least
@@ -281,7 +281,7 @@ def label_forest(
         if parents[u] >= 0:
             link = links[parents[u]]
             parent_costs = costs[first[link.other] : first[link.other + 1]]
-            spread(parent_costs, own, tables, link.offset, link.stride, link.other_stride, scratch)
+            add_min_plus(parent_costs, own, tables, link.offset, link.stride, link.other_stride, scratch)
 
     # From the roots down, each node takes the label that is best beside its parent's.
     for u in members:

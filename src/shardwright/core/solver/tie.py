@@ -3,7 +3,7 @@
 In a path of five nodes, one round tells the ends from the rest, and a second sets the middle apart.
 
 >>> path = [(u, v, 0) for u in range(5) for v in range(5) if abs(u - v) == 1]
->>> alike([0] * 5, path, rounds=1), alike([0] * 5, path, rounds=2)
+>>> refine_colours([0] * 5, path, rounds=1), alike([0] * 5, path, rounds=2)
 ([0, 1, 1, 1, 0], [0, 1, 2, 1, 0])
 """
 
@@ -20,17 +20,17 @@ from shardwright.core.solver.problem import Problem
 _RADIUS = 2  # Nodes are tied if all is the same within so many edges. A greater radius ties fewer.
 
 
-def numbered(keys: Iterable[Hashable]) -> list[int]:
+def number_distinct(keys: Iterable[Hashable]) -> list[int]:
     """A number for each key, the same for equal ones, counting up in order of appearance.
 
-    >>> numbered("abac")
+    >>> number_distinct("abac")
     [0, 1, 0, 2]
     """
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def alike(colours: Sequence[int], arcs: Sequence[tuple[int, int, int]], rounds: int) -> list[int]:
+def refine_colours(colours: Sequence[int], arcs: Sequence[tuple[int, int, int]], rounds: int) -> list[int]:
     """Each node's class. Nodes share one if `rounds` of colour refinement cannot tell them apart.
 
     An arc is a node, a neighbour, and the colour of the edge as the node sees it. Classes are numbered in order of
@@ -43,13 +43,13 @@ def alike(colours: Sequence[int], arcs: Sequence[tuple[int, int, int]], rounds: 
         from_neighbours = _hash(node_hashes[neighbours] ^ arc_hashes)
         node_hashes = _hash(node_hashes)
         np.add.at(node_hashes, nodes, from_neighbours)  # A sum does not depend on the order of the arcs.
-    return numbered(zip(colours, node_hashes.tolist(), strict=True))
+    return number_distinct(zip(colours, node_hashes.tolist(), strict=True))
 
 
 def tie_alike_nodes(problem: Problem, cache: ArrayCache) -> tuple[Problem, list[int]]:
-    """A problem with one node for each class of nodes that are `alike`; and the class of each given node."""
-    colours = numbered(map(id, problem.nodes))
-    classes = alike(colours, _coloured_arcs(problem, cache), _RADIUS)
+    """A problem with one node for each class of nodes that are `refine_colours`; and the class of each given node."""
+    colours = number_distinct(map(id, problem.nodes))
+    classes = refine_colours(colours, _coloured_arcs(problem, cache), _RADIUS)
 
     class_costs = dict(zip(classes, problem.nodes, strict=True))
     nodes = [class_costs[number] * members for number, members in Counter(classes).items()]

@@ -1,10 +1,4 @@
-"""What computing, touching memory and communicating cost on a machine.
-
-Collectives are priced as on a ring: a latency, plus the bytes that the busiest device receives.
-
->>> received_bytes("all_gather", tile_bytes=100, devices=4)
-300
-"""
+"""The figures of a machine. `core.cost.prices` turns them into seconds."""
 
 from __future__ import annotations
 
@@ -12,24 +6,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwright.core.errors import ShardingError, suggestion
-from shardwright.core.sharding import Axes
-
-
-def received_bytes(kind: str, tile_bytes: float, devices: int) -> float:
-    """Bytes into one of the `devices` of a group, where each brings an operand of `tile_bytes`."""
-    if kind == "permute":
-        return tile_bytes
-    if kind == "all_gather":
-        return tile_bytes * (devices - 1)
-    return tile_bytes * (devices - 1) / devices * (2 if kind == "all_reduce" else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The figures of one device.
+    """The figures of one device, by which plans are priced.
 
     `bytes_per_s` is the one-way link bandwidth: a number, a dict with a number for each mesh axis, or a pair
     (inside a host, between hosts) together with `devices_per_host`. Hosts hold consecutive positions of the mesh.
@@ -47,62 +31,63 @@ class Hardware:
     def __post_init__(self) -> None:
         if isinstance(self.bytes_per_s, tuple) and (len(self.bytes_per_s) != 2 or not self.devices_per_host):
             raise ShardingError("A tuple for bytes_per_s is (inside a host, between hosts), with devices_per_host.")
-        figures = [(name, getattr(self, name)) for name in ("flops_per_s", "memory_bytes_per_s", "latency_s")]
-        figures += [(n, getattr(self, n)) for n in ("memory_bytes", "devices_per_host") if getattr(self, n) is not None]
-        for name, figure in figures + [("bytes_per_s", link) for link in self._links]:
-            zero_allowed = name == "latency_s"
-            is_number = isinstance(figure, Real) and not isinstance(figure, bool)
-            if not is_number or not (0 < float(figure) < math.inf or (zero_allowed and figure == 0)):
-                least = "0 or more" if zero_allowed else "more than 0"
-                raise ShardingError(f"Hardware's {name} is {figure!r}. Give a finite number of {least}.")
+        _check_figure("flops_per_s", self.flops_per_s)
+        _check_figure("memory_bytes_per_s", self.memory_bytes_per_s)
+        _check_figure("latency_s", self.latency_s, may_be_zero=True)
+        if self.memory_bytes is not None:
+            _check_figure("memory_bytes", self.memory_bytes)
+        if self.devices_per_host is not None:
+            _check_figure("devices_per_host", self.devices_per_host)
+        for rate in self._link_rates:
+            _check_figure("bytes_per_s", rate)
         if self.devices_per_host and self.devices_per_host % 1:
             raise ShardingError(f"Hardware's devices_per_host is {self.devices_per_host!r}. Give a whole number.")
         if self.overlap not in (True, False, None):
             raise ShardingError(f"Hardware's overlap is {self.overlap!r}. Give true or false, without quotes.")
 
     def __hash__(self) -> int:
-        return hash((self.flops_per_s, self.latency_s, frozenset(self._links)))
+        return hash((self.flops_per_s, self.latency_s, frozenset(self._link_rates)))
 
     @staticmethod
     def of(fields: Mapping[str, Any]) -> Hardware:
         """From its fields as JSON has them, with a list for a pair."""
-        return Hardware(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()})  # type: ignore[arg-type]
+        arguments: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+        return Hardware(**arguments)
 
     @staticmethod
     def preset(name: str) -> Hardware:
+        """One of the machines that docs/cost.md lists, such as "h100"."""
         if name not in PRESETS:
             raise ShardingError(
                 f'There is no hardware preset "{name}". Use {", ".join(PRESETS)} or a Hardware.'
                 + suggestion(str(name), PRESETS)
             )
-        return PRESETS[name][0]
+        return PRESETS[name].hardware
 
     @property
-    def _links(self) -> tuple[float, ...]:
-        links = self.bytes_per_s
-        return tuple(links.values()) if isinstance(links, Mapping) else links if isinstance(links, tuple) else (links,)
+    def _link_rates(self) -> tuple[float, ...]:
+        if isinstance(self.bytes_per_s, Mapping):
+            return tuple(self.bytes_per_s.values())
+        return self.bytes_per_s if isinstance(self.bytes_per_s, tuple) else (self.bytes_per_s,)
 
 
-class GridHardware(Hardware):
-    """A machine that is programmed in MLIR's Shard dialect. Its collectives take whole axes, and none permutes."""
+def _check_figure(name: str, figure: object, may_be_zero: bool = False) -> None:
+    if isinstance(figure, Real) and not isinstance(figure, bool):
+        number = float(figure)
+        if 0 < number < math.inf or (may_be_zero and number == 0):
+            return
+    least = "0 or more" if may_be_zero else "more than 0"
+    raise ShardingError(f"Hardware's {name} is {figure!r}. Give a finite number of {least}.")
 
 
-def link_bytes_per_s(hardware: Hardware, axes: Axes) -> float:
-    """The bandwidth of a ring over `axes`, which is that of its slowest link."""
-    links = hardware.bytes_per_s
-    if isinstance(links, tuple):
-        return min(links[(hardware.devices_per_host or 1) % (axis.stride * axis.size) != 0] for axis in axes)
-    if not isinstance(links, Mapping):
-        return links
-    for axis in axes:
-        if axis.name not in links:
-            raise ShardingError(f'Hardware\'s bytes_per_s has no figure for mesh axis "{axis.name}". Add one.')
-    return min(links[axis.name] for axis in axes)
+class Preset(NamedTuple):
+    hardware: Hardware
+    platform: str  # what programs are lowered for, unless there are devices that say otherwise
 
 
-# Each with the platform that programs are lowered for. docs/cost.md gives the source of every figure.
-PRESETS: dict[str, tuple[Hardware, str]] = {
-    "h100": (
+# docs/cost.md gives the source of every figure.
+PRESETS = {
+    "h100": Preset(
         Hardware(
             flops_per_s=990e12,
             bytes_per_s=(450e9, 50e9),
@@ -113,7 +98,7 @@ PRESETS: dict[str, tuple[Hardware, str]] = {
         ),
         "cuda",
     ),
-    "tpu-v5e": (
+    "tpu-v5e": Preset(
         Hardware(
             flops_per_s=197e12,
             bytes_per_s=45e9,
@@ -124,7 +109,7 @@ PRESETS: dict[str, tuple[Hardware, str]] = {
         ),
         "tpu",
     ),
-    "tpu-v5p": (
+    "tpu-v5p": Preset(
         Hardware(
             flops_per_s=459e12,
             bytes_per_s=90e9,
@@ -135,5 +120,5 @@ PRESETS: dict[str, tuple[Hardware, str]] = {
         ),
         "tpu",
     ),
-    "cpu": (Hardware(flops_per_s=11e9, bytes_per_s=1.1e9, latency_s=0.26e-3, memory_bytes_per_s=3.3e9), "cpu"),
+    "cpu": Preset(Hardware(flops_per_s=11e9, bytes_per_s=1.1e9, latency_s=0.26e-3, memory_bytes_per_s=3.3e9), "cpu"),
 }

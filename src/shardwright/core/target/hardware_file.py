@@ -1,4 +1,4 @@
-"""A hardware file: JSON with a format version, and the fields of `Hardware`."""
+"""A hardware file: JSON with a format version, the device's name, and the fields of `Hardware`."""
 
 from __future__ import annotations
 
@@ -13,23 +13,30 @@ from shardwright.core.target.hardware import PRESETS, Hardware
 VERSION = 1
 
 
-def dumped(hardware: Hardware, device: str) -> bytes:
-    return (json.dumps({"version": VERSION, "device": device, "hardware": asdict(hardware)}, indent=2) + "\n").encode()
+def encode_hardware(hardware: Hardware, device: str) -> bytes:
+    content = {"version": VERSION, "device": device, "hardware": asdict(hardware)}
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
-def hardware_of(name: str | os.PathLike[str]) -> Hardware:
-    """A preset, or else a file."""
-    if isinstance(name, str) and (name in PRESETS or not (os.path.exists(name) or name.endswith(".json"))):
-        return Hardware.preset(name)
+def find_hardware(given: Hardware | str | os.PathLike[str]) -> Hardware:
+    """`given` itself, the preset of that name, or the contents of that file."""
+    if isinstance(given, Hardware):
+        return given
+    if isinstance(given, str):
+        names_a_file = given not in PRESETS and (os.path.exists(given) or given.endswith(".json"))
+        if not names_a_file:
+            return Hardware.preset(given)
+    return _read_hardware(os.fspath(given))
+
+
+def _read_hardware(path: str) -> Hardware:
+    content = files.read(path)
     try:
-        found = json.loads(files.read(os.fspath(name)))
-        if found["version"] > VERSION:
-            raise ShardingError(f"{name} is from a newer Shardwright. Upgrade, or run shardwright calibrate again.")
-        try:
-            return Hardware.of(found["hardware"])
-        except ShardingError as error:
-            raise ShardingError(f"{name}: {error}") from None
-    except ShardingError:
-        raise
+        fields = json.loads(content)
+        if fields["version"] <= VERSION:
+            return Hardware.of(fields["hardware"])
+    except ShardingError as error:
+        raise ShardingError(f"{path}: {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise ShardingError(f"{name} is no hardware file ({error}). Write one with shardwright calibrate.") from None
+        raise ShardingError(f"{path} is no hardware file ({error}). Write one with shardwright calibrate.") from None
+    raise ShardingError(f"{path} is from a newer Shardwright. Upgrade, or run shardwright calibrate again.")

@@ -37,7 +37,7 @@ class Loaded(NamedTuple):
 def load(document: Document) -> Loaded:
     """Parse and verify a text."""
     parsed = parse(document)
-    _verify(parsed.module, Scope(symbols={}, defining_ops={}, parents=(), verified=set()))
+    verify_module(parsed.module)
     return Loaded(parsed.module, "mesh" if "mesh" in parsed.dialects else "shard")
 
 
@@ -58,6 +58,10 @@ def _refuse_older_forms(module: Op) -> None:
     for op in ops:
         if op.attr(CUSTOM):
             raise refusal(op, "this form is LLVM 20's. Write it as LLVM 21 does, or write the mesh spelling.")
+
+
+def verify_module(module: Op) -> None:
+    _verify(module, Scope(symbols={}, defining_ops={}, parents=(), verified=set()))
 
 
 def _verify(op: Op, scope: Scope) -> None:

@@ -7,23 +7,25 @@ from collections.abc import Sequence
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import CONTROL_FLOW
-from shardwright.core.partitioner.partition import rebuilding
-from shardwright.core.rules.options import Option
+from shardwright.core.partitioner.partition import rebuild_option
+from shardwright.core.planner.decisions import Decisions
+from shardwright.core.planner.graph import Graph
+from shardwright.core.rules import Option
 from shardwright.core.sharding import Sharding
 from shardwright.mlir.shard.builder import GridBuilder
-from shardwright.mlir.shard.function import Planned
+from shardwright.mlir.shard.function import AnnotatedFunction
 from shardwright.mlir.shard.layout import Layout
 from shardwright.mlir.shard.lift import FOR_USERS, LAYOUT, restored
 
 
-def annotated(planned: Planned) -> Op:
-    body = _Annotator(planned).region(planned.builder(), planned.body, planned.chosen.results)
-    return planned.function.with_regions([restored(body)])
+def annotated(function: AnnotatedFunction, graph: Graph, decisions: Decisions) -> Op:
+    body = _Annotator(graph, decisions).region(function.builder(), function.body, decisions.results)
+    return function.function.with_regions([restored(body)])
 
 
 class _Annotator:
-    def __init__(self, planned: Planned) -> None:
-        self.chosen, graph = planned.chosen, planned.graph
+    def __init__(self, graph: Graph, decisions: Decisions) -> None:
+        self.decisions = decisions
         self.names: dict[Value | tuple[Value, Sharding], Value] = {}
         self.said: dict[Value, Op] = {}  # the annotation that gives each value, if the user wrote one
         self.produced: set[Value] = set()
@@ -31,15 +33,15 @@ class _Annotator:
         self.wanted: dict[Value, dict[Sharding, None]] = defaultdict(dict)
         self.copies: dict[Value, dict[Sharding, Option]] = defaultdict(dict)
         for op, *_ in graph.sites:
-            for value, sharding in zip(op.operands, self.chosen.options[op].operands, strict=True):
+            for value, sharding in zip(op.operands, self.decisions.options[op].operands, strict=True):
                 self.wanted[value][sharding.reduced()] = None
             if op.attr(LAYOUT):
                 self.produced.update(() if op.attr(FOR_USERS) else op.operands)
             if op.attr(LAYOUT) or op.name == "sw.halos":
                 self.said[op.result] = self.said.get(op.operands[0], op) if op.name == "sw.halos" else op
-        for value, (op, rule) in reversed(self.chosen.constants.items()):
+        for value, (op, rule) in reversed(self.decisions.constants.items()):
             for sharding in self.wanted[value]:
-                self.copies[value][sharding] = option = rebuilding(op, rule, sharding)
+                self.copies[value][sharding] = option = rebuild_option(op, rule, sharding)
                 for operand, own in zip(op.operands, option.operands, strict=True):
                     self.wanted[operand][own.reduced()] = None
 
@@ -60,9 +62,9 @@ class _Annotator:
 
     def define(self, b: GridBuilder, values: Sequence[Value], made: Sequence[Value]) -> None:
         for value, x in zip(values, made, strict=True):
-            sharding = self.chosen.made[value]
+            sharding = self.decisions.shardings[value]
             if sharding.partial:  # The dialect cannot say that, so say what it is first reduced to.
-                tree = self.chosen.sources.get(value) or dict.fromkeys(self.wanted[value], sharding)
+                tree = self.decisions.trees.get(value) or dict.fromkeys(self.wanted[value], sharding)
                 sharding = next((target for target, source in tree.items() if source == sharding), sharding)
             self.names[value] = x if value in self.produced else self.tag(b, x, sharding, False)
 
@@ -81,7 +83,7 @@ class _Annotator:
                 self.names[op.result] = self.tag(b, x, layout, op.attr(FOR_USERS))
             elif op.name in CONTROL_FLOW:
                 self.control(b, op)
-            elif option := self.chosen.options.get(op):
+            elif option := self.decisions.options.get(op):
                 self.define(b, op.results, self.again(b, op, option))
             else:
                 for sharding, option in self.copies[op.result].items():
@@ -96,9 +98,10 @@ class _Annotator:
         return b.emit(op.name, operands, [v.type for v in op.results], op.attrs, op.regions)
 
     def control(self, b: GridBuilder, op: Op) -> None:
-        shardings, whole = [self.chosen.made[v] for v in op.results], [Sharding.replicated(b.mesh, 0)]
-        loop = op.name == "stablehlo.while"
-        operands = [self.use(b, v, s) for v, s in zip(op.operands, shardings if loop else whole, strict=True)]
-        regions = [self.region(b.nested(), region, shardings) for region in op.regions]
+        wanted = self.decisions.operand_shardings(op)
+        operands = [self.use(b, value, sharding) for value, sharding in zip(op.operands, wanted, strict=True)]
+        regions = [
+            self.region(b.nested(), region, self.decisions.return_shardings(op, region)) for region in op.regions
+        ]
         b.location = op.location
         self.define(b, op.results, b.emit(op.name, operands, [v.type for v in op.results], op.attrs, regions))

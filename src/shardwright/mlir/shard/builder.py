@@ -6,36 +6,45 @@ A tile has exactly its elements, so its extent is dynamic where devices differ, 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 from shardwright.core.ir import Op, Scalar, Type, Value
+from shardwright.core.ir.collectives import TRANSFERS, Transfer
 from shardwright.core.ir.types import DYNAMIC, identity
-from shardwright.core.sharding import Axes, Mesh, Sharding, count
-from shardwright.core.target.hardware import received_bytes
+from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.sharding import Axes, Sharding, count
+from shardwright.core.target import Machine
 from shardwright.mlir.asm.builder import Extent, OpBuilder
 from shardwright.mlir.asm.literals import INDEX, literal
 from shardwright.mlir.asm.places import need
 from shardwright.mlir.dialects.shard import SHARDING
 from shardwright.mlir.shard.layout import SPELLED, Cuts, Grids, Layout, balanced, grid_axes, lengths
-from shardwright.stablehlo.device import DeviceBuilder
 
 
 def static(extent: Extent) -> int:
     return extent if isinstance(extent, int) else DYNAMIC
 
 
-class GridBuilder(OpBuilder, DeviceBuilder):
+class GridBuilder(OpBuilder, TileBuilder):
     """Dimensions of the sizes and axes in `custom` are cut so, and not evenly.
 
-    Without `grids` it serves for pricing: every device then counts as the one with the most, and `sent` lists bytes.
+    Without `grids` it serves for pricing: every device then counts as the one with the most.
+    `ShardTileBuilder` completes it with what is built from these methods.
     """
 
-    def __init__(self, mesh: Mesh, grids: Grids | None = None, custom: Mapping[tuple[int, Axes], Cuts] = {}) -> None:
-        super().__init__(mesh)
-        self.grids, self.custom, self.sent = grids, custom, list[tuple[Axes, float]]()
+    def __init__(
+        self, machine: Machine, grids: Grids | None = None, custom: Mapping[tuple[int, Axes], Cuts] = {}
+    ) -> None:
+        super().__init__(machine)
+        self.grids = grids
+        self.custom = custom
         self.haloed: dict[Value, tuple[Value, Layout]] = {}  # a tile, as it is with fresh halos around it
         self.elementwise: dict[Value, tuple[Op, Sequence[Sequence[object]]]] = {}  # its op, and its operands' loops
         self.spare: set[Value] = set()  # what was made only in case it is needed
         self.unknown = {f"{name}:{i}" for name, shape in (grids or {}).items() for i, n in enumerate(shape) if not n}
+
+    def for_pricing(self) -> Self:
+        return type(self)(self.machine)
 
     def knows(self, size: int, axes: Axes) -> bool:
         return size != DYNAMIC and not (self.unknown and any(axis.name in self.unknown for axis in axes))
@@ -180,14 +189,22 @@ class GridBuilder(OpBuilder, DeviceBuilder):
             size, joins = type.shape[dim], key in ("gather_axis", "concat_axis")
             changed = size * count(axes) if joins else size // count(axes)
             type = type.with_dim(dim, changed if self.knows(size, axes) else DYNAMIC)
-        if name != "all_slice":
-            self.sent.append((axes, received_bytes(name, x.type.bytes, count(axes))))
         kind = None if reduction == "sum" else SPELLED[reduction]
-        return self.put(f"shard.{name}", type, x=x, grid=grid, grid_axes=numbers, reduction=kind, **dims)
+        result = self.put(f"shard.{name}", type, x=x, grid=grid, grid_axes=numbers, reduction=kind, **dims)
+        if name != "all_slice":
+            self._note_transfers([Transfer(name, axes, count(axes), x.type.bytes)])
+        return result
+
+    def _note_transfers(self, transfers: Sequence[Transfer]) -> None:
+        """Say, for the estimate, what the last op sends."""
+        self.ops[-1] = self.ops[-1].with_attrs({TRANSFERS: tuple(transfers)})
 
     def update_halo(self, x: Value, layout: Layout) -> Value:
+        transfers = []
         for dim, halo in layout.halos.items():
             axes = layout.axes(self.mesh, layout.split_axes[dim])
-            self.sent += [(axes, x.type.with_dim(dim, size).bytes) for size in halo if size]
+            transfers += [Transfer("permute", axes, count(axes), x.type.with_dim(dim, n).bytes) for n in halo if n]
         fields = {"grid": layout.grid, "split_axes": layout.split_axes, "static_halo_sizes": layout.halo_sizes}
-        return self.put("shard.update_halo", x.type, x=x, **fields)
+        result = self.put("shard.update_halo", x.type, x=x, **fields)
+        self._note_transfers(transfers)
+        return result

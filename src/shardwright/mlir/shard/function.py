@@ -3,84 +3,79 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import shardwright.mlir.shard.rules
-import shardwright.stablehlo.rules  # noqa: F401
-from shardwright.core.cost.timeline import OptionCosts
+import shardwright.mlir.shard.rules  # noqa: F401
+from shardwright.core.compile import Compilation
 from shardwright.core.ir import Op, Program, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.core.partitioner.partition import partition
-from shardwright.core.planner.decisions import Picks, choices
-from shardwright.core.planner.graph import Boundary, Graph
-from shardwright.core.planner.propagate import propagate
-from shardwright.core.planner.search import Search
-from shardwright.core.rules.local import lower
-from shardwright.core.rules.options import Option
-from shardwright.core.rules.rule import Window, rules_for
-from shardwright.core.sharding import Axes, Constraint, Mesh
-from shardwright.core.target.hardware import GridHardware, Hardware, link_bytes_per_s
+from shardwright.core.job import CompileOptions, Dialect, Job
+from shardwright.core.passes import Debugging
+from shardwright.core.planner.boundary import Boundary
+from shardwright.core.planner.decisions import Decisions
+from shardwright.core.rules import Window, rules_for
+from shardwright.core.sharding import Axes, Constraint, Mesh, Sharding
+from shardwright.core.target import Hardware, Machine
 from shardwright.mlir.asm.places import need, refusal
 from shardwright.mlir.dialects.control import Signature
-from shardwright.mlir.shard.builder import GridBuilder
 from shardwright.mlir.shard.layout import Cuts, Grids, Layout, mesh_of
 from shardwright.mlir.shard.lift import FOR_USERS, LAYOUT, Lifter, Ports, restored
 from shardwright.mlir.shard.moving import laid_out, outer_type, taken_in
 from shardwright.mlir.shard.rules.boundary import PORTS
+from shardwright.mlir.shard.target import SHARD, ShardTileBuilder
 
 
-class _Costs(OptionCosts):
-    def price(self, op: Op, option: Option, moves: bool) -> float:
-        b, hardware = GridBuilder(self.mesh), self.hardware
-        if moves:
-            types = map(b.tile_type, [v.type for v in op.operands], option.operands)
-            lower(b, op, option, list(map(Value, types)))
-        sending = sum(hardware.latency_s + size / link_bytes_per_s(hardware, axes) for axes, size in b.sent)
-        return super().price(op, option, False) + sending
+class PassOptions(NamedTuple):
+    """Those of `CompileOptions` that do not depend on a function's grids."""
+
+    method: str
+    hardware: Hardware
+    debugging: Debugging
 
 
-class Planned:
-    """`method` is "search", or the order of propagation's sweeps. `grids` are those that the function uses."""
+class AnnotatedFunction:
+    """A function as a job for the driver. `grids` are those that it uses, and `ports` the boundaries of its callees."""
 
     def __init__(
-        self,
-        function: Op,
-        grids: Grids,
-        functions: Mapping[str, Op],
-        ports: Mapping[str, Ports],
-        method: str,
-        hardware: Hardware,
+        self, function: Op, grids: Grids, functions: Mapping[str, Op], ports: Mapping[str, Ports], options: PassOptions
     ) -> None:
-        self.function, self.grids, self.mesh = function, grids, mesh_of(grids)
-        self.hardware, lifter = GridHardware(**asdict(hardware)), Lifter(self.mesh, functions, ports)
+        self.function = function
+        self.grids = grids
+        self.mesh = mesh_of(grids)
+        lifter = Lifter(self.mesh, functions, ports)
         body = lifter.region(function.regions[0])
         self.body = body = _with_halos(body, _widened(body), self.mesh)
         if len(grids) > 1:
-            need(method != "search", "the search takes one grid a function. Use --sharding-propagation.")
+            need(options.method != "search", "the search takes one grid a function. Use --sharding-propagation.")
             _keep_apart(body)
-        said = [[lifter.layouts.get(v) for v in values] for values in (body.args, body.returns)]
-        ins, outs = (
-            list(map(self._constraint, values, own))
-            for values, own in zip((body.args, body.returns), said, strict=True)
+        self._layouts = lifter.layouts
+        machine = Machine(self.mesh, options.hardware, SHARD)
+        # Its nested builders share what it notes of halos, with the driver's and with that of the boundary.
+        self._builder = ShardTileBuilder(machine, grids, self._custom(lifter.layouts))
+        arguments = [self._constraint(value, lifter.layouts.get(value)) for value in body.args]
+        results = [self._constraint(value, lifter.layouts.get(value)) for value in body.returns]
+        self.job = Job(
+            Program(body, function.attr("sym_name")),
+            Dialect(lambda machine: self._builder),
+            Boundary(arguments, results, must_be_even=False),
+            CompileOptions(machine, method=options.method, debugging=options.debugging),
         )
-        self.graph = graph = Graph(body, Boundary(ins, outs, {}, even=False))
-        if method == "search":
-            picks = Search(graph, self.mesh, self.hardware, costs=_Costs(self.mesh, self.hardware)).free()
-        else:
-            picks = Picks(propagate(graph, self.mesh, method))
-        self.chosen, self.custom = choices(graph, picks, self.hardware), self._custom(lifter.layouts)
-        b, made = self.builder(), ([self.chosen.made[v] for v in body.args], self.chosen.results)
-        found = (
-            tuple(own or b.layout(sharding, v.shape) for own, sharding, v in zip(*side, strict=True))
-            for side in zip(said, made, (body.args, body.returns), strict=True)
-        )
-        self.ports: Ports = next(found), next(found)
 
-    def builder(self) -> GridBuilder:
-        return GridBuilder(self.mesh, self.grids, self.custom)
+    def builder(self) -> ShardTileBuilder:
+        return self._builder.nested()
+
+    def ports(self, decisions: Decisions) -> Ports:
+        """The layouts of its arguments and results: as annotated, or else as decided."""
+        b = self.builder()
+
+        def layout(value: Value, sharding: Sharding) -> Layout:
+            return self._layouts.get(value) or b.layout(sharding, value.shape)
+
+        arguments = tuple(layout(arg, decisions.shardings[arg]) for arg in self.body.args)
+        return arguments, tuple(map(layout, self.body.returns, decisions.results))
 
     def _constraint(self, value: Value, layout: Layout | None) -> Constraint:
         if not layout and value.type.kind == "tensor":
@@ -100,14 +95,10 @@ class Planned:
                 found[value.shape[dim], layout.sharding(self.mesh, value.rank).dims[dim]].add(cuts)
         return {key: cuts.pop() for key, cuts in found.items() if len(cuts) == 1 and key[1]}
 
-    def fallbacks(self) -> Iterator[Op]:
-        for op, kind, *_ in self.graph.sites:
-            if kind.is_fallback and any(v.type.kind == "tensor" and v.rank for v in op.operands + op.results):
-                yield op
-
-    def partitioned(self) -> Op:
-        (ins, outs), whole, b = self.ports, self.body, self.builder()
-        local = partition(Program(whole), self.chosen, self.mesh, self.hardware, b=b.nested()).body
+    def partitioned(self, compilation: Compilation) -> Op:
+        """The function that each device runs."""
+        (ins, outs), whole, b = self.ports(compilation.decisions), self.body, self.builder()
+        local = compilation.lowered.body
         args = tuple(Value(outer_type(b, v.type, layout)) for v, layout in zip(whole.args, ins, strict=True))
         tiles = [taken_in(b, x, v.type, layout, False) for x, v, layout in zip(args, whole.args, ins, strict=True)]
         names = {old: new for old, new, arg in zip(local.args, tiles, args, strict=True) if new is not arg}

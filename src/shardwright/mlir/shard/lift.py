@@ -7,12 +7,14 @@ a reshape collapses and expands, and calls of functions without annotations are 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any
 
 from shardwright.core.ir import Attrs, Op, Region, Value
-from shardwright.core.ir.program import MAX_NESTING, everything
+from shardwright.core.ir.loops import BOUNDS, TRIPS
+from shardwright.core.ir.program import MAX_NESTING, MAX_OPS, everything
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.sharding import Constraint, Mesh
 from shardwright.mlir.asm.literals import INDEX, array, literal
@@ -23,10 +25,11 @@ from shardwright.mlir.dialects.structured import CAPTURES
 from shardwright.mlir.shard.layout import Layout
 from shardwright.mlir.shard.rules.boundary import PORTS
 from shardwright.mlir.shard.rules.tensor import DIM
-from shardwright.stablehlo.rewrites.inline import MAX_OPS
 
 LAYOUT, FOR_USERS = "sw.layout", "annotate_for_users"
 Ports = tuple[tuple[Layout, ...], tuple[Layout, ...]]
+_CORE_NAMES = {"scf.for": "sw.scan", "scf.if": "sw.case"}
+_SCF_NAMES = {ours: theirs for theirs, ours in _CORE_NAMES.items()}
 _PER_DEVICE = {*COLLECTIVES, "shard.process_linear_index", "shard.process_multi_index"}
 
 
@@ -62,7 +65,7 @@ class Lifter:
                     self.dialect(op, operands, ops)
             elif op.name == "func.call":
                 self.call(op, operands, ops)
-            elif op.name in ("scf.for", "scf.if"):
+            elif op.name in _CORE_NAMES:
                 ops.append(self.control(op, operands))
             elif op.name == "tensor.dim" and (dim := self.constant(operands[1])) in range(operands[0].rank):
                 size = operands[0].shape[dim or 0]
@@ -171,18 +174,13 @@ class Lifter:
             self.emit(op, ops, op.name, operands, op.attrs)
 
     def control(self, op: Op, operands: tuple[Value, ...]) -> Op:
-        regions, attrs = list(map(self.region, op.regions)), op.attrs
-        if op.name == "scf.if":
-            return Op("stablehlo.case", operands, self.fresh(op.results), attrs, tuple(regions), op.location)
-        # The bounds and the step ride along as carries. The condition is never run.
-        (body,), (low, high, step) = regions, map(self.constant, operands[:3])
-        test, rest = tuple(Value(v.type) for v in operands), tuple(Value(v.type) for v in operands[1:3])
-        if low is not None and high is not None and step and step > 0:
-            attrs += (("sw.trips", len(range(low, high, step))),)
-        counters = body.args[0], *rest
-        regions = [Region(test, (), test[:1]), Region(counters + body.args[1:], body.ops, counters + body.returns)]
-        results = tuple(Value(v.type) for v in counters) + self.fresh(op.results)
-        return Op("stablehlo.while", operands, results, attrs, tuple(regions), op.location)
+        regions = tuple(map(self.region, op.regions))
+        attrs = op.attrs
+        if op.name == "scf.for":
+            start, stop, step = map(self.constant, operands[:BOUNDS])
+            if start is not None and stop is not None and step and step > 0:
+                attrs += ((TRIPS, len(range(start, stop, step))),)
+        return Op(_CORE_NAMES[op.name], operands, self.fresh(op.results), attrs, regions, op.location)
 
     def closed(self, op: Op, operands: tuple[Value, ...], ops: list[Op]) -> None:
         for inner in everything(op):
@@ -209,12 +207,8 @@ def restored(region: Region) -> Region:
     """The inverse of lifting, as far as loops, branches and regions go."""
     ops = []
     for op in region.ops:
-        if op.name == "stablehlo.while":
-            body = restored(op.regions[1])
-            body = Region(body.args[:1] + body.args[3:], body.ops, body.returns[3:])
-            op = Op("scf.for", op.operands, op.results[3:], op.attrs, (body,), op.location)
-        elif op.name == "stablehlo.case":
-            op = Op("scf.if", op.operands, op.results, op.attrs, tuple(map(restored, op.regions)), op.location)
+        if op.name in _SCF_NAMES:
+            op = replace(op.map_control_flow(restored), name=_SCF_NAMES[op.name])
         elif n := op.attr(CAPTURES):
             opened = (r.renamed(dict(zip(r.args[-n:], op.operands[-n:], strict=True))) for r in op.regions)
             regions = tuple(Region(r.args[:-n], r.ops, r.returns) for r in opened)

@@ -11,22 +11,16 @@ from itertools import pairwise
 
 from shardwright.core.ir import Type, Value
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.core.reshard.route import Step, route
-from shardwright.core.rules.local import Local, fetch
-from shardwright.core.rules.rule import Window
+from shardwright.core.reshard.route import Step, find_route
+from shardwright.core.rules.builder import WindowRead
 from shardwright.core.sharding import Axes, Sharding, count
 from shardwright.core.sharding.view import Line, shared
-from shardwright.core.target.hardware import Hardware
 from shardwright.mlir.asm.places import need
 from shardwright.mlir.shard.builder import GridBuilder
 from shardwright.mlir.shard.layout import Cuts, Layout, grid_axes, lengths
-from shardwright.stablehlo.reshard.emit import reshard
 
 
-@reshard.register
-def _reshard(
-    b: GridBuilder, x: Value, type: Type, source: Sharding, target: Sharding, hardware: Hardware, owned: bool = False
-) -> Value:
+def emit_reshard(b: GridBuilder, x: Value, type: Type, source: Sharding, target: Sharding) -> Value:
     if source == target:
         return x
 
@@ -47,7 +41,7 @@ def _reshard(
             x = _equal(b, x, dim, old, cuts) if held else _spread(b, x, dim, cuts)
             shape[dim] = max(lengths(cuts)) * (len(cuts) - 1)
             after.append((dim, new, cuts))
-    _, steps, end = route(type.with_shape(shape), source, target.with_dims(dims), hardware)
+    _, steps, end = find_route(type.with_shape(shape), source, target.with_dims(dims), b.machine)
     for step in steps:
         x = _step(b, x, step, source.reduction)
     for dim, axes, cuts in after:
@@ -127,19 +121,20 @@ def recut(b: GridBuilder, x: Value, dim: int, axes: Axes, old: Cuts, new: Cuts) 
     return interval(b, x, dim, axes, old, [range(*pair) for pair in pairwise(new)])
 
 
-@fetch.register
-def _fetch(b: GridBuilder, local: Local, operand: int, dim: int, window: Window) -> Value:
+def fetch_window(b: GridBuilder, read: WindowRead) -> Value:
     """Only real elements come, and only along a split dimension. The local op does any padding itself."""
-    x, axes = local.tiles[operand], local.axes(window)
+    x = read.tile
+    window = read.window
+    axes = sum((read.axes.get(loop, ()) for loop, _ in window.terms), ())
     if not axes:
         return x
-    ((loop, stride),) = [term for term in window.terms if local.axes(term[0])]
+    ((loop, stride),) = [term for term in window.terms if read.axes.get(term[0])]
     reach = 1 + sum(step * (other.size - 1) for other, step in window.terms if other is not loop)
     runs, spans = Line.padded(window.view.size, window.low, window.high).after(window.view).runs, []
     for start, end in pairwise(b.cuts(loop.size, axes)):
         wanted = range(start * stride, (end - 1) * stride + reach)
         spans.append(runs[0].part(shared(runs[0].at, wanted)).source if runs and start < end else range(0))
-    return interval(b, x, dim, axes, b.cuts(local.op.operands[operand].shape[dim], axes), spans)
+    return interval(b, x, read.dim, axes, b.cuts(read.size, axes), spans)
 
 
 def _recuts(b: GridBuilder, type: Type, layout: Layout) -> list[tuple[int, Axes, Cuts, Cuts]]:

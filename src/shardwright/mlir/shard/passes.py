@@ -4,61 +4,94 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from shardwright.core.compile import Driver, compile_job
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Op, Region
+from shardwright.core.ir import Op
 from shardwright.core.ir.program import MAX_NESTING, everything
-from shardwright.core.target.hardware import Hardware
 from shardwright.mlir.asm.places import at, need, refusal
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.shard.annotate import annotated
-from shardwright.mlir.shard.function import Planned
+from shardwright.mlir.shard.function import AnnotatedFunction, PassOptions
 from shardwright.mlir.shard.lift import Ports
 
+# It gives the new function, and the layouts on its boundary.
+_Transform = Callable[[AnnotatedFunction], tuple[Op, Ports]]
 
-def planned(
-    module: Op, method: str, partition: bool, hardware: Hardware, warn: Callable[[ShardingError], object]
-) -> Op:
-    """Choose by `method`, and then either partition or annotate."""
-    named, (body,) = symbols(module), module.regions
-    functions = {name: op for name, op in named.items() if op.name == "func.func"}
-    grids: dict[str, list[str]] = {}
-    ports: dict[str, Ports] = {}
-    done: dict[Op, Op] = {}
-    calling: list[str] = []
-    recursive: set[str] = set()
 
-    def visit(name: str) -> list[str]:
-        """The grids that a function's annotations, and those of its callees, use."""
-        if name in calling:
-            recursive.add(name)
-        elif name not in grids:
-            calling.append(name)
-            ops, used = list(everything(function := functions[name])), []
+def annotate_module(module: Op, options: PassOptions) -> Op:
+    """Give every tensor of an annotated function a sharding."""
+
+    def annotate(function: AnnotatedFunction) -> tuple[Op, Ports]:
+        driver = Driver(function.job)
+        decisions = driver.decide(driver.assign())
+        return annotated(function, driver.graph, decisions), function.ports(decisions)
+
+    return _transform_module(module, options, annotate)
+
+
+def partition_module(module: Op, options: PassOptions, warn: Callable[[ShardingError], object]) -> Op:
+    """Replace each annotated function by the one that each device runs."""
+
+    def partition(function: AnnotatedFunction) -> tuple[Op, Ports]:
+        compilation = compile_job(function.job)
+        partitioned = function.partitioned(compilation)
+        for op in compilation.graph.fallbacks:
+            if any(value.type.kind == "tensor" and value.rank for value in op.operands + op.results):
+                warn(refusal(op, f"{op.name} has no rule, so every device gathers its operands and runs all of it."))
+        return partitioned, function.ports(compilation.decisions)
+
+    return _transform_module(module, options, partition)
+
+
+def _transform_module(module: Op, options: PassOptions, transform: _Transform) -> Op:
+    walk = _CalleesFirst(module, options, transform)
+    for name in walk.functions:
+        walk.visit(name)
+    (body,) = module.regions
+    ops = []
+    for op in body.ops:
+        is_nested_module = op.name == module.name
+        ops.append(_transform_module(op, options, transform) if is_nested_module else walk.transformed.get(op, op))
+    return module.with_regions([body.with_ops(ops)])
+
+
+class _CalleesFirst:
+    """A caller is planned round the boundaries that its callees have got."""
+
+    def __init__(self, module: Op, options: PassOptions, transform: _Transform) -> None:
+        self.symbols = symbols(module)
+        self.functions = {name: op for name, op in self.symbols.items() if op.name == "func.func"}
+        self.transformed: dict[Op, Op] = {}
+        self._options = options
+        self._transform = transform
+        self._grids: dict[str, list[str]] = {}
+        self._ports: dict[str, Ports] = {}
+        self._calling: list[str] = []
+        self._recursive: set[str] = set()
+
+    def visit(self, name: str) -> list[str]:
+        """Transform a function if it has annotations. Give the grids that those, and those of its callees, use."""
+        if name in self._calling:
+            self._recursive.add(name)
+        elif name not in self._grids:
+            function = self.functions[name]
+            self._calling.append(name)
             with at(function):
-                need(len(calling) <= MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Flatten the program.")
-                if any(op.name == "shard.shard" for op in ops):
-                    used = [op.attr("grid") for op in ops if op.name == "shard.sharding"]
-                    need(used, "its shardings are not known before the program runs. Make them inside it.")
-                used += [grid for op in ops if op.name == "func.call" for grid in visit(op.attr("callee"))]
-                need(not (used and name in recursive), "it has annotations and calls itself. Write that as a loop.")
-                grids[name] = sorted(set(used))
-                if used:
-                    shapes = {grid: named[grid].attr("shape") for grid in grids[name]}
-                    plan = Planned(function, shapes, functions, ports, method, hardware)
-                    ports[name], done[function] = plan.ports, plan.partitioned() if partition else annotated(plan)
-                    for op in plan.fallbacks() if partition else ():
-                        warn(
-                            refusal(
-                                op, f"{op.name} has no rule, so every device gathers its operands and runs all of it."
-                            )
-                        )
-            calling.pop()
-        return grids.get(name, [])
+                self._grids[name] = self._grids_used(name)
+                if self._grids[name]:
+                    shapes = {grid: self.symbols[grid].attr("shape") for grid in self._grids[name]}
+                    planned = AnnotatedFunction(function, shapes, self.functions, self._ports, self._options)
+                    self.transformed[function], self._ports[name] = self._transform(planned)
+            self._calling.pop()
+        return self._grids.get(name, [])
 
-    for name in functions:
-        visit(name)
-    ops = (
-        planned(op, method, partition, hardware, warn) if op.name == module.name else done.get(op, op)
-        for op in body.ops
-    )
-    return module.with_regions([Region((), tuple(ops), ())])
+    def _grids_used(self, name: str) -> list[str]:
+        need(len(self._calling) <= MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Flatten the program.")
+        ops = list(everything(self.functions[name]))
+        grids = []
+        if any(op.name == "shard.shard" for op in ops):
+            grids = [op.attr("grid") for op in ops if op.name == "shard.sharding"]
+            need(grids, "its shardings are not known before the program runs. Make them inside it.")
+        grids += [grid for op in ops if op.name == "func.call" for grid in self.visit(op.attr("callee"))]
+        need(not (grids and name in self._recursive), "it has annotations and calls itself. Write that as a loop.")
+        return sorted(set(grids))

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from shardwright.core.cost.memory import inputs_of
-from shardwright.core.ir import Attrs, Builder, Op, Program, Region, Value
+from shardwright.core.ir import Attrs, Op, Program, Region, Value
+from shardwright.core.ir.collectives import COLLECTIVES
 from shardwright.core.ir.program import CONTROL_FLOW, everything
-from shardwright.stablehlo.device import COLLECTIVES
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import CALLS
 
 
@@ -35,7 +35,7 @@ def _runs(ops: tuple[Op, ...], depth: int) -> list[list[Op]]:
     made: set[Value] = set()
     for op in ops:
         call = _call_of(op, depth)
-        if call is None and made.isdisjoint(inputs_of(op)) and not op.has_effects:
+        if call is None and made.isdisjoint(op.inputs) and not op.has_effects:
             runs.append([op])
             continue
         if current and call != _call_of(current[0], depth):
@@ -63,14 +63,14 @@ def _outlined(region: Region, depth: int, functions: list[tuple[str, Region]]) -
             op = Op("func.call", operands, results, (("callee", f"@{functions[-1][0]}"), *attrs), (), op.location)
         elif op.name in CONTROL_FLOW:
             op = op.with_regions(_outlined(inner, depth, functions) for inner in op.regions)
-        needed.update(inputs_of(op))
+        needed.update(op.inputs)
         backwards.append(op)
     return replace(region, ops=tuple(reversed(backwards)))
 
 
 def _closed(ops: list[Op], results: tuple[Value, ...]) -> tuple[tuple[Value, ...], Region]:
     """What `ops` take from outside, and their function. It makes its own constants."""
-    b, body = Builder(), Region((), tuple(ops), results)
+    b, body = StableHloBuilder(), Region((), tuple(ops), results)
     used = body.captures()
     operands = tuple(value for value in used if value.known is None)
     names = {value: Value(value.type) if value.known is None else b.full(value.known, value.type) for value in used}

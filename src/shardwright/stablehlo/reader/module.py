@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 from jax.extend.mlir import ir
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Attrs, Location, Op, Region, Source, Type, Value
+from shardwright.core.ir import Attrs, Location, Op, Program, Region, Source, Type, Value
 from shardwright.core.ir.attributes import symbols
+from shardwright.core.ir.collectives import TRANSFERS, Transfer
 from shardwright.core.ir.program import MAX_NESTING
 from shardwright.core.ir.types import is_complex
 from shardwright.core.sharding import Constraint, Mesh
@@ -23,15 +24,13 @@ from shardwright.stablehlo.marks import FRONTEND
 from shardwright.stablehlo.reader import hlo
 from shardwright.stablehlo.reader.parse import attribute_of, complex_literal, source_of, type_of
 from shardwright.stablehlo.reader.sdy import Shardings, mesh_of
-from shardwright.stablehlo.write import PLACEMENT
+from shardwright.stablehlo.write import PLACEMENT, STABLEHLO_NAMES
 
 Tree: TypeAlias = "Value | list[Tree]"
 
 _RETURNS = {"func.return", "stablehlo.return", "sdy.return"}
-_TAKE_TUPLES_APART = {
-    "func.call",
-    *(f"stablehlo.{n}" for n in ("while", "case", "if", "composite", "optimization_barrier")),
-}
+_CORE_NAMES = {theirs: ours for ours, theirs in STABLEHLO_NAMES.items()}
+_TAKE_TUPLES_APART = {"func.call", "stablehlo.if", "stablehlo.composite", *STABLEHLO_NAMES}
 _PER_DEVICE = {*WRITTEN_COLLECTIVES, "stablehlo.partition_id"}
 _HINTS = {"sdy.propagation_barrier", "sdy.data_flow_edge"}  # They steer Shardy's propagation, and promise nothing.
 _GSPMD = "marks a shard_map in GSPMD's way. Lower the program with jax_use_shardy_partitioner on."
@@ -57,6 +56,11 @@ class Module(NamedTuple):
     said: tuple[list[dict[str, str]], list[dict[str, str]]]  # the other attributes of arguments and results, as text
     home: Source
     fingerprint: Callable[[], str | None]  # of its text and source lines; None if it refers to Python objects
+
+    @property
+    def program(self) -> Program:
+        others = tuple((name, body) for name, body in self.functions.items() if name != self.main)
+        return Program(self.functions[self.main], self.name, others)
 
 
 def read(
@@ -208,7 +212,7 @@ class _Reader:
             elif name in _HINTS or (manual and name == "sdy.sharding_constraint"):
                 self.values.update(zip(op.results, operands, strict=False))
             else:
-                self.op(op, name, operands, ops, manual)
+                self.op(op, _CORE_NAMES.get(name, name), operands, ops, manual)
         raise ShardingError("a region does not end in a return. Give a StableHLO module.")
 
     def alike(self, members: list[ir.Value], ops: list[Op]) -> None:
@@ -264,7 +268,11 @@ class _Reader:
                     for callee in symbols(dict(attrs).get(key, "")):
                         self.function(callee, manual)
         if name in WRITTEN_COLLECTIVES:
-            attrs += self.shardings.spanned(attributes.get("replica_groups") or attributes["source_target_pairs"])
+            axes, members = self.shardings.spanned(
+                attributes.get("replica_groups") or attributes["source_target_pairs"]
+            )
+            sent = sum(value.type.bytes for value in _leaves(operands))
+            attrs += ((TRANSFERS, (Transfer(WRITTEN_COLLECTIVES[name], axes, members, sent),)),)
         elif name == "stablehlo.custom_call" and HOSTED in attributes:
             attrs = (*attrs, ("sw.hosted", self.hosted[attributes[HOSTED].value]))
         regions = tuple([self.region(region, manual) for region in op.regions])

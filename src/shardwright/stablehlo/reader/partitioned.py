@@ -5,11 +5,11 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Type
+from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh, Sharding, count
 from shardwright.stablehlo.reader.parse import type_of
 
-Ports = list[tuple[Type, Sharding]]
+Ports = list[Port]
 
 
 def partitioned(module: ir.Module) -> tuple[str, Mesh, tuple[Ports, Ports]]:
@@ -20,9 +20,8 @@ def partitioned(module: ir.Module) -> tuple[str, Mesh, tuple[Ports, Ports]]:
         for tile, entry in zip(map(type_of, types), main.attributes.get(key) or (), strict=True):
             sharding = Sharding.parse(entry["shardwright.sharding"].value, mesh).with_rank(tile.rank)
             even = (size * count(axes) for size, axes in zip(tile.shape, sharding.dims, strict=True))
-            found.append(
-                (tile.with_shape({named.name: named.attr for named in entry}.get("shardwright.shape", even)), sharding)
-            )
+            shape = {named.name: named.attr for named in entry}.get("shardwright.shape", even)
+            found.append(Port(tile.with_shape(shape), sharding))
         return found
 
     try:

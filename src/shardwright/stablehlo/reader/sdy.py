@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Attrs, Dense
+from shardwright.core.ir import Dense
 from shardwright.core.sharding import Axes, Axis, Constraint, Mesh, Sharding
 
 
@@ -77,13 +77,13 @@ class Shardings:
         assert own
         return Dense.ints(own.groups(tuple(map(own.axis, re.findall(r'name = "(.*?)"', text)))))
 
-    def spanned(self, attribute: ir.Attribute) -> Attrs:
+    def spanned(self, attribute: ir.Attribute) -> tuple[Axes, int]:
         """For the cost model: the axes that a collective's groups or pairs reach across, and a group's size."""
         text = str(attribute)
         groups = self.groups(text).text if "mesh_axes" in text else text.rpartition(" : ")[0]
         rows = [list(map(int, row.split(","))) for row in re.findall(r"\[([\d, ]+)\]", groups)]
         axes = tuple(a for a in self.mesh.axes if any(len({p // a.stride % a.size for p in row}) > 1 for row in rows))
-        return ("sw.axes", axes), ("sw.members", max(map(len, rows), default=1))
+        return axes, max(map(len, rows), default=1)
 
     def _adopt(self, axis: Axis, own: Mesh) -> Axes:
         """By name if the mesh has the axis; else by how it orders the same number of devices."""

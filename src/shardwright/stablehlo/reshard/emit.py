@@ -4,33 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import singledispatch
 
 import numpy as np
 
 from shardwright.core.ir import Type, Value
-from shardwright.core.reshard.moves import Digit, Layout, atoms_of, placed
-from shardwright.core.reshard.route import Step, route
+from shardwright.core.reshard.arrangement import Arrangement, Digit, atoms_of, split_digits
+from shardwright.core.reshard.route import Step, find_route
 from shardwright.core.sharding import Axes, Sharding, count, cut_axes
-from shardwright.core.target.hardware import Hardware
 from shardwright.stablehlo.device import OWNER, DeviceBuilder
 from shardwright.stablehlo.reshard.exchange import retile
 
 
-@singledispatch
-def reshard(
-    b: DeviceBuilder, x: Value, type: Type, source: Sharding, target: Sharding, hardware: Hardware, owned: bool = False
-) -> Value:
-    """From a tile of a tensor of `type` under `source` to its tile under `target`.
-
-    `owned` says of a partial sum that each element has all its bits in one term. Another kind of builder, with other
-    tiles and collectives, registers its own way.
-    """
-    if source == target:
+def emit_reshard(b: DeviceBuilder, x: Value, type: Type, source: Sharding, destination: Sharding, owned: bool) -> Value:
+    """See `TileBuilder.reshard`."""
+    if source == destination:
         return x
     if not type.size:
-        return b.full(0, type.with_shape(target.tile_shape(type.shape)))
-    shape, steps, end = route(type, source, target, hardware)
+        return b.full(0, type.with_shape(destination.tile_shape(type.shape)))
+    shape, steps, end = find_route(type, source, destination, b.machine)
     for dim, size in enumerate(source.tile_shape(shape)):
         x = retile(b, x, dim, source.dims[dim], type.shape[dim], size)
     reduction = OWNER if owned and source.reduction == "sum" else source.reduction
@@ -38,16 +29,18 @@ def reshard(
         x = _step(b, x, step, reduction)
     for dim, size in enumerate(end.tile_shape(type.shape)):
         x = retile(b, x, dim, end.dims[dim], type.shape[dim], size)
-    if (atoms := atoms_of(source, target)) is None:
-        return reshard(b, x, type, end, target, hardware, owned)
+    if (atoms := atoms_of(source, destination)) is None:
+        return emit_reshard(b, x, type, end, destination, owned)
     kept = cut_axes(end.partial, atoms) or ()
-    return b.count_once(x, tuple(a for a in cut_axes(target.partial, atoms) or () if a not in kept), target.reduction)
+    return b.count_once(
+        x, tuple(a for a in cut_axes(destination.partial, atoms) or () if a not in kept), destination.reduction
+    )
 
 
 def _step(b: DeviceBuilder, x: Value, step: Step, reduction: str) -> Value:
     axes = tuple(step.atoms[i] for i in step.moved)
-    left, taken = (tuple(layout[i] for i in step.moved) for layout in (step.before, step.after))
-    held, holds = placed(step.before), placed(step.after)
+    left, taken = (tuple(arrangement[i] for i in step.moved) for arrangement in (step.before, step.after))
+    held, holds = split_digits(step.before), split_digits(step.after)
     if step.kind == "all_reduce":
         return b.all_reduce(x, axes, reduction)
     if step.kind == "permute":
@@ -79,12 +72,14 @@ def _outer(digit: Digit, taken: Sequence[Digit]) -> int:
     return digit.pre // math.prod(other.size for other in taken if other.dim == digit.dim and other.pre < digit.pre)
 
 
-def _leading(digits: Layout, taken: Sequence[Digit]) -> bool:
+def _leading(digits: Arrangement, taken: Sequence[Digit]) -> bool:
     """Whether `digits`, in their order, are the most significant that one dimension of a tile has left."""
     return all(d.dim == digits[0].dim and _outer(d, [*taken, *digits[:i]]) == 1 for i, d in enumerate(digits))
 
 
-def _expose(shape: Sequence[int], digits: Layout, taken: Sequence[Digit]) -> tuple[list[int], list[int], list[int]]:
+def _expose(
+    shape: Sequence[int], digits: Arrangement, taken: Sequence[Digit]
+) -> tuple[list[int], list[int], list[int]]:
     """A tile's shape with `digits` as dimensions of their own; where those are; and the tile's shape without them."""
     exposed: list[int] = []
     at, rest = {}, list(shape)
@@ -100,27 +95,27 @@ def _expose(shape: Sequence[int], digits: Layout, taken: Sequence[Digit]) -> tup
     return exposed, [at[digit] for digit in digits], rest
 
 
-def _to_front(b: DeviceBuilder, x: Value, digits: Layout, taken: Sequence[Digit]) -> Value:
+def _to_front(b: DeviceBuilder, x: Value, digits: Arrangement, taken: Sequence[Digit]) -> Value:
     exposed, at, rest = _expose(x.shape, digits, taken)
     order = at + [position for position in range(len(exposed)) if position not in at]
     return b.reshape(b.transpose(b.reshape(x, exposed), order), (math.prod(d.size for d in digits), *rest))
 
 
-def _from_front(b: DeviceBuilder, x: Value, digits: Layout, taken: Sequence[Digit]) -> Value:
+def _from_front(b: DeviceBuilder, x: Value, digits: Arrangement, taken: Sequence[Digit]) -> Value:
     shape = [size * math.prod(d.size for d in digits if d.dim == dim) for dim, size in enumerate(x.shape[1:])]
     exposed, at, _ = _expose(shape, digits, taken)
     order = at + [position for position in range(len(exposed)) if position not in at]
     return b.reshape(b.transpose(b.reshape(x, [exposed[p] for p in order]), np.argsort(order).tolist()), shape)
 
 
-def _pairs(axes: Axes, before: Layout, after: Layout) -> list[tuple[int, int]]:
+def _pairs(axes: Axes, before: Arrangement, after: Arrangement) -> list[tuple[int, int]]:
     """Match the members that hold a tile with those that need it. One that does both keeps its own."""
     coordinates = np.unravel_index(np.arange(count(axes)), [axis.size for axis in axes])
-    digits = placed(before + after)
+    digits = split_digits(before + after)
 
-    def tiles(layout: Layout) -> np.ndarray:
+    def tiles(arrangement: Arrangement) -> np.ndarray:
         keys = np.zeros((1 + max(digit.dim for digit in digits), count(axes)), int)
-        for digit, coordinate in zip(layout, coordinates, strict=True):
+        for digit, coordinate in zip(arrangement, coordinates, strict=True):
             if digit.dim >= 0:
                 keys[digit.dim] += coordinate * (math.lcm(*(d.end for d in digits if d.dim == digit.dim)) // digit.end)
         return keys

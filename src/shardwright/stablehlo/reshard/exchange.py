@@ -15,9 +15,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from shardwright.core.ir import Value
-from shardwright.core.ir.builder import Operand
 from shardwright.core.sharding import Axes, count
 from shardwright.core.sharding.view import Line, Run, shared
+from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import INDEX, DeviceBuilder
 
 _MAX_SLICES = 24

@@ -11,28 +11,29 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Attrs, Builder, Location, Op, Program, Region, Scalar, Source, Value
+from shardwright.core.ir import Attrs, Location, Op, Program, Region, Scalar, Source, Value
 from shardwright.core.ir.attributes import symbols
-from shardwright.core.ir.program import CONTROL_FLOW
+from shardwright.core.ir.program import CONTROL_FLOW, MAX_OPS
 from shardwright.core.ir.types import bits, is_integer
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import CALLS, FRONTEND, marked
 
-MAX_OPS = 5_000_000
 _REPEATS = {f"stablehlo.{name}" for name in ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")}
 _CALLS = {"func.call", "stablehlo.composite", "sdy.named_computation"}
-_NEVER_MERGED = {f"stablehlo.{name}" for name in ("custom_call", "rng", "optimization_barrier", "create_token")}
+_NEVER_MERGED = {f"stablehlo.{name}" for name in ("custom_call", "rng", "create_token")} | {"sw.barrier"}
 _NEVER_MERGED |= {"sw.place"}  # A value is fetched from the host again so that the device need not keep it.
 
 
-def inline(functions: Mapping[str, Region], main: str, name: str, per_device: bool = False) -> Program:
+def inline(program: Program, per_device: bool = False) -> Program:
     """`per_device` says that the program is one `shard_map` of whole values, and inlines that too."""
-    if (size := _size(functions[main], functions, {})) > MAX_OPS:
+    functions = dict(program.functions)
+    if (size := _size(program.body, functions, {})) > MAX_OPS:
         raise ShardingError(
             f"With its calls inlined, the program has {size:,} ops; the limit is {MAX_OPS:,}. Use loops."
         )
     inliner = _Inliner(functions, _CALLS | {"sdy.manual_computation"} if per_device else _CALLS)
-    body = inliner.region(functions[main], {}, {}, None)
-    return Program(body, name, tuple(inliner.kept.items()))
+    body = inliner.region(program.body, {}, {}, None)
+    return Program(body, program.name, tuple(inliner.kept.items()))
 
 
 def _callee(op: Op) -> str:
@@ -102,9 +103,9 @@ class _Inliner:
                 results = self.run(callee, bound, ops, {} if marks else made, location)
                 if marks:
                     ops[first:] = marked(ops[first:], ((CALLS, (marks,)),))
-            elif name == "stablehlo.while":
+            elif name == "sw.while":
                 results = self.loop(op, operands, names, ops, call, location)
-            elif name == "sw.copy" and attrs[0][1] is None:
+            elif name == "sw.copy" and not (op.attr("constraint") or op.attr("alike")):
                 results = operands
             elif op.regions or name in _NEVER_MERGED or not op.results or op.has_effects:
                 results = self.unique(op, operands, names, ops, call, location)
@@ -144,8 +145,8 @@ class _Inliner:
                 inner = self.region(inner, {}, {}, None)
             regions.append(inner)
         if name == "stablehlo.if":
-            b = Builder()
-            name, operands, regions = "stablehlo.case", (b.convert(operands[0], "i32"),), regions[::-1]
+            b = StableHloBuilder()
+            name, operands, regions = "sw.case", (b.convert(operands[0], "i32"),), regions[::-1]
             ops += b.ops
         for symbol in symbols(op.attr("called_computations", "")):
             self.kept[symbol] = self.region(self.functions[symbol], {}, {}, None)
@@ -168,13 +169,9 @@ class _Inliner:
         copies = {v: Value(v.type) for v in outer.values() if v.known is None and v not in self.literals}
         cond, body = (self.region(r, {k: copies.get(v, v) for k, v in outer.items()}, {}, call) for r in op.regions)
         body = Region(body.args, body.ops, tuple(body.returns[i] for i in carried))
-        sliced = {inner.operands[0] for inner in body.walk() if inner.name == "stablehlo.dynamic_slice"}
-        ops += [
-            Op("sw.copy", (v,), (copy,), (("stacked", copy in sliced),), (), location) for v, copy in copies.items()
-        ]
+        ops += [Op("sw.copy", (v,), (copy,), (), (), location) for v, copy in copies.items()]
         operands, results = tuple(inits[i] for i in carried), {i: Value(inits[i].type) for i in carried}
-        attrs = op.attrs_with(**{"sw.trips": _trips(operands, cond, body)})
-        ops.append(Op(op.name, operands, tuple(results.values()), attrs, (cond, body), location))
+        ops.append(Op(op.name, operands, tuple(results.values()), op.attrs, (cond, body), location))
         return tuple(results.get(i, init) for i, init in enumerate(inits))
 
 
@@ -195,18 +192,3 @@ def _known(name: str, op: Op, operands: Sequence[Value]) -> Scalar | None:
         if source == target or widens or (known in (0, 1) and bits(target) >= 16):
             return int(known) if is_integer(target) else known
     return None
-
-
-def _trips(inits: Sequence[Value], cond: Region, body: Region) -> int | None:
-    """The trip count of a loop that counts up from one known number to another."""
-    test = next((op for op in cond.ops if op.results == cond.returns), None)
-    if not test or "LT" not in test.attr("comparison_direction", "") or test.operands[0] not in cond.args:
-        return None
-    i = cond.args.index(test.operands[0])
-    step = next((op for op in body.ops if op.results == (body.returns[i],)), None)
-    if not step or step.name != "stablehlo.add" or body.args[i] not in step.operands:
-        return None
-    start, stop, by = inits[i].known, test.operands[1].known, step.operands[0].known or step.operands[1].known
-    if start is None or stop is None or not by or by < 0 or not is_integer(inits[i].dtype):
-        return None
-    return max(0, -int((start - stop) // by))

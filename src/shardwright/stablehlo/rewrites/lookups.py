@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.ir import Builder, Op, Type, Value
+from shardwright.core.ir import Op, Type, Value
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View, shared
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rewrites.indices import Indices
 from shardwright.stablehlo.rules.indexing import Indexing
 from shardwright.stablehlo.rules.regions import apply, is_elementwise, reduction_of
@@ -61,14 +62,14 @@ def _inverses(line: Line, size: int) -> list[Line]:
     return [Line.make(size, layer) for layer in layers]
 
 
-def gather(b: Builder, op: Op, indices: Indices) -> Value | None:
+def gather(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
     if not (lattice := _lattice(Indexing(op), indices)):
         return _with_batching(b, op, indices)
     block = b.reshape(view(b, op.operands[0], lattice.view), [op.result.shape[d] for d in lattice.order])
     return b.transpose(block, [lattice.order.index(d) for d in range(block.rank)])
 
 
-def scatter(b: Builder, op: Op, indices: Indices) -> Value | None:
+def scatter(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
     """One solid block is a slice and an update. Any other lattice is spread out to the operand's shape."""
     dims, (combine,), result = Indexing(op), op.regions, op.operands[0]
     plain = len(op.results) == 1 and is_elementwise(combine) and combine.returns[0].dtype == result.dtype
@@ -88,7 +89,7 @@ def scatter(b: Builder, op: Op, indices: Indices) -> Value | None:
     return view(b, result, View.whole(result.shape)) if b.ops[-1].results != (result,) else result
 
 
-def _with_batching(b: Builder, op: Op, indices: Indices) -> Value | None:
+def _with_batching(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
     """An index that only counts along a batch dimension, as in `x[arange(n), y]`, makes that a batching dimension."""
     dims, found = Indexing(op), dict[int, int]()
     for j, d in enumerate(dims.indexed):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shardwright.core.ir import Builder, Op, Region, Type, Value
+from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import marked, marks_of
 from shardwright.stablehlo.rewrites.indices import Indices
 from shardwright.stablehlo.rewrites.lookups import gather, scatter
@@ -15,7 +16,7 @@ from shardwright.stablehlo.rules.views import over, view
 
 
 def simplify(region: Region, makers: dict[Value, Op] | None = None) -> Region:
-    b, makers = Builder(), {} if makers is None else makers
+    b, makers = StableHloBuilder(), {} if makers is None else makers
     for op in region.ops:
         if op.name in CONTROL_FLOW:
             op = op.with_regions(simplify(inner, makers) for inner in op.regions)
@@ -34,19 +35,19 @@ def simplify(region: Region, makers: dict[Value, Op] | None = None) -> Region:
 # Each ends with the op that gives the result, or returns None to leave the op as it is.
 
 
-def _slice(b: Builder, op: Op, _: Indices) -> Value:
+def _slice(b: StableHloBuilder, op: Op, _: Indices) -> Value:
     bounds = map(op.attr, ("start_indices", "limit_indices", "strides"))
     return view(b, op.operands[0], View(tuple(map(Line.of, map(range, *bounds)))))
 
 
-def _reverse(b: Builder, op: Op, _: Indices) -> Value:
+def _reverse(b: StableHloBuilder, op: Op, _: Indices) -> Value:
     steps = [-1 if d in op.attr("dimensions") else 1 for d in range(op.result.rank)]
     return view(
         b, op.operands[0], View(tuple(Line.of(range(n)[::s]) for n, s in zip(op.result.shape, steps, strict=True)))
     )
 
 
-def _pad(b: Builder, op: Op, _: Indices) -> Value:
+def _pad(b: StableHloBuilder, op: Op, _: Indices) -> Value:
     x, fill = op.operands
     lines = tuple(
         map(Line.padded, x.shape, *map(op.attr, ("edge_padding_low", "edge_padding_high", "interior_padding")))
@@ -58,7 +59,7 @@ def _pad(b: Builder, op: Op, _: Indices) -> Value:
     return over(b, view(b, x, View(lines)), lines, fill)
 
 
-def _dynamic_slice(b: Builder, op: Op, _: Indices) -> Value | None:
+def _dynamic_slice(b: StableHloBuilder, op: Op, _: Indices) -> Value | None:
     (x, *starts), lines = op.operands, []
     for start, size, whole in zip(starts, op.result.shape, x.shape, strict=True):
         if start.known is None:
@@ -68,7 +69,7 @@ def _dynamic_slice(b: Builder, op: Op, _: Indices) -> Value | None:
     return view(b, x, View(tuple(lines)))
 
 
-def _fft(b: Builder, op: Op, _: Indices) -> Value:
+def _fft(b: StableHloBuilder, op: Op, _: Indices) -> Value:
     """One dimension at a time. An inverse runs in the opposite order, so that it starts where a transform ended."""
     (x,), lengths, kind = op.operands, op.attr("fft_length"), op.attr("fft_type").split()[-1].rstrip(">")
     dims = list(enumerate(lengths, x.rank - len(lengths)))
@@ -79,7 +80,7 @@ def _fft(b: Builder, op: Op, _: Indices) -> Value:
     return x
 
 
-def _convolution(b: Builder, op: Op, _: Indices) -> Value | None:
+def _convolution(b: StableHloBuilder, op: Op, _: Indices) -> Value | None:
     (x, kernel), reversal = op.operands, op.attr("window_reversal")
     if not isinstance(reversal, tuple) or not any(reversal):
         return None
@@ -89,7 +90,7 @@ def _convolution(b: Builder, op: Op, _: Indices) -> Value | None:
     return b.emit(op.name, (x, view(b, kernel, seen)), (op.result.type,), op.attrs_with(window_reversal=None))[0]
 
 
-def _reshape(b: Builder, op: Op, indices: Indices) -> Value | None:
+def _reshape(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
     """A thin slice, repeated a few times, is how JAX pads with the edge's values."""
     name, broadcast = indices.maker(op.operands[0])
     if name != "broadcast_in_dim" or indices.maker(x := broadcast.operands[0])[0] != "slice":
@@ -107,7 +108,7 @@ def _reshape(b: Builder, op: Op, indices: Indices) -> Value | None:
     return None
 
 
-_REWRITES: dict[str, Callable[[Builder, Op, Indices], Value | None]] = {
+_REWRITES: dict[str, Callable[[StableHloBuilder, Op, Indices], Value | None]] = {
     "stablehlo.slice": _slice,
     "stablehlo.reverse": _reverse,
     "stablehlo.pad": _pad,

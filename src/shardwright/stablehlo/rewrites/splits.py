@@ -6,10 +6,11 @@ of `w` each move only weights. That is done where the weights are the smaller.
 
 from __future__ import annotations
 
-from shardwright.core.ir import Builder, Op, Region, Value
+from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import CONTROL_FLOW
-from shardwright.core.rules.rule import rules_for
+from shardwright.core.rules import rules_for
 from shardwright.core.sharding.view import Line, View
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rewrites.compose import is_view, users_in
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from shardwright.stablehlo.rules.views import view, view_of
@@ -20,7 +21,7 @@ _DEPTH = 3
 
 def split_weights(region: Region) -> Region:
     ops = [op.with_regions(map(split_weights, op.regions)) if op.name in CONTROL_FLOW else op for op in region.ops]
-    b, users, makers = Builder(), users_in(region), {value: op for op in ops for value in op.results}
+    b, users, makers = StableHloBuilder(), users_in(region), {value: op for op in ops for value in op.results}
 
     def indexed(op: Op, dim: int) -> list[tuple[int, int]]:
         """The operands, and their dimensions, that run along a dimension of the result."""

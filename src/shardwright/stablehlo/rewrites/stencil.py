@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections import defaultdict
 from operator import add
 
-from shardwright.core.ir import Builder, Op, Region, Value
+from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding.view import Line, Run, View
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rewrites.compose import is_view, users_in, with_joined
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from shardwright.stablehlo.rules.views import VIEWS, view, view_of
@@ -59,7 +60,7 @@ def _shifts(seen: View) -> list[int] | None:
 
 def _into_frames(region: Region) -> Region:
     region = without_dead_ops(region)
-    b, users, makers = Builder(), users_in(region), {value: op for op in region.ops for value in op.results}
+    b, users, makers = StableHloBuilder(), users_in(region), {value: op for op in region.ops for value in op.results}
     order = {op: i for i, op in enumerate(region.ops)}
     for op in region.ops:
         if found := _placed_block(op):

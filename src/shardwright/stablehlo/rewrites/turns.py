@@ -2,16 +2,17 @@
 
 A callback hands a number, the *turn*, to the next. It is 0 until one of them raises. No device may stop there, as the
 others would wait for it at the next collective. So the program runs on without further callbacks, and all devices raise
-at its end. A loop of unknown length is left at once, as it might never end on what a failed callback returns.
+at its end. A loop that does not count is left at once, as it might never end on what a failed callback returns.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from shardwright.core.ir import Builder, Op, Region, Type, Value
+from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.ir.program import CONTROL_FLOW, everything
 from shardwright.core.sharding import Sharding
+from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rules.custom import CALLBACK, LAST_TURN
 
 _TURN = Type((), "i32")
@@ -28,13 +29,13 @@ def _calls_back(*ops: Op) -> bool:
 def in_turn(region: Region) -> Region:
     if not _calls_back(*region.ops):
         return region
-    b = Builder()
+    b = StableHloBuilder()
     turn = _thread(b, region.ops, b.full(0, _TURN), is_shared=True)
     b.emit("stablehlo.custom_call", (turn,), (), (("call_target_name", f'"{LAST_TURN}"'), ("has_side_effect", True)))
     return Region(region.args, tuple(b.ops), region.returns)
 
 
-def _thread(b: Builder, ops: tuple[Op, ...], turn: Value, is_shared: bool) -> Value:
+def _thread(b: StableHloBuilder, ops: tuple[Op, ...], turn: Value, is_shared: bool) -> Value:
     """Append `ops`, and give the last turn. Inside a manual region, each device has a turn of its own."""
     for op in ops:
         b.location = op.location
@@ -51,18 +52,20 @@ def _thread(b: Builder, ops: tuple[Op, ...], turn: Value, is_shared: bool) -> Va
     return turn
 
 
-def _threaded(b: Builder, region: Region, turn: Value, is_shared: bool, args: tuple[Value, ...] = ()) -> Region:
+def _threaded(
+    b: StableHloBuilder, region: Region, turn: Value, is_shared: bool, args: tuple[Value, ...] = ()
+) -> Region:
     """It takes `args` too, and returns the last turn too."""
     inner = b.nested()
     last = _thread(inner, region.ops, turn, is_shared)
     return Region((*region.args, *args), tuple(inner.ops), (*region.returns, last))
 
 
-def _case(b: Builder, op: Op, turn: Value, is_shared: bool) -> Op:
+def _case(b: StableHloBuilder, op: Op, turn: Value, is_shared: bool) -> Op:
     return op.with_regions(_threaded(b, branch, turn, is_shared) for branch in op.regions)
 
 
-def _manual(b: Builder, op: Op, turn: Value, _: bool) -> Op:
+def _manual(b: StableHloBuilder, op: Op, turn: Value, _: bool) -> Op:
     mesh, arg = op.attr("mesh"), Value(_TURN)
     ins = (*op.attr("in_shardings"), Sharding.replicated(mesh, 0))
     outs = (*op.attr("out_shardings"), Sharding.of(mesh, (), mesh.axes, "max" if mesh.axes else "sum"))
@@ -71,7 +74,13 @@ def _manual(b: Builder, op: Op, turn: Value, _: bool) -> Op:
     return replace(op, operands=(*op.operands, turn), attrs=attrs, regions=(body,))
 
 
-def _loop(b: Builder, op: Op, turn: Value, is_shared: bool) -> Op:
+def _scan(b: StableHloBuilder, op: Op, turn: Value, is_shared: bool) -> Op:
+    carried = Value(_TURN)
+    body = _threaded(b, op.regions[0], carried, is_shared, (carried,))
+    return replace(op, operands=(*op.operands, turn), regions=(body,))
+
+
+def _loop(b: StableHloBuilder, op: Op, turn: Value, is_shared: bool) -> Op:
     if _calls_back(*op.regions[0].ops):
         first, op = _tested_ahead(op)
         turn = _thread(b, first, turn, is_shared)
@@ -79,7 +88,7 @@ def _loop(b: Builder, op: Op, turn: Value, is_shared: bool) -> Op:
     tested, carried, inner = Value(_TURN), Value(_TURN), b.nested()
     inner.ops += cond.ops
     (goes_on,) = cond.returns
-    if is_shared and op.attr("sw.trips") is None:
+    if is_shared:
         goes_on = inner.binary("and", goes_on, inner.compare(tested, "EQ", 0))
     cond = Region((*cond.args, tested), tuple(inner.ops), (goes_on,))
     body = _threaded(b, body, carried, is_shared, (carried,))
@@ -111,4 +120,4 @@ def _cloned(region: Region, names: dict[Value, Value]) -> Region:
     return Region(args, tuple(ops), tuple(names.get(value, value) for value in region.returns))
 
 
-_THREADERS = {"stablehlo.case": _case, "stablehlo.while": _loop, "sdy.manual_computation": _manual}
+_THREADERS = {"sw.case": _case, "sw.while": _loop, "sw.scan": _scan, "sdy.manual_computation": _manual}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from shardwright.core.ir import Dense, Op, Struct, Type, Value
 from shardwright.core.ir.types import bits, identity, is_float, replaced
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Loop, Rule, parallel, rule
+from shardwright.core.rules import Loop, Rule, parallel, rule
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.rules.convolution import padding_of
 from shardwright.stablehlo.rules.regions import apply, is_elementwise, reduction_of
 from shardwright.stablehlo.rules.views import VIEWS

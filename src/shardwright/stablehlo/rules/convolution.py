@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from shardwright.core.ir import Dense, Op, Value
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, Window, rule
+from shardwright.core.ir import Dense, Op, Value, traits
+from shardwright.core.rules import Index, Loop, Rule, Window, rule
 from shardwright.core.sharding import count
-from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.rules.views import VIEWS, view_of
+from shardwright.stablehlo.targets import Workaround
 
 
 class Layout(NamedTuple):
@@ -40,7 +40,7 @@ def padding_of(op: Op, rank: int) -> list[list[int]]:
     return op.attr("padding").array().tolist() if op.attr("padding") and rank else [[0, 0]] * rank
 
 
-@rule("stablehlo.convolution")
+@rule("stablehlo.convolution", traits=[traits.OWN_KERNEL])
 def convolution(op: Op) -> Rule:
     """Batch, output features and groups, for nothing; space, for halos. Input features and the kernel's extent leave
     a partial sum."""
@@ -77,19 +77,20 @@ def convolution(op: Op) -> Rule:
                 padding, lhs.spatial, rhs.spatial, real, gaps, strict=True
             ):
                 high -= (filter.shape[dim] - size) * gap
-                # XLA's CPU back end reads out of bounds under negative padding, so that is sliced off first.
-                front, back = (max(-(edge // step), 0) for edge in (low, high))
+                front = back = 0
+                if b.target.needs(Workaround.NO_NEGATIVE_CONVOLUTION_PADDING):
+                    front, back = (max(-(edge // step), 0) for edge in (low, high))
                 if front + back >= tile.shape[at]:
                     return [b.full(0, local.types[0])]
                 tile, filter = b.slice(tile, at, front, tile.shape[at] - back), b.slice(filter, dim, 0, size)
                 edges.append((low + front * step, high + back * step))
-            # XLA's CPU kernel for a filter's gradient is slow with padding, and joining the halos makes a copy anyway.
-            for i, at in enumerate(lhs.spatial if any(map(local.axes, windows)) else ()):
+            # Joining the halos makes a copy anyway, so padding it costs nothing more.
+            pads_first = b.target.needs(Workaround.PAD_BEFORE_FILTER_GRADIENT) and any(map(local.axes, windows))
+            for i, at in enumerate(lhs.spatial if pads_first else ()):
                 if padding[i].dilation == 1 and real[i] > local.types[0].shape[out.spatial[i]]:
                     tile, edges[i] = b.pad(tile, at, *edges[i]), (0, 0)
             numbers = op.attr("dimension_numbers")
-            if max(real, default=1) == 1:
-                # Inside a region, XLA's CPU back end makes this a dot that takes input and result to be ordered alike.
+            if max(real, default=1) == 1 and b.target.needs(Workaround.POINTWISE_CONVOLUTION_ORDER):
                 order = dict(zip((*out[:2], *out.spatial), (*lhs[:2], *lhs.spatial), strict=True))
                 first, _, last = re.findall(r"\[.*?\]", numbers)
                 tile, numbers = b.transpose(tile, [order[d] for d in range(x.rank)]), numbers.replace(first, last, 1)

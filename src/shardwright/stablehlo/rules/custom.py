@@ -7,16 +7,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.types import identity
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.notation import Factors, from_sdy
-from shardwright.core.rules.options import Option
-from shardwright.core.rules.rule import Loop, Rule, parallel, rule, unsplit
-from shardwright.stablehlo.device import OWNER, DeviceBuilder
+from shardwright.core.rules import Loop, Option, Pinned, Rule, parallel, rule, unsplit
+from shardwright.stablehlo.device import OWNER, DeviceBuilder, Local
+from shardwright.stablehlo.rules.notation import Factors, from_sdy
 
 CALLBACK = "shardwright.callback."
 LAST_TURN = "shardwright.last_turn"  # raises if a callback has
+
+traits.declare([f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv")], [traits.HAS_EFFECTS])
 
 # Rules that users gave for their own call targets.
 USER_RULES: dict[str, Factors] = {}
@@ -110,7 +110,7 @@ def triangular_solve(op: Op) -> Rule:
     return Rule([[*batch, None, None], sides], [sides], flops=y.type.size * float(a.shape[-1]), reads=(1, 1))
 
 
-@rule("stablehlo.custom_call")
+@rule("stablehlo.custom_call", traits=[traits.OWN_KERNEL])
 def custom_call(op: Op) -> list[Rule]:
     """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
     if target_of(op).startswith(CALLBACK):
@@ -142,5 +142,5 @@ def custom_call(op: Op) -> list[Rule]:
 def manual(op: Op) -> Rule:
     """As its specs say: the region is per-device already, and passes through."""
     operands, results = ([[None] * v.rank for v in values] for values in (op.operands, op.results))
-    pinned = op.attr("in_shardings"), op.attr("out_shardings")
+    pinned = Pinned(op.attr("in_shardings"), op.attr("out_shardings"))
     return Rule(operands, results, lambda local: local.b.inline(local.op.regions[0], local.tiles), pinned=pinned)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from shardwright.core.ir import Op, Struct, Value
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, parallel, rule
+from shardwright.core.ir import Op, Struct, Value, traits
+from shardwright.core.rules import Index, Loop, Rule, parallel, rule
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.rules.indexing import signed
 from shardwright.stablehlo.rules.ring import windowed
+from shardwright.stablehlo.targets import Workaround
 
 
 def _contraction(op: Op, numbers: Struct) -> tuple[list[Loop], list[Loop], list[Loop]]:
@@ -22,7 +23,7 @@ def _contraction(op: Op, numbers: Struct) -> tuple[list[Loop], list[Loop], list[
     return left, right, batch + [loop for loop in left + right if not (loop in left and loop in right)]
 
 
-@rule("stablehlo.dot_general", "stablehlo.dot")
+@rule("stablehlo.dot_general", "stablehlo.dot", traits=[traits.OWN_KERNEL])
 def dot(op: Op) -> list[Rule]:
     """Batch and free dimensions, for nothing; contracted ones leave a partial sum. Where the hardware overlaps, a ring
     can hide the gather of an operand or the reduction of the result."""
@@ -37,7 +38,9 @@ def dot(op: Op) -> list[Rule]:
     )
 
     def as_matrices(local: Local) -> Sequence[Value]:
-        """A weight's gradient. XLA would copy an operand transposed, unless it contracts over one dimension."""
+        """A weight's gradient, with its contracted dimensions merged into one."""
+        if not local.b.target.needs(Workaround.SINGLE_CONTRACTION):
+            return local.emit()
         b, n = local.b, len(shared)
         x, y = (b.reshape(t, (math.prod(t.shape[:n]), math.prod(t.shape[n:]))) for t in local.tiles)
         numbers = Struct("stablehlo.dot", tuple((f"{side}_contracting_dimensions", (0,)) for side in ("lhs", "rhs")))

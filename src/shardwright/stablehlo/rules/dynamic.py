@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from shardwright.core.ir import Op, Value
-from shardwright.core.ir.builder import Operand
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, Window, rule
+from shardwright.core.ir import Op, Value, traits
+from shardwright.core.rules import Index, Loop, Rule, Window, rule
 from shardwright.core.sharding import Axes
 from shardwright.core.sharding.view import Line
-from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.builder import Operand
+from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.reshard.exchange import Need, exchange
 from shardwright.stablehlo.rules.indexing import signed
 from shardwright.stablehlo.rules.views import through, view_of
@@ -20,7 +19,7 @@ from shardwright.stablehlo.rules.views import through, view_of
 MAX_BRANCHES = 130
 
 
-@rule("stablehlo.dynamic_slice")
+@rule("stablehlo.dynamic_slice", traits=[traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
 def dynamic_slice(op: Op) -> list[Rule]:
     """Whole dimensions, for nothing. A cut one leaves a partial sum, or shifts about two tiles to each device."""
     x, seen, sizes = op.operands[0], view_of(op, 0), op.result.shape
@@ -97,7 +96,7 @@ def _window_at(
     return b.case(index, [partial(branch, first=first) for first in range(0, most + 1, tile)])[0]
 
 
-@rule("stablehlo.dynamic_update_slice")
+@rule("stablehlo.dynamic_update_slice", traits=[traits.COPIES_ELEMENTS, traits.FUSES_OPERANDS, traits.UPDATES_IN_PLACE])
 def dynamic_update_slice(op: Op) -> list[Rule]:
     """Every dimension: owners write their part of a whole update, for nothing; or a split update is shifted to them."""
     x, update, seen = op.operands[0], op.operands[1], view_of(op, 1)

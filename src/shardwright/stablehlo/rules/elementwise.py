@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from shardwright.core.ir import Dense, Op, Value
+from shardwright.core.ir import Dense, Op, Value, traits
 from shardwright.core.ir.types import is_float
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Loop, Rule, parallel, rule, unsplit
+from shardwright.core.rules import Rule, parallel, rule, unsplit
+from shardwright.stablehlo.device import Local
 
 _STABLEHLO = """abs add and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide exponential
 exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply negate not or popcnt power
@@ -18,10 +18,12 @@ _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf
 lgamma mulhi next_after polygamma sinh square tan zeta"""
 ELEMENTWISE = frozenset([*(f"stablehlo.{n}" for n in _STABLEHLO.split()), *(f"chlo.{n}" for n in _CHLO.split())])
 
+traits.declare(["stablehlo.real", "stablehlo.imag", "stablehlo.select"], [traits.COPIES_ELEMENTS])
+
 _LINEAR = {"add": (0, 1), "subtract": (0, 1), "negate": (0,), "real": (0,), "imag": (0,), "select": (1, 2)}
 
 
-@rule(*sorted(ELEMENTWISE))
+@rule(*sorted(ELEMENTWISE), traits=[traits.ELEMENTWISE])
 def elementwise(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.result.shape)
@@ -39,23 +41,7 @@ def _linear(op: Op) -> Sequence[int]:
     return _LINEAR.get(name, ())
 
 
-@rule("sw.copy")
-def copy(op: Op) -> Rule:
-    """Every dimension, for nothing."""
-    type = (op.operands + op.results)[0].type
-    loops = [Loop(size, whole=type.kind != "tensor") for size in type.shape]
-    operands, results = [loops] * len(op.operands), [loops] * len(op.results)
-    return Rule(operands, results, lambda local: local.tiles, linear=range(len(operands)), writes=0.05)
-
-
-@rule("sw.place")
-def place(op: Op) -> Rule:
-    """Every dimension: each device moves its tile between its own memory and the host's."""
-    loops = parallel(op.result.shape)
-    return Rule([loops], [loops])
-
-
-@rule("stablehlo.bitcast_convert")
+@rule("stablehlo.bitcast_convert", traits=[traits.FUSES_INTO_USERS])
 def bitcast(op: Op) -> Rule:
     """Every dimension but the one that holds the pieces of a wider element."""
     x, y = op.operands[0], op.result
@@ -78,7 +64,7 @@ def constant(op: Op) -> Rule:
     return Rule([], [parallel(op.result.shape)], lambda local: [local.b.full(known, local.types[0])])
 
 
-@rule("stablehlo.iota")
+@rule("stablehlo.iota", traits=[traits.FUSES_INTO_USERS])
 def iota(op: Op) -> Rule:
     """Every dimension: a device counts from its tile's offset."""
     loops, dim = parallel(op.result.shape), op.attr("iota_dimension")
@@ -98,7 +84,7 @@ def random_bits(op: Op) -> Rule:
     return unsplit(op)
 
 
-@rule("stablehlo.rng")
+@rule("stablehlo.rng", traits=[traits.NONDETERMINISTIC])
 def stateless_random(op: Op) -> Rule:
     """None: one device draws, and an all-reduce gives the others the same numbers."""
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from shardwright.core.ir import Op, Type, Value
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Loop, Rule, rule
+from shardwright.core.rules import Loop, Rule, rule
 from shardwright.core.sharding import Axes, count
-from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.device import DeviceBuilder, Local
+from shardwright.stablehlo.targets import Workaround
 
 
 @rule("sw.fft")
@@ -21,14 +21,14 @@ def fft(op: Op) -> Rule:
     def transform(local: Local) -> Sequence[Value]:
         b, axes, type = local.b, local.axes(loops[dim]), local.types[0]
         tile = b.move_dim(local.tiles[0], dim, x.rank - 1)
-        # With several batch dimensions, XLA's CPU back end can pick a layout that its own FFT refuses.
-        rows = b.reshape(tile, (math.prod(tile.shape[:-1]), tile.shape[-1]))
-        rows = (
-            _across(b, rows, axes, kind)
-            if axes
-            else _rows(b, rows, kind, length, Type((rows.shape[0], type.shape[dim]), type.dtype))
-        )
-        return [b.move_dim(b.reshape(rows, (*tile.shape[:-1], type.shape[dim])), x.rank - 1, dim)]
+        shape = (*tile.shape[:-1], type.shape[dim])
+        if axes or b.target.needs(Workaround.FLAT_FFT):
+            tile = b.reshape(tile, (math.prod(tile.shape[:-1]), tile.shape[-1]))
+        if axes:
+            rows = _across(b, tile, axes, kind)
+        else:
+            rows = _rows(b, tile, kind, length, Type((*tile.shape[:-1], type.shape[dim]), type.dtype))
+        return [b.move_dim(b.reshape(rows, shape), x.rank - 1, dim)]
 
     def square_divides(counts: dict[Loop, int]) -> bool:
         return length % counts.get(loops[dim], 1) ** 2 == 0
@@ -38,10 +38,10 @@ def fft(op: Op) -> Rule:
 
 
 def _rows(b: DeviceBuilder, x: Value, kind: str, length: int, type: Type) -> Value:
-    # Dimensions of size 1 are left out, for the same reason: they make two layouts look alike.
+    """Transform along the last dimension, on this device alone."""
     if length == 1:
         return b.op("real", (x,), type) if kind == "IRFFT" else b.convert(x, type.dtype)
-    flat = x.shape[0] == 1
+    flat = x.shape[0] == 1 and b.target.needs(Workaround.FLAT_FFT)
     x, result = b.reshape(x, x.shape[flat:]), type.with_shape(type.shape[flat:])
     return b.reshape(
         b.op("fft", (x,), result, fft_length=(length,), fft_type=f"#stablehlo<fft_type {kind}>"), type.shape

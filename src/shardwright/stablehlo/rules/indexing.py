@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from shardwright.core.ir import Builder, Op, Struct, Value
+from shardwright.core.ir import Op, Struct, Value, traits
 from shardwright.core.ir.types import bits
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, rule
+from shardwright.core.rules import Index, Loop, Rule, rule
+from shardwright.stablehlo.builder import StableHloBuilder
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.rules.regions import reduction_of
 
 # The attribute, and its names for: window, collapsed, operand batching, indices batching and indexed dimensions.
@@ -40,7 +41,7 @@ FIELDS = {
 }
 
 
-def signed(b: Builder, index: Value, size: int) -> Value:
+def signed(b: StableHloBuilder, index: Value, size: int) -> Value:
     """An index into `size` elements, in a type that can go below zero and hold any offset.
 
     One that is out of range stays so.
@@ -142,7 +143,7 @@ class Indexing:
         return b.concatenate(parts, len(positions)), attrs, b.reshape(inside, shape[:-1]), positions
 
 
-@rule("stablehlo.gather")
+@rule("stablehlo.gather", traits=[traits.COPIES_ELEMENTS])
 def gather(op: Op) -> Rule:
     """Dimensions of the indices and those taken whole, for nothing; an indexed one leaves a partial sum."""
     dims = Indexing(op)
@@ -163,7 +164,7 @@ def gather(op: Op) -> Rule:
     return Rule([operand, indices], [result], look_up, linear=(0,), writes=2)
 
 
-@rule("stablehlo.scatter")
+@rule("stablehlo.scatter", traits=[traits.UPDATES_IN_PLACE])
 def scatter(op: Op) -> Rule:
     """The operand's dimensions, for nothing; the updates' rows leave a partial value, if the combiner reduces."""
     dims, n = Indexing(op), len(op.results)
@@ -178,7 +179,7 @@ def scatter(op: Op) -> Rule:
             if mine.type.size == mine.shape[-1]:
                 # XLA reads the old value of a lone update with a dynamic slice, and merges that with the one that cut
                 # the tile without clamping it.
-                targets = list(local.b.emit("stablehlo.optimization_barrier", targets, [v.type for v in targets]))
+                targets = list(local.b.barrier(targets))
             return local.emit([*targets, mine, *local.tiles[n + 1 :]], unique_indices=None, **attrs)
         if bits(dims.indices.dtype) < 32:  # XLA checks the bounds in the indices' own type, where they may not fit.
             local.tiles[n] = signed(local.b, local.tiles[n], max(dims.operand.shape, default=0))

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Dense, Op, Value
 from shardwright.core.ir.types import identity
-from shardwright.core.rules.local import Local, Padding
-from shardwright.core.rules.rule import Index, Loop, Rule, Window, rule
+from shardwright.core.rules import Index, Loop, Padding, Rule, Window, rule
 from shardwright.core.sharding import count
 from shardwright.core.sharding.view import Line
-from shardwright.stablehlo.device import DeviceBuilder
+from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.reshard.exchange import Need, exchange
 from shardwright.stablehlo.rules.along import cumulative
 from shardwright.stablehlo.rules.convolution import padding_of
@@ -42,7 +41,7 @@ def reduce_window(op: Op) -> Rule:
         loops.append(Loop(shape[d], whole=counted, moves=not plain))
         terms = ((loops[d], strides[d]), (Loop(extents[d], whole=True), gaps[d]))
         for i in range(n):
-            window = Window(terms, lines[i], low, high, holes[d], lambda local, i=i: local.tiles[n + i])  # type: ignore[misc]
+            window = Window(terms, lines[i], low, high, holes[d], fill_operand=n + i)
             operands[i].append(loops[d] if plain else window)
 
     def pool(local: Local) -> Sequence[Value]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shardwright.core.ir import Builder, Op, Region, Type, Value
-from shardwright.core.ir.builder import COMBINERS
+from shardwright.core.ir import Op, Region, Type, Value, traits
 from shardwright.core.ir.types import identity
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Loop, Rule, rule
+from shardwright.core.rules import Loop, Rule, rule
+from shardwright.stablehlo.builder import COMBINERS, StableHloBuilder
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.rules.regions import only_picks, reduction_of
 
 
-@rule("stablehlo.reduce")
+@rule("stablehlo.reduce", traits=[traits.REDUCES, traits.FUSES_OPERANDS])
 def reduce(op: Op) -> Rule:
     """Kept dimensions, for nothing. Reduced ones leave a partial value, or gather one result a device (argmax)."""
     n, dims, (body,) = len(op.results), op.attr("dimensions"), op.regions
@@ -67,11 +67,11 @@ def reduce(op: Op) -> Rule:
     return Rule(operands, results, in_two_steps, reads=[1] * n)
 
 
-def _skipping_absent(b: Builder, body: Region) -> Region:
+def _skipping_absent(b: StableHloBuilder, body: Region) -> Region:
     """`body` with one more value, a flag, for which an element that is not flagged is an identity."""
     n = len(body.returns)
 
-    def combine(b: Builder, *args: Value) -> list[Value]:
+    def combine(b: StableHloBuilder, *args: Value) -> list[Value]:
         (*left, has_left), (*right, has_right) = args[: n + 1], args[n + 1 :]
         both = b.inline(body, [*left, *right])
         values = [b.select(has_left, b.select(has_right, z, x), y) for x, y, z in zip(left, right, both, strict=True)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shardwright.core.ir import Builder, Region, Value
-from shardwright.core.ir.builder import COMBINERS
+from shardwright.core.ir import Region, Value
+from shardwright.stablehlo.builder import COMBINERS, StableHloBuilder
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 
 _REDUCTIONS = {f"stablehlo.{name}": reduction for reduction, name in COMBINERS.items()}
@@ -34,7 +34,7 @@ def is_elementwise(region: Region) -> bool:
     return scalar and all(op.name in ELEMENTWISE or op.name == "stablehlo.constant" for op in region.ops)
 
 
-def apply(b: Builder, region: Region, args: Sequence[Value]) -> list[Value]:
+def apply(b: StableHloBuilder, region: Region, args: Sequence[Value]) -> list[Value]:
     """Run a region that `is_elementwise` on every element of `args`."""
     names, shape = dict(zip(region.args, args, strict=True)), args[0].shape
     for op in region.ops:

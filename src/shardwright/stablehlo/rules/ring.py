@@ -11,14 +11,14 @@ from dataclasses import replace
 from functools import partial
 
 from shardwright.core.ir import Type, Value
+from shardwright.core.ir.collectives import OVERLAPS
 from shardwright.core.ir.types import bits, is_float
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule
+from shardwright.core.rules import Index, Loop, Rule
 from shardwright.core.sharding import Axes, count
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.rules.indexing import signed
 
 MAX_STEPS = 16  # The ring is unrolled.
-OVERLAPS = "sw.overlaps"  # on a permute: the flops that run beside it
 
 
 def windowed(plain: Rule) -> Iterator[Rule]:
@@ -56,7 +56,7 @@ def _allows(ring: Loop, size: int, counts: dict[Loop, int]) -> bool:
 
 def _shift(local: Local, x: Value, axes: Axes, flops: float) -> Value:
     """Each device gets the tile of the next."""
-    n, share = count(axes), flops / count(sum(local.option.placement, ())) / count(axes)
+    n, share = count(axes), flops / local.option.devices / count(axes)
     return local.b.permute(x, axes, [((i + 1) % n, i) for i in range(n)], **{OVERLAPS: share})
 
 

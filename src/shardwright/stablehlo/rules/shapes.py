@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from shardwright.core.ir import Op, Value
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, parallel, rule, unsplit
+from shardwright.core.ir import Op, Value, traits
+from shardwright.core.rules import Index, Loop, Rule, parallel, rule, unsplit
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.reshard.exchange import retile
 
 # These ops mostly relabel, or fuse into their users.
 _RELABEL = 0.1
 
 
-@rule("stablehlo.broadcast_in_dim")
+@rule("stablehlo.broadcast_in_dim", traits=[traits.COPIES_ELEMENTS, traits.BROADCASTS, traits.FUSES_INTO_USERS])
 def broadcast(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.result.shape)
@@ -22,14 +22,14 @@ def broadcast(op: Op) -> Rule:
     return Rule([[loops[d] if size > 1 else None for d, size in dims]], [loops], linear=(0,), writes=_RELABEL)
 
 
-@rule("stablehlo.transpose")
+@rule("stablehlo.transpose", traits=[traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
 def transpose(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.operands[0].shape)
     return Rule([loops], [[loops[d] for d in op.attr("permutation")]], linear=(0,), writes=_RELABEL)
 
 
-@rule("stablehlo.reshape")
+@rule("stablehlo.reshape", traits=[traits.COPIES_ELEMENTS, traits.ALIASES_OPERAND, traits.FUSES_INTO_USERS])
 def reshape(op: Op) -> list[Rule]:
     """The factors that both shapes share, for nothing; else the major dimension, by exchanging the tiles' ends."""
     old, new = op.operands[0].shape, op.result.shape

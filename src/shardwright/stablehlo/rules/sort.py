@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from shardwright.core.ir import Builder, Op, Region, Type, Value
+from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.ir.types import is_integer
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Loop, Rule, rule
+from shardwright.core.rules import Loop, Rule, rule
 from shardwright.core.sharding import count
+from shardwright.stablehlo.builder import StableHloBuilder
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.rules.regions import apply, is_elementwise
 
 
@@ -51,10 +52,10 @@ def sort(op: Op) -> Rule:
     return Rule([loops] * n, [loops] * n, by_network, flops=5 * x.type.size * passes, reads=[passes] * n)
 
 
-def _ties_by_position(b: Builder, less: Region, dtype: str, size: int) -> Region:
+def _ties_by_position(b: StableHloBuilder, less: Region, dtype: str, size: int) -> Region:
     """A strict order on elements and their positions, with padding last."""
 
-    def compare(b: Builder, *args: Value) -> list[Value]:
+    def compare(b: StableHloBuilder, *args: Value) -> list[Value]:
         *values, i, j = args
         (before,) = b.inline(less, values)
         (after,) = b.inline(less, [values[k ^ 1] for k in range(len(values))])

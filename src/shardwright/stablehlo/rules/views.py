@@ -9,13 +9,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
-from shardwright.core.ir import Builder, Op, Type, Value
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, Window, rule, splits_any
+from shardwright.core.ir import Op, Type, Value, traits
+from shardwright.core.rules import Index, Loop, Rule, Window, rule, splits_any
 from shardwright.core.sharding.view import Line, View
+from shardwright.stablehlo.builder import StableHloBuilder
+from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.reshard.exchange import Need, exchange, owned
 
 VIEWS = "sw.views"
+
+# These become views before they would need a rule, but local programs have them.
+traits.declare(["stablehlo.slice", "stablehlo.pad"], [traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
+traits.declare(["stablehlo.reverse"], [traits.COPIES_ELEMENTS])
 
 
 def view_of(op: Op, operand: int) -> View:
@@ -24,11 +29,11 @@ def view_of(op: Op, operand: int) -> View:
     return (views and views[operand]) or View.whole(op.operands[operand].shape)
 
 
-def view(b: Builder, x: Value, seen: View) -> Value:
+def view(b: StableHloBuilder, x: Value, seen: View) -> Value:
     return b.emit("sw.view", (x,), (x.type.with_shape(seen.shape),), ((VIEWS, (seen,)),))[0]
 
 
-def over(b: Builder, x: Value, lines: Sequence[Line], background: Value) -> Value:
+def over(b: StableHloBuilder, x: Value, lines: Sequence[Line], background: Value) -> Value:
     """`x`, but with `background` in the gaps of `lines`. That is a scalar or has the same shape."""
     for dim, line in enumerate(lines):
         if line.has_gaps:
@@ -42,7 +47,7 @@ def through(view: View, dim: int, loop: Loop, size: int) -> Index:
     return loop if view.lines[dim].is_identity(size) else Window(((loop, 1),), view.lines[dim], fill=view.fill)
 
 
-@rule("sw.view")
+@rule("sw.view", traits=[traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
 def viewing(op: Op) -> list[Rule]:
     """Untouched dimensions, for nothing; the others by sending the elements that change owner.
 
@@ -92,7 +97,7 @@ def viewing(op: Op) -> list[Rule]:
     return rules
 
 
-@rule("stablehlo.concatenate")
+@rule("stablehlo.concatenate", traits=[traits.COPIES_ELEMENTS, traits.FUSES_OPERANDS])
 def concatenate(op: Op) -> list[Rule]:
     """Other dimensions, for nothing; the joined one by sending the elements that change owner."""
     dim, shape, views = op.attr("dimension"), op.result.shape, [view_of(op, i) for i in range(len(op.operands))]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shardwright.core.ir import Op, Value
-from shardwright.core.rules.rule import Index, Loop, Rule
+from shardwright.core.rules import Index, Loop, Rule
 from shardwright.mlir.asm.literals import is_splat
 from shardwright.mlir.asm.places import need
 from shardwright.mlir.dialects.vector import combiner

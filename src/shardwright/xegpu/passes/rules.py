@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from shardwright.core.ir import Op
-from shardwright.core.rules.rule import Index, Loop, Rule, parallel, unsplit
+from shardwright.core.rules import Index, Loop, Rule, parallel, unsplit
 from shardwright.mlir.dialects.scalars import is_scalar_op
 from shardwright.xegpu.kernel import reduction_dims
 from shardwright.xegpu.levels import Shape

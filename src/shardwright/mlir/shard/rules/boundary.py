@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardwright.core.ir import Op, Value
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Rule, rule, unsplit
+from shardwright.core.rules import Pinned, Rule, rule, unsplit
 from shardwright.mlir.shard.moving import laid_out, outer_type, taken_in
-from shardwright.mlir.shard.rules.common import builder
+from shardwright.mlir.shard.rules.common import Local
 
 PORTS = "sw.ports"  # the mesh, and the layouts of an op's operands and of its results
 
@@ -22,7 +21,7 @@ def call(op: Op) -> list[Rule]:
     mesh, ins, outs = op.attr(PORTS)
 
     def through(local: Local) -> Sequence[Value]:
-        b = builder(local)
+        b = local.b
         tiles = [laid_out(b, x, v.type, at) for x, v, at in zip(local.tiles, op.operands, ins, strict=True)]
         if op.name == "func.call":
             tiles = list(local.emit(tiles, [outer_type(b, v.type, at) for v, at in zip(op.results, outs, strict=True)]))
@@ -32,4 +31,4 @@ def call(op: Op) -> list[Rule]:
         [at.sharding(mesh, v.rank) for v, at in zip(*side, strict=True)]
         for side in ((op.operands, ins), (op.results, outs))
     )
-    return [replace(unsplit(op), local=through, pinned=(operands, results))]
+    return [replace(unsplit(op), local=through, pinned=Pinned(operands, results))]

@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from shardwright.core import rules
 from shardwright.core.ir import Op, Value
 from shardwright.core.ir.types import is_float
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Rule
+from shardwright.core.rules import Index, Rule
 from shardwright.mlir.asm.syntax import SYNTAX, assembled, mixed
 from shardwright.mlir.dialects.structured import CAPTURES
 from shardwright.mlir.shard.builder import GridBuilder
 
-
-def builder(local: Local) -> GridBuilder:
-    assert isinstance(local.b, GridBuilder)
-    return local.b
+# What the `local` function of one of these rules gets.
+Local = rules.Local[GridBuilder]
 
 
 def and_whole(op: Op, *first: Sequence[Index]) -> list[Sequence[Index]]:
@@ -29,7 +27,7 @@ def elementwise(op: Op, operands: Sequence[Sequence[Index]], loops: Sequence[Ind
     divides = not is_float(op.results[0].dtype) and ("div" in op.name or "rem" in op.name)
 
     def noted(local: Local) -> Sequence[Value]:
-        b, (result,) = builder(local), local.emit()
+        b, (result,) = local.b, local.emit()
         b.elementwise[result] = b.ops[-1], operands
         return [result]
 

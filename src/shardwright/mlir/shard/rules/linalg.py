@@ -11,8 +11,7 @@ from xdsl.ir.affine import AffineDimExpr, AffineExpr
 from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.ir.program import everything
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, Window, rule
+from shardwright.core.rules import Index, Loop, Rule, Window, rule
 from shardwright.core.sharding import Axes
 from shardwright.core.sharding.view import Line
 from shardwright.mlir.asm.builder import Extent
@@ -20,7 +19,7 @@ from shardwright.mlir.asm.literals import INDEX, linear
 from shardwright.mlir.dialects.linalg import STRUCTURED
 from shardwright.mlir.dialects.structured import Structure, combiners, structure
 from shardwright.mlir.shard.builder import GridBuilder
-from shardwright.mlir.shard.rules.common import and_whole, builder
+from shardwright.mlir.shard.rules.common import Local, and_whole
 
 _KINDS = {
     **{"arith.addf": "sum", "arith.addi": "sum", "arith.mulf": "product", "arith.muli": "product"},
@@ -85,7 +84,7 @@ def structured(op: Op) -> list[Rule]:
         return Window(tuple(terms), Line.of(range(size)))
 
     def on_tiles(local: Local) -> Sequence[Value]:
-        b, split = builder(local), {d: axes for d, loop in enumerate(loops) if (axes := local.axes(loop))}
+        b, split = local.b, {d: axes for d, loop in enumerate(loops) if (axes := local.axes(loop))}
         offsets = {d: b.by_device(split[d], b.cuts(sizes[d], split[d])[:-1]) for d in sorted(counted & split.keys())}
         regions = [_offset(b, region, offsets) for region in op.regions] if offsets else op.regions
         results = b.emit(op.name, local.tiles, local.types, op.attrs, regions)
@@ -139,7 +138,7 @@ def softmax(op: Op) -> list[Rule]:
     loops = [Loop(size, moves=d == dim) for d, size in enumerate(op.result.shape)]
 
     def in_steps(local: Local) -> Sequence[Value]:
-        b, (x, out), axes, every = builder(local), local.tiles, local.axes(loops[dim]), range(len(loops))
+        b, (x, out), axes, every = local.b, local.tiles, local.axes(loops[dim]), range(len(loops))
         if not axes:
             return local.emit()
         row = [d for d in every if d != dim]

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from shardwright.core.ir import Dense, Op, Type, Value
 from shardwright.core.ir.types import DTYPES, DYNAMIC
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Rule, parallel, rule, unsplit
+from shardwright.core.rules import Rule, parallel, rule, unsplit
 from shardwright.mlir.asm.literals import array, is_splat
 from shardwright.mlir.asm.syntax import SYNTAX
 from shardwright.mlir.dialects.scalars import is_scalar_op
-from shardwright.mlir.shard.rules.common import builder, elementwise
+from shardwright.mlir.shard.rules.common import Local, elementwise
 
 
 @rule(*(name for name in SYNTAX if is_scalar_op(name) and name != "arith.constant"), "tensor.cast", "tensor.bitcast")
@@ -38,7 +37,7 @@ def constant(op: Op) -> Rule:
     )
 
     def repeated(local: Local) -> Sequence[Value]:
-        b, (tile,) = builder(local), local.types
+        b, (tile,) = local.b, local.types
         if DYNAMIC in tile.shape:
             extents = [b.share(loop.size, local.axes(loop)) for loop in loops]
             made = b.repeated(b.put("arith.constant", element.type, value=element), extents)

@@ -8,16 +8,14 @@ from itertools import accumulate, pairwise
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.program import everything
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.options import Option
-from shardwright.core.rules.rule import Index, Loop, Rule, Window, parallel, rule, unsplit
+from shardwright.core.rules import Index, Loop, Option, Rule, Window, parallel, rule, unsplit
 from shardwright.core.sharding import count
 from shardwright.core.sharding.view import Line
 from shardwright.mlir.asm.literals import INDEX
 from shardwright.mlir.dialects.tensor import kept_dims
 from shardwright.mlir.shard.layout import balanced
 from shardwright.mlir.shard.moving import recut
-from shardwright.mlir.shard.rules.common import and_whole, builder, emit, fields
+from shardwright.mlir.shard.rules.common import Local, and_whole, emit, fields
 
 DIM = "sw.dim"  # which dimension a tensor.dim asks for, if that is a constant
 _LISTS = ("static_offsets", "static_sizes", "static_strides")
@@ -29,7 +27,7 @@ def make(op: Op) -> Rule:
     loops = parallel(op.result.shape)
 
     def own_part(local: Local) -> Sequence[Value]:
-        b, given = builder(local), fields(local)
+        b, given = local.b, fields(local)
         asked = iter(given["sizes"])
         sizes = [b.share(next(asked) if loop.size == DYNAMIC else loop.size, local.axes(loop)) for loop in loops]
         (made,) = emit(local, given | {"sizes": sizes})
@@ -46,7 +44,7 @@ def extent(op: Op) -> Rule:
     loops = [Loop(size, moves=d == dim) for d, size in enumerate(op.operands[0].shape)]
 
     def summed(local: Local) -> Sequence[Value]:
-        b, (own,), axes = builder(local), local.emit(), local.axes(loops[dim])
+        b, (own,), axes = local.b, local.emit(), local.axes(loops[dim])
         if not axes:
             return [own]
         total = b.collective("all_reduce", b.put("tensor.from_elements", Type((), "index"), elements=[own]), axes)
@@ -63,7 +61,7 @@ def _placed(loop: Loop, start: int, size: int) -> Window:
 def _margins(local: Local, window: Window) -> list[list[int]]:
     """For each tile, how many of its elements come before what `_placed` puts there, and how many after."""
     (loop, _), start = window.terms[0], window.low
-    cuts, end = list(pairwise(builder(local).cuts(loop.size, local.axes(loop)))), start + window.view.size
+    cuts, end = list(pairwise(local.b.cuts(loop.size, local.axes(loop)))), start + window.view.size
     return [[min(max(start - a, 0), z - a) for a, z in cuts], [min(max(z - end, 0), z - a) for a, z in cuts]]
 
 
@@ -81,7 +79,7 @@ def extract_slice(op: Op) -> Rule:
             source[d] = Window(((loop, 1),), line) if loop.moves else loop
 
     def rest(local: Local) -> Sequence[Value]:
-        given, extents = fields(local), builder(local).extents(local.tiles[0])
+        given, extents = fields(local), local.b.extents(local.tiles[0])
         for d in (d for d, index in enumerate(source) if local.axes(index)):
             given["static_offsets"][d], given["static_sizes"][d], given["static_strides"][d] = 0, extents[d], 1
         done = given["static_sizes"] == extents and local.tiles[0].type == local.types[0] and not any(given[_LISTS[0]])
@@ -103,7 +101,7 @@ def insert_slice(op: Op) -> Rule:
             source[i] = _placed(loop, offset, size) if loop.moves else loop
 
     def own_part(local: Local) -> Sequence[Value]:
-        b, given = builder(local), fields(local)
+        b, given = local.b, fields(local)
         for index, d, size in zip(source, kept, b.extents(local.tiles[0]), strict=True):
             if axes := local.axes(index):
                 offset = b.by_device(axes, _margins(local, index)[0]) if isinstance(index, Window) else 0
@@ -133,7 +131,7 @@ def pad(op: Op) -> Rule:
         given = fields(local)
         for d, index in enumerate(source):
             if isinstance(index, Window) and (axes := local.axes(index)):
-                low, high = (builder(local).by_device(axes, table) for table in _margins(local, index))
+                low, high = (local.b.by_device(axes, table) for table in _margins(local, index))
                 given["static_low"][d], given["static_high"][d] = low, high
         return emit(local, given)
 
@@ -166,7 +164,7 @@ def regroup(op: Op) -> Rule:
 
     def evenly(local: Local, x: Value, side: int) -> Value:
         """Tiles of the two shapes match only if they are equal."""
-        b, (value, indices, dims) = builder(local), sides[side]
+        b, (value, indices, dims) = local.b, sides[side]
         for d in dims:
             if axes := local.axes(indices[d]):
                 cuts = b.cuts(value.shape[d], axes), balanced(value.shape[d], count(axes))
@@ -174,7 +172,7 @@ def regroup(op: Op) -> Rule:
         return x
 
     def reshaped(local: Local) -> Sequence[Value]:
-        b, (_, indices, dims) = builder(local), sides[1]
+        b, (_, indices, dims) = local.b, sides[1]
         local.tiles[0], given = evenly(local, local.tiles[0], 0), dict[str, object]()
         for d in dims:
             if axes := local.axes(indices[d]):
@@ -191,6 +189,6 @@ def regroup(op: Op) -> Rule:
         return [evenly(local, emit(local, fields(local) | given)[0], 1)]
 
     def whole_axes(option: Option) -> Option | None:
-        return option if all(axis.size == axis.full for axes in option.placement for axis in axes) else None
+        return option if all(axis.size == axis.full for axis in option.placement.axes) else None
 
     return Rule(and_whole(op, sides[0][1]), [sides[1][1]], reshaped, writes=0.1, review=whole_axes)

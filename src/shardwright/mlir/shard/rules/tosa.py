@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 
 from shardwright.core.ir import Op, Value
-from shardwright.core.rules.local import Local
-from shardwright.core.rules.rule import Index, Loop, Rule, parallel, rule, unsplit
+from shardwright.core.rules import Index, Loop, Rule, parallel, rule, unsplit
 from shardwright.mlir.dialects.tosa import BINARY, REDUCTIONS, UNARY, elementwise_operands
-from shardwright.mlir.shard.rules.common import and_whole, builder, elementwise
+from shardwright.mlir.shard.rules.common import Local, and_whole, elementwise
 
 
 @rule(*(f"tosa.{name}" for name in f"{UNARY} {BINARY} select table".split()))
@@ -38,7 +37,7 @@ def reduce(op: Op) -> Rule:
 
     def twice(local: Local) -> Sequence[Value]:
         (part,), axes = local.emit(), local.axes(loops[axis])
-        return local.emit([builder(local).collective("all_gather", part, axes, gather_axis=axis)]) if axes else [part]
+        return local.emit([local.b.collective("all_gather", part, axes, gather_axis=axis)]) if axes else [part]
 
     result: list[Index] = [None if d == axis else loop for d, loop in enumerate(loops)]
     return Rule([loops], [result], twice if skips else None, reads=(1,))

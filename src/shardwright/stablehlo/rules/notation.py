@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op
-from shardwright.core.rules.rule import Index, Loop
+from shardwright.core.rules import Index, Loop
 
 # For each dimension of a tensor, its factors, major first.
 Tensor = tuple[tuple[str, ...], ...]

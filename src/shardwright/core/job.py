@@ -1,0 +1,72 @@
+"""What a front end hands to the driver: a program in some dialect, its boundary, and the options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shardwright.core.errors import ShardingError, suggestion
+from shardwright.core.ir import Program
+from shardwright.core.passes import Debugging, Pass
+from shardwright.core.planner.boundary import Boundary
+from shardwright.core.planner.propagate import DEFAULT_TRAVERSAL, TRAVERSALS
+from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.target import Machine, Target
+
+METHODS = ("search", "propagate", *(f"propagate:{traversal}" for traversal in TRAVERSALS))
+
+
+def check_method(method: object) -> None:
+    if method not in METHODS:
+        raise ShardingError(f'method is "{method}". Use one of {", ".join(METHODS)}.{suggestion(str(method), METHODS)}')
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """Every default is filled in, and every name looked up. Nothing below the driver sees what the user typed."""
+
+    machine: Machine
+    memory_limit: float | None = None  # bytes a device
+    method: str = "search"  # one of METHODS
+    debugging: Debugging = Debugging()  # noqa: RUF009
+
+    @property
+    def traversal(self) -> str | None:
+        """The order of propagation's sweeps, or None for the search."""
+        if self.method == "search":
+            return None
+        return self.method.partition(":")[2] or DEFAULT_TRAVERSAL
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the driver needs of a dialect, besides the rules that it has registered.
+
+    Attributes:
+        builder: makes the builder of per-device programs.
+        rewrites: bring a program for one device into the form that the rules expect.
+        lowerings: the passes that make a per-device program ready to be written for a target.
+    """
+
+    builder: Callable[[Machine], TileBuilder]
+    rewrites: Sequence[Pass] = ()
+    lowerings: Callable[[Target], Sequence[Pass]] = lambda target: ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """`is_rewritten` says that the dialect's rewrites have run, as when a program is planned a second time."""
+
+    program: Program
+    dialect: Dialect
+    boundary: Boundary
+    options: CompileOptions
+    is_rewritten: bool = False
+
+    def __post_init__(self) -> None:
+        arguments = len(self.boundary.arguments)
+        for position in self.boundary.donated:
+            if position not in range(arguments):
+                raise ShardingError(
+                    f"Argument {position} is donated, but the program has {arguments}. Count them from 0."
+                )

@@ -1,0 +1,50 @@
+"""What it costs to run one op under one option."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from shardwright.core.cost import prices
+from shardwright.core.cost.timeline import Work, estimate, touched_bytes
+from shardwright.core.ir import Op
+from shardwright.core.rules import Option
+from shardwright.core.rules.builder import TileBuilder, padded_tile_type
+from shardwright.core.rules.local import local_program
+from shardwright.core.sharding import count, tile_size
+
+# The slices, masks and joins around a local program's collectives fuse into this much of a pass over the result.
+_GLUE_PASSES = 0.5
+
+
+class OptionCosts:
+    """The seconds of an option depend only on how many devices, and over what links, each loop gets."""
+
+    def __init__(self, builder: TileBuilder) -> None:
+        self._builder = builder
+        self._hardware = builder.machine.hardware
+        self._seconds: dict[Hashable, float] = {}
+        self._work: dict[Hashable, Work] = {}
+
+    def seconds(self, op: Op, option: Option) -> float:
+        loops = option.placement.loops
+        may_communicate = option.moves or option.rule.review is not None
+        links = [prices.link_over(self._hardware, axes) for axes in loops if axes] if may_communicate else []
+        key = option.rule, *map(count, loops), *links
+        # The shardings of a constraint are its own, and do not follow from its placement.
+        if op.name == "sw.copy" or key not in self._seconds:
+            self._seconds[key] = self._price(op, option, may_communicate)
+        return self._seconds[key]
+
+    def _price(self, op: Op, option: Option, may_communicate: bool) -> float:
+        operands = [padded_tile_type(v.type, s).bytes for v, s in zip(op.operands, option.operands, strict=True)]
+        results = [padded_tile_type(v.type, s).bytes for v, s in zip(op.results, option.results, strict=True)]
+        touched = touched_bytes(option.rule, operands, results)
+        if may_communicate:
+            # It is priced by writing its local program, so that price and program cannot disagree.
+            timeline = estimate(local_program(self._builder, op, option), self._hardware, work=self._work)
+            busy_s = sum([event.compute_s + event.transfer_s for event in timeline.events])
+            return busy_s + prices.memory_seconds(self._hardware, touched + _GLUE_PASSES * sum(results))
+        share = math.prod([tile_size(loop.size, axes) / loop.size for loop, axes in option.axes.items()])
+        compute_s = prices.compute_seconds(self._hardware, option.rule.flops * share)
+        return compute_s + prices.memory_seconds(self._hardware, touched)

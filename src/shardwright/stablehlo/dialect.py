@@ -1,0 +1,45 @@
+"""StableHLO as the driver sees it. JAX functions and HLO text arrive as StableHLO too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import shardwright.stablehlo.rules  # noqa: F401
+from shardwright.core.job import Dialect
+from shardwright.core.passes import Pass
+from shardwright.core.target import Target
+from shardwright.stablehlo.lowering.nan_bits import with_bits_kept
+from shardwright.stablehlo.lowering.outline import outlined
+from shardwright.stablehlo.lowering.scans import lower_scans
+from shardwright.stablehlo.rewrites.compose import compose_views
+from shardwright.stablehlo.rewrites.inline import inline
+from shardwright.stablehlo.rewrites.prune import prune
+from shardwright.stablehlo.rewrites.scans import raise_scans
+from shardwright.stablehlo.rewrites.simple import simplify
+from shardwright.stablehlo.rewrites.splits import split_weights
+from shardwright.stablehlo.rewrites.stencil import share_halos
+from shardwright.stablehlo.rewrites.turns import in_turn
+from shardwright.stablehlo.targets import Workaround
+from shardwright.stablehlo.tile_builder import StableHloTileBuilder
+
+REWRITES = (
+    Pass("inline", inline),
+    Pass.on_main("simplify", simplify),
+    Pass.on_main("split-weights", split_weights),
+    Pass.on_main("share-halos", share_halos),
+    Pass.on_main("compose-views", compose_views),
+    Pass.on_main("raise-scans", raise_scans),
+    Pass.on_main("prune", prune),
+    Pass.on_main("order-callbacks", in_turn),
+)
+
+
+def lowerings(target: Target) -> Sequence[Pass]:
+    passes = [Pass.on_main("lower-scans", lower_scans)]
+    if target.needs(Workaround.MOVE_NARROW_FLOATS_AS_BITS):
+        passes.append(Pass.on_main("keep-nan-bits", with_bits_kept))
+    passes.append(Pass("outline-marked-calls", outlined))
+    return passes
+
+
+STABLEHLO = Dialect(StableHloTileBuilder, REWRITES, lowerings)

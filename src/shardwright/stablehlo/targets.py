@@ -1,0 +1,43 @@
+"""XLA's back ends, and the faults that programs for each must steer round.
+
+What all of them need, such as whole bytes in a collective, is simply part of the rules.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from shardwright.core.target import Ordering, Target
+
+
+class Workaround(Enum):
+    """A rule asks `b.target.needs(workaround)`, and never which platform it is on."""
+
+    FLAT_ALL_TO_ALL = auto()
+    """It may give the pieces of an all-to-all different layouts if they have a dimension of size 1, and refuse them."""
+
+    FLAT_FFT = auto()
+    """Its FFT refuses layouts that it may pick itself, given several batch dimensions or one of size 1."""
+
+    NO_NEGATIVE_CONVOLUTION_PADDING = auto()
+    """Its convolution reads out of bounds under negative padding."""
+
+    PAD_BEFORE_FILTER_GRADIENT = auto()
+    """Its kernel for the gradient of a convolution's filter is slow with padding."""
+
+    POINTWISE_CONVOLUTION_ORDER = auto()
+    """Inside a region it makes a dot of a 1x1 convolution, and takes input and result to be ordered alike."""
+
+    SINGLE_CONTRACTION = auto()
+    """It copies an operand transposed, unless a matmul contracts over one dimension only."""
+
+    MOVE_NARROW_FLOATS_AS_BITS = auto()
+    """It widens bf16 and f8 for most ops that move data, and the way back replaces each NaN by one of its own."""
+
+
+CPU = Target(name="cpu", ordering=Ordering.DATA_DEPENDENCE, workarounds=frozenset(Workaround))
+GPU = Target(name="gpu")
+TPU = Target(name="tpu")
+
+# By the names of JAX's lowering platforms.
+TARGETS = {"cpu": CPU, "cuda": GPU, "rocm": GPU, "tpu": TPU}
