@@ -45,7 +45,10 @@ _SLICE = rf"(?s)#xegpu\.slice<\s*(.*),\s*dims\s*=\s*{_LIST}\s*>"
 
 
 class Owner(NamedTuple):
-    """`slot` counts a lane's elements: by the subgroup's blocks, by instructions, and then in row-major order."""
+    """Who holds an element, and where.
+
+    `slot` counts a lane's elements: by the subgroup's blocks, by instructions, and then in row-major order.
+    """
 
     subgroup: int
     lane: int
@@ -56,7 +59,11 @@ class Owner(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Layout:
-    """The fields of `#xegpu.layout`, which are empty where it has none; and the dimensions that slices project away."""
+    """Which subgroup and which lane own each element of a tile.
+
+    The fields are those of `#xegpu.layout`, and are empty where it has none. `sliced` has the dimensions that
+    `#xegpu.slice` projects away.
+    """
 
     sg_layout: Shape = ()
     sg_data: Shape = ()
@@ -132,14 +139,17 @@ class Layout:
 
     @property
     def rank(self) -> int:
+        """That of the vectors that it describes."""
         return len(self.dims)
 
     @property
     def subgroups(self) -> int:
+        """How many subgroups it deals a tile out to. It is 1 without `sg_layout`."""
         return math.prod(self.sg_layout)
 
     @property
     def lanes(self) -> int:
+        """How many lanes each subgroup has. It is 1 without `lane_layout`."""
         return math.prod(self.lane_layout)
 
     def __str__(self) -> str:
@@ -252,7 +262,7 @@ class Layout:
                 owners.append(Owner(subgroup, lane, slot, tile=(0,) * len(shape)))
         return owners
 
-    def closest_option(
+    def follow(
         self, element: Sequence[int], shape: Sequence[int], sharding: Sharding, tile: Sequence[int]
     ) -> list[Owner]:
         """The owners of an element of a whole tensor of `shape`. A device works through its part in tiles of `tile`."""

@@ -48,6 +48,7 @@ class Axis(NamedTuple):
     full: int
 
     def part(self, pre: int, size: int) -> Axis:
+        """The sub-axis of `size` devices that follows major factors of product `pre`."""
         return Axis(self.name, self.pre * pre, size, self.stride * self.size // (pre * size), self.full)
 
     def clashes(self, other: Axis) -> bool:
@@ -105,7 +106,10 @@ class _JaxMesh(Protocol):
 
 @dataclass(frozen=True)
 class Mesh:
-    """Named axes, major first. `device_ids` gives the device at each position; None stands for 0, 1, 2 and so on."""
+    """A grid of devices with named axes, major first.
+
+    `device_ids` gives the device at each position, in row-major order. None stands for 0, 1, 2 and so on.
+    """
 
     names: tuple[str, ...]
     sizes: tuple[int, ...]
@@ -156,6 +160,7 @@ class Mesh:
 
     @property
     def size(self) -> int:
+        """The number of devices."""
         return math.prod(self.sizes)
 
     @cached_property
@@ -164,6 +169,7 @@ class Mesh:
         return tuple(axis for axis in map(self.axis, self.names) if axis.size > 1)
 
     def axis(self, name: str) -> Axis:
+        """The whole axis of this name."""
         if name not in self.names:
             axes = ", ".join(f"{quote(n)}={size}" for n, size in zip(self.names, self.sizes, strict=True))
             raise ShardingError(

@@ -39,7 +39,11 @@ def tile_size(size: int, axes: Iterable[Axis]) -> int:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Sharding:
-    """For each dimension, the axes that split it; and the axes over which the tensor is still to be reduced."""
+    """How one tensor lies on a mesh. Make one with `parse`, `from_spec` or `from_named`.
+
+    `dims` has for each dimension the axes that split it. Over the `partial` axes, the tensor is the `reduction` of the
+    devices' tiles.
+    """
 
     mesh: Mesh
     dims: tuple[Axes, ...]
@@ -73,6 +77,7 @@ class Sharding:
 
     @staticmethod
     def replicated(mesh: Any, rank: int) -> Sharding:
+        """The sharding under which every device holds the whole tensor."""
         return Sharding.of(Mesh.of(mesh), ((),) * rank, (), "sum")
 
     @staticmethod
@@ -116,9 +121,11 @@ class Sharding:
         return sum(self.dims, ()) + self.partial
 
     def with_dims(self, dims: Iterable[Axes]) -> Sharding:
+        """The same partial axes, with other axes on the dimensions."""
         return Sharding.of(self.mesh, tuple(dims), self.partial, self.reduction)
 
     def reduced(self) -> Sharding:
+        """The same tiles, without the partial axes."""
         return Sharding.of(self.mesh, self.dims, (), "sum") if self.partial else self
 
     def with_rank(self, rank: int) -> Sharding:
@@ -134,10 +141,12 @@ class Sharding:
         return tuple(map(tile_size, shape, self.with_rank(len(shape)).dims))
 
     def padded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of all tiles side by side, padding included."""
         dims = self.with_rank(len(shape)).dims
         return tuple(tile_size(size, axes) * count(axes) for size, axes in zip(shape, dims, strict=True))
 
     def is_even(self, shape: Sequence[int]) -> bool:
+        """Whether the axes divide every dimension, so that no tile has padding."""
         return self.padded_shape(shape) == tuple(shape)
 
     def tile(self, shape: Sequence[int], position: int) -> tuple[slice, ...]:
