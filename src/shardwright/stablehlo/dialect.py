@@ -8,17 +8,17 @@ import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.job import Dialect
 from shardwright.core.passes import Pass
 from shardwright.core.target import Target
-from shardwright.stablehlo.lowering.nan_bits import with_bits_kept
-from shardwright.stablehlo.lowering.outline import outlined
+from shardwright.stablehlo.lowering.keep_nan_bits import with_bits_kept
+from shardwright.stablehlo.lowering.outline_marked_calls import outlined
 from shardwright.stablehlo.lowering.scans import lower_scans
-from shardwright.stablehlo.rewrites.compose import compose_views
+from shardwright.stablehlo.rewrites.compose_views import compose_views
 from shardwright.stablehlo.rewrites.inline import inline
+from shardwright.stablehlo.rewrites.order_callbacks import in_turn
 from shardwright.stablehlo.rewrites.prune import prune
 from shardwright.stablehlo.rewrites.scans import raise_scans
-from shardwright.stablehlo.rewrites.simple import simplify
-from shardwright.stablehlo.rewrites.splits import split_weights
-from shardwright.stablehlo.rewrites.stencil import share_halos
-from shardwright.stablehlo.rewrites.turns import in_turn
+from shardwright.stablehlo.rewrites.share_halos import share_halos
+from shardwright.stablehlo.rewrites.simplify import simplify
+from shardwright.stablehlo.rewrites.split_weights import split_weights
 from shardwright.stablehlo.targets import Workaround
 from shardwright.stablehlo.tile_builder import StableHloTileBuilder
 

@@ -9,8 +9,8 @@ from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import marked, marks_of
-from shardwright.stablehlo.rewrites.indices import Indices
-from shardwright.stablehlo.rewrites.lookups import gather, scatter
+from shardwright.stablehlo.rewrites.constant_indices import Indices
+from shardwright.stablehlo.rewrites.gather_scatter import gather, scatter
 from shardwright.stablehlo.rules.convolution import layouts
 from shardwright.stablehlo.rules.views import over, view
 

@@ -11,7 +11,7 @@ from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.rules import rules_for
 from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.rewrites.compose import is_view, users_in
+from shardwright.stablehlo.rewrites.compose_views import is_view, users_in
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from shardwright.stablehlo.rules.views import view, view_of
 

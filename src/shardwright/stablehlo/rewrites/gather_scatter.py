@@ -14,7 +14,7 @@ import numpy as np
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View, shared
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.rewrites.indices import Indices
+from shardwright.stablehlo.rewrites.constant_indices import Indices
 from shardwright.stablehlo.rules.indexing import Indexing
 from shardwright.stablehlo.rules.regions import apply, is_elementwise, reduction_of
 from shardwright.stablehlo.rules.views import over, view

@@ -15,7 +15,7 @@ from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding.view import Line, Run, View
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.rewrites.compose import is_view, users_in, with_joined
+from shardwright.stablehlo.rewrites.compose_views import is_view, users_in, with_joined
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from shardwright.stablehlo.rules.views import VIEWS, view, view_of
 
