@@ -10,7 +10,7 @@ from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import load
 from shardwright.report.tables import table
 from shardwright.xegpu.kernel import Launch
-from shardwright.xegpu.launch import kernels
+from shardwright.xegpu.launch import find_kernels
 from shardwright.xegpu.opencl.runtime import CompiledKernel, build, open_device
 from shardwright.xegpu.passes import to_lanes
 
@@ -76,7 +76,7 @@ def xegpu_source(rows, columns):
 def prepare_generated(a, b, rows, columns):
     """Build the XeGPU kernel and check it. Returns a function that runs it."""
     module = load(Document("gemm", xegpu_source(rows, LANES * columns))).module
-    kernel = to_lanes(kernels(module)["gemm"], LANES)
+    kernel = to_lanes(find_kernels(module)["gemm"], LANES)
     launch = Launch.of(kernel, (N // 8 // rows, N // LANES // columns))
     compiled = CompiledKernel(kernel, launch, [a, b, np.zeros_like(a)])
     compiled.run()

@@ -10,7 +10,7 @@ import shardwright as sw
 from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import load
 from shardwright.tiles import Layout
-from shardwright.xegpu.launch import kernels, launched
+from shardwright.xegpu.launch import find_kernels, run_kernel
 from shardwright.xegpu.opencl.runtime import open_device
 from shardwright.xegpu.verify import verify
 from tests.support.mlir import opt
@@ -79,8 +79,8 @@ def run(text, *arrays, backend="numpy", **options):
     if backend == "opencl":
         skip_without_opencl()
     module = load_verified(text)
-    (function,) = kernels(module).values()
-    return launched(module, function, [np.asarray(array) for array in arrays], backend, **options)
+    (function,) = find_kernels(module).values()
+    return run_kernel(module, function, [np.asarray(array) for array in arrays], backend, **options)
 
 
 def after_each_pass(text, passes=PASSES):

@@ -14,7 +14,7 @@ from shardwright.core.ir.types import DTYPES, DYNAMIC
 from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import dump, load
 from shardwright.mlir.dialects.control import symbols
-from shardwright.mlir.interpret.whole import Run
+from shardwright.mlir.interpret.whole import GridFunction
 from tests.support import SPLITTING, numbers
 
 MLIR_OPT = shutil.which("mlir-opt-22")
@@ -55,7 +55,7 @@ def mlir_opt_each(texts, *flags):
 def run(text, *arrays, extents=(), per_device=False, dynamic=12):
     """Run @f. Without `arrays` it gets small whole numbers, and `dynamic` is the size of each dynamic dimension."""
     named = symbols(parsed(text))
-    program = Run(named, named["f"], extents)
+    program = GridFunction(named, named["f"], extents)
     args = [np.asarray(array) for array in arrays]
     if not args:
         for seed, port in enumerate(program.ins):

@@ -15,7 +15,7 @@ from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
 from shardwright.core.system.collector import without_collection
 from shardwright.core.target.hardware_file import find_hardware
-from shardwright.mlir.asm.expected import mismatches
+from shardwright.mlir.asm.expected import find_mismatches
 from shardwright.mlir.asm.places import Diagnostic, Document
 from shardwright.mlir.dialects import dump, load
 from shardwright.xegpu.verify import verify
@@ -83,7 +83,7 @@ def opt(
             found.append(("error", error))
             written.append("")
         found[:0] = [("warning", warning) for warning in warnings]
-        for severity, diagnostic in [("error", d) for d in mismatches(document, found)] if expecting else found:
+        for severity, diagnostic in [("error", d) for d in find_mismatches(document, found)] if expecting else found:
             flags.tell(severity, diagnostic)
             failed |= severity == "error"
     if not failed or output == "-":

@@ -18,7 +18,7 @@ from shardwright.mlir.shard.passes import annotate_module, partition_module
 from shardwright.mlir.shard.simplify import simplified
 from shardwright.mlir.verify import verify_after_pass
 from shardwright.xegpu.layout import LEVELS
-from shardwright.xegpu.passes import on_kernels, propagated, to_instructions, to_lanes, to_subgroups
+from shardwright.xegpu.passes import annotate_layouts, apply_to_kernels, to_instructions, to_lanes, to_subgroups
 
 PASSES = {
     "sharding-propagation": f"annotate every tensor; takes traversal={'|'.join(TRAVERSALS)}",
@@ -92,7 +92,7 @@ def apply(
     while pending:
         name, option = pending.pop(0)
         if name.startswith("xegpu"):
-            module = on_kernels(module, _ON_KERNELS.get(name) or partial(propagated, kind=option), chip)
+            module = apply_to_kernels(module, _ON_KERNELS.get(name) or partial(annotate_layouts, kind=option), chip)
         elif name == "shard-simplify":
             module = simplified(module)
         else:

@@ -21,11 +21,11 @@ from shardwright.jax_runtime.embed import Runner
 from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import load
 from shardwright.mlir.dialects.control import symbols
-from shardwright.mlir.interpret.whole import Run
+from shardwright.mlir.interpret.whole import GridFunction
 from shardwright.stablehlo.reader.parse import is_bytecode, parse
 from shardwright.stablehlo.reader.partitioned import partitioned
-from shardwright.xegpu.kernel import argument_types, is_uncounted
-from shardwright.xegpu.launch import kernels, launched
+from shardwright.xegpu.kernel import argument_types, lacks_subgroup_count
+from shardwright.xegpu.launch import find_kernels, run_kernel
 from shardwright.xegpu.verify import verify
 
 _STABLEHLO = re.compile(rb'(?m)^(?:[^/\n]*?[\s"](?:stablehlo|chlo|sdy)\.\w|[^/\n]*?\bmhlo\.|\W*HloModule\b)')
@@ -65,13 +65,13 @@ def run(
             results = _stablehlo(content, name, inputs, mesh, ins, outs)
     else:
         module = load(Document(name, files.text_of(content, name))).module
-        if (found := kernels(module)) and (not function or function.removeprefix("@") in found):
+        if (found := find_kernels(module)) and (not function or function.removeprefix("@") in found):
             verify(module, chip)
             kernel = _entry(found, function, name)
-            if not subgroups and is_uncounted(kernel):
+            if not subgroups and lacks_subgroup_count(kernel):
                 flags.tell("warning", "The kernel asks for its subgroup, and only one runs it. Give --subgroups.")
             given = arrays.load(inputs, argument_types(kernel))
-            results = launched(module, kernel, given, backend, _workgroups(workgroups), subgroups, chip)
+            results = run_kernel(module, kernel, given, backend, _workgroups(workgroups), subgroups, chip)
         elif backend != "numpy" or workgroups or subgroups:
             raise ShardingError(f"{name} has no kernel. Leave --backend, --workgroups and --subgroups out.")
         else:
@@ -113,7 +113,7 @@ def _on_grid(
 ) -> list[Any]:
     named = symbols(module)
     chosen = _entry({key: op for key, op in named.items() if op.name == "func.func" and op.regions}, function, name)
-    program = Run(named, chosen, extents)
+    program = GridFunction(named, chosen, extents)
     planned.make_devices(program.size)
     stacked = [type.with_shape((program.size, *type.shape)) for type in chosen.attr("function_type").inputs]
     return program(arrays.load(inputs, stacked if per_device else [type for _, type in program.ins]), per_device)

@@ -11,7 +11,7 @@ import numpy as np
 import shardwright.xegpu.dialect  # noqa: F401 (registers the groups of operands)
 from shardwright.core.ir import Op, Type, Value
 from shardwright.mlir.asm.places import Invalid
-from shardwright.mlir.asm.syntax import SYNTAX, group
+from shardwright.mlir.asm.syntax import SYNTAX, operand_group
 from shardwright.xegpu.descriptors import TENSOR_DESC, Descriptor, is_shared, parse_descriptor
 from shardwright.xegpu.levels import Shape, hardware_level
 
@@ -41,7 +41,7 @@ def descriptor_of(op: Op) -> Descriptor | None:
 
 def source_of(op: Op) -> Value:
     """The descriptor, buffer or address of an access."""
-    return group(op, "source" if op.name.startswith("xegpu.") else "tensor")[0]
+    return operand_group(op, "source" if op.name.startswith("xegpu.") else "tensor")[0]
 
 
 def moved_value(op: Op) -> Value | None:

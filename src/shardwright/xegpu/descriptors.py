@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Type
 from shardwright.core.ir.types import bits
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.xegpu.layout import Layout
 from shardwright.xegpu.levels import IndexLike, Shape
 
@@ -83,7 +83,7 @@ class Descriptor(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def parse_descriptor(type: Type) -> Descriptor:
-    need(type.kind == TENSOR_DESC, f"it needs a {TENSOR_DESC} here.")
+    require(type.kind == TENSOR_DESC, f"it needs a {TENSOR_DESC} here.")
     found = re.fullmatch(_FORM, type.form)
     assert found
     kind, encoding, layout_text = found.groups(default="")

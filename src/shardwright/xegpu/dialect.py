@@ -9,11 +9,11 @@ from functools import partial
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op, Type, Value
-from shardwright.mlir.asm.kinds import KINDS, attribute, listed, word
+from shardwright.mlir.asm.kinds import KINDS, attribute_kind, enum_kind, format_list
 from shardwright.mlir.asm.parser import Reader
 from shardwright.mlir.asm.places import Invalid
 from shardwright.mlir.asm.printer import Writer
-from shardwright.mlir.asm.syntax import PIECES, SYNTAX, Element, Parts, Piece, define, mixed
+from shardwright.mlir.asm.syntax import PIECES, SYNTAX, Element, Parts, Piece, define, mixed_list
 from shardwright.xegpu.layout import Layout
 
 _UNNAMED = "sw.unnamed"  # marks a shape and strides that are written without those words, as in the era of sg_map
@@ -37,7 +37,7 @@ def _parse_view(reader: Reader, parts: Parts) -> None:
             reader.require(":")
         else:
             parts.attrs[_UNNAMED] = True
-        reader.elements(SYNTAX["xegpu.create_nd_tdesc"], [Element("mixed", f"const_{name}")], parts)
+        reader.parse_elements(SYNTAX["xegpu.create_nd_tdesc"], [Element("mixed", f"const_{name}")], parts)
 
 
 def _show_view(writer: Writer, op: Op) -> str:
@@ -46,7 +46,7 @@ def _show_view(writer: Writer, op: Op) -> str:
     unnamed = op.attr(_UNNAMED) or "sg_map" in op.result.type.form
     text = ""
     for name in _VIEW_LISTS:
-        entries = listed(writer.names[x] if isinstance(x, Value) else x for x in mixed(op, f"const_{name}"))
+        entries = format_list(writer.names[x] if isinstance(x, Value) else x for x in mixed_list(op, f"const_{name}"))
         text += f", {entries}" if unnamed else f", {name} : {entries}"
     return text
 
@@ -55,14 +55,14 @@ def _first_operand_type(op: Op) -> list[Type]:
     return [op.operands[0].type]
 
 
-_HINT = word("#xegpu.cache_hint<{}>", "cached uncached streaming read_invalidate write_back write_through")
-KINDS["hint"] = attribute(_HINT.read, _HINT.write)
-KINDS["layout"] = attribute(_parse_layout, str)
-KINDS["atomic"] = word(
+_HINT = enum_kind("#xegpu.cache_hint<{}>", "cached uncached streaming read_invalidate write_back write_through")
+KINDS["hint"] = attribute_kind(_HINT.read, _HINT.write)
+KINDS["layout"] = attribute_kind(_parse_layout, str)
+KINDS["atomic"] = enum_kind(
     "i64", "addf addi andi assign maximumf maxnumf maxs maxu minimumf minnumf mins minu mulf muli ori xori"
 )
-KINDS["space"] = word("#xegpu<memory_space {}>", "global slm")
-KINDS["scope"] = word("#xegpu<fence_scope {}>", "workgroup gpu")
+KINDS["space"] = enum_kind("#xegpu<memory_space {}>", "global slm")
+KINDS["scope"] = enum_kind("#xegpu<fence_scope {}>", "workgroup gpu")
 PIECES["view"] = Piece(_parse_view, _show_view)
 
 _define = partial(define, "xegpu")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.kinds import KINDS
-from shardwright.mlir.asm.places import at, need
+from shardwright.mlir.asm.places import errors_at, require
 from shardwright.mlir.asm.syntax import SYNTAX
 from shardwright.xegpu.accesses import descriptor_of, lanes_per_block, moved_type, source_of, underlying_buffer
 from shardwright.xegpu.chips import DEFAULT_LANES
@@ -105,7 +105,7 @@ def lanes_written_for(function: Op, subgroup_size: int = DEFAULT_LANES) -> int |
     recorded = _recorded_count(function, "lane")
     counts.add(recorded or 1)
     counts.discard(1)
-    need(len(counts) < 2, f"it is written for {' and for '.join(map(str, sorted(counts)))} lanes. Use one number.")
+    require(len(counts) < 2, f"it is written for {' and for '.join(map(str, sorted(counts)))} lanes. Use one number.")
     if counts:
         return counts.pop()
     if recorded:
@@ -113,7 +113,7 @@ def lanes_written_for(function: Op, subgroup_size: int = DEFAULT_LANES) -> int |
     return subgroup_size if any(map(_is_for_one_lane, ops)) else None
 
 
-def is_uncounted(function: Op) -> bool:
+def lacks_subgroup_count(function: Op) -> bool:
     """Whether it tells subgroups apart without saying how many there are."""
     if _recorded_count(function, "subgroup") or function.attr("known_block_size"):
         return False
@@ -135,7 +135,7 @@ class Launch(NamedTuple):
         subgroup_size: int = DEFAULT_LANES,
     ) -> Launch:
         """What is not given comes from the function's attributes, or else is 1."""
-        with at(function):
+        with errors_at(function):
             lanes = lanes_written_for(function, subgroup_size)
             if layouts_with(function, "subgroup"):
                 subgroups = 1
@@ -145,8 +145,8 @@ class Launch(NamedTuple):
             workgroups = workgroups or function.attr("known_grid_size", ())
             grid = (*workgroups, 1, 1, 1)[:3]
             lanes = lanes or 1
-            need(min(*grid, subgroups, lanes) > 0, "it needs at least one workgroup, subgroup and lane.")
-            need(subgroups * lanes <= MAX_THREADS, f"a workgroup can have at most {MAX_THREADS:,} threads.")
+            require(min(*grid, subgroups, lanes) > 0, "it needs at least one workgroup, subgroup and lane.")
+            require(subgroups * lanes <= MAX_THREADS, f"a workgroup can have at most {MAX_THREADS:,} threads.")
         return Launch(grid, subgroups, lanes)
 
 

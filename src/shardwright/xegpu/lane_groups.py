@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.core.ir import Op
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.xegpu.levels import IndexLike, hardware_level
 
 
@@ -30,7 +30,7 @@ class Clusters(NamedTuple):
 def clusters_of(op: Op, lanes: int) -> Clusters:
     size = op.attr("cluster_size", lanes)
     stride = op.attr("cluster_stride", 1)
-    need(size > 0 and stride > 0 and lanes % (size * stride) == 0, f"its clusters do not divide {lanes} lanes.")
+    require(size > 0 and stride > 0 and lanes % (size * stride) == 0, f"its clusters do not divide {lanes} lanes.")
     return Clusters(size, stride)
 
 

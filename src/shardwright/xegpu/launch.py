@@ -10,16 +10,16 @@ from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
 from shardwright.xegpu import chips
 from shardwright.xegpu.kernel import Launch, asks_for_subgroup_id, is_kernel
-from shardwright.xegpu.passes import on_kernels, to_lanes, to_subgroups
+from shardwright.xegpu.passes import apply_to_kernels, to_lanes, to_subgroups
 from shardwright.xegpu.simulator.workgroup import simulate
 
 
-def kernels(module: Op) -> dict[str, Op]:
+def find_kernels(module: Op) -> dict[str, Op]:
     """The module's kernels, by name."""
     return {op.attr("sym_name"): op for op in everything(module) if is_kernel(op)}
 
 
-def launched(
+def run_kernel(
     module: Op,
     kernel: Op,
     arrays: Sequence[np.ndarray],
@@ -37,13 +37,13 @@ def launched(
         # Every command that reads MLIR imports this module, and few need the generator.
         from shardwright.xegpu.opencl.runtime import CompiledKernel
 
-        kernel = on_kernels(kernel, to_lanes, chip)
+        kernel = apply_to_kernels(kernel, to_lanes, chip)
         compiled = CompiledKernel(kernel, Launch.of(kernel, workgroups, subgroups, subgroup_size), arrays)
         compiled.run()
         return compiled.results()
 
     if asks_for_subgroup_id(kernel):  # No one thread can then stand for the workgroup.
-        kernel = on_kernels(kernel, to_subgroups, chip)
+        kernel = apply_to_kernels(kernel, to_subgroups, chip)
     launch = Launch.of(kernel, workgroups, subgroups, subgroup_size)
     if launch.lanes > 1:
         subgroup_size = launch.lanes

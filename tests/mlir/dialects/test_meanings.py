@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from shardwright.mlir.asm.literals import array, linear
+from shardwright.mlir.asm.literals import constant_array, linear_coefficients
 from shardwright.mlir.asm.syntax import SYNTAX
 from shardwright.mlir.dialects import dump, named_linalg, tosa
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.dialects.scalars import compute, is_scalar_op
-from shardwright.mlir.dialects.structured import structure
+from shardwright.mlir.dialects.structured import structure_of
 from tests.support.mlir import function, mlir_opt_each, needs_mlir_opt, parsed, run
 
 pytestmark = needs_mlir_opt
@@ -68,8 +68,8 @@ def pointwise(name):
 
 def meaning(module):
     """The last op's body as a tree, and for each loop its kind and where it indexes what. Their order is free."""
-    nest = structure(ops_of(module)[-1])
-    indices = [linear(expr) for map in nest.maps for expr in map]
+    nest = structure_of(ops_of(module)[-1])
+    indices = [linear_coefficients(expr) for map in nest.maps for expr in map]
     loops = sorted((kind, [index.get(loop, 0) for index in indices]) for loop, kind in enumerate(nest.reductions))
     defining_ops = {op.result: op for op in nest.body.ops}
 
@@ -133,8 +133,8 @@ def test_scalar_ops_give_what_mlir_folds_them_to():
         if len(their_ops) == 1:  # MLIR has left only a constant.
             *constants, op = ops_of(parsed(text))
             ops.append(op)
-            operands.append([array(constant.attr("value")) for constant in constants])
-            expected.append(array(their_ops[0].attr("value")))
+            operands.append([constant_array(constant.attr("value")) for constant in constants])
+            expected.append(constant_array(their_ops[0].attr("value")))
     assert len(ops) > 60
 
     def compute_all(xp, operands):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardwright as sw
-from shardwright.mlir.asm.expected import mismatches
+from shardwright.mlir.asm.expected import find_mismatches
 from shardwright.mlir.asm.places import Document
 from tests.support.mlir import BOTH, expanded, function, opt, run
 from tests.support.structured import CASES
@@ -137,6 +137,6 @@ def test_an_attribute_that_only_other_linalg_ops_declare_is_carried_and_means_no
 
 def test_each_expectation_that_fails_is_reported_at_its_own_line():
     text = "// expected-error-re {{a {{(}} b}}\n\n// expected-error {{absent}}\n"
-    errors = list(mismatches(Document("in.mlir", text), []))
+    errors = list(find_mismatches(Document("in.mlir", text), []))
     assert [error.place().line for error in errors] == [1, 3]
     assert "no regular expression" in errors[0].message and "was not produced" in errors[1].message

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from shardwright.core.ir.types import DTYPES, DYNAMIC
-from shardwright.mlir.asm.literals import type_of
+from shardwright.mlir.asm.literals import parse_type
 from shardwright.mlir.shard.layout import balanced
 from tests.support import numbers
 from tests.support.mlir import BOTH, expanded, function, mlir_opt, needs_mlir_opt, opt, run
@@ -29,7 +29,7 @@ def one_home(monkeypatch):
 
 
 def annotation(rng, spelled, always):
-    type = type_of(expanded(spelled))
+    type = parse_type(expanded(spelled))
     if not type.rank or (not always and rng.random() < 0.2):
         return None
     split = [[] for _ in type.shape]
@@ -57,7 +57,7 @@ def stages(name, seed):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_partitioned_function_gives_what_numpy_does(name):
-    types = [type_of(expanded(text)) for text in CASES[name][0]]
+    types = [parse_type(expanded(text)) for text in CASES[name][0]]
     args = [
         numbers(*(12 if n == DYNAMIC else n for n in t.shape), dtype=DTYPES[t.dtype], seed=i)
         for i, t in enumerate(types)

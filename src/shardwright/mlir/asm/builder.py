@@ -6,8 +6,8 @@ import operator
 from collections.abc import Iterable
 
 from shardwright.core.ir import Builder, Region, Scalar, Type, Value
-from shardwright.mlir.asm.literals import INDEX, literal
-from shardwright.mlir.asm.syntax import assembled
+from shardwright.mlir.asm.literals import INDEX, make_constant
+from shardwright.mlir.asm.syntax import assemble
 
 # A size or an offset: a number, or a value of type index.
 Extent = int | Value
@@ -26,24 +26,26 @@ _RIGHT_IDENTITIES = {"addi": 0, "muli": 1, "divui": 1}
 class OpBuilder(Builder):
     """Operands and attributes are given by their names in the op's `Syntax`."""
 
-    def put(self, name: str, type: Type, regions: Iterable[Region] = (), /, **given: object) -> Value:
+    def emit_value(self, name: str, type: Type, regions: Iterable[Region] = (), /, **given: object) -> Value:
         """Emit an op with one result, of `type`."""
-        operands, attrs = assembled(name, given)
+        operands, attrs = assemble(name, given)
         (result,) = self.emit(name, operands, (type,), attrs, regions)
         return result
 
-    def do(self, name: str, regions: Iterable[Region] = (), /, **given: object) -> None:
+    def emit_effect(self, name: str, regions: Iterable[Region] = (), /, **given: object) -> None:
         """Emit an op without results."""
-        operands, attrs = assembled(name, given)
+        operands, attrs = assemble(name, given)
         self.emit(name, operands, (), attrs, regions)
 
-    def number(self, value: Extent | Scalar, type: Type = INDEX) -> Value:
+    def constant(self, value: Extent | Scalar, type: Type = INDEX) -> Value:
         """Return a number as a constant of `type`, which is emitted once. A value stays as it is."""
         if isinstance(value, Value):
             return value
-        return self.once((value, type), lambda: self.put("arith.constant", type, value=literal(value, type)))
+        return self.once(
+            (value, type), lambda: self.emit_value("arith.constant", type, value=make_constant(value, type))
+        )
 
-    def folded(self, name: str, x: Extent, y: Extent) -> Extent:
+    def index_op(self, name: str, x: Extent, y: Extent) -> Extent:
         """Return the result of the arith op `name` on indices. The op is emitted only if that is not known."""
         if isinstance(x, int) and isinstance(y, int):
             return _INDEX_OPERATORS[name](x, y)
@@ -51,12 +53,16 @@ class OpBuilder(Builder):
             return x
         if name == "addi" and x == 0:
             return y
-        return self.once((name, x, y), lambda: self.put(f"arith.{name}", INDEX, x=self.number(x), y=self.number(y)))
+        return self.once(
+            (name, x, y), lambda: self.emit_value(f"arith.{name}", INDEX, x=self.constant(x), y=self.constant(y))
+        )
 
-    def arithmetic(self, name: str, x: Extent, y: Extent) -> Value:
+    def index_value(self, name: str, x: Extent, y: Extent) -> Value:
         """Return the result of the arith op `name` on indices, as a value even if it is known."""
-        return self.number(self.folded(name, x, y))
+        return self.constant(self.index_op(name, x, y))
 
-    def test(self, predicate: str, x: Value, y: Extent) -> Value:
+    def compare_integers(self, predicate: str, x: Value, y: Extent) -> Value:
         """Emit a comparison of integers."""
-        return self.put("arith.cmpi", x.type.with_dtype("i1"), predicate=predicate, x=x, y=self.number(y, x.type))
+        return self.emit_value(
+            "arith.cmpi", x.type.with_dtype("i1"), predicate=predicate, x=x, y=self.constant(y, x.type)
+        )

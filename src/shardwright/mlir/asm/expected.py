@@ -34,7 +34,7 @@ class _Expectation(NamedTuple):
         return re.compile("".join(f"(?:{part})" if i % 2 else re.escape(part) for i, part in enumerate(parts)))
 
 
-def mismatches(document: Document, found: Sequence[tuple[str, Diagnostic]]) -> Iterator[Diagnostic]:
+def find_mismatches(document: Document, found: Sequence[tuple[str, Diagnostic]]) -> Iterator[Diagnostic]:
     """Yield an error for each comment that no diagnostic meets, and then for each diagnostic that none expects.
 
     `found` has each diagnostic with its severity.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from shardwright.core.ir import Dense
 from shardwright.core.ir.text import string_literal
-from shardwright.mlir.asm.literals import spell, type_of
+from shardwright.mlir.asm.literals import format_type, parse_type
 from shardwright.mlir.asm.places import Invalid
 from shardwright.mlir.asm.tokens import Cursor, quote_if_needed, unquote
 
@@ -37,14 +37,14 @@ class Kind(NamedTuple):
     write_custom: Callable[[Any], str] | None = None  # replaces `write` inside a dictionary of the custom form
 
 
-def attribute(read: Callable[[str], object], write: Callable[[Any], str]) -> Kind:
+def attribute_kind(read: Callable[[str], object], write: Callable[[Any], str]) -> Kind:
     """Return a kind whose inline spelling is the full one."""
     return Kind(lambda cursor: read(cursor.parse_attribute()), write, read, write)
 
 
-def listed(values: Iterable[object]) -> str:
+def format_list(values: Iterable[object]) -> str:
     """Return values between square brackets. A tuple among them is a list too."""
-    entries = [listed(value) if isinstance(value, tuple) else str(value) for value in values]
+    entries = [format_list(value) if isinstance(value, tuple) else str(value) for value in values]
     return f"[{', '.join(entries)}]"
 
 
@@ -71,7 +71,7 @@ def _array_kind(type: str) -> Kind:
         entries = ", ".join(str(_MLIR_DYNAMIC if value is None else value) for value in values)
         return f"array<{type}: {entries}>" if values else f"array<{type}>"
 
-    return Kind(_parse_row, listed, _read_row, write)
+    return Kind(_parse_row, format_list, _read_row, write)
 
 
 def _parse_row(cursor: Cursor) -> tuple[int, ...]:
@@ -86,7 +86,7 @@ def _read_row(text: str) -> tuple[int, ...]:
 
 def rows_kind(full: str = "{}") -> Kind:
     """Return a kind for lists of lists of integers. `full` is the full spelling, with {} for the inline one."""
-    return Kind(_parse_rows, listed, _read_rows, lambda rows: full.format(listed(rows)))
+    return Kind(_parse_rows, format_list, _read_rows, lambda rows: full.format(format_list(rows)))
 
 
 def _parse_rows(cursor: Cursor) -> tuple[tuple[int, ...], ...]:
@@ -116,7 +116,7 @@ def _read_extents(text: str) -> Extents:
 # Enumerations and flags
 
 
-def word(generic: str, words: str, custom: str = "{}") -> Kind:
+def enum_kind(generic: str, words: str, custom: str = "{}") -> Kind:
     """Return a kind for an enumeration, whose value is one of `words`.
 
     `generic` is the full spelling and `custom` the inline one, each with {} for the word. If `generic` is an integer
@@ -173,11 +173,11 @@ def _read_constant(text: str) -> Dense:
         text += " : i1"
     pattern = r"(?s)(?P<value>.*?[>\d]|true|false|0x\w+|\d+\.) ?: ?(?P<type>[a-z!].*)"
     match = _match(pattern, text, "a constant with its type")
-    return Dense(type_of(match["type"]), match["value"], None)
+    return Dense(parse_type(match["type"]), match["value"], None)
 
 
 def _write_constant(dense: Dense) -> str:
-    return dense.text if dense.text in ("true", "false") else f"{dense.text} : {spell(dense.type)}"
+    return dense.text if dense.text in ("true", "false") else f"{dense.text} : {format_type(dense.type)}"
 
 
 def _read_map(text: str) -> str:
@@ -213,7 +213,7 @@ KINDS: dict[str, Kind] = {
     "i16s": _array_kind("i16"),
     "i32s": _array_kind("i32"),
     "i64s": _array_kind("i64"),
-    "list": Kind(_parse_row, listed, _read_row, listed),
+    "list": Kind(_parse_row, format_list, _read_row, format_list),
     "rows": rows_kind(),
     # A list such as `[0, %i]`, which has None for each operand.
     "mixed": _array_kind("i64")._replace(read=_read_extents),
@@ -221,10 +221,10 @@ KINDS: dict[str, Kind] = {
     # A "symbol" refers to what a "name" defines.
     "symbol": Kind(_parse_symbol, _write_symbol, _read_symbol, _write_symbol, starts="@.*"),
     "name": Kind(_parse_symbol, _write_symbol, unquote, string_literal, starts="@.*"),
-    "string": attribute(unquote, string_literal),
+    "string": attribute_kind(unquote, string_literal),
     "unit": Kind(parse=lambda _: True, show=lambda _: "", read=lambda _: True, write=lambda _: ""),
-    "text": attribute(str, str),
-    "typed": attribute(_read_constant, _write_constant),
-    "map": attribute(_read_map, _write_map),
-    "maps": attribute(_read_maps, lambda maps: listed(map(_write_map, maps))),
+    "text": attribute_kind(str, str),
+    "typed": attribute_kind(_read_constant, _write_constant),
+    "map": attribute_kind(_read_map, _write_map),
+    "maps": attribute_kind(_read_maps, lambda maps: format_list(map(_write_map, maps))),
 }

@@ -1,8 +1,8 @@
 """The text of types, constants and affine maps, and what it stands for.
 
->>> spell(type_of("vector<2 x 3 x f16>"))
+>>> format_type(parse_type("vector<2 x 3 x f16>"))
 'vector<2x3xf16>'
->>> array(Dense(type_of("tensor<2xf32>"), "dense<0xFF800000>", None))
+>>> constant_array(Dense(parse_type("tensor<2xf32>"), "dense<0xFF800000>", None))
 array([-inf, -inf], dtype=float32)
 """
 
@@ -29,7 +29,7 @@ from xdsl.parser import Parser
 
 from shardwright.core.ir import Dense, Scalar, Type
 from shardwright.core.ir.types import DTYPES, DYNAMIC, bits, is_float
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 
 INDEX = Type.scalar("index")
 I1 = Type.scalar("i1")
@@ -41,7 +41,7 @@ _SHAPED_TYPE = re.compile(
 
 
 @lru_cache(maxsize=4096)
-def type_of(text: str) -> Type:
+def parse_type(text: str) -> Type:
     """Parse a type. One without a shape that we use, such as an unranked tensor, is a scalar of that spelling."""
     match = _SHAPED_TYPE.fullmatch(text)
     if not match:
@@ -61,7 +61,7 @@ def _parse_extent(word: str) -> int:
 
 
 @lru_cache(maxsize=4096)
-def spell(type: Type) -> str:
+def format_type(type: Type) -> str:
     """Return a type's text."""
     extents = "".join("?x" if size == DYNAMIC else f"{size}x" for size in type.shape)
     return type.form.replace("{}", extents + type.dtype, 1)
@@ -70,7 +70,7 @@ def spell(type: Type) -> str:
 def numpy_type(dtype: str) -> np.dtype:
     """Return the NumPy type that holds an element type. tf32 is held, and computed, as f32."""
     dtype = "f32" if dtype == "tf32" else dtype.replace("si", "i")
-    need(dtype in DTYPES, f"{dtype} has no type in NumPy. Use a float, an integer of 8 to 64 bits, i1 or index.")
+    require(dtype in DTYPES, f"{dtype} has no type in NumPy. Use a float, an integer of 8 to 64 bits, i1 or index.")
     return DTYPES[dtype]
 
 
@@ -81,7 +81,7 @@ _HEX_START = 'dense<"'
 _NOT_IN_TEXT = ("dense_", "sparse")
 
 
-def literal(value: Scalar | Sequence[int], type: Type) -> Dense:
+def make_constant(value: Scalar | Sequence[int], type: Type) -> Dense:
     """Return the constant of `type` that is one number, repeated if need be, or a row of integers."""
     text = str(list(value)) if isinstance(value, Sequence) else _format_number(value, type.dtype)
     return Dense(type, f"dense<{text}>" if type.kind else text, None)
@@ -99,7 +99,7 @@ def is_splat(dense: Dense) -> bool:
     return not dense.text.startswith((_HEX_START, "dense<[", "dense<(", "dense<>", *_NOT_IN_TEXT))
 
 
-def array(dense: Dense) -> np.ndarray:
+def constant_array(dense: Dense) -> np.ndarray:
     """Return a constant's elements. A repeated element takes no memory."""
     type = dense.type
     dtype = numpy_type(type.dtype)
@@ -109,7 +109,9 @@ def array(dense: Dense) -> np.ndarray:
         flat = _parse_elements(dense.text, type, dtype)
         return np.broadcast_to(flat[0], type.shape) if flat.size == 1 else flat.reshape(type.shape)
     except (ValueError, OverflowError):
-        raise Invalid(f"the constant's elements do not fit {spell(type)}. Give one, or all {type.size}.") from None
+        raise Invalid(
+            f"the constant's elements do not fit {format_type(type)}. Give one, or all {type.size}."
+        ) from None
 
 
 def _parse_elements(text: str, type: Type, dtype: np.dtype) -> np.ndarray:
@@ -154,15 +156,15 @@ _AFFINE_OPERATORS = {
 
 
 @lru_cache(maxsize=4096)
-def affine_map(text: str) -> AffineMap:
+def parse_affine_map(text: str) -> AffineMap:
     """Parse what stands inside `affine_map<>`."""
     return Parser(Context(), text).parse_affine_map()
 
 
-def linear(expr: AffineExpr) -> dict[int, int] | None:
+def linear_coefficients(expr: AffineExpr) -> dict[int, int] | None:
     """Return the coefficient of each dimension and of `CONSTANT_TERM`, or None if the expression is not linear.
 
-    >>> linear(affine_map("(i, j) -> (2 * i + j + 5)").results[0])
+    >>> linear_coefficients(parse_affine_map("(i, j) -> (2 * i + j + 5)").results[0])
     {0: 2, 1: 1, -1: 5}
     """
     if isinstance(expr, AffineConstantExpr):
@@ -171,8 +173,8 @@ def linear(expr: AffineExpr) -> dict[int, int] | None:
         return {expr.position: 1}
     if not isinstance(expr, AffineBinaryOpExpr):
         return None
-    left = linear(expr.lhs)
-    right = linear(expr.rhs)
+    left = linear_coefficients(expr.lhs)
+    right = linear_coefficients(expr.rhs)
     if left is None or right is None:
         return None
     if expr.kind is AffineBinaryOpKind.Add:
@@ -184,7 +186,7 @@ def linear(expr: AffineExpr) -> dict[int, int] | None:
     return None
 
 
-def evaluate(expr: AffineExpr, dims: Sequence[object], symbols: Sequence[object] = ()) -> Any:
+def evaluate_affine(expr: AffineExpr, dims: Sequence[object], symbols: Sequence[object] = ()) -> Any:
     """Compute an affine expression on numbers, on arrays, or on whatever else has their operators."""
     if isinstance(expr, AffineConstantExpr):
         return expr.value
@@ -193,6 +195,6 @@ def evaluate(expr: AffineExpr, dims: Sequence[object], symbols: Sequence[object]
     if isinstance(expr, AffineSymExpr):
         return symbols[expr.position]
     assert isinstance(expr, AffineBinaryOpExpr)
-    left = evaluate(expr.lhs, dims, symbols)
-    right = evaluate(expr.rhs, dims, symbols)
+    left = evaluate_affine(expr.lhs, dims, symbols)
+    right = evaluate_affine(expr.rhs, dims, symbols)
     return _AFFINE_OPERATORS[expr.kind](left, right)

@@ -17,8 +17,8 @@ from shardwright.core.errors import suggestion
 from shardwright.core.ir import Attrs, Op, Region, Type, Value
 from shardwright.core.ir.program import MAX_NESTING
 from shardwright.mlir.asm.kinds import KINDS
-from shardwright.mlir.asm.literals import spell
-from shardwright.mlir.asm.places import Diagnostic, Document, Invalid, Place, need
+from shardwright.mlir.asm.literals import format_type
+from shardwright.mlir.asm.places import Diagnostic, Document, Invalid, Place, require
 from shardwright.mlir.asm.syntax import (
     OUTS,
     PIECES,
@@ -227,7 +227,7 @@ class Reader(Cursor):
             )
         self.dialects.add(name.partition(".")[0])
         parts = Parts()
-        self.elements(syntax, syntax.elements, parts)
+        self.parse_elements(syntax, syntax.elements, parts)
         operands = tuple(parts.operands(syntax.groups))
         if "outs" in syntax.groups:
             parts.attrs[OUTS] = len(parts.groups.get("outs", ()))
@@ -240,7 +240,7 @@ class Reader(Cursor):
         name = unquote(self.take())
         syntax = SYNTAX.get(name)
         operands = tuple(self.parse_list("(", self.parse_operand))
-        need(self.peek != "[", _SEVERAL_BLOCKS)
+        require(self.peek != "[", _SEVERAL_BLOCKS)
         self.dialects.add(name.partition(".")[0])
         parts = Parts()
         self._parse_properties(syntax, parts)
@@ -293,7 +293,7 @@ class Reader(Cursor):
 
     # The custom form, element by element
 
-    def elements(self, syntax: Syntax, elements: Sequence[Element], parts: Parts) -> None:
+    def parse_elements(self, syntax: Syntax, elements: Sequence[Element], parts: Parts) -> None:
         """Parse some elements of `syntax` into `parts`."""
         for role, name, _, inner in elements:
             match role:
@@ -301,7 +301,7 @@ class Reader(Cursor):
                     self.require(name)
                 case "optional":
                     if self._comes_next(syntax, inner[0]):
-                        self.elements(syntax, inner, parts)
+                        self.parse_elements(syntax, inner, parts)
                 case "operands":
                     parts.groups[name] = self._parse_group(syntax, name)
                 case "operand types":
@@ -374,7 +374,9 @@ def _check_written_types(operands: Sequence[Value], types: Sequence[Type]) -> No
         raise Invalid(f"there are {len(operands)} operands and {len(types)} types. Give one type each.")
     for operand, type in zip(operands, types, strict=True):
         if operand.type != type:
-            raise Invalid(f"an operand is written as {spell(type)}, but was defined as {spell(operand.type)}.")
+            raise Invalid(
+                f"an operand is written as {format_type(type)}, but was defined as {format_type(operand.type)}."
+            )
 
 
 def _make_op(syntax: Syntax, operands: tuple[Value, ...], parts: Parts, place: Place) -> Op:

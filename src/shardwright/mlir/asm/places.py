@@ -61,13 +61,13 @@ class Diagnostic(ShardingError):
         self.message = message
 
 
-def need(condition: object, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """Raise `Invalid` unless the condition holds. Where the message is costly to make, use `if` and `raise`."""
     if not condition:
         raise Invalid(message)
 
 
-def refusal(op: Op, message: str) -> ShardingError:
+def error_at(op: Op, message: str) -> ShardingError:
     """Return an error that points at `op`, if that was read from a text."""
     if isinstance(op.location, Place):
         return Diagnostic(op.location, message)
@@ -75,11 +75,11 @@ def refusal(op: Op, message: str) -> ShardingError:
 
 
 @contextmanager
-def at(op: Op) -> Iterator[None]:
+def errors_at(op: Op) -> Iterator[None]:
     """Give the name and the place of `op` to any error that has no place."""
     try:
         yield
     except Diagnostic:
         raise
     except ShardingError as error:
-        raise refusal(op, f"{op.name}: {error}") from None
+        raise error_at(op, f"{op.name}: {error}") from None

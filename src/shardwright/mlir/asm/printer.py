@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.ir.text import string_literal
-from shardwright.mlir.asm.kinds import KINDS, listed
-from shardwright.mlir.asm.literals import spell
+from shardwright.mlir.asm.kinds import KINDS, format_list
+from shardwright.mlir.asm.literals import format_type
 from shardwright.mlir.asm.syntax import (
     CUSTOM,
     PIECES,
@@ -42,12 +42,12 @@ def format_module(module: Op, generic: bool, spelling: Mapping[str, str]) -> str
 
 
 def format_types(values: Iterable[Value]) -> str:
-    return ", ".join([spell(value.type) for value in values])
+    return ", ".join([format_type(value.type) for value in values])
 
 
 def format_result_types(types: Sequence[Type]) -> str:
     """Return what follows an arrow. A single type needs no parentheses, unless it is a function's."""
-    text = ", ".join(map(spell, types))
+    text = ", ".join(map(format_type, types))
     return text if len(types) == 1 and not text.startswith("(") else f"({text})"
 
 
@@ -88,7 +88,7 @@ class Writer:
 
     def format_mixed(self, entries: Iterable[int | None], operands: Iterable[Value]) -> str:
         """Return a list such as `[0, %i]`, with the next operand in place of each None."""
-        return listed(fill_dynamic(entries, [self.names[operand] for operand in operands]))
+        return format_list(fill_dynamic(entries, [self.names[operand] for operand in operands]))
 
     def declare_arguments(self, region: Region) -> list[str]:
         """Name a region's arguments, and return each as `%name: type`. The region will not show them again."""
@@ -96,7 +96,7 @@ class Writer:
         for arg in region.args:
             self.names[arg] = f"%arg{self._next_argument}"
             self._next_argument += 1
-        return [f"{self.names[arg]}: {spell(arg.type)}" for arg in region.args]
+        return [f"{self.names[arg]}: {format_type(arg.type)}" for arg in region.args]
 
     def _declare_results(self, op: Op) -> str:
         """Name the results of an op, and return what stands before its name."""

@@ -243,7 +243,7 @@ def define(dialect: str, names: str, text: str, **fields: Any) -> None:
         SYNTAX[f"{dialect}.{name}"] = Syntax(f"{dialect}.{name}", text, **fields)
 
 
-def group(op: Op, name: str) -> Sequence[Value]:
+def operand_group(op: Op, name: str) -> Sequence[Value]:
     """Return the operands of one group."""
     return SYNTAX[op.name].split(op)[name]
 
@@ -254,12 +254,12 @@ def fill_dynamic(entries: Iterable[int | None], dynamic: Iterable[T]) -> list[in
     return [next(remaining) if entry is None else entry for entry in entries]
 
 
-def mixed(op: Op, name: str) -> list[int | Value]:
+def mixed_list(op: Op, name: str) -> list[int | Value]:
     """Return the numbers and operands of a list such as `[0, %i]`."""
-    return fill_dynamic(op.attr(name, ()), group(op, name))
+    return fill_dynamic(op.attr(name, ()), operand_group(op, name))
 
 
-def assembled(name: str, given: Mapping[str, Any]) -> tuple[tuple[Value, ...], Attrs]:
+def assemble(name: str, given: Mapping[str, Any]) -> tuple[tuple[Value, ...], Attrs]:
     """Return the operands and attributes of an op, from its groups and attributes by name. None is left out."""
     attrs = {key: value for key, value in given.items() if value is not None}
     operands = []

@@ -23,7 +23,7 @@ from xdsl.utils.mlir_lexer import MLIRLexer
 
 from shardwright.core.ir import Type
 from shardwright.core.ir.text import string_literal
-from shardwright.mlir.asm.literals import type_of
+from shardwright.mlir.asm.literals import parse_type
 from shardwright.mlir.asm.places import Diagnostic, Document, Invalid, Place
 
 T = TypeVar("T")
@@ -189,9 +189,9 @@ class Cursor:
     def parse_type(self) -> Type:
         if common := _COMMON_TYPE.match(self.text, self.pos):
             self.seek(common.end())
-            return type_of(common[0])
+            return parse_type(common[0])
         text = self._parse_with_xdsl(AttrParser.parse_type)
-        return type_of(text.replace("!mesh.", "!shard."))
+        return parse_type(text.replace("!mesh.", "!shard."))
 
     def parse_types(self) -> list[Type]:
         """Parse a list of types, in parentheses or not."""

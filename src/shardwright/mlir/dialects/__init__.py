@@ -22,7 +22,7 @@ import shardwright.mlir.dialects.vector  # noqa: F401
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.parser import parse
-from shardwright.mlir.asm.places import Document, Invalid, refusal
+from shardwright.mlir.asm.places import Document, Invalid, error_at
 from shardwright.mlir.asm.printer import format_module
 from shardwright.mlir.asm.syntax import CUSTOM, SYNTAX, Scope
 from shardwright.mlir.dialects.control import symbols
@@ -54,10 +54,10 @@ def _refuse_older_forms(module: Op) -> None:
     ops = list(everything(module))
     for op in ops:
         if op.attr("partial_axes"):
-            raise refusal(op, "LLVM 22 has no partial shardings. Partition first, or write the mesh spelling.")
+            raise error_at(op, "LLVM 22 has no partial shardings. Partition first, or write the mesh spelling.")
     for op in ops:
         if op.attr(CUSTOM):
-            raise refusal(op, "this form is LLVM 20's. Write it as LLVM 21 does, or write the mesh spelling.")
+            raise error_at(op, "this form is LLVM 20's. Write it as LLVM 21 does, or write the mesh spelling.")
 
 
 def verify_module(module: Op) -> None:
@@ -71,7 +71,7 @@ def _verify(op: Op, scope: Scope) -> None:
         try:
             syntax.verify(op, scope)
         except Invalid as error:
-            raise refusal(op, f"{op.name}: {error}") from None
+            raise error_at(op, f"{op.name}: {error}") from None
     for region in op.regions:
         inner = scope._replace(parents=(*scope.parents, op))
         if op.name.endswith(".module"):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from shardwright.core.ir import Dense, Op, Type
 from shardwright.core.ir.types import DTYPES, is_float
-from shardwright.mlir.asm.kinds import KINDS, flags_kind, word
-from shardwright.mlir.asm.literals import I1, INDEX, affine_map, array, spell
+from shardwright.mlir.asm.kinds import KINDS, enum_kind, flags_kind
+from shardwright.mlir.asm.literals import I1, INDEX, constant_array, format_type, parse_affine_map
 from shardwright.mlir.asm.parser import Reader
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.asm.printer import Writer
 from shardwright.mlir.asm.syntax import PIECES, SYNTAX, Parts, Piece, Scope, define
 from shardwright.mlir.dialects.checks import expect_types, infer_index
@@ -33,7 +33,7 @@ def _expect_operands(op: Op, type: Type) -> None:
     expect_types("its operands", op.operands, [type] * len(op.operands))
     is_for_floats = "fastmath" in SYNTAX[op.name].kinds
     if is_float(type.dtype) != is_for_floats:
-        raise Invalid(f"it works on {'floats' if is_for_floats else 'integers'}, not on {spell(type)}.")
+        raise Invalid(f"it works on {'floats' if is_for_floats else 'integers'}, not on {format_type(type)}.")
 
 
 def _verify_cast(op: Op, _: Scope) -> None:
@@ -50,13 +50,13 @@ def _verify_constant(op: Op, _: Scope) -> None:
     value: Dense = op.attr("value")
     expect_types("its results", op.results, [value.type])
     if op.result.dtype in DTYPES and len(value.text) < _MAX_CHECKED_CONSTANT and not value.text.startswith("dense_"):
-        array(value)  # This refuses elements that do not fit the type.
+        constant_array(value)  # This refuses elements that do not fit the type.
 
 
 def _verify_affine(op: Op, _: Scope) -> None:
-    map = affine_map(op.attr("map"))
+    map = parse_affine_map(op.attr("map"))
     expect_types("its operands", op.operands, [INDEX] * (map.num_dims + map.num_symbols))
-    need(len(map.results) == 1 if op.name == "affine.apply" else map.results, "its map must have one result.")
+    require(len(map.results) == 1 if op.name == "affine.apply" else map.results, "its map must have one result.")
 
 
 def _infer_mask(op: Op) -> list[Type]:
@@ -73,8 +73,8 @@ def _parse_select_types(reader: Reader, parts: Parts) -> None:
 
 def _show_select_types(_: Writer, op: Op) -> str:
     condition = op.operands[0].type
-    result = spell(op.result.type)
-    return f"{spell(condition)}, {result}" if condition.kind else result
+    result = format_type(op.result.type)
+    return f"{format_type(condition)}, {result}" if condition.kind else result
 
 
 def _parse_map_operands(reader: Reader, parts: Parts) -> None:
@@ -85,7 +85,7 @@ def _parse_map_operands(reader: Reader, parts: Parts) -> None:
 
 
 def _show_map_operands(writer: Writer, op: Op) -> str:
-    dim_count = affine_map(op.attr("map")).num_dims
+    dim_count = parse_affine_map(op.attr("map")).num_dims
     dims = writer.format_operands(op.operands[:dim_count])
     symbols = writer.format_operands(op.operands[dim_count:])
     return f"({dims})[{symbols}]" if symbols else f"({dims})"
@@ -95,9 +95,9 @@ def _show_map_operands(writer: Writer, op: Op) -> str:
 
 KINDS["fastmath"] = flags_kind("#arith.fastmath<{}>")
 KINDS["overflow"] = flags_kind("#arith.overflow<{}>")
-KINDS["cmpi"] = word("i64", "eq ne slt sle sgt sge ult ule ugt uge")
-KINDS["cmpf"] = word("i64", "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true")
-KINDS["rounding"] = word("i32", "to_nearest_even downward upward toward_zero to_nearest_away")
+KINDS["cmpi"] = enum_kind("i64", "eq ne slt sle sgt sge ult ule ugt uge")
+KINDS["cmpf"] = enum_kind("i64", "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true")
+KINDS["rounding"] = enum_kind("i32", "to_nearest_even downward upward toward_zero to_nearest_away")
 PIECES["select_types"] = Piece(_parse_select_types, _show_select_types)
 PIECES["map_operands"] = Piece(_parse_map_operands, _show_map_operands)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.literals import INDEX, spell
+from shardwright.mlir.asm.literals import INDEX, format_type
 from shardwright.mlir.asm.places import Invalid
 
 
@@ -15,7 +15,9 @@ def expect_types(what: str, values: Iterable[Value], types: Iterable[Type]) -> N
     given = [value.type for value in values]
     wanted = list(types)
     if given != wanted:
-        raise Invalid(f"{what} must be ({', '.join(map(spell, wanted))}), but are ({', '.join(map(spell, given))}).")
+        raise Invalid(
+            f"{what} must be ({', '.join(map(format_type, wanted))}), but are ({', '.join(map(format_type, given))})."
+        )
 
 
 def expect_shape(value: Value, shape: Iterable[int | None], why: str) -> None:
@@ -25,7 +27,9 @@ def expect_shape(value: Value, shape: Iterable[int | None], why: str) -> None:
         return
     pairs = zip(value.shape, wanted, strict=False)
     if value.rank != len(wanted) or any(a != b and DYNAMIC not in (a, b) for a, b in pairs):
-        raise Invalid(f"expected {spell(value.type.with_shape(wanted))}, {why}, but found {spell(value.type)}.")
+        raise Invalid(
+            f"expected {format_type(value.type.with_shape(wanted))}, {why}, but found {format_type(value.type)}."
+        )
 
 
 # For `Syntax.infer`

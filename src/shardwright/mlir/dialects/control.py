@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Attrs, Op, Type, Value
-from shardwright.mlir.asm.kinds import KINDS, attribute, listed
-from shardwright.mlir.asm.literals import spell
+from shardwright.mlir.asm.kinds import KINDS, attribute_kind, format_list
+from shardwright.mlir.asm.literals import format_type
 from shardwright.mlir.asm.parser import Reader
-from shardwright.mlir.asm.places import Document, Invalid, need, refusal
+from shardwright.mlir.asm.places import Document, Invalid, error_at, require
 from shardwright.mlir.asm.printer import Writer, format_dictionary, format_result_types
 from shardwright.mlir.asm.syntax import PIECES, Argument, Parts, Piece, Scope, define
 from shardwright.mlir.asm.tokens import Cursor, Signature
@@ -24,7 +24,7 @@ def symbols(module: Op) -> dict[str, Op]:
         if name is None:
             continue
         if name in named:
-            raise refusal(op, f"@{name} is defined twice. Give one another name.")
+            raise error_at(op, f"@{name} is defined twice. Give one another name.")
         named[name] = op
     return named
 
@@ -84,13 +84,13 @@ def _parse_declared(reader: Reader, name: str = "") -> _Declared:
 
 def _show_signature(writer: Writer, op: Op) -> str:
     signature: Signature = op.attr("function_type")
-    args = writer.declare_arguments(op.regions[0]) if op.regions else list(map(spell, signature.inputs))
+    args = writer.declare_arguments(op.regions[0]) if op.regions else list(map(format_type, signature.inputs))
     inputs = args[: len(signature.inputs)]
     buffers = args[len(signature.inputs) :]
 
     text = _show_declared(inputs, op.attr("arg_attrs"))
     if signature.results and op.attr("res_attrs"):
-        text += " -> " + _show_declared(list(map(spell, signature.results)), op.attr("res_attrs"))
+        text += " -> " + _show_declared(list(map(format_type, signature.results)), op.attr("res_attrs"))
     elif signature.results:
         text += " -> " + format_result_types(signature.results)
     if buffers:
@@ -110,7 +110,7 @@ def _read_function_type(text: str) -> Signature:
 
 
 def _write_function_type(signature: Signature) -> str:
-    return f"({', '.join(map(spell, signature.inputs))}) -> {format_result_types(signature.results)}"
+    return f"({', '.join(map(format_type, signature.inputs))}) -> {format_result_types(signature.results)}"
 
 
 def _read_dictionaries(text: str) -> tuple[Attrs, ...]:
@@ -119,28 +119,28 @@ def _read_dictionaries(text: str) -> tuple[Attrs, ...]:
 
 
 def _write_dictionaries(dictionaries: Sequence[Attrs]) -> str:
-    return listed(format_dictionary(entries) or "{}" for entries in dictionaries)
+    return format_list(format_dictionary(entries) or "{}" for entries in dictionaries)
 
 
 # Verifiers
 
 
 def _verify_module(op: Op, _: Scope) -> None:
-    need(len(op.regions) == 1 and not op.regions[0].args, "it needs one region, without arguments.")
+    require(len(op.regions) == 1 and not op.regions[0].args, "it needs one region, without arguments.")
 
 
 def _verify_function(op: Op, _: Scope) -> None:
     signature: Signature = op.attr("function_type")
-    need(signature, "it lacks its function_type. Add it.")
+    require(signature, "it lacks its function_type. Add it.")
     for key, types in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
         attrs = op.attr(key)
-        need(attrs is None or len(attrs) == len(types), f"{key} must have {len(types)} entries.")
-    need(op.regions or op.name == "func.func", "it has no body. Add one.")
+        require(attrs is None or len(attrs) == len(types), f"{key} must have {len(types)} entries.")
+    require(op.regions or op.name == "func.func", "it has no body. Add one.")
     for body in op.regions:
         input_count = len(body.args) - op.attr("workgroup_attributions", 0)
         expect_types("its arguments", body.args[:input_count], signature.inputs)
         expect_types("the values that it returns", body.returns, signature.results)
-        need(not body.captures(), "it uses a value from outside. Pass that as an argument.")
+        require(not body.captures(), "it uses a value from outside. Pass that as an argument.")
 
 
 def _verify_call(op: Op, scope: Scope) -> None:
@@ -155,8 +155,8 @@ def _verify_call(op: Op, scope: Scope) -> None:
 # Definitions
 
 KINDS["visibility"] = KINDS["string"]._replace(parse=Cursor.take, show=str, starts="public|private|nested")
-KINDS["signature"] = attribute(_read_function_type, _write_function_type)
-KINDS["dictionaries"] = attribute(_read_dictionaries, _write_dictionaries)
+KINDS["signature"] = attribute_kind(_read_function_type, _write_function_type)
+KINDS["dictionaries"] = attribute_kind(_read_dictionaries, _write_dictionaries)
 PIECES["signature"] = Piece(_parse_signature, _show_signature)
 
 RETURN = "{} ?( %values* : T(values) )?"

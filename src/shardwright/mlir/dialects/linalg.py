@@ -10,23 +10,23 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 
 from shardwright.core.ir import Attrs, Builder, Op, Region, Type, Value
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.kinds import KINDS, Kind, attribute, listed, word
-from shardwright.mlir.asm.literals import CONSTANT_TERM, linear
+from shardwright.mlir.asm.kinds import KINDS, Kind, attribute_kind, enum_kind, format_list
+from shardwright.mlir.asm.literals import CONSTANT_TERM, linear_coefficients
 from shardwright.mlir.asm.parser import Reader
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.asm.printer import Writer, format_dictionary
-from shardwright.mlir.asm.syntax import PIECES, SYNTAX, Parts, Piece, Scope, define, group
+from shardwright.mlir.asm.syntax import PIECES, SYNTAX, Parts, Piece, Scope, define, operand_group
 from shardwright.mlir.dialects.checks import expect_types, infer_index
 from shardwright.mlir.dialects.control import RETURN
 from shardwright.mlir.dialects.named_linalg import CONTRACTIONS, FUNCTIONS, POINTWISE, WINDOWED
-from shardwright.mlir.dialects.structured import Structure, structure
+from shardwright.mlir.dialects.structured import Structure, structure_of
 
 # Verifiers and result types
 
 
 def _infer_results(op: Op) -> list[Type]:
     """There is a result for each output that is a tensor. A memref is changed in place."""
-    return [out.type for out in group(op, "outs") if out.type.kind == "tensor"]
+    return [out.type for out in operand_group(op, "outs") if out.type.kind == "tensor"]
 
 
 def _verify_structured(op: Op, scope: Scope) -> None:
@@ -34,7 +34,7 @@ def _verify_structured(op: Op, scope: Scope) -> None:
     if signature in scope.verified:
         return
     scope.verified.add(signature)
-    nest = structure(op)
+    nest = structure_of(op)
     _verify_maps(nest, op.operands)
     if op.regions:
         elements = [Type.scalar(operand.dtype) for operand in op.operands]
@@ -45,7 +45,7 @@ def _verify_structured(op: Op, scope: Scope) -> None:
 
 def _verify_maps(nest: Structure, operands: Sequence[Value]) -> None:
     """Each operand has a map of its rank, which stays inside it."""
-    need(len(nest.maps) == len(operands), f"it has {len(operands)} operands and {len(nest.maps)} maps.")
+    require(len(nest.maps) == len(operands), f"it has {len(operands)} operands and {len(nest.maps)} maps.")
     pairs = list(zip(nest.maps, operands, strict=True))
     for number, (map, operand) in enumerate(pairs):
         if len(map) != operand.rank:
@@ -62,7 +62,7 @@ def _verify_maps(nest: Structure, operands: Sequence[Value]) -> None:
 
 def _largest_index(expr: AffineExpr, trips: Sequence[int]) -> int | None:
     """Return the largest value of `expr`, or None if it is not linear or has a loop that is empty or dynamic."""
-    coefficients = linear(expr)
+    coefficients = linear_coefficients(expr)
     if coefficients is None:
         return None
     largest = coefficients.pop(CONSTANT_TERM, 0)
@@ -74,21 +74,21 @@ def _largest_index(expr: AffineExpr, trips: Sequence[int]) -> int | None:
 
 
 def _verify_softmax(op: Op, _: Scope) -> None:
-    need(len(op.operands) == 2 and op.operands[0].shape == op.operands[1].shape, "it needs one in and one like out.")
-    need(0 <= op.attr("dimension") < op.operands[0].rank, "its dimension is not one of the operand's. Count from 0.")
+    require(len(op.operands) == 2 and op.operands[0].shape == op.operands[1].shape, "it needs one in and one like out.")
+    require(0 <= op.attr("dimension") < op.operands[0].rank, "its dimension is not one of the operand's. Count from 0.")
     expect_types("its results", op.results, _infer_results(op))
 
 
 def _verify_index(op: Op, scope: Scope) -> None:
     owners = [parent for parent in scope.parents if parent.name in STRUCTURED]
-    need(owners, "it must be inside the body of a linalg op.")
-    loop_count = len(structure(owners[-1]).reductions)
-    need(0 <= op.attr("dim") < loop_count, "the op around it has no such loop.")
+    require(owners, "it must be inside the body of a linalg op.")
+    loop_count = len(structure_of(owners[-1]).reductions)
+    require(0 <= op.attr("dim") < loop_count, "the op around it has no such loop.")
 
 
 def _with_body_and_maps(op: Op) -> Op:
     """Return a named op as the generic form shows it."""
-    nest = structure(op)
+    nest = structure_of(op)
     attrs = op.attrs
     if "indexing_maps" in SYNTAX[op.name].kinds:
         loop_count = len(nest.reductions)
@@ -137,7 +137,7 @@ def _parse_body(reader: Reader, parts: Parts) -> None:
 def _expand_short_body(parts: Parts) -> Region:
     short: _ShortBody = parts.attrs[_SHORT_BODY]
     types = [Type.scalar(operand.dtype) for operand in parts.operands(["ins", "outs"])]
-    need(types, "it has no outs. Give it one.")
+    require(types, "it has no outs. Give it one.")
     is_reduce = "dimensions" in parts.attrs
 
     def emit_body(b: Builder, *args: Value) -> Sequence[Value]:
@@ -160,8 +160,8 @@ def _show_body(writer: Writer, op: Op) -> str:
 
 def _enum_kind(name: str, words: str) -> Kind:
     """Linalg writes an enumeration in full even inline."""
-    kind = word(f"#linalg.{name}<{{}}>", words)
-    return attribute(kind.read, kind.write)
+    kind = enum_kind(f"#linalg.{name}<{{}}>", words)
+    return attribute_kind(kind.read, kind.write)
 
 
 def _read_iterators(text: str) -> tuple[str, ...]:
@@ -169,18 +169,18 @@ def _read_iterators(text: str) -> tuple[str, ...]:
 
 
 def _write_iterators(kinds: Sequence[str]) -> str:
-    return listed(f"#linalg.iterator_type<{kind}>" for kind in kinds)
+    return format_list(f"#linalg.iterator_type<{kind}>" for kind in kinds)
 
 
 def _write_quoted_iterators(kinds: Sequence[str]) -> str:
-    return listed(f'"{kind}"' for kind in kinds)
+    return format_list(f'"{kind}"' for kind in kinds)
 
 
 KINDS["type_fn"] = _enum_kind("type_fn", "cast_signed cast_unsigned")
 KINDS["elementwise_kind"] = _enum_kind("elementwise_kind", FUNCTIONS)
 KINDS["unary_fn"] = _enum_kind("unary_fn", FUNCTIONS)
 KINDS["binary_fn"] = _enum_kind("binary_fn", FUNCTIONS)
-KINDS["iterators"] = attribute(_read_iterators, _write_iterators)._replace(write_custom=_write_quoted_iterators)
+KINDS["iterators"] = attribute_kind(_read_iterators, _write_iterators)._replace(write_custom=_write_quoted_iterators)
 PIECES["short_body"] = Piece(_parse_short_body, _show_short_body)
 PIECES["body"] = Piece(_parse_body, _show_body)
 # linalg.generic may have a second dictionary. It is read into the first, and written there.

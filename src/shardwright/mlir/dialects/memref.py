@@ -44,7 +44,7 @@ def strides_of(shape: Sequence[Number]) -> list[Number]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def viewed(op: Op, given: Mapping[str, Any], number: Callable[[Any], Number]) -> Any:
+def apply_view(op: Op, given: Mapping[str, Any], number: Callable[[Any], Number]) -> Any:
     """Return what an op of `VIEWS` makes of its source.
 
     `given` has the op's operands by group. The source, `given["x"]`, is a named tuple with at least the fields of

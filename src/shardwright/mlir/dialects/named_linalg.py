@@ -17,8 +17,8 @@ from xdsl.ir.affine import AffineDimExpr, AffineExpr
 
 from shardwright.core.ir import Builder, Region, Type, Value
 from shardwright.core.ir.types import bits, is_complex, is_float
-from shardwright.mlir.asm.literals import affine_map, array, literal
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.literals import constant_array, make_constant, parse_affine_map
+from shardwright.mlir.asm.places import require
 
 IndexingMap = tuple[AffineExpr, ...]  # for each dimension of an operand, its index in terms of the loops
 _Attributes = Mapping[str, Any]
@@ -109,9 +109,9 @@ def projection(loops: Iterable[int]) -> IndexingMap:
 
 
 def parse_maps(texts: Sequence[str], loop_count: int) -> tuple[IndexingMap, ...]:
-    maps = [affine_map(text) for text in texts]
+    maps = [parse_affine_map(text) for text in texts]
     for map in maps:
-        need(map.num_dims == loop_count and not map.num_symbols, f"each map needs {loop_count} loops and no symbol.")
+        require(map.num_dims == loop_count and not map.num_symbols, f"each map needs {loop_count} loops and no symbol.")
     return tuple(map.results for map in maps)
 
 
@@ -139,8 +139,8 @@ def named_indexing(name: str, attrs: _Attributes, types: Sequence[Type]) -> Inde
     """Return the loops and maps of `linalg.<name>` on operands of `types`, of which the last is the output."""
     if "indexing_maps" in attrs:
         texts = attrs["indexing_maps"]
-        need(texts, "its indexing_maps are empty. Give one for each operand.")
-        loop_count = affine_map(texts[0]).num_dims
+        require(texts, "its indexing_maps are empty. Give one for each operand.")
+        loop_count = parse_affine_map(texts[0]).num_dims
         return Indexing(loop_count, parse_maps(texts, loop_count))
     if name in CONTRACTIONS or name in WINDOWED.split():
         return _indexing_from_letters(name, attrs, len(types))
@@ -149,7 +149,7 @@ def named_indexing(name: str, attrs: _Attributes, types: Sequence[Type]) -> Inde
     maps = [projection(range(rank)) if type.rank else () for type in types]
     if name == "transpose":
         order = attrs["permutation"]
-        need(sorted(order) == list(range(rank)), f"its permutation must have each of 0 to {rank - 1} once.")
+        require(sorted(order) == list(range(rank)), f"its permutation must have each of 0 to {rank - 1} once.")
         maps[0] = projection(order.index(dim) for dim in range(rank))
     elif name == "broadcast":
         maps[0] = projection(dim for dim in range(rank) if dim not in attrs["dimensions"])
@@ -181,8 +181,8 @@ def _indexing_from_letters(name: str, attrs: _Attributes, operand_count: int) ->
 def _window_steps(attrs: _Attributes, key: str, count: int) -> list[int]:
     if key not in attrs:
         return [1] * count
-    steps = array(attrs[key]).ravel()
-    need(len(steps) == count and min(steps, default=1) > 0, "give each window a positive step.")
+    steps = constant_array(attrs[key]).ravel()
+    require(len(steps) == count and min(steps, default=1) > 0, "give each window a positive step.")
     return [int(step) for step in steps]
 
 
@@ -201,7 +201,7 @@ def _emit_body(b: Builder, name: str, attrs: _Attributes, args: Sequence[Value])
     is_unsigned = name.endswith("_unsigned") or attrs.get("cast") == "cast_unsigned"
     is_quantized = name.endswith("_q") or name.startswith("quantized")
     input_count = 4 if is_quantized else _input_count(function)
-    need(len(ins) == input_count, f"it needs {input_count} ins and one out.")
+    require(len(ins) == input_count, f"it needs {input_count} ins and one out.")
 
     if function == "select":
         return b.op("arith.select", ins, out.type)
@@ -235,7 +235,7 @@ def _emit_unary(b: Builder, function: str, x: Value) -> Value:
     if function == "square":
         return _emit_binary(b, "mul", x, x)
     if function == "reciprocal":
-        one = b.op("arith.constant", (), x.type, value=literal(1, x.type))
+        one = b.op("arith.constant", (), x.type, value=make_constant(1, x.type))
         return _emit_binary(b, "div", one, x)
     name = {"negf": "arith.negf", "abs": "math.absf"}.get(function, f"math.{function}")
     return b.op(name, (x,), x.type)

@@ -21,8 +21,8 @@ import numpy as np
 
 from shardwright.core.ir import Op
 from shardwright.core.ir.types import is_float
-from shardwright.mlir.asm.literals import affine_map, array, evaluate, numpy_type
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.literals import constant_array, evaluate_affine, numpy_type, parse_affine_map
+from shardwright.mlir.asm.places import require
 
 # An array or a scalar of NumPy's or of JAX's. They share no type, and reading MLIR must not wait for JAX's import.
 Array: TypeAlias = Any
@@ -161,7 +161,7 @@ def compute(xp: ModuleType, op: Op, *args: Array) -> Array:
     name = as_arith(op.name)
     dtype = numpy_type(op.result.dtype)
     if name == "constant":
-        return array(op.attr("value"))
+        return constant_array(op.attr("value"))
     if name == "constanti":  # index.constant
         return np.int64(op.attr("value"))
     if name == "select":
@@ -175,7 +175,7 @@ def compute(xp: ModuleType, op: Op, *args: Array) -> Array:
     if op.name.startswith("affine."):
         return _apply_map(xp, op, args, dtype)
 
-    need(op.attr("roundingmode") in (None, "to_nearest_even"), "only to_nearest_even can be run. Use that rounding.")
+    require(op.attr("roundingmode") in (None, "to_nearest_even"), "only to_nearest_even can be run. Use that rounding.")
     as_integer = as_unsigned if name in UNSIGNED else as_signed
     inputs = [x if is_float(operand.dtype) else as_integer(x) for x, operand in zip(args, op.operands, strict=True)]
     result = _FUNCTIONS[name](xp, *inputs)
@@ -188,10 +188,10 @@ def compute(xp: ModuleType, op: Op, *args: Array) -> Array:
 
 def _apply_map(xp: ModuleType, op: Op, args: Sequence[Array], dtype: np.dtype) -> Array:
     """Compute affine.min or affine.max; or affine.apply, whose map has one result."""
-    map = affine_map(op.attr("map"))
+    map = parse_affine_map(op.attr("map"))
     dims = args[: map.num_dims]
     symbols = args[map.num_dims :]
-    results = [xp.asarray(evaluate(expr, dims, symbols), dtype) for expr in map.results]
+    results = [xp.asarray(evaluate_affine(expr, dims, symbols), dtype) for expr in map.results]
     return reduce(xp.minimum if op.name == "affine.min" else xp.maximum, results)
 
 

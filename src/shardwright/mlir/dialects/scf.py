@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardwright.core.ir import Op, Value
-from shardwright.mlir.asm.literals import I1, INDEX, spell
+from shardwright.mlir.asm.literals import I1, INDEX, format_type
 from shardwright.mlir.asm.parser import Reader
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.places import require
 from shardwright.mlir.asm.printer import Writer, format_types
 from shardwright.mlir.asm.syntax import PIECES, Argument, Parts, Piece, Scope, define
 from shardwright.mlir.dialects.checks import expect_types
 from shardwright.mlir.dialects.control import ATTRIBUTES, RETURN
 
-SCF = ("scf.for", "scf.if", "scf.while")
+SCF_OPS = ("scf.for", "scf.if", "scf.while")
 
 
-def flows(op: Op) -> list[tuple[Value, ...]]:
+def linked_values(op: Op) -> list[tuple[Value, ...]]:
     """Return each group of values that hand one thing on.
 
     For a carry of `scf.for`, those are the result, the body's argument, what the body yields, and the first value.
@@ -95,7 +95,7 @@ def _show_for(writer: Writer, op: Op) -> str:
     if op.results:
         text += f" iter_args{_show_carries(writer, carries, firsts)} -> ({format_types(op.results)})"
     if counter.type != INDEX:
-        text += f" : {spell(counter.type)}"
+        text += f" : {format_type(counter.type)}"
     return text
 
 
@@ -103,12 +103,12 @@ def _show_for(writer: Writer, op: Op) -> str:
 
 
 def _verify_for(op: Op, _: Scope) -> None:
-    need(len(op.operands) >= 3 and len(op.regions) == 1, "it needs two bounds, a step and one region.")
+    require(len(op.operands) >= 3 and len(op.regions) == 1, "it needs two bounds, a step and one region.")
     low, high, step, *firsts = op.operands
     (body,) = op.regions
     counter = low.type
     carries = [value.type for value in firsts]
-    need(not counter.kind and counter.dtype.startswith("i"), "its bounds must be integers or of type index.")
+    require(not counter.kind and counter.dtype.startswith("i"), "its bounds must be integers or of type index.")
     expect_types("its bounds and step", [low, high, step], [counter] * 3)
     expect_types("its region's arguments", body.args, [counter, *carries])
     expect_types("the values that it yields", body.returns, carries)
@@ -118,14 +118,14 @@ def _verify_for(op: Op, _: Scope) -> None:
 def _verify_if(op: Op, _: Scope) -> None:
     expect_types("its operands", op.operands, [I1])
     fewest_regions = 2 if op.results else 1
-    need(fewest_regions <= len(op.regions) <= 2, "it needs a region, and with results an else too.")
+    require(fewest_regions <= len(op.regions) <= 2, "it needs a region, and with results an else too.")
     for region in op.regions:
         expect_types("its regions' arguments", region.args, ())
         expect_types("the values that it yields", region.returns, [value.type for value in op.results])
 
 
 def _verify_while(op: Op, _: Scope) -> None:
-    need(len(op.regions) == 2, "it needs two regions: a test and a body.")
+    require(len(op.regions) == 2, "it needs two regions: a test and a body.")
     test, body = op.regions
     carries = [value.type for value in op.operands]
     passed = [value.type for value in op.results]

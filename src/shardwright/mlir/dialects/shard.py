@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 from shardwright.core.errors import suggestion
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.kinds import KINDS, Extents, listed, rows_kind, word
-from shardwright.mlir.asm.literals import INDEX, spell
+from shardwright.mlir.asm.kinds import KINDS, Extents, enum_kind, format_list, rows_kind
+from shardwright.mlir.asm.literals import INDEX, format_type
 from shardwright.mlir.asm.parser import Reader
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.asm.printer import Writer
-from shardwright.mlir.asm.syntax import CUSTOM, PIECES, SYNTAX, Parts, Piece, Scope, Syntax, Verifier, group
+from shardwright.mlir.asm.syntax import CUSTOM, PIECES, SYNTAX, Parts, Piece, Scope, Syntax, Verifier, operand_group
 from shardwright.mlir.dialects.checks import expect_shape, expect_types
 
 T = TypeVar("T")
@@ -42,10 +42,10 @@ AS_MESH: dict[str, str] = {}  # each op's name in the mesh spelling
 COLLECTIVES: set[str] = set()
 
 
-def each_dim(flat: Sequence[T], lengths: Sequence[int]) -> list[tuple[T, ...]]:
+def split_runs(flat: Sequence[T], lengths: Sequence[int]) -> list[tuple[T, ...]]:
     """Cut a list into consecutive runs of these lengths.
 
-    >>> each_dim([0, 3, 8, 0, 6], [3, 2])
+    >>> split_runs([0, 3, 8, 0, 6], [3, 2])
     [(0, 3, 8), (0, 6)]
     """
     remaining = iter(flat)
@@ -70,7 +70,7 @@ def _axis_sizes(op: Op, scope: Scope, axes: Sequence[int]) -> list[int | None]:
     for axis in axes:
         if not 0 <= axis < len(shape):
             raise Invalid(f"@{op.attr('grid')} has no axis {axis}. Use axes from 0 to {len(shape) - 1}.")
-        need(axes.count(axis) == 1, f"axis {axis} is used twice. Use each axis once.")
+        require(axes.count(axis) == 1, f"axis {axis} is used twice. Use each axis once.")
     return [shape[axis] for axis in axes]
 
 
@@ -82,7 +82,7 @@ def _device_count(sizes: Sequence[int | None]) -> int | None:
 def _verify_grid(op: Op, _: Scope) -> None:
     shape = op.attr("shape")
     is_valid = shape and all(size is None or size > 0 for size in shape)
-    need(is_valid, "give it at least one axis, and positive extents or ?.")
+    require(is_valid, "give it at least one axis, and positive extents or ?.")
 
 
 def _verify_axes_query(op: Op, scope: Scope) -> None:
@@ -103,7 +103,7 @@ def _verify_neighbors(op: Op, scope: Scope) -> None:
 
 
 def _verify_shard_shape(op: Op, _: Scope) -> None:
-    expect_types("its sharding", group(op, "sharding"), [SHARDING])
+    expect_types("its sharding", operand_group(op, "sharding"), [SHARDING])
     expect_types("its results", op.results, [INDEX] * len(op.attr("dims")))
 
 
@@ -120,8 +120,10 @@ def _verify_axes_and_halos(op: Op, scope: Scope) -> None:
     used = [axis for axes in split.values() for axis in axes]
     _axis_sizes(op, scope, [*used, *op.attr("partial_axes", ())])
     halos = op.attr("static_halo_sizes", ())
-    need(len(halos) in (0, 2 * len(split)), f"halo_sizes needs {2 * len(split)} entries: two for each split dimension.")
-    need(all(size is None or size >= 0 for size in halos), "a halo's size is negative. Give 0 or more.")
+    require(
+        len(halos) in (0, 2 * len(split)), f"halo_sizes needs {2 * len(split)} entries: two for each split dimension."
+    )
+    require(all(size is None or size >= 0 for size in halos), "a halo's size is negative. Give 0 or more.")
 
 
 def _offsets_by_dim(sharding: Op, scope: Scope) -> dict[int, Extents]:
@@ -138,7 +140,7 @@ def _offsets_by_dim(sharding: Op, scope: Scope) -> dict[int, Extents]:
         lengths.append(tiles + 1)
     if len(offsets) != sum(lengths):
         raise Invalid(f"it needs {sum(lengths)} offsets: for each split dimension, one more than it has tiles.")
-    return dict(zip(split, each_dim(offsets, lengths), strict=True))
+    return dict(zip(split, split_runs(offsets, lengths), strict=True))
 
 
 def _verify_sharding(op: Op, scope: Scope) -> None:
@@ -148,7 +150,9 @@ def _verify_sharding(op: Op, scope: Scope) -> None:
         raise Invalid("it has both halo_sizes and sharded_dims_offsets. Keep one.")
     for offsets in _offsets_by_dim(op, scope).values():
         known = [0, *(offset for offset in offsets if offset is not None)]
-        need(known == sorted(known), f"the offsets {listed(offsets)} decrease. Give them in rising order, from 0.")
+        require(
+            known == sorted(known), f"the offsets {format_list(offsets)} decrease. Give them in rising order, from 0."
+        )
 
 
 def _verify_rank(op: Op, x: Value) -> None:
@@ -156,14 +160,14 @@ def _verify_rank(op: Op, x: Value) -> None:
     split = op.attr("split_axes")
     if len(split) > x.rank and split != ((),):
         raise Invalid(
-            f"split_axes = {listed(split)} has {len(split)} entries, and {spell(x.type)} has {x.rank} dimensions. "
-            "Give at most one each."
+            f"split_axes = {format_list(split)} has {len(split)} entries, "
+            f"and {format_type(x.type)} has {x.rank} dimensions. Give at most one each."
         )
 
 
 def _verify_shard(op: Op, scope: Scope) -> None:
     x, sharding = op.operands
-    need(x.type.kind == "tensor", f"it takes a ranked tensor, not {spell(x.type)}.")
+    require(x.type.kind == "tensor", f"it takes a ranked tensor, not {format_type(x.type)}.")
     expect_types("its sharding and its result", (sharding, op.result), (SHARDING, x.type))
     definition = scope.defining_ops.get(sharding)
     if not definition or definition.name != "shard.sharding":
@@ -174,7 +178,7 @@ def _verify_shard(op: Op, scope: Scope) -> None:
         starts_right = offsets[0] in (0, None)
         ends_right = offsets[-1] in (size, None) or size == DYNAMIC
         if not (starts_right and ends_right):
-            raise Invalid(f"the offsets {listed(offsets)} must run from 0 to {size}, the size of dimension {dim}.")
+            raise Invalid(f"the offsets {format_list(offsets)} must run from 0 to {size}, the size of dimension {dim}.")
 
 
 def _verify_update_halo(op: Op, scope: Scope) -> None:
@@ -184,7 +188,7 @@ def _verify_update_halo(op: Op, scope: Scope) -> None:
     _verify_axes_and_halos(op, scope)
     halos = [size or 0 for size in op.attr("static_halo_sizes", ())]
     for dim, low, high in zip(_split_dims(op), halos[::2], halos[1::2], strict=False):
-        need(low + high <= x.shape[dim], f"the halos are larger than dimension {dim}. Add room.")
+        require(low + high <= x.shape[dim], f"the halos are larger than dimension {dim}. Add room.")
 
 
 # The verifier of collectives
@@ -199,15 +203,15 @@ def _verify_collective(op: Op, scope: Scope) -> None:
     axes = op.attr("grid_axes", ())
     sizes = _axis_sizes(op, scope, axes)
     kinds = ("tensor", "memref") if op.name == "shard.all_reduce" else ("tensor",)
-    need(x.type.kind in kinds and op.result.type.kind in kinds, f"it takes and gives a ranked {' or '.join(kinds)}.")
-    need("reduce" in op.name or x.dtype == op.result.dtype, "its operand and its result must have one element type.")
+    require(x.type.kind in kinds and op.result.type.kind in kinds, f"it takes and gives a ranked {' or '.join(kinds)}.")
+    require("reduce" in op.name or x.dtype == op.result.dtype, "its operand and its result must have one element type.")
     devices = _device_count(sizes)
     shape = _collective_result_shape(op, x, devices)
-    expect_shape(op.result, shape, f"from {spell(x.type)} on {devices or 'any number of'} devices")
+    expect_shape(op.result, shape, f"from {format_type(x.type)} on {devices or 'any number of'} devices")
     for key in ("root", "source", "destination"):
         if op.attr(key) is not None:
             _verify_peer(key, op.attr(key), sizes)
-    need(op.attr("shift_axis") in (None, *axes), "its shift_axis must be one of the group's axes.")
+    require(op.attr("shift_axis") in (None, *axes), "its shift_axis must be one of the group's axes.")
 
 
 def _collective_result_shape(op: Op, x: Value, devices: int | None) -> list[int | None]:
@@ -216,7 +220,7 @@ def _collective_result_shape(op: Op, x: Value, devices: int | None) -> list[int 
         dim = op.attr(key)
         if dim is None:
             continue
-        need(0 <= dim < x.rank, f"{key} is {dim}, and {spell(x.type)} has {x.rank} dimensions. Count from 0.")
+        require(0 <= dim < x.rank, f"{key} is {dim}, and {format_type(x.type)} has {x.rank} dimensions. Count from 0.")
         size = shape[dim]
         if size is None or devices is None:
             shape[dim] = None
@@ -231,7 +235,7 @@ def _collective_result_shape(op: Op, x: Value, devices: int | None) -> list[int 
 
 def _verify_peer(key: str, coordinates: Extents, sizes: Sequence[int | None]) -> None:
     """The attribute `key` names one device of a group whose axes have these sizes."""
-    need(len(coordinates) == len(sizes), f"{key} needs {len(sizes)} coordinates: one for each axis of the group.")
+    require(len(coordinates) == len(sizes), f"{key} needs {len(sizes)} coordinates: one for each axis of the group.")
     for coordinate, size in zip(coordinates, sizes, strict=True):
         if coordinate is not None and not 0 <= coordinate < (size or DYNAMIC):
             raise Invalid(f"{key} has {coordinate}, which is outside an axis of {size}.")
@@ -245,7 +249,7 @@ _LLVM_21_SHARD_SHAPE = Syntax("shard.shard_shape", _SHARD_SHAPE)
 
 def _parse_shard_shape(reader: Reader, parts: Parts) -> None:
     if reader.peek == "dims":
-        reader.elements(_LLVM_21_SHARD_SHAPE, _LLVM_21_SHARD_SHAPE.elements, parts)
+        reader.parse_elements(_LLVM_21_SHARD_SHAPE, _LLVM_21_SHARD_SHAPE.elements, parts)
         return
     _set_llvm_20_shape(parts, KINDS["extents"].parse(reader))
     parts.groups["sharding"] = [reader.parse_operand()]
@@ -264,19 +268,19 @@ def _set_llvm_20_shape(parts: Parts, shape: Extents) -> None:
 
 
 def _show_shard_shape(writer: Writer, op: Op) -> str:
-    sharding = writer.format_operands(group(op, "sharding"))
+    sharding = writer.format_operands(operand_group(op, "sharding"))
     if op.attr(CUSTOM):
         extents = KINDS["extents"].show([None if size == DYNAMIC else size for size in op.attr("dims")])
-        return f"{extents} {sharding} {writer.format_operands(group(op, 'device'))}"
-    dims = writer.format_mixed(op.attr("dims", ()), group(op, "dims"))
-    device = writer.format_mixed(op.attr("device", ()), group(op, "device"))
+        return f"{extents} {sharding} {writer.format_operands(operand_group(op, 'device'))}"
+    dims = writer.format_mixed(op.attr("dims", ()), operand_group(op, "dims"))
+    device = writer.format_mixed(op.attr("device", ()), operand_group(op, "device"))
     return f"dims = {dims} sharding = {sharding} device = {device}"
 
 
 # Definitions
 
 for _dialect in ("shard", "mesh"):
-    KINDS[f"{_dialect}_reduction"] = word(f"#{_dialect}<partial {{}}>", " ".join(REDUCTIONS))
+    KINDS[f"{_dialect}_reduction"] = enum_kind(f"#{_dialect}<partial {{}}>", " ".join(REDUCTIONS))
     KINDS[f"{_dialect}_axes"] = rows_kind(f"#{_dialect}<axisarray{{}}>")
 PIECES["shard_shape"] = Piece(_parse_shard_shape, _show_shard_shape)
 

@@ -14,7 +14,7 @@ from xdsl.ir.affine import AffineDimExpr
 
 from shardwright.core.ir import Attrs, Op, Region, Type, Value
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.asm.syntax import OUTS, SYNTAX
 from shardwright.mlir.dialects.named_linalg import IndexingMap, named_body, named_indexing, parse_maps, projection
 
@@ -47,20 +47,22 @@ class Structure(NamedTuple):
                 if known != size and DYNAMIC not in (known, size):
                     raise Invalid(f"loop d{loop} has {known} trips in one operand and {size} in another.")
                 trips[loop] = size if known == DYNAMIC else known
-        need(len(trips) == len(self.reductions), "a loop indexes no dimension alone, so it has no size. Make it do so.")
+        require(
+            len(trips) == len(self.reductions), "a loop indexes no dimension alone, so it has no size. Make it do so."
+        )
         return [trips[loop] for loop in range(len(trips))]
 
 
-def structure(op: Op) -> Structure:
+def structure_of(op: Op) -> Structure:
     """Return the loops, maps and body of a linalg op."""
     own_operands = op.operands[: len(op.operands) - op.attr(CAPTURES, 0)]
     types = tuple([operand.type for operand in own_operands])
     outs = op.attr(OUTS, 0)
-    need(0 < outs <= len(types), "it has no outs. Give it one.")
+    require(0 < outs <= len(types), "it has no outs. Give it one.")
     if op.name not in ("linalg.generic", "linalg.reduce", "linalg.map"):
         return _named_structure(op.name, op.attrs, types)
 
-    need(len(op.regions) == 1, "it needs one region.")
+    require(len(op.regions) == 1, "it needs one region.")
     (body,) = op.regions
     if op.name == "linalg.generic":
         reductions = tuple(kind == "reduction" for kind in op.attr("iterator_types"))
@@ -77,7 +79,7 @@ def structure(op: Op) -> Structure:
 def _reduce_structure(types: Sequence[Type], dims: Sequence[int], body: Region, outs: int) -> Structure:
     """The inputs have every loop as a dimension, and the outputs all but `dims`."""
     loops = range(types[0].rank)
-    need(all(dim in loops for dim in dims), f"its dimensions must lie between 0 and {len(loops) - 1}.")
+    require(all(dim in loops for dim in dims), f"its dimensions must lie between 0 and {len(loops) - 1}.")
     input_map = projection(loops)
     output_map = projection(loop for loop in loops if loop not in dims)
     maps = (input_map,) * (len(types) - outs) + (output_map,) * outs
@@ -102,7 +104,7 @@ class Accumulation(NamedTuple):
     term: Value
 
 
-def combiners(structure: Structure) -> list[Accumulation] | None:
+def find_accumulations(structure: Structure) -> list[Accumulation] | None:
     """Return how each output accumulates, or None if the body does anything else with an old or a new element."""
     body = structure.body
     defining_ops = {result: op for op in body.ops for result in op.results}

@@ -10,9 +10,9 @@ import numpy as np
 
 from shardwright.core.ir import Op, Type
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.literals import INDEX, spell
-from shardwright.mlir.asm.places import Invalid, need
-from shardwright.mlir.asm.syntax import Scope, define, group
+from shardwright.mlir.asm.literals import INDEX, format_type
+from shardwright.mlir.asm.places import Invalid, require
+from shardwright.mlir.asm.syntax import Scope, define, operand_group
 from shardwright.mlir.dialects.checks import (
     expect_shape,
     expect_types,
@@ -46,13 +46,13 @@ def view_at(x: np.ndarray, index: Sequence[int | slice]) -> np.ndarray:
 def verify_dynamic_sizes(op: Op, _: Scope) -> None:
     """The op makes a tensor or a memref, and has an operand for each dynamic extent."""
     kind = op.name.partition(".")[0]
-    need(op.result.type.kind == kind, f"its result must be a ranked {kind}.")
-    expect_types("its sizes", group(op, "sizes"), [INDEX] * op.result.shape.count(DYNAMIC))
+    require(op.result.type.kind == kind, f"its result must be a ranked {kind}.")
+    expect_types("its sizes", operand_group(op, "sizes"), [INDEX] * op.result.shape.count(DYNAMIC))
 
 
 def verify_indices(op: Op, _: Scope) -> None:
-    (tensor,) = group(op, "tensor")
-    expect_types("its indices", group(op, "indices"), [INDEX] * tensor.rank)
+    (tensor,) = operand_group(op, "tensor")
+    expect_types("its indices", operand_group(op, "indices"), [INDEX] * tensor.rank)
 
 
 def verify_slice(op: Op, _: Scope) -> None:
@@ -64,20 +64,20 @@ def verify_slice(op: Op, _: Scope) -> None:
     offsets = op.attr("static_offsets")
     sizes = op.attr("static_sizes")
     strides = op.attr("static_strides")
-    need(len(offsets) == len(sizes) == len(strides) == whole.rank, f"each of its lists needs {whole.rank} entries.")
+    require(len(offsets) == len(sizes) == len(strides) == whole.rank, f"each of its lists needs {whole.rank} entries.")
     expect_shape(part, [sizes[dim] for dim in kept_dims(sizes, part.shape)], "from the slice's sizes")
     for dim, (offset, size, stride) in enumerate(zip(offsets, sizes, strides, strict=True)):
         if None in (offset, size, stride) or size == 0:
             continue
         last = offset + (size - 1) * stride
         if not (size > 0 and 0 <= offset < whole.shape[dim] and 0 <= last < whole.shape[dim]):
-            raise Invalid(f"the slice runs past dimension {dim} of {spell(whole.type)}. Keep it inside.")
+            raise Invalid(f"the slice runs past dimension {dim} of {format_type(whole.type)}. Keep it inside.")
 
 
 def verify_concat(op: Op, _: Scope) -> None:
     dim = op.attr("dim", op.attr("axis"))
     type = op.result.type
-    need(op.operands and 0 <= dim < type.rank, "it needs operands, and a dimension that they have.")
+    require(op.operands and 0 <= dim < type.rank, "it needs operands, and a dimension that they have.")
     for x in op.operands:
         expect_shape(x, type.with_dim(dim, DYNAMIC).shape, "from the result")
     total = sum(x.shape[dim] for x in op.operands)
@@ -107,7 +107,9 @@ def _verify_pad(op: Op, _: Scope) -> None:
     x = op.operands[0]
     lows = op.attr("static_low")
     highs = op.attr("static_high")
-    need(len(lows) == len(highs) == x.rank and op.regions, f"it needs a region, and {x.rank} entries in low and high.")
+    require(
+        len(lows) == len(highs) == x.rank and op.regions, f"it needs a region, and {x.rank} entries in low and high."
+    )
     sizes = [None if None in parts else sum(parts) for parts in zip(lows, x.shape, highs, strict=True)]
     expect_shape(op.result, sizes, "the operand with its padding")
     expect_types("its region's arguments", op.regions[0].args, [INDEX] * x.rank)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shardwright.core.ir import Op
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.places import require
 from shardwright.mlir.asm.syntax import Scope, define
 from shardwright.mlir.dialects.checks import expect_shape
 from shardwright.mlir.dialects.tensor import verify_concat
@@ -21,18 +21,18 @@ scatter slice table tile transpose_conv2d custom"""
 _ARITIES = {"tosa.select": 3} | {f"tosa.{name}": 2 for name in BINARY.split()}
 
 
-def elementwise_operands(op: Op) -> int:
+def elementwise_operand_count(op: Op) -> int:
     """Return how many operands broadcast to the result. Any others are zero points and shifts."""
     return _ARITIES.get(op.name, 1)
 
 
 def _verify_elementwise(op: Op, _: Scope) -> None:
     """Each extent of an operand is 1 or that of the result, and the result is no larger than its operands."""
-    count = elementwise_operands(op)
-    need(len(op.operands) >= count, f"it needs {count} operands.")
+    count = elementwise_operand_count(op)
+    require(len(op.operands) >= count, f"it needs {count} operands.")
     operands = op.operands[:count]
     result = op.result
-    need(all(x.rank == result.rank for x in operands), "its operands and its result must have one rank.")
+    require(all(x.rank == result.rank for x in operands), "its operands and its result must have one rank.")
     for x in operands:
         allowed = [1 if own == 1 else size for own, size in zip(x.shape, result.shape, strict=True)]
         expect_shape(x, allowed, "from the result")
@@ -43,7 +43,9 @@ def _verify_elementwise(op: Op, _: Scope) -> None:
 
 
 def _verify_matmul(op: Op, _: Scope) -> None:
-    need(len(op.operands) in (2, 4) and op.operands[0].rank == op.result.rank == 3, "it needs two operands of rank 3.")
+    require(
+        len(op.operands) in (2, 4) and op.operands[0].rank == op.result.rank == 3, "it needs two operands of rank 3."
+    )
     batch, rows, inner = op.operands[0].shape
     columns = op.result.shape[2]
     expect_shape(op.operands[1], (batch, inner, columns), "from the first operand and the result")
@@ -54,7 +56,7 @@ def _verify_along_axis(op: Op, _: Scope) -> None:
     """A reduction leaves an extent of 1 at its axis, argmax leaves no dimension, and reverse leaves it as it is."""
     shape = list(op.operands[0].shape)
     axis = op.attr("axis")
-    need(0 <= axis < len(shape), f"its axis must lie between 0 and {len(shape) - 1}.")
+    require(0 <= axis < len(shape), f"its axis must lie between 0 and {len(shape) - 1}.")
     if op.name == "tosa.argmax":
         del shape[axis]
     elif op.name != "tosa.reverse":
@@ -66,7 +68,7 @@ def _verify_transpose(op: Op, _: Scope) -> None:
     shape = op.operands[0].shape
     order = op.attr("perms")
     if order is not None:  # Before LLVM 21 they were an operand.
-        need(sorted(order) == list(range(len(shape))), "its perms must have each dimension once.")
+        require(sorted(order) == list(range(len(shape))), "its perms must have each dimension once.")
         expect_shape(op.result, [shape[dim] for dim in order], "from perms")
 
 

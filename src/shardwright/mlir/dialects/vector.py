@@ -9,9 +9,9 @@ import numpy as np
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.types import bits, is_float
-from shardwright.mlir.asm.kinds import KINDS, word
-from shardwright.mlir.asm.literals import I1, spell
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.kinds import KINDS, enum_kind
+from shardwright.mlir.asm.literals import I1, format_type
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.asm.syntax import Scope, define, fill_dynamic
 from shardwright.mlir.dialects.arith import FASTMATH
 from shardwright.mlir.dialects.checks import expect_shape, expect_types, infer_destination, infer_index
@@ -25,14 +25,14 @@ from_elements"""
 MOVING = frozenset(f"vector.{name}" for name in _MOVING.split())  # each element of the result is one of an operand
 
 
-def vector(shape: Sequence[int], dtype: str) -> Type:
+def vector_type(shape: Sequence[int], dtype: str) -> Type:
     return Type(tuple(shape), dtype, "vector<{}>")
 
 
-def combiner(kind: str, dtype: str) -> str:
+def combiner_name(kind: str, dtype: str) -> str:
     """Return the name of the arith op for a reduction's or an atomic's kind.
 
-    >>> combiner("add", "f32"), combiner("maxs", "i32"), combiner("minnumf", "f32")
+    >>> combiner_name("add", "f32"), combiner_name("maxs", "i32"), combiner_name("minnumf", "f32")
     ('arith.addf', 'arith.maxsi', 'arith.minnumf')
     """
     if kind in ("add", "mul", "and", "or", "xor"):
@@ -40,16 +40,16 @@ def combiner(kind: str, dtype: str) -> str:
     return f"arith.{kind}i" if kind.endswith(("s", "u")) else f"arith.{kind}"
 
 
-def combining(kind: str, dtype: str) -> Op:
+def combiner_op(kind: str, dtype: str) -> Op:
     """Return the arith op for a reduction's or an atomic's kind, on two scalars."""
     value = Value(Type.scalar(dtype))
-    return Op(combiner(kind, dtype), (value, value), (value,))
+    return Op(combiner_name(kind, dtype), (value, value), (value,))
 
 
 # Moving elements
 
 
-def moved(op: Op, xs: Sequence[Array]) -> np.ndarray:
+def move_elements(op: Op, xs: Sequence[Array]) -> np.ndarray:
     """Return the result of an op of `MOVING` on `xs`, which are arrays of anything: numbers, names or places."""
     x = np.asarray(xs[0])
     match op.name.removeprefix("vector."):
@@ -108,11 +108,13 @@ def _verify_moving(op: Op, _: Scope) -> None:
     if not op.operands or op.operands[0].dtype != op.result.dtype:
         raise Invalid("its operand and its result must have one element type.")
     try:
-        result = moved(op, [np.zeros(operand.shape, np.int8) for operand in op.operands])
+        result = move_elements(op, [np.zeros(operand.shape, np.int8) for operand in op.operands])
     except Invalid:
         raise
     except (ValueError, IndexError):
-        raise Invalid(f"{spell(op.result.type)} does not follow from {spell(op.operands[0].type)} like this.") from None
+        raise Invalid(
+            f"{format_type(op.result.type)} does not follow from {format_type(op.operands[0].type)} like this."
+        ) from None
     expect_shape(op.result, result.shape, "from its operands")
 
 
@@ -122,10 +124,10 @@ def _verify_reduction(op: Op, _: Scope) -> None:
     if len(set(dims)) != len(dims) or not all(dim in range(x.rank) for dim in dims):
         raise Invalid(f"its dimensions must lie between 0 and {x.rank - 1}.")
     kept = [size for dim, size in enumerate(x.shape) if dim not in dims]
-    type = vector(kept, x.dtype) if kept else Type.scalar(x.dtype)
+    type = vector_type(kept, x.dtype) if kept else Type.scalar(x.dtype)
     expect_types("its accumulator and result", [*accumulator, op.result], [type] * len(op.operands))
-    is_for_floats = combiner(op.attr("kind"), x.dtype).endswith("f")
-    need(is_for_floats == is_float(x.dtype), f"its kind is not one for {x.dtype}.")
+    is_for_floats = combiner_name(op.attr("kind"), x.dtype).endswith("f")
+    require(is_for_floats == is_float(x.dtype), f"its kind is not one for {x.dtype}.")
 
 
 def _verify_bitcast(op: Op, _: Scope) -> None:
@@ -139,7 +141,7 @@ def _verify_bitcast(op: Op, _: Scope) -> None:
 
 def _verify_mask(op: Op, _: Scope) -> None:
     sizes = op.attr("mask_dim_sizes", op.operands)
-    need(op.result.dtype == "i1" and len(sizes) == op.result.rank, "it needs a size for each dimension of a mask.")
+    require(op.result.dtype == "i1" and len(sizes) == op.result.rank, "it needs a size for each dimension of a mask.")
 
 
 def _infer_shuffled(op: Op) -> list[Type]:
@@ -150,10 +152,10 @@ def _infer_shuffled(op: Op) -> list[Type]:
 # Definitions
 
 _REDUCTION_KINDS = "add mul minui minsi minnumf maxui maxsi maxnumf and or xor minimumf maximumf"
-KINDS["combining"] = word("#vector.kind<{}>", _REDUCTION_KINDS, "<{}>")
-KINDS["reducing"] = word("#gpu<all_reduce_op {}>", _REDUCTION_KINDS)
-KINDS["axis"] = word("#gpu<dim {}>", "x y z")
-KINDS["shuffling"] = word("#gpu<shuffle_mode {}>", "xor down up idx")
+KINDS["combining"] = enum_kind("#vector.kind<{}>", _REDUCTION_KINDS, "<{}>")
+KINDS["reducing"] = enum_kind("#gpu<all_reduce_op {}>", _REDUCTION_KINDS)
+KINDS["axis"] = enum_kind("#gpu<dim {}>", "x y z")
+KINDS["shuffling"] = enum_kind("#gpu<shuffle_mode {}>", "xor down up idx")
 
 _TO = "{} : T(x) to T(=)"
 _INTO = "{} : T(x) into T(into)"

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwright.core.ir import Attrs, Type
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.dialects.tensor import view_at
 from shardwright.mlir.interpret.collectives import reduce_arrays
 from shardwright.mlir.interpret.device import Device, fits
@@ -98,7 +98,7 @@ def join_tiles(tiles: Sequence[np.ndarray], port: Port, devices: Sequence[Device
 
 def _core_spans(layout: Layout, shape: Sequence[int], position: GridPosition) -> tuple[_Span, ...]:
     """Return where a device's core lies in each split dimension."""
-    need(all(dim < len(shape) for dim in layout.split), "its boundary splits a dimension that is not there.")
+    require(all(dim < len(shape) for dim in layout.split), "its boundary splits a dimension that is not there.")
     spans = []
     for dim, cuts in layout.cuts(mesh_of({layout.grid: position.shape}), shape).items():
         tile = position.index_in_group(layout.split_axes[dim])

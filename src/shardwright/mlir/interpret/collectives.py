@@ -14,11 +14,11 @@ import numpy as np
 
 from shardwright.core.ir import Op
 from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import Invalid, at, need, refusal
+from shardwright.mlir.asm.places import Invalid, error_at, errors_at, require
 from shardwright.mlir.interpret.device import Device
 from shardwright.mlir.interpret.grid import GridPosition
 from shardwright.mlir.interpret.tensors import as_ints
-from shardwright.mlir.interpret.thread import Content, Request, Steps, fields
+from shardwright.mlir.interpret.thread import Content, Request, Steps, operands_by_group
 
 # The bitwise reductions are called as NumPy's functions are.
 _NUMPY_NAMES = {"sum": "add", "average": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
@@ -28,7 +28,7 @@ _ByDevice = dict[int, np.ndarray]
 
 def reduce_arrays(terms: Sequence[np.ndarray], reduction: str) -> np.ndarray:
     """Combine arrays, element by element, with one of the dialect's reductions."""
-    need(reduction != "generic", "a generic reduction does not say how to combine. Name another kind.")
+    require(reduction != "generic", "a generic reduction does not say how to combine. Name another kind.")
     total = reduce(getattr(np, _NUMPY_NAMES.get(reduction, reduction)), terms)
     return total / len(terms) if reduction == "average" else total
 
@@ -58,7 +58,7 @@ class Cluster:
         if self._waiting:
             device, (op, _) = next(iter(self._waiting.items()))
             message = f"device {device} waits at {op.name} for devices that never come. Let all of them reach it."
-            raise refusal(op, message)
+            raise error_at(op, message)
         return [results[device] for device in range(len(programs))]
 
     def _run_collectives(self) -> dict[int, list[Content]]:
@@ -68,7 +68,7 @@ class Cluster:
             if device in ready:
                 continue
             op = self._waiting[device].op
-            with at(op):
+            with errors_at(op):
                 for member, x in self._try_collective(op, device).items():
                     ready[member] = [self._devices[member].convert(x, op.result.type)]
                     del self._waiting[member]
@@ -112,7 +112,7 @@ class Cluster:
         op, operands = self._waiting[device]
         grid = self._devices[device].grids[op.attr("grid")]
         sizes = [grid[axis] for axis in op.attr("grid_axes", ())]
-        coordinates = as_ints(fields(op, operands)[key])
+        coordinates = as_ints(operands_by_group(op, operands)[key])
         if not all(0 <= coordinate < size for coordinate, size in zip(coordinates, sizes, strict=True)):
             raise Invalid(f"its {key} {coordinates} is outside the group.")
         return GridPosition(sizes, coordinates).number
@@ -121,7 +121,7 @@ class Cluster:
         if not op.attr("root"):
             return 0
         roots = {self._peer(member, "root") for member in group}
-        need(len(roots) == 1, "the devices of a group name different roots. Give all the same.")
+        require(len(roots) == 1, "the devices of a group name different roots. Give all the same.")
         return roots.pop()
 
     def _try_receive(self, op: Op, device: int, group: Sequence[int]) -> _ByDevice:
@@ -134,7 +134,7 @@ class Cluster:
     def _update_halos(self, op: Op, group: Sequence[int]) -> _ByDevice:
         """Fill the halos of one dimension after another, so that corners are filled too."""
         tiles = {device: self._input(device) for device in group}
-        sizes = as_ints(fields(op, self._waiting[group[0]].operands)["static_halo_sizes"])
+        sizes = as_ints(operands_by_group(op, self._waiting[group[0]].operands)["static_halo_sizes"])
         split = [(dim, axes) for dim, axes in enumerate(op.attr("split_axes")) if axes]
         for (dim, axes), low, high in zip(split, sizes[::2], sizes[1::2], strict=False):
             rows = {device: self._group(op, device, axes) for device in group}
@@ -165,7 +165,7 @@ def _exchange(op: Op, inputs: Sequence[np.ndarray], root: int) -> list[np.ndarra
     name = op.name.removeprefix("shard.")
     count = len(inputs)
     shapes = sorted({x.shape for x in inputs})
-    need(len(shapes) == 1, f"it needs equal pieces, not {shapes[0]} and {shapes[-1]}. Give extents that divide.")
+    require(len(shapes) == 1, f"it needs equal pieces, not {shapes[0]} and {shapes[-1]}. Give extents that divide.")
     if name == "all_to_all":
         sent = [_split_evenly(x, count, op.attr("split_axis")) for x in inputs]
         return [np.concatenate(received, op.attr("concat_axis")) for received in zip(*sent, strict=True)]

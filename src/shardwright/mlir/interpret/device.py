@@ -14,17 +14,17 @@ import numpy as np
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.literals import numpy_type, spell
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.literals import format_type, numpy_type
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.asm.syntax import SYNTAX
 from shardwright.mlir.dialects.linalg import STRUCTURED
 from shardwright.mlir.dialects.scalars import Array, compute, is_scalar_op
 from shardwright.mlir.dialects.shard import COLLECTIVES
-from shardwright.mlir.dialects.structured import structure
+from shardwright.mlir.dialects.structured import structure_of
 from shardwright.mlir.interpret.grid import GridPosition
 from shardwright.mlir.interpret.loops import compile_structure
 from shardwright.mlir.interpret.tensors import as_ints, checked_index, run_tensor_op
-from shardwright.mlir.interpret.thread import Content, Thread, fields
+from shardwright.mlir.interpret.thread import Content, Thread, operands_by_group
 from shardwright.mlir.interpret.tosa import compile_tosa_op
 from shardwright.mlir.shard.layout import Layout, lengths, mesh_of
 
@@ -59,7 +59,7 @@ class Device(Thread):
             return x
         dtype = numpy_type(type.dtype)
         if not fits(np.shape(x), type):
-            raise Invalid(f"its result has the shape {list(np.shape(x))}, and not that of {spell(type)}.")
+            raise Invalid(f"its result has the shape {list(np.shape(x))}, and not that of {format_type(type)}.")
         if type.kind == "tensor":
             return jax.device_put(x.astype(dtype), self._jax_device)
         return np.asarray(x).astype(dtype, copy=False)
@@ -89,7 +89,7 @@ class Device(Thread):
             x = operands[0]
             outputs = [jax.nn.softmax(x, op.attr("dimension")) if x.size else x]
         else:
-            compiled = compile_structure(structure(op))
+            compiled = compile_structure(structure_of(op))
             outputs = compiled.function(operands, [self.values[value] for value in compiled.captures])
         if op.results:
             return outputs[: len(op.results)]
@@ -99,14 +99,14 @@ class Device(Thread):
 
     def _run_shard_op(self, op: Op, operands: Sequence[Content]) -> list[Content]:
         """Run an op of the Shard dialect that needs no other device."""
-        given = fields(op, operands)
+        given = operands_by_group(op, operands)
         match op.name:
             case "shard.shard":
                 self._shardings[op.operands[0]] = given["sharding"]
                 self._shardings[op.result] = given["sharding"]
                 return [given["x"]]
             case "shard.get_sharding":
-                need(op.operands[0] in self._shardings, "its operand has no sharding. Annotate that first.")
+                require(op.operands[0] in self._shardings, "its operand has no sharding. Annotate that first.")
                 return [self._shardings[op.operands[0]]]
             case "shard.sharding":
                 halos = tuple(as_ints(given["static_halo_sizes"]))
@@ -135,7 +135,7 @@ class Device(Thread):
     def _tile_shape(self, layout: Layout, shape: Sequence[int], device: Sequence[int]) -> list[int]:
         """Return the shape of a device's tile with its halos. `device` is its coordinates, or only its number."""
         grid = self.grids[layout.grid]
-        need(DYNAMIC not in shape, "an extent is not known. Give it as an operand.")
+        require(DYNAMIC not in shape, "an extent is not known. Give it as an operand.")
         coordinates = device if len(device) == len(grid) else np.unravel_index(device[0], grid)
         position = GridPosition(grid, checked_index(grid, coordinates))
         tile_shape = list(shape)

@@ -21,11 +21,11 @@ import numpy as np
 from xdsl.ir.affine import AffineDimExpr
 
 from shardwright.core.ir import Op, Region, Value
-from shardwright.mlir.asm.literals import evaluate, numpy_type
+from shardwright.mlir.asm.literals import evaluate_affine, numpy_type
 from shardwright.mlir.asm.places import Invalid
 from shardwright.mlir.dialects.named_linalg import IndexingMap
 from shardwright.mlir.dialects.scalars import Array, compute, is_scalar_op
-from shardwright.mlir.dialects.structured import Accumulation, Structure, combiners
+from shardwright.mlir.dialects.structured import Accumulation, Structure, find_accumulations
 
 _ASSOCIATIVE_NAMES = "addf addi mulf muli andi ori xori maximumf minimumf maxnumf minnumf maxsi minsi maxui minui"
 _ASSOCIATIVE = frozenset(f"arith.{name}" for name in _ASSOCIATIVE_NAMES.split())
@@ -99,7 +99,7 @@ class _LoopNest:
             return self._run_serially()
         if not self.serial:
             return self._run_once()
-        accumulations = combiners(self.structure)
+        accumulations = find_accumulations(self.structure)
         if accumulations and all(combiner.name in _ASSOCIATIVE for combiner, _ in accumulations):
             return self._run_and_reduce(accumulations)
         return self._run_serially()
@@ -135,7 +135,7 @@ class _LoopNest:
             results = run_scalar_region(self.structure.body, self._body_values(outputs, counters), counters)
             updated = []
             for output, map, result in zip(outputs, self.output_maps, results, strict=True):
-                index = tuple(jnp.broadcast_to(evaluate(expr, counters), shape) for expr in map)
+                index = tuple(jnp.broadcast_to(evaluate_affine(expr, counters), shape) for expr in map)
                 updated.append(output.at[index].set(result if index else result.reshape(())))
             return updated
 
@@ -170,7 +170,7 @@ def _along_loops(x: Array, map: IndexingMap, counters: Sequence[Array]) -> Array
     if loops is not None and all(isinstance(counters[loop], np.ndarray) for loop in loops):
         absent = [loop for loop in range(len(counters)) if loop not in loops]
         return jnp.expand_dims(jnp.transpose(x, np.argsort(loops).tolist()), absent)
-    return x[tuple(evaluate(expr, counters) for expr in map)]
+    return x[tuple(evaluate_affine(expr, counters) for expr in map)]
 
 
 def _contract(x: Array, y: Array, summed: Sequence[int], sizes: Sequence[int]) -> Array:

@@ -15,11 +15,11 @@ import numpy as np
 from shardwright.core.ir import Op, Value
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.dialects.scalars import Array
 from shardwright.mlir.dialects.tensor import kept_dims
 from shardwright.mlir.interpret.loops import run_scalar_region
-from shardwright.mlir.interpret.thread import Content, fields
+from shardwright.mlir.interpret.thread import Content, operands_by_group
 
 
 def run_tensor_op(op: Op, operands: Sequence[Array], outer: Mapping[Value, Content]) -> list[Array]:
@@ -27,7 +27,7 @@ def run_tensor_op(op: Op, operands: Sequence[Array], outer: Mapping[Value, Conte
     function = _FUNCTIONS.get(op.name.partition(".")[2])
     if not function:
         raise Invalid("this op cannot be run. Lower it first.")
-    result = function(_Call(op, fields(op, [np.asarray(x) for x in operands]), outer))
+    result = function(_Call(op, operands_by_group(op, [np.asarray(x) for x in operands]), outer))
     return [result] if op.results else []
 
 
@@ -139,7 +139,7 @@ def _pad(call: _Call) -> np.ndarray:
     x = call["x"]
     lows = as_ints(call["static_low"])
     highs = as_ints(call["static_high"])
-    need(all(size >= 0 for size in lows + highs), "its padding is negative. Use tensor.extract_slice for that.")
+    require(all(size >= 0 for size in lows + highs), "its padding is negative. Use tensor.extract_slice for that.")
     padding = call.generate([low + size + high for low, size, high in zip(lows, x.shape, highs, strict=True)])
     interior = tuple(slice(low, low + size) for low, size in zip(lows, x.shape, strict=True))
     return _updated(padding, interior, x)

@@ -16,7 +16,7 @@ from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import MAX_NESTING
 from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import Diagnostic, need, refusal
+from shardwright.mlir.asm.places import Diagnostic, error_at, require
 from shardwright.mlir.asm.syntax import SYNTAX, fill_dynamic
 
 # What a value is while a program runs: an array, a sharding, a pointer, or whatever else a kind of thread makes it.
@@ -37,7 +37,7 @@ Steps = Generator[Request, Sequence[Content], list[Content]]
 _OPERAND_ERRORS = (ValueError, TypeError, IndexError, KeyError, AttributeError, MemoryError)
 
 
-def fields(op: Op, operands: Sequence[Content]) -> dict[str, Any]:
+def operands_by_group(op: Op, operands: Sequence[Content]) -> dict[str, Any]:
     """Return the contents of an op's operands by group. A list such as `[0, %i]` also has its numbers.
 
     A group that is always one operand is not a list.
@@ -86,7 +86,7 @@ class Thread:
         """Return the results of an op that is no control flow and needs no other thread."""
         raise NotImplementedError
 
-    def region(self, region: Region, args: Sequence[Content]) -> Steps:
+    def run_region(self, region: Region, args: Sequence[Content]) -> Steps:
         """Run a region. Any error gets the place of the op that raised it."""
         self.values.update(zip(region.args, args, strict=True))
         last_uses = _last_uses(region)
@@ -98,7 +98,7 @@ class Thread:
                 elif op.name in _CONTROL_FLOW:
                     results = yield from _CONTROL_FLOW[op.name](self, op, operands)
                 elif op.name == "cf.assert":
-                    need(operands[0], f"it fails, and says {op.attr('msg')!r}. Check the inputs.")
+                    require(operands[0], f"it fails, and says {op.attr('msg')!r}. Check the inputs.")
                     results = []
                 else:
                     results = self.evaluate(op, operands)
@@ -106,10 +106,10 @@ class Thread:
             except Diagnostic:
                 raise
             except ShardingError as error:
-                raise refusal(op, f"{op.name}: {error}") from None
+                raise error_at(op, f"{op.name}: {error}") from None
             except _OPERAND_ERRORS as error:
                 cause = str(error).partition("\n")[0][:200]
-                raise refusal(op, f"{op.name} cannot run on these operands: {cause}. Check their shapes.") from error
+                raise error_at(op, f"{op.name} cannot run on these operands: {cause}. Check their shapes.") from error
             for value in last_uses.get(op, ()):
                 del self.values[value]
         return [self.values[value] for value in region.returns]
@@ -118,33 +118,33 @@ class Thread:
         branch = 0 if int(operands[0]) else 1
         if branch >= len(op.regions):
             return []
-        return (yield from self.region(op.regions[branch], ()))
+        return (yield from self.run_region(op.regions[branch], ()))
 
     def _run_for(self, op: Op, operands: Sequence[Content]) -> Steps:
         low, high, step = map(int, operands[:3])
-        need(step > 0, f"its step is {step}. Make it positive.")
+        require(step > 0, f"its step is {step}. Make it positive.")
         carries = list(operands[3:])
         for trip in range(low, high, step):
             counter = np.array(trip, numpy_type(op.operands[0].dtype))
-            carries = yield from self.region(op.regions[0], [counter, *carries])
+            carries = yield from self.run_region(op.regions[0], [counter, *carries])
         return carries
 
     def _run_while(self, op: Op, carries: Sequence[Content]) -> Steps:
         test, body = op.regions
         while True:
-            goes_on, *passed = yield from self.region(test, carries)
+            goes_on, *passed = yield from self.run_region(test, carries)
             if not goes_on:
                 return passed
-            carries = yield from self.region(body, passed)
+            carries = yield from self.run_region(body, passed)
 
     def _run_call(self, op: Op, operands: Sequence[Content]) -> Steps:
         callee = self.functions[op.attr("callee")]
-        need(callee.regions, f"@{op.attr('callee')} has no body. Define it in the module.")
-        need(self._call_depth < MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Use a loop.")
+        require(callee.regions, f"@{op.attr('callee')} has no body. Define it in the module.")
+        require(self._call_depth < MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Use a loop.")
         callers_values = self.values
         self.values = {}
         self._call_depth += 1
-        results = yield from self.region(callee.regions[0], operands)
+        results = yield from self.run_region(callee.regions[0], operands)
         self._call_depth -= 1
         self.values = callers_values
         return results

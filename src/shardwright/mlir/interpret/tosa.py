@@ -15,7 +15,7 @@ import numpy as np
 from shardwright.core.ir import Op
 from shardwright.core.ir.types import DYNAMIC, identity, is_float, is_integer
 from shardwright.mlir.asm.kinds import KINDS
-from shardwright.mlir.asm.literals import array, numpy_type
+from shardwright.mlir.asm.literals import constant_array, numpy_type
 from shardwright.mlir.dialects.scalars import Array, as_unsigned, divide_toward_zero
 
 
@@ -56,7 +56,7 @@ def _minimum(op: Op, x: Array, y: Array) -> Array:
 def _clamp(op: Op, x: Array) -> Array:
     def bound(end: str) -> np.ndarray:
         llvm_20_key = f"{end}_fp" if is_float(op.result.dtype) else f"{end}_int"
-        return array(KINDS["typed"].read(op.attr(f"{end}_val") or op.attr(llvm_20_key)))
+        return constant_array(KINDS["typed"].read(op.attr(f"{end}_val") or op.attr(llvm_20_key)))
 
     return jnp.minimum(_maximum(op, x, bound("min")), bound("max"))
 
@@ -131,7 +131,7 @@ def _pad(_: Op, x: Array, padding: Array, fill: Array) -> Array:
 
 
 def _const(op: Op) -> np.ndarray:
-    return array(op.attr("values") or op.attr("value"))
+    return constant_array(op.attr("values") or op.attr("value"))
 
 
 def _of_operands(function: Callable[..., Array]) -> Callable[..., Array]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
-from shardwright.mlir.asm.literals import numpy_type, spell
-from shardwright.mlir.asm.places import Invalid, at, need
+from shardwright.mlir.asm.literals import format_type, numpy_type
+from shardwright.mlir.asm.places import Invalid, errors_at, require
 from shardwright.mlir.dialects.shard import COLLECTIVES
 from shardwright.mlir.interpret.boundary import cut_tile, join_tiles, read_ports
 from shardwright.mlir.interpret.collectives import Cluster
@@ -22,7 +22,7 @@ from shardwright.mlir.interpret.thread import Steps
 MAX_DEVICES = 4096
 
 
-class Run:
+class GridFunction:
     """A function that is ready to be called on `size` devices. `ins` and `outs` are its arguments and results.
 
     `symbols` are those of its module. `extents` stand for the grids' dynamic ones, in order.
@@ -32,7 +32,7 @@ class Run:
         self._symbols = symbols
         self._function = function
         shard_ops = [op for op in _reachable_ops(function, symbols) if op.name.startswith("shard.")]
-        with at(function):
+        with errors_at(function):
             signature = function.attr("function_type")
             self.ins = read_ports(signature.inputs, function.attr("arg_attrs"))
             self.outs = read_ports(signature.results, function.attr("res_attrs"))
@@ -44,7 +44,7 @@ class Run:
                 raise Invalid("its boundary names a grid that the module lacks. Define that grid.")
             self._grids = _grid_shapes(symbols, spanned | _queried_grids(shard_ops), extents)
             self.size = math.lcm(*(math.prod(self._grids[name]) for name in spanned))
-            need(self.size <= MAX_DEVICES, f"it needs {self.size:,} devices. At most {MAX_DEVICES:,} can be run.")
+            require(self.size <= MAX_DEVICES, f"it needs {self.size:,} devices. At most {MAX_DEVICES:,} can be run.")
 
     def __call__(self, arrays: Sequence[np.ndarray], per_device: bool = False) -> list[np.ndarray]:
         """Return the function's results. If `per_device`, they and `arrays` are tiles, stacked in device order."""
@@ -53,7 +53,7 @@ class Run:
             Device(self._symbols, self._grids, number, jax_devices[number % len(jax_devices)])
             for number in range(self.size)
         ]
-        with at(self._function), jax.enable_x64():
+        with errors_at(self._function), jax.enable_x64():
             programs = [self._start(device, arrays, per_device) for device in devices]
             for port in self.outs:
                 numpy_type(port.type.dtype)  # This refuses a result that is no array.
@@ -71,10 +71,10 @@ class Run:
             tiles.append(array[device.number] if per_device else cut_tile(array, port.layout, device))
         for number, (tile, arg) in enumerate(zip(tiles, body.args, strict=True)):
             if not fits(tile.shape, arg.type):
-                raise Invalid(f"argument {number} gives tiles of {list(tile.shape)}, not {spell(arg.type)}.")
+                raise Invalid(f"argument {number} gives tiles of {list(tile.shape)}, not {format_type(arg.type)}.")
         # Each device gets a copy, as it may write to a memref.
         args = [device.convert(np.array(tile), arg.type) for tile, arg in zip(tiles, body.args, strict=True)]
-        return device.region(body, args)
+        return device.run_region(body, args)
 
 
 def _reachable_ops(function: Op, symbols: Mapping[str, Op]) -> list[Op]:
@@ -99,11 +99,11 @@ def _grid_shapes(symbols: Mapping[str, Op], names: Collection[str], extents: Seq
     """Return the shapes of the grids of these names, with `extents` in place of the dynamic ones."""
     shapes = {name: op.attr("shape") for name, op in symbols.items() if name in names and op.name == "shard.grid"}
     dynamic_count = sum(shape.count(None) for shape in shapes.values())
-    need(dynamic_count == len(extents), f"its grids have {dynamic_count} dynamic extents. Give each with --extent.")
+    require(dynamic_count == len(extents), f"its grids have {dynamic_count} dynamic extents. Give each with --extent.")
     remaining = iter(extents)
     return {name: [size or next(remaining) for size in shape] for name, shape in shapes.items()}
 
 
 def _stack(tiles: Sequence[np.ndarray]) -> np.ndarray:
-    need(len({tile.shape for tile in tiles}) == 1, "tiles differ in shape. Ask for whole arrays.")
+    require(len({tile.shape for tile in tiles}) == 1, "tiles differ in shape. Ask for whole arrays.")
     return np.stack(tiles)

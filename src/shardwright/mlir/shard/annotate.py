@@ -49,7 +49,7 @@ class _Annotator:
         if x.type.kind != "tensor":
             return x
         layout = b.layout(layout.reduced(), x.shape) if isinstance(layout, Sharding) else layout
-        return b.put("shard.shard", x.type, x=x, sharding=b.sharding(layout), **{FOR_USERS: for_users or None})
+        return b.emit_value("shard.shard", x.type, x=x, sharding=b.sharding(layout), **{FOR_USERS: for_users or None})
 
     def use(self, b: GridBuilder, value: Value, sharding: Sharding, returned: bool = False) -> Value:
         x, said = self.names.get(value) or self.names[value, sharding.reduced()], self.said.get(value)

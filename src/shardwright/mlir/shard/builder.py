@@ -15,8 +15,8 @@ from shardwright.core.rules.builder import TileBuilder
 from shardwright.core.sharding import Axes, Sharding, count
 from shardwright.core.target import Machine
 from shardwright.mlir.asm.builder import Extent, OpBuilder
-from shardwright.mlir.asm.literals import INDEX, literal
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.literals import INDEX, make_constant
+from shardwright.mlir.asm.places import require
 from shardwright.mlir.dialects.shard import SHARDING
 from shardwright.mlir.shard.layout import SPELLED, Cuts, Grids, Layout, balanced, grid_axes, lengths
 
@@ -50,7 +50,9 @@ class GridBuilder(OpBuilder, TileBuilder):
         return size != DYNAMIC and not (self.unknown and any(axis.name in self.unknown for axis in axes))
 
     def cuts(self, size: int, axes: Axes) -> Cuts:
-        need(self.knows(size, axes), "this needs to know where each tile starts. Give it and the grid static extents.")
+        require(
+            self.knows(size, axes), "this needs to know where each tile starts. Give it and the grid static extents."
+        )
         return self.custom.get((size, axes)) or balanced(size, count(axes))
 
     def tile(self, size: int, axes: Axes) -> int:
@@ -78,13 +80,13 @@ class GridBuilder(OpBuilder, TileBuilder):
 
     def _query(self, name: str, axes: Axes) -> Value:
         grid, numbers = grid_axes(axes)
-        return self.once((name, axes), lambda: self.put(f"shard.{name}", INDEX, grid=grid, axes=numbers))
+        return self.once((name, axes), lambda: self.emit_value(f"shard.{name}", INDEX, grid=grid, axes=numbers))
 
     def members(self, axes: Axes) -> Extent:
         total: Extent = count(axis for axis in axes if axis.name not in self.unknown)
         for axis in axes:
             total = (
-                self.arithmetic("muli", self._query("grid_shape", (axis,)), total)
+                self.index_value("muli", self._query("grid_shape", (axis,)), total)
                 if axis.name in self.unknown
                 else total
             )
@@ -94,8 +96,8 @@ class GridBuilder(OpBuilder, TileBuilder):
         own = self._query("process_multi_index", axes[-1:])
         if len(axes) == 1:
             return own
-        return self.arithmetic(
-            "addi", self.arithmetic("muli", self.axis_index(axes[:-1]), self.members(axes[-1:])), own
+        return self.index_value(
+            "addi", self.index_value("muli", self.axis_index(axes[:-1]), self.members(axes[-1:])), own
         )
 
     def by_device(self, axes: Axes, table: Sequence[int]) -> Extent:
@@ -103,12 +105,12 @@ class GridBuilder(OpBuilder, TileBuilder):
         if len(set(table)) == 1 or not self.grids:
             return max(table)
         if len(steps := set(lengths(tuple(table)))) == 1:
-            return self.arithmetic("addi", self.arithmetic("muli", self.axis_index(axes), steps.pop()), table[0])
+            return self.index_value("addi", self.index_value("muli", self.axis_index(axes), steps.pop()), table[0])
 
         def looked_up() -> Value:
             type = Type((len(table),), "index")
-            entries = self.put("arith.constant", type, value=literal(table, type))
-            return self.put("tensor.extract", INDEX, tensor=entries, indices=[self.axis_index(axes)])
+            entries = self.emit_value("arith.constant", type, value=make_constant(table, type))
+            return self.emit_value("tensor.extract", INDEX, tensor=entries, indices=[self.axis_index(axes)])
 
         return self.once((axes, *table), looked_up)
 
@@ -118,19 +120,19 @@ class GridBuilder(OpBuilder, TileBuilder):
             return size
         if isinstance(size, int) and self.knows(size, axes):
             return self.by_device(axes, lengths(self.cuts(size, axes)))
-        return self.arithmetic("divui", self.arithmetic("addi", self.axis_index(axes), size), self.members(axes))
+        return self.index_value("divui", self.index_value("addi", self.axis_index(axes), size), self.members(axes))
 
     def extents(self, x: Value) -> list[Extent]:
         def asked(dim: int) -> Value:
-            return self.once((x, dim), lambda: self.put("tensor.dim", INDEX, x=x, dim=self.number(dim)))
+            return self.once((x, dim), lambda: self.emit_value("tensor.dim", INDEX, x=x, dim=self.constant(dim)))
 
         return [asked(dim) if size == DYNAMIC else size for dim, size in enumerate(x.shape)]
 
     def repeated(self, value: Value, extents: Sequence[Extent]) -> Value:
-        return self.put("tensor.splat", Type(tuple(map(static, extents)), value.dtype), x=value, sizes=extents)
+        return self.emit_value("tensor.splat", Type(tuple(map(static, extents)), value.dtype), x=value, sizes=extents)
 
     def as_type(self, x: Value, type: Type) -> Value:
-        return x if x.type == type or not self.grids else self.put("tensor.cast", type, x=x)
+        return x if x.type == type or not self.grids else self.emit_value("tensor.cast", type, x=x)
 
     def cut(self, x: Value, dim: int, offset: Extent, size: Extent, step: int = 1) -> Value:
         if (offset, size, step) == (0, x.shape[dim], 1):
@@ -138,23 +140,23 @@ class GridBuilder(OpBuilder, TileBuilder):
         offsets, sizes, strides = list[Extent]([0] * x.rank), self.extents(x), [1] * x.rank
         offsets[dim], sizes[dim], strides[dim] = offset, size, step
         if size == 0:  # MLIR refuses an empty slice at the end.
-            return self.put("tensor.empty", x.type.with_dim(dim, 0), sizes=sizes)
+            return self.emit_value("tensor.empty", x.type.with_dim(dim, 0), sizes=sizes)
         lists = {"static_offsets": offsets, "static_sizes": sizes, "static_strides": strides}
-        return self.put("tensor.extract_slice", x.type.with_dim(dim, static(size)), x=x, **lists)
+        return self.emit_value("tensor.extract_slice", x.type.with_dim(dim, static(size)), x=x, **lists)
 
     def widen(self, x: Value, dim: int, low: int, high: Extent, size: int | None = None) -> Value:
         """Pad with zeros. `size` is the result's extent, where only the caller knows it."""
         if low == high == 0:
             return x
         lows, highs = ([amount if d == dim else 0 for d in range(x.rank)] for amount in (low, high))
-        zero = self.number(0, Type.scalar(x.dtype))
+        zero = self.constant(0, Type.scalar(x.dtype))
         type = x.type.with_dim(dim, size or min(x.shape[dim] + low + static(high), DYNAMIC))
         region = self.region([INDEX] * x.rank, lambda *_: [zero])
-        return self.put("tensor.pad", type, [region], x=x, static_low=lows, static_high=highs)
+        return self.emit_value("tensor.pad", type, [region], x=x, static_low=lows, static_high=highs)
 
     def join(self, parts: Sequence[Value], dim: int) -> Value:
         type = parts[0].type.with_dim(dim, sum(part.shape[dim] for part in parts))
-        return parts[0] if len(parts) == 1 else self.put("tensor.concat", type, inputs=parts, dim=dim)
+        return parts[0] if len(parts) == 1 else self.emit_value("tensor.concat", type, inputs=parts, dim=dim)
 
     def generic(
         self, ins: Sequence[Value], out: Value, maps: Sequence[Sequence[int]], body: Callable[..., Value]
@@ -164,7 +166,7 @@ class GridBuilder(OpBuilder, TileBuilder):
         texts = tuple(" -> ".join(f"({', '.join(f'd{d}' for d in side)})" for side in (loops, dims)) for dims in maps)
         kinds = tuple("parallel" if d in maps[-1] else "reduction" for d in loops)
         region = self.region([Type.scalar(v.dtype) for v in (*ins, out)], lambda b, *xs: [body(b, *xs)])
-        return self.put(
+        return self.emit_value(
             "linalg.generic", out.type, [region], ins=ins, outs=[out], indexing_maps=texts, iterator_types=kinds
         )
 
@@ -178,10 +180,10 @@ class GridBuilder(OpBuilder, TileBuilder):
         neutral = identity(reduction, x.dtype)
         if not axes or reduction in ("max", "min", "and", "or") or x.known == neutral:
             return x
-        need(neutral is not None, f"{x.dtype} cannot be a partial {reduction}. Use a float or an integer.")
-        first = self.test("eq", self.axis_index(axes), 0)
-        nothing = self.repeated(self.number(neutral or 0, Type.scalar(x.dtype)), self.extents(x))
-        return self.put("arith.select", x.type, condition=first, x=x, y=self.as_type(nothing, x.type))
+        require(neutral is not None, f"{x.dtype} cannot be a partial {reduction}. Use a float or an integer.")
+        first = self.compare_integers("eq", self.axis_index(axes), 0)
+        nothing = self.repeated(self.constant(neutral or 0, Type.scalar(x.dtype)), self.extents(x))
+        return self.emit_value("arith.select", x.type, condition=first, x=x, y=self.as_type(nothing, x.type))
 
     def collective(self, name: str, x: Value, axes: Axes, reduction: str = "sum", **dims: int) -> Value:
         type, (grid, numbers) = x.type, grid_axes(axes)
@@ -190,7 +192,7 @@ class GridBuilder(OpBuilder, TileBuilder):
             changed = size * count(axes) if joins else size // count(axes)
             type = type.with_dim(dim, changed if self.knows(size, axes) else DYNAMIC)
         kind = None if reduction == "sum" else SPELLED[reduction]
-        result = self.put(f"shard.{name}", type, x=x, grid=grid, grid_axes=numbers, reduction=kind, **dims)
+        result = self.emit_value(f"shard.{name}", type, x=x, grid=grid, grid_axes=numbers, reduction=kind, **dims)
         if name != "all_slice":
             self._note_transfers([Transfer(name, axes, count(axes), x.type.bytes)])
         return result
@@ -205,6 +207,6 @@ class GridBuilder(OpBuilder, TileBuilder):
             axes = layout.axes(self.mesh, layout.split_axes[dim])
             transfers += [Transfer("permute", axes, count(axes), x.type.with_dim(dim, n).bytes) for n in halo if n]
         fields = {"grid": layout.grid, "split_axes": layout.split_axes, "static_halo_sizes": layout.halo_sizes}
-        result = self.put("shard.update_halo", x.type, x=x, **fields)
+        result = self.emit_value("shard.update_halo", x.type, x=x, **fields)
         self._note_transfers(transfers)
         return result

@@ -19,8 +19,8 @@ from shardwright.core.planner.decisions import Decisions
 from shardwright.core.rules import Window, rules_for
 from shardwright.core.sharding import Axes, Constraint, Mesh, Sharding
 from shardwright.core.target import Hardware, Machine
-from shardwright.mlir.asm.places import need, refusal
-from shardwright.mlir.dialects.control import Signature
+from shardwright.mlir.asm.places import error_at, require
+from shardwright.mlir.asm.tokens import Signature
 from shardwright.mlir.shard.layout import Cuts, Grids, Layout, mesh_of
 from shardwright.mlir.shard.lift import FOR_USERS, LAYOUT, Lifter, Ports, restored
 from shardwright.mlir.shard.moving import laid_out, outer_type, taken_in
@@ -49,7 +49,7 @@ class AnnotatedFunction:
         body = lifter.region(function.regions[0])
         self.body = body = _with_halos(body, _widened(body), self.mesh)
         if len(grids) > 1:
-            need(options.method != "search", "the search takes one grid a function. Use --sharding-propagation.")
+            require(options.method != "search", "the search takes one grid a function. Use --sharding-propagation.")
             _keep_apart(body)
         self._layouts = lifter.layouts
         machine = Machine(self.mesh, options.hardware, SHARD)
@@ -166,7 +166,7 @@ def _keep_apart(body: Region) -> None:
         tensors = [v for v in (*op.operands, *op.results, *inner) if v.type.kind == "tensor" and v not in constants]
         keys = list(dict.fromkeys(map(leader, [*(layout.grid for layout in own), *tensors])))
         if len(grids := [key for key in keys if isinstance(key, str)]) > 1:
-            raise refusal(
+            raise error_at(
                 op, f"this moves a tensor between @{grids[0]} and @{grids[1]}, and no collective can. Use one grid."
             )
         leaders.update(dict.fromkeys(keys, (grids or keys or [None])[0]))

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from shardwright.core.ir import Attrs, Type
 from shardwright.core.sharding import Axes, Mesh, Sharding, count
 from shardwright.mlir.asm.kinds import KINDS
-from shardwright.mlir.asm.literals import spell, type_of
-from shardwright.mlir.asm.places import need
-from shardwright.mlir.dialects.shard import REDUCTIONS, each_dim
+from shardwright.mlir.asm.literals import format_type, parse_type
+from shardwright.mlir.asm.places import require
+from shardwright.mlir.dialects.shard import REDUCTIONS, split_runs
 
 Grids = Mapping[str, Sequence[int | None]]
 Cuts = tuple[int, ...]  # where each tile starts, and where the last ends
@@ -77,7 +77,7 @@ class Layout(NamedTuple):
         return tuple(mesh.axis(f"{self.grid}:{number}") for number in numbers)
 
     def sharding(self, mesh: Mesh, rank: int) -> Sharding:
-        need(
+        require(
             reduction := REDUCTIONS.get(self.partial_type),
             f"a partial {self.partial_type} cannot be resolved. Use sum.",
         )
@@ -98,7 +98,7 @@ class Layout(NamedTuple):
         counts = {dim: count(self.axes(mesh, self.split_axes[dim])) for dim in self.split}
         if not self.sharded_dims_offsets:
             return {dim: balanced(shape[dim], n) for dim, n in counts.items()}
-        return dict(zip(counts, each_dim(self.sharded_dims_offsets, [n + 1 for n in counts.values()]), strict=True))
+        return dict(zip(counts, split_runs(self.sharded_dims_offsets, [n + 1 for n in counts.values()]), strict=True))
 
     def attrs(self) -> Attrs:
         """Those of its op."""
@@ -109,7 +109,7 @@ class Layout(NamedTuple):
         """As attributes of a partitioned function's argument or result."""
         fields = {k: v for k, v in self._asdict().items() if v and (k != "partial_type" or self.partial_axes)}
         own = [(f"shardwright.{key}", KINDS[_RECORDED[key]].write(value)) for key, value in fields.items()]
-        return (*own, ("shardwright.type", spell(whole)))
+        return (*own, ("shardwright.type", format_type(whole)))
 
 
 def recorded(attrs: Attrs) -> tuple[Layout, Type] | None:
@@ -117,6 +117,6 @@ def recorded(attrs: Attrs) -> tuple[Layout, Type] | None:
     own = {key.removeprefix("shardwright."): text for key, text in attrs if key.startswith("shardwright.")}
     if not own:
         return None
-    need({"grid", "type"} <= own.keys(), "an argument or result needs both shardwright.grid and shardwright.type.")
+    require({"grid", "type"} <= own.keys(), "an argument or result needs both shardwright.grid and shardwright.type.")
     fields: dict[str, Any] = {key: KINDS[kind].read(own[key]) for key, kind in _RECORDED.items() if key in own}
-    return Layout(**fields), type_of(own["type"])
+    return Layout(**fields), parse_type(own["type"])

@@ -17,9 +17,9 @@ from shardwright.core.ir.loops import BOUNDS, TRIPS
 from shardwright.core.ir.program import MAX_NESTING, MAX_OPS, everything
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.sharding import Constraint, Mesh
-from shardwright.mlir.asm.literals import INDEX, array, literal
-from shardwright.mlir.asm.places import at, need, refusal
-from shardwright.mlir.asm.syntax import mixed
+from shardwright.mlir.asm.literals import INDEX, constant_array, make_constant
+from shardwright.mlir.asm.places import error_at, errors_at, require
+from shardwright.mlir.asm.syntax import mixed_list
 from shardwright.mlir.dialects.shard import COLLECTIVES
 from shardwright.mlir.dialects.structured import CAPTURES
 from shardwright.mlir.shard.layout import Layout
@@ -57,11 +57,11 @@ class Lifter:
 
     def block(self, region: Region, ops: list[Op]) -> tuple[Value, ...]:
         self.count += len(region.ops)
-        need(self.count <= MAX_OPS, f"it has more than {MAX_OPS:,} ops with calls inlined. Use loops.")
+        require(self.count <= MAX_OPS, f"it has more than {MAX_OPS:,} ops with calls inlined. Use loops.")
         for op in region.ops:
             operands = tuple([self.names[v] for v in op.operands])
             if op.name.startswith("shard."):
-                with at(op):
+                with errors_at(op):
                     self.dialect(op, operands, ops)
             elif op.name == "func.call":
                 self.call(op, operands, ops)
@@ -69,7 +69,7 @@ class Lifter:
                 ops.append(self.control(op, operands))
             elif op.name == "tensor.dim" and (dim := self.constant(operands[1])) in range(operands[0].rank):
                 size = operands[0].shape[dim or 0]
-                known = ("arith.constant", (), (("value", literal(size, INDEX)),))
+                known = ("arith.constant", (), (("value", make_constant(size, INDEX)),))
                 self.emit(op, ops, *(known if size != DYNAMIC else (op.name, operands, ((DIM, dim),))))
             elif op.name in ("tensor.reshape", "tosa.reshape") and _is_static(op):
                 self.reshape(op, operands[0], ops)
@@ -97,22 +97,22 @@ class Lifter:
         if isinstance(value, int):
             return value
         maker = self.makers.get(value)
-        return int(array(maker.attr("value"))) if maker and maker.name == "arith.constant" else None
+        return int(constant_array(maker.attr("value"))) if maker and maker.name == "arith.constant" else None
 
     def dialect(self, op: Op, operands: tuple[Value, ...], ops: list[Op]) -> None:
-        need(
+        require(
             op.name not in _PER_DEVICE,
             "this belongs to a function that is partitioned already. Remove it or the annotations.",
         )
         if op.name == "shard.shard":
             x, sharding = operands
-            need(
+            require(
                 layout := self.layouts.get(sharding),
                 "its sharding is not known before the program runs. Make it static.",
             )
             assert layout
             if (key := (layout, x.rank)) not in self._constraints:
-                need(
+                require(
                     len(layout.split_axes) <= x.rank or not layout.split,
                     "its sharding has too many entries. Drop some.",
                 )
@@ -122,14 +122,14 @@ class Lifter:
             if not op.attr(FOR_USERS):
                 self.layouts.setdefault(x, layout)
         elif op.name == "shard.get_sharding":
-            need(layout := self.layouts.get(operands[0]), "its operand has no sharding yet. Annotate that first.")
+            require(layout := self.layouts.get(operands[0]), "its operand has no sharding yet. Annotate that first.")
             assert layout
             self.layouts[self.emit(op, ops, "shard.sharding", (), layout.attrs()).result] = layout
         else:
             made = self.emit(op, ops, op.name, operands, op.attrs)
             if op.name == "shard.sharding":
                 lists: list[Any] = [
-                    tuple(map(self.constant, mixed(made, f"static_{key}")))
+                    tuple(map(self.constant, mixed_list(made, f"static_{key}")))
                     for key in ("halo_sizes", "sharded_dims_offsets")
                 ]
                 if None not in lists[0] + lists[1]:
@@ -185,7 +185,7 @@ class Lifter:
     def closed(self, op: Op, operands: tuple[Value, ...], ops: list[Op]) -> None:
         for inner in everything(op):
             if inner.name == "shard.shard" or inner.name in _PER_DEVICE or inner.attr("callee") in self.ports:
-                raise refusal(
+                raise error_at(
                     inner, f"{inner.name} is inside {op.name}, whose body is not partitioned. Move it out of that op."
                 )
         captures, regions = list(dict.fromkeys(v for region in op.regions for v in region.captures())), op.regions

@@ -15,7 +15,7 @@ from shardwright.core.reshard.route import Step, find_route
 from shardwright.core.rules.builder import WindowRead
 from shardwright.core.sharding import Axes, Sharding, count
 from shardwright.core.sharding.view import Line, shared
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.places import require
 from shardwright.mlir.shard.builder import GridBuilder
 from shardwright.mlir.shard.layout import Cuts, Layout, grid_axes, lengths
 
@@ -184,7 +184,7 @@ def laid_out(b: GridBuilder, x: Value, type: Type, layout: Layout) -> Value:
     for dim, halo in layout.halos.items():
         axes = layout.axes(b.mesh, layout.split_axes[dim])
         least = type.shape[dim] // count(axes) if b.knows(type.shape[dim], axes) and count(axes) > 1 else DYNAMIC
-        need(max(halo) <= least, f"a halo of {max(halo)} is wider than a tile of {least}. Make it narrower.")
+        require(max(halo) <= least, f"a halo of {max(halo)} is wider than a tile of {least}. Make it narrower.")
         x = b.widen(x, dim, *halo)
     return b.update_halo(x, layout) if layout.halos else x
 
@@ -194,7 +194,7 @@ def taken_in(b: GridBuilder, x: Value, type: Type, layout: Layout, fresh: bool) 
     wide, recuts = x, [cuts for cuts in _recuts(b, type, layout) if cuts[2] != cuts[3]]
     for dim, (low, high) in layout.halos.items():
         size = b.extents(x)[dim]
-        x = b.cut(x, dim, low, size - low - high if isinstance(size, int) else b.arithmetic("subi", size, low + high))
+        x = b.cut(x, dim, low, size - low - high if isinstance(size, int) else b.index_value("subi", size, low + high))
         b.spare.add(x)
     for dim, axes, ours, theirs in recuts:
         x = recut(b, x, dim, axes, theirs, ours)

@@ -8,7 +8,7 @@ from shardwright.core.compile import Driver, compile_job
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import MAX_NESTING, everything
-from shardwright.mlir.asm.places import at, need, refusal
+from shardwright.mlir.asm.places import error_at, errors_at, require
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.shard.annotate import annotated
 from shardwright.mlir.shard.function import AnnotatedFunction, PassOptions
@@ -37,7 +37,7 @@ def partition_module(module: Op, options: PassOptions, warn: Callable[[ShardingE
         partitioned = function.partitioned(compilation)
         for op in compilation.graph.fallbacks:
             if any(value.type.kind == "tensor" and value.rank for value in op.operands + op.results):
-                warn(refusal(op, f"{op.name} has no rule, so every device gathers its operands and runs all of it."))
+                warn(error_at(op, f"{op.name} has no rule, so every device gathers its operands and runs all of it."))
         return partitioned, function.ports(compilation.decisions)
 
     return _transform_module(module, options, partition)
@@ -76,7 +76,7 @@ class _CalleesFirst:
         elif name not in self._grids:
             function = self.functions[name]
             self._calling.append(name)
-            with at(function):
+            with errors_at(function):
                 self._grids[name] = self._grids_used(name)
                 if self._grids[name]:
                     shapes = {grid: self.symbols[grid].attr("shape") for grid in self._grids[name]}
@@ -86,12 +86,12 @@ class _CalleesFirst:
         return self._grids.get(name, [])
 
     def _grids_used(self, name: str) -> list[str]:
-        need(len(self._calling) <= MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Flatten the program.")
+        require(len(self._calling) <= MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Flatten the program.")
         ops = list(everything(self.functions[name]))
         grids = []
         if any(op.name == "shard.shard" for op in ops):
             grids = [op.attr("grid") for op in ops if op.name == "shard.sharding"]
-            need(grids, "its shardings are not known before the program runs. Make them inside it.")
+            require(grids, "its shardings are not known before the program runs. Make them inside it.")
         grids += [grid for op in ops if op.name == "func.call" for grid in self.visit(op.attr("callee"))]
-        need(not (grids and name in self._recursive), "it has annotations and calls itself. Write that as a loop.")
+        require(not (grids and name in self._recursive), "it has annotations and calls itself. Write that as a loop.")
         return sorted(set(grids))

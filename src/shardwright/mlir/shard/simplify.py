@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import everything
-from shardwright.mlir.asm.literals import INDEX, literal
+from shardwright.mlir.asm.literals import INDEX, make_constant
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.dialects.shard import COLLECTIVES
 
@@ -76,7 +76,7 @@ def _folded(op: Op, shape: tuple[int | None, ...]) -> list[Op]:
         if known is None:
             rest[axis] = result
         else:
-            ops.append(Op("arith.constant", (), (result,), (("value", literal(known, INDEX)),), (), op.location))
+            ops.append(Op("arith.constant", (), (result,), (("value", make_constant(known, INDEX)),), (), op.location))
     left = Op(op.name, (), tuple(rest.values()), op.attrs_with(axes=tuple(rest)), (), op.location)
     return ops + [left] * bool(rest) if ops else [op]
 

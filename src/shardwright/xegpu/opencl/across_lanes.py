@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwright.core.ir import Op
 from shardwright.core.ir.types import is_float
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.places import require
 from shardwright.xegpu.lane_groups import clusters_of, dpas_a_table
 from shardwright.xegpu.opencl.scalars import c_type, rounded
 from shardwright.xegpu.opencl.terms import Term, as_term, scalar_array, term_array
@@ -31,7 +31,7 @@ class AcrossLanesWriter:
         self._turns: dict[Term, int] = {}  # how long the chain of multiply-adds is that leads to a sum
 
     def emit(self, op: Op, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        need(not self._code.lanes_may_diverge, "only some lanes get here. It needs all.")
+        require(not self._code.lanes_may_diverge, "only some lanes get here. It needs all.")
         if op.name == "xegpu.dpas":
             return [self._dpas(op, *operands)]
         if op.name == "gpu.shuffle":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardwright.core.ir import Op
-from shardwright.mlir.interpret.thread import fields
+from shardwright.mlir.interpret.thread import operands_by_group
 from shardwright.xegpu.accesses import block_coordinates, chunk_size_of, descriptor_of, moved_type, source_of
 from shardwright.xegpu.descriptors import Descriptor, matrix_offset
 from shardwright.xegpu.opencl.terms import Term, as_term
@@ -28,7 +28,7 @@ class Address:
 
 def addresses_of(code: CodeWriter, op: Op, operands: Sequence[Symbolic], lane: Term) -> list[Address]:
     """That of each element that `lane` moves."""
-    given = fields(op, operands)
+    given = operands_by_group(op, operands)
     if "indices" in given:
         return _memref_addresses(op, given["tensor"], [as_term(index) for index in given["indices"]])
     if op.name in ("xegpu.load_matrix", "xegpu.store_matrix"):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shardwright.core.ir import Op, Region, Value
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.places import require
 from shardwright.xegpu.opencl.terms import Term, as_term, scalar_array, term_array
 from shardwright.xegpu.opencl.values import Buffer, DescriptorTerms, Symbolic
 from shardwright.xegpu.opencl.writer import CodeWriter
@@ -18,7 +18,7 @@ _NO_CHOICE = "OpenCL cannot choose between buffers here. Choose between offsets 
 
 
 def _passed_terms(x: Symbolic) -> np.ndarray:
-    need(not isinstance(x, Buffer), _NO_CHOICE)
+    require(not isinstance(x, Buffer), _NO_CHOICE)
     return x.offsets if isinstance(x, DescriptorTerms) else x
 
 
@@ -89,7 +89,7 @@ class ControlFlowWriter:
         return term_array([self._code.let(dtype, term.text, varies) for term in terms.flat], terms.shape)
 
     def _declare_results(self, op: Op, divergent: bool) -> list[Symbolic]:
-        need(all(result.type.kind in ("", "vector") for result in op.results), _NO_CHOICE)
+        require(all(result.type.kind in ("", "vector") for result in op.results), _NO_CHOICE)
         zeros = [np.full(result.shape, Term("0")) for result in op.results]
         return self._declare(zeros, op.results, divergent)
 
@@ -98,7 +98,7 @@ class ControlFlowWriter:
     ) -> None:
         for variable, new in zip(variables, news, strict=True):
             if isinstance(new, DescriptorTerms):
-                need(new.differs_only_in_offsets(variable), _NO_CHOICE)
+                require(new.differs_only_in_offsets(variable), _NO_CHOICE)
         copies = self._declare(news, values, divergent)  # The new values may be the variables themselves, swapped.
         for variable, copy in zip(variables, copies, strict=True):
             pairs = zip(_passed_terms(variable).flat, _passed_terms(copy).flat, strict=True)

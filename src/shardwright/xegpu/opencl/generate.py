@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.core.ir import Op, Region, Value
-from shardwright.mlir.asm.places import at, need
-from shardwright.mlir.dialects.memref import VIEWS, strides_of, viewed
+from shardwright.mlir.asm.places import errors_at, require
+from shardwright.mlir.dialects.memref import VIEWS, apply_view, strides_of
 from shardwright.mlir.dialects.scalars import is_scalar_op
-from shardwright.mlir.dialects.scf import SCF
+from shardwright.mlir.dialects.scf import SCF_OPS
 from shardwright.mlir.dialects.vector import MOVING
-from shardwright.mlir.interpret.thread import fields
+from shardwright.mlir.interpret.thread import operands_by_group
 from shardwright.xegpu.accesses import ACCESSES, HINTS
 from shardwright.xegpu.kernel import Launch, argument_types, is_buffer
 from shardwright.xegpu.opencl import vectors
@@ -60,8 +60,8 @@ class _Generator:
 
     def emit_kernel(self, kernel: Op, arrays: Sequence[np.ndarray]) -> str:
         (body,) = kernel.regions
-        with at(kernel):
-            need(not body.returns, "an OpenCL kernel returns nothing. Store its results.")
+        with errors_at(kernel):
+            require(not body.returns, "an OpenCL kernel returns nothing. Store its results.")
             args = _arguments(kernel, arrays)
             own_buffers = [self.memory.allocate(arg.type) for arg in body.args[len(args) :]]
             self._emit_region(body, args + own_buffers)
@@ -83,7 +83,7 @@ class _Generator:
     def _emit_region(self, region: Region, args: Sequence[Symbolic]) -> list[Symbolic]:
         self._values.update(zip(region.args, args, strict=True))
         for op in region.ops:
-            with at(op):
+            with errors_at(op):
                 results = self._emit_op(op, [self._values[operand] for operand in op.operands])
             self._values.update(zip(op.results, results, strict=True))
             self.memory.synchronize_lanes()
@@ -95,10 +95,10 @@ class _Generator:
         if op.name in HINTS or op.name == "xegpu.nbarrier_arrive":
             return []
         if op.name in ("gpu.barrier", "xegpu.nbarrier_wait"):
-            need(not self._code.lanes_may_diverge, "only some lanes get here. Let all of them reach it.")
+            require(not self._code.lanes_may_diverge, "only some lanes get here. Let all of them reach it.")
             self._code.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
             return []
-        if op.name in SCF:
+        if op.name in SCF_OPS:
             return self._control_flow.emit(op, operands)
         if op.name in ACCESSES:
             return self.memory.emit_access(op, operands)
@@ -112,7 +112,7 @@ class _Generator:
         if op.name in MOVING:
             return vectors.emit_moving(self._code, op, operands)
         if op.name in VIEWS:
-            return viewed(op, fields(op, operands), as_term)
+            return apply_view(op, operands_by_group(op, operands), as_term)
         if op.name in self._queries:
             answer = self._queries[op.name]["xyz".index(op.attr("dimension", "x"))]
             return scalar_array(Term.of(answer))
@@ -129,7 +129,7 @@ class _Generator:
             case "xegpu.init_nbarrier":
                 _, members = operands
                 has_all = as_term(members).low == self._launch.subgroups
-                need(has_all, "OpenCL has no barrier for some subgroups only. Let all take part.")
+                require(has_all, "OpenCL has no barrier for some subgroups only. Let all take part.")
                 return None
             case "xegpu.create_tdesc":
                 source, offsets = operands
@@ -138,7 +138,7 @@ class _Generator:
                 descriptor, added = operands
                 return descriptor._replace(offsets=descriptor.offsets + added)
             case "xegpu.update_nd_offset":
-                return operands[0].shifted(fields(op, operands)["const_offsets"])
+                return operands[0].shifted(operands_by_group(op, operands)["const_offsets"])
             case "xegpu.create_nd_tdesc":
                 return _block_descriptor(op, operands)
         raise unknown_op()
@@ -194,7 +194,7 @@ def _query_answers(launch: Launch, lane: Term) -> dict[str, Sequence[Term | int]
 
 
 def _block_descriptor(op: Op, operands: Sequence[Symbolic]) -> DescriptorTerms:
-    given = fields(op, operands)
+    given = operands_by_group(op, operands)
     buffer = expect_buffer(given["source"])
     shape = [as_term(size) for size in given["const_shape"] or buffer.shape]
     strides = [as_term(stride) for stride in given["const_strides"] or buffer.strides]

@@ -15,9 +15,9 @@ import numpy as np
 from shardwright.core.ir import Op, Type
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.places import require
 from shardwright.mlir.dialects.memref import strides_of
-from shardwright.mlir.dialects.vector import combining
+from shardwright.mlir.dialects.vector import combiner_op
 from shardwright.xegpu.accesses import moved_type
 from shardwright.xegpu.descriptors import bit_width, is_shared
 from shardwright.xegpu.opencl.addresses import Address, addresses_of
@@ -52,7 +52,7 @@ class MemoryWriter:
         self.rereaders: dict[Term, Callable[[int], str]] = {}
 
     def allocate(self, type: Type) -> Buffer:
-        need(DYNAMIC not in type.shape, "OpenCL needs its size to be static.")
+        require(DYNAMIC not in type.shape, "OpenCL needs its size to be static.")
         size = type.size * numpy_type(type.dtype).itemsize
         space = "__local" if is_shared(type) else "__private"
         name = self._code.fresh_name()
@@ -148,10 +148,10 @@ class MemoryWriter:
         code = self._code
         dtype = op.result.dtype
         word = _ATOMIC_WORDS.get(bit_width(dtype))
-        need(word, f"OpenCL has no atomics for {dtype}. Use 32 or 64 bits.")
+        require(word, f"OpenCL has no atomics for {dtype}. Use 32 or 64 bits.")
         space = address.buffer.space
         old = code.let(dtype, "0")
-        new = x.text if op.attr("kind") == "assign" else expression(combining(op.attr("kind"), dtype), [old, x])
+        new = x.text if op.attr("kind") == "assign" else expression(combiner_op(op.attr("kind"), dtype), [old, x])
         pointer, index, allowed = self._guard(op, address)
         code.line(f"volatile {space} {word} *{old}_at = ({space} {word} *)({pointer} + {index});")
         with code.block(f"while ({allowed or 1})", divergent=True):

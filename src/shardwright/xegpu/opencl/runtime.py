@@ -17,7 +17,7 @@ import numpy as np
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op
-from shardwright.mlir.asm.places import refusal
+from shardwright.mlir.asm.places import error_at
 from shardwright.xegpu.kernel import Launch, argument_types, is_buffer
 from shardwright.xegpu.opencl.generate import generate
 
@@ -85,7 +85,7 @@ class CompiledKernel:
             self._kernel = build(self._generated.text)
             self._buffers = [cl.Buffer(self._device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for x in contents]
         except cl.Error as error:
-            raise refusal(kernel, f"OpenCL cannot build this kernel: {error!s:.600}") from None
+            raise error_at(kernel, f"OpenCL cannot build this kernel: {error!s:.600}") from None
 
     def run(self) -> None:
         import pyopencl as cl
@@ -93,7 +93,7 @@ class CompiledKernel:
         try:
             self._kernel(self._device.queue, self._global_size, self._local_size, *self._buffers).wait()
         except cl.Error as error:
-            raise refusal(self._op, f"OpenCL cannot run this kernel: {error!s:.300}. Try fewer subgroups.") from None
+            raise error_at(self._op, f"OpenCL cannot run this kernel: {error!s:.300}. Try fewer subgroups.") from None
 
     def results(self) -> list[np.ndarray]:
         """The buffers as they are on the device, unless an access has gone out of bounds."""
@@ -105,5 +105,5 @@ class CompiledKernel:
         *results, fault = self._host_arrays
         if fault.item():
             op = self._generated.faults[fault.item() - 1]
-            raise refusal(op, f"{op.name} goes out of bounds. The simulator says where: leave --backend out.")
+            raise error_at(op, f"{op.name} goes out of bounds. The simulator says where: leave --backend out.")
         return results

@@ -10,12 +10,12 @@ from functools import partial, reduce
 import numpy as np
 
 from shardwright.core.ir import Op, Type, Value
-from shardwright.mlir.asm.literals import affine_map, array, evaluate
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.literals import constant_array, evaluate_affine, parse_affine_map
+from shardwright.mlir.asm.places import require
 from shardwright.mlir.dialects.memref import strides_of
 from shardwright.mlir.dialects.scalars import as_arith
-from shardwright.mlir.dialects.vector import combining, moved
-from shardwright.mlir.interpret.thread import fields
+from shardwright.mlir.dialects.vector import combiner_op, move_elements
+from shardwright.mlir.interpret.thread import operands_by_group
 from shardwright.xegpu.descriptors import bit_width
 from shardwright.xegpu.kernel import reduction_dims
 from shardwright.xegpu.opencl.scalars import constant, expression
@@ -34,12 +34,12 @@ def emit_pointwise(code: CodeWriter, op: Op, operands: Sequence[Symbolic]) -> Sy
     """An op of arith, math, index or affine."""
     name = as_arith(op.name)
     if name.startswith("constant"):
-        values = array(op.attr("value")) if name == "constant" else np.array(op.attr("value"))
+        values = constant_array(op.attr("value")) if name == "constant" else np.array(op.attr("value"))
         return constant_terms(values, op.result.dtype)
     if op.name.startswith("affine."):
         return _emit_affine(code, op, [as_term(operand) for operand in operands])
     if isinstance(operands[0], Buffer):
-        need("cast" in name or "add" in name, "only casts and additions can be done to an address.")
+        require("cast" in name or "add" in name, "only casts and additions can be done to an address.")
         address, *added = operands
         return address._replace(offset=sum(map(as_term, added), address.offset))
     for_each_element = np.frompyfunc(partial(_emit_element, code, op), len(operands), 1)
@@ -66,16 +66,16 @@ def _index_arithmetic(name: str, args: Sequence[Term]) -> Term | None:
 
 def _emit_affine(code: CodeWriter, op: Op, args: Sequence[Term]) -> np.ndarray:
     """affine.apply has one result, and affine.min and affine.max reduce theirs."""
-    map = affine_map(op.attr("map"))
+    map = parse_affine_map(op.attr("map"))
     dims = args[: map.num_dims]
     symbols = args[map.num_dims :]
-    results = [scalar_array(Term.of(evaluate(result, dims, symbols))) for result in map.results]
+    results = [scalar_array(Term.of(evaluate_affine(result, dims, symbols))) for result in map.results]
     return emit_combination(code, f"{as_arith(op.name)}si", op.result.dtype, results)
 
 
 def emit_combination(code: CodeWriter, kind: str, dtype: str, arrays: Iterable[np.ndarray]) -> np.ndarray:
     """Combine arrays element by element, from left to right, as a reduction of that `kind` does."""
-    return reduce(lambda x, y: emit_pointwise(code, combining(kind, dtype), (x, y)), arrays)
+    return reduce(lambda x, y: emit_pointwise(code, combiner_op(kind, dtype), (x, y)), arrays)
 
 
 def emit_reduction(code: CodeWriter, op: Op, source: np.ndarray, *accumulator: np.ndarray) -> np.ndarray:
@@ -98,8 +98,8 @@ def emit_mask(code: CodeWriter, op: Op, operands: Sequence[np.ndarray]) -> np.nd
 def emit_moving(code: CodeWriter, op: Op, operands: Sequence[np.ndarray]) -> np.ndarray:
     """An op that only moves elements. It takes code only to extract or insert at a dynamic position."""
     if None not in op.attr("static_position", ()):
-        return moved(op, operands)
-    given = fields(op, operands)
+        return move_elements(op, operands)
+    given = operands_by_group(op, operands)
     whole = given.get("into", given["x"])
     position = [as_term(i) for i in given["static_position"]]
     leading = whole.shape[: len(position)]
@@ -121,7 +121,7 @@ def emit_bitcast(code: CodeWriter, op: Op, source: np.ndarray) -> np.ndarray:
     old_dtype = op.operands[0].dtype
     old_bits = bit_width(old_dtype)
     new_bits = bit_width(op.result.dtype)
-    need(min(old_bits, new_bits) >= 8, "OpenCL has no elements of under 8 bits. Run it in the simulator.")
+    require(min(old_bits, new_bits) >= 8, "OpenCL has no elements of under 8 bits. Run it in the simulator.")
     wide_bits = max(old_bits, new_bits)
     mask = (1 << old_bits) - 1
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import everything
-from shardwright.mlir.asm.places import at, need, refusal
+from shardwright.mlir.asm.places import error_at, errors_at, require
 from shardwright.xegpu import chips
 from shardwright.xegpu.accesses import ACCESSES, SCATTERED_OPS, is_private, source_of, underlying_buffer
 from shardwright.xegpu.kernel import (
@@ -41,15 +41,15 @@ from shardwright.xegpu.passes.transfer import merge_level
 KernelPass = Callable[[Op, int], Op]  # It gets a kernel, and how many lanes a subgroup has.
 
 
-def on_kernels(op: Op, rewrite: KernelPass, chip: str | None = None) -> Op:
+def apply_to_kernels(op: Op, rewrite: KernelPass, chip: str | None = None) -> Op:
     """Apply a pass to a kernel, or to every kernel in a module, unless it is written for lanes."""
     if op.name.endswith(".module"):
         chip = chip or chips.target_of(op)
-        ops = tuple(on_kernels(inner, rewrite, chip) for inner in op.regions[0].ops)
+        ops = tuple(apply_to_kernels(inner, rewrite, chip) for inner in op.regions[0].ops)
         return op.with_regions([Region((), ops, ())])
     if not is_kernel(op):
         return op
-    with at(op):
+    with errors_at(op):
         if lanes_written_for(op):
             return op
         _refuse_transposed_gathers(op)
@@ -59,7 +59,7 @@ def on_kernels(op: Op, rewrite: KernelPass, chip: str | None = None) -> Op:
 
 
 def _refuse_transposed_gathers(kernel: Op) -> None:
-    need(
+    require(
         not any(op.name in SCATTERED_OPS and op.attr("transpose") for op in everything(kernel)),
         "it transposes a gather, as only the era of sg_map can. Write it as LLVM 22 does.",
     )
@@ -73,7 +73,9 @@ def _refuse_private_stores(kernel: Op) -> None:
     for op, buffer in buffers.items():
         is_distributed_write = op.name.startswith("xegpu.") and "load" not in op.name
         if is_distributed_write and buffer in read and is_private(buffer, definitions):
-            raise refusal(op, f"{op.name} writes a buffer of which each thread has its own. Put that in shared memory.")
+            raise error_at(
+                op, f"{op.name} writes a buffer of which each thread has its own. Put that in shared memory."
+            )
 
 
 def to_subgroups(kernel: Op, lanes: int) -> Op:
@@ -111,7 +113,7 @@ def to_lanes(kernel: Op, lanes: int) -> Op:
     return distributor.rewrite_function(kernel, **{COUNT_ATTRIBUTES["lane"]: f"{lanes} : i64"})
 
 
-def propagated(kernel: Op, lanes: int, kind: str = "lane") -> Op:
+def annotate_layouts(kernel: Op, lanes: int, kind: str = "lane") -> Op:
     """Write on every vector the layouts that reach it. At the level `kind`, the hardware's own fill in."""
     kernel = normalize(kernel)
     layouts: dict[Value, Layout | None] = {}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.program import everything
-from shardwright.mlir.asm.syntax import group, mixed
+from shardwright.mlir.asm.syntax import mixed_list, operand_group
 from shardwright.xegpu.accesses import (
     ACCESSES,
     SCATTERED_OPS,
@@ -92,7 +92,7 @@ class _FootprintAnalysis:
         creation = self._definitions.get(source) if source.type.kind == TENSOR_DESC else None
         view = creation.operands if creation else (source,)
         view_attrs = creation.attrs if creation else None
-        offsets = mixed(op, "const_offsets")[-rank:]
+        offsets = mixed_list(op, "const_offsets")[-rank:]
         unknowns: set[Unknown] = set(view)
         dims = set()
         for d, cut in cuts.items():
@@ -104,10 +104,10 @@ class _FootprintAnalysis:
 
 
 def _scattered_ownership(op: Op, moved: Value, cuts: Mapping[int, Cut]) -> _Ownership | None:
-    (offsets,) = group(op, "offsets")
+    (offsets,) = operand_group(op, "offsets")
     if moved.shape != offsets.shape:  # Chunks may overlap.
         return None
-    addressing = (source_of(op), offsets, *group(op, "mask"))
+    addressing = (source_of(op), offsets, *operand_group(op, "mask"))
     return _Ownership((addressing, moved.shape, tuple(cuts.items())), frozenset(addressing))
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.mlir.asm.builder import Extent
-from shardwright.mlir.asm.places import need
-from shardwright.mlir.dialects.vector import vector
+from shardwright.mlir.asm.places import require
+from shardwright.mlir.dialects.vector import vector_type
 from shardwright.xegpu.descriptors import MEM_DESC, bit_width
 from shardwright.xegpu.kernel import subgroup_range
 from shardwright.xegpu.levels import Cut, Level, Shape, element_numbers
@@ -27,10 +27,12 @@ def join_blocks(b: KernelBuilder, level: Level, blocks: Sequence[Value]) -> Valu
     """One vector with an owner's blocks side by side."""
     if len(blocks) == 1:
         return blocks[0]
-    joined = b.number(0, vector(level.local_shape, blocks[0].dtype))
+    joined = b.constant(0, vector_type(level.local_shape, blocks[0].dtype))
     ones = (1,) * joined.rank
     for corner, block in zip(level.local_corners(), blocks, strict=True):
-        joined = b.put("vector.insert_strided_slice", joined.type, x=block, into=joined, offsets=corner, strides=ones)
+        joined = b.emit_value(
+            "vector.insert_strided_slice", joined.type, x=block, into=joined, offsets=corner, strides=ones
+        )
     return joined
 
 
@@ -67,7 +69,7 @@ class BlockMover(Distributor):
 
     def parts_at(self, b: KernelBuilder, value: Value, level: Level) -> list[Value]:
         if self._out_of_reach:
-            need(
+            require(
                 value not in self._out_of_reach,
                 "other subgroups hold part of its operand. Make that inside sg_id_range.",
             )
@@ -92,7 +94,7 @@ class BlockMover(Distributor):
         No vector op takes a slice at a dynamic offset, so each round's blocks are all extracted, and one is selected.
         """
         block_shape = x.type.with_dim(dim, cut.data).shape
-        position = b.arithmetic("remui", self.position_along(b, cut.axis), cut.blocks_per_round)
+        position = b.index_value("remui", self.position_along(b, cut.axis), cut.blocks_per_round)
 
         def extract(start: int) -> Value:
             return b.extract_block(x, [start if d == dim else 0 for d in range(x.rank)], block_shape)
@@ -101,8 +103,8 @@ class BlockMover(Distributor):
         for round_start in range(0, cut.size, cut.round_size):
             selected, *others = map(extract, range(round_start, round_start + cut.round_size, cut.data))
             for i, other in enumerate(others, 1):
-                is_own = b.test("eq", position, i)
-                selected = b.put("arith.select", selected.type, condition=is_own, x=other, y=selected)
+                is_own = b.compare_integers("eq", position, i)
+                selected = b.emit_value("arith.select", selected.type, condition=is_own, x=other, y=selected)
             blocks.append(selected)
         local_shape = x.type.with_dim(dim, cut.rounds * cut.data).shape
         return join_blocks(b, Level.one_owner(local_shape, block_shape), blocks)
@@ -111,7 +113,7 @@ class BlockMover(Distributor):
         self, b: KernelBuilder, blocks: Sequence[Value], old: Level, new: Level
     ) -> list[Value]:
         """Store the old blocks in a matrix that has the vector's rows one below the other, and load the new ones."""
-        need(
+        require(
             self._out_of_reach is None,
             "it needs a barrier, which would wait for subgroups outside sg_id_range. Use one layout.",
         )
@@ -123,9 +125,9 @@ class BlockMover(Distributor):
                 self._store_block(b, matrix, old, index, block)
 
         self.emit_in_first_sharer(b, old, store_blocks)
-        b.do("gpu.barrier")
+        b.emit_effect("gpu.barrier")
         loaded = [self._load_block(b, matrix, new, index, dtype) for index in new.block_indices()]
-        b.do("gpu.barrier")  # A loop may come round to the stores.
+        b.emit_effect("gpu.barrier")  # A loop may come round to the stores.
         return loaded
 
     def _plane_offsets(self, b: KernelBuilder, level: Level, index: Shape) -> dict[Shape, list[Extent]]:
@@ -134,12 +136,12 @@ class BlockMover(Distributor):
         row_shape = level.shape[:-1]
         first_row: Extent = 0
         for start, size in zip(row_starts, row_shape, strict=True):
-            first_row = b.folded("addi", b.folded("muli", first_row, size), start)
+            first_row = b.index_op("addi", b.index_op("muli", first_row, size), start)
         row_numbers = element_numbers(row_shape)
         offsets = {}
         for position in np.ndindex(*level.block[:-2]):
             rows_above = int(row_numbers[position].flat[0])
-            offsets[position] = [b.folded("addi", first_row, rows_above), column]
+            offsets[position] = [b.index_op("addi", first_row, rows_above), column]
         return offsets
 
     def _store_block(self, b: KernelBuilder, matrix: Value, level: Level, index: Shape, block: Value) -> None:
@@ -148,20 +150,20 @@ class BlockMover(Distributor):
         for position, offsets in self._plane_offsets(b, level, index).items():
             plane = block
             if position:
-                plane = b.put(
-                    "vector.extract", vector(block.shape[-2:], block.dtype), x=block, static_position=position
+                plane = b.emit_value(
+                    "vector.extract", vector_type(block.shape[-2:], block.dtype), x=block, static_position=position
                 )
             plane = b.as_vector(plane, _plane_shape(block.shape))
-            b.do("xegpu.store_matrix", x=plane, source=matrix, const_offsets=offsets)
+            b.emit_effect("xegpu.store_matrix", x=plane, source=matrix, const_offsets=offsets)
 
     def _load_block(self, b: KernelBuilder, matrix: Value, level: Level, index: Shape, dtype: str) -> Value:
-        block = b.number(0, vector(level.block, matrix.dtype))
-        plane_type = vector(_plane_shape(level.block), matrix.dtype)
+        block = b.constant(0, vector_type(level.block, matrix.dtype))
+        plane_type = vector_type(_plane_shape(level.block), matrix.dtype)
         for position, offsets in self._plane_offsets(b, level, index).items():
-            plane = b.put("xegpu.load_matrix", plane_type, source=matrix, const_offsets=offsets)
+            plane = b.emit_value("xegpu.load_matrix", plane_type, source=matrix, const_offsets=offsets)
             plane = b.as_vector(plane, level.block[-2:])
             if position:
-                block = b.put("vector.insert", block.type, x=plane, into=block, static_position=position)
+                block = b.emit_value("vector.insert", block.type, x=plane, into=block, static_position=position)
             else:
                 block = plane
         return block if dtype == matrix.dtype else b.narrow(block, dtype)
@@ -174,6 +176,6 @@ def _plane_shape(shape: Shape) -> Shape:
 def _allocate_matrix(b: KernelBuilder, shape: Shape, dtype: str) -> Value:
     *rows, columns = (1, *shape)
     size = math.prod(shape) * bit_width(dtype) // 8
-    buffer = b.put("memref.alloca", Type((size,), "i8", "memref<{}, 3>"))
+    buffer = b.emit_value("memref.alloca", Type((size,), "i8", "memref<{}, 3>"))
     type = Type((math.prod(rows), columns), dtype, f"{MEM_DESC}<{{}}>")
-    return b.put("xegpu.create_mem_desc", type, source=buffer)
+    return b.emit_value("xegpu.create_mem_desc", type, source=buffer)

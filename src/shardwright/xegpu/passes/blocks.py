@@ -12,8 +12,8 @@ import numpy as np
 from shardwright.core.ir import Op, Value
 from shardwright.core.rules import Index, Loop, Rule
 from shardwright.mlir.asm.literals import is_splat
-from shardwright.mlir.asm.places import need
-from shardwright.mlir.dialects.vector import combiner
+from shardwright.mlir.asm.places import require
+from shardwright.mlir.dialects.vector import combiner_name
 from shardwright.xegpu.accesses import moved_value, source_of, transpose_order
 from shardwright.xegpu.descriptors import MEM_DESC, parse_descriptor
 from shardwright.xegpu.kernel import RESULT_LAYOUT
@@ -56,7 +56,7 @@ class BlockDistributor(BlockMover):
         level = self.access_level(op, op.result)
         fields = self._block_access_fields(op, level, self._remaining_layout(op, op.result))
         type = op.result.type.with_shape(level.block)
-        blocks = [b.put(op.name, type, **self._at_block(b, op, fields, level, i)) for i in level.block_indices()]
+        blocks = [b.emit_value(op.name, type, **self._at_block(b, op, fields, level, i)) for i in level.block_indices()]
         self.define(op.result, level, blocks)
 
     def visit_xegpu_store_nd(self, b: KernelBuilder, op: Op) -> None:
@@ -67,7 +67,7 @@ class BlockDistributor(BlockMover):
 
         def emit_stores(b: KernelBuilder) -> None:
             for index, block in zip(level.block_indices(), blocks, strict=True):
-                b.do(op.name, x=block, **self._at_block(b, op, fields, level, index))
+                b.emit_effect(op.name, x=block, **self._at_block(b, op, fields, level, index))
 
         self.emit_in_first_sharer(b, level, emit_stores)
 
@@ -83,7 +83,7 @@ class BlockDistributor(BlockMover):
 
         def emit_prefetches(b: KernelBuilder) -> None:
             for index in level.block_indices():
-                b.do(op.name, **self._at_block(b, op, fields, level, index))
+                b.emit_effect(op.name, **self._at_block(b, op, fields, level, index))
 
         self.emit_in_first_sharer(b, level, emit_prefetches)
 
@@ -110,7 +110,7 @@ class BlockDistributor(BlockMover):
         moved = moved_value(op)
         level, offsets_level = self._scattered_levels(op, vectors["offsets"])
         if op.name == "xegpu.atomic_rmw":
-            need(not level.shared_axes(), "subgroups that share an element would each update it. Give each its own.")
+            require(not level.shared_axes(), "subgroups that share an element would each update it. Give each its own.")
         parts = {}
         for name, value in vectors.items():
             own_level = level if name == "x" else offsets_level
@@ -166,7 +166,7 @@ class BlockDistributor(BlockMover):
             for i, j in level.block_indices():
                 left_block = lefts[i * depth.rounds + k]
                 right_block = rights[k * columns.rounds + j]
-                sums[i, j] = b.put(op.name, type, a=left_block, b=right_block, acc=sums.get((i, j)), **layouts)
+                sums[i, j] = b.emit_value(op.name, type, a=left_block, b=right_block, acc=sums.get((i, j)), **layouts)
         self.define(op.result, level, list(sums.values()))
 
     def visit_xegpu_convert_layout(self, b: KernelBuilder, op: Op) -> None:
@@ -176,7 +176,9 @@ class BlockDistributor(BlockMover):
         new = self._remaining_layout(op, op.result)
         blocks = self.parts_at(b, source, level)
         if old != new and fits_descriptor(old, level.block) and fits_descriptor(new, level.block):
-            blocks = [b.put(op.name, block.type, x=block, input_layout=old, target_layout=new) for block in blocks]
+            blocks = [
+                b.emit_value(op.name, block.type, x=block, input_layout=old, target_layout=new) for block in blocks
+            ]
         self.define(op.result, level, blocks)
 
     def visit_arith_constant(self, b: KernelBuilder, op: Op) -> None:
@@ -194,8 +196,8 @@ class BlockDistributor(BlockMover):
         blocks = []
         for index in level.block_indices():
             (start,) = self.block_corner(b, level, index)
-            starts = b.put("vector.broadcast", steps.type, x=b.number(start))
-            blocks.append(b.put("arith.addi", steps.type, x=steps, y=starts))
+            starts = b.emit_value("vector.broadcast", steps.type, x=b.constant(start))
+            blocks.append(b.emit_value("arith.addi", steps.type, x=steps, y=starts))
         self.define(op.result, level, blocks)
 
     def visit_vector_bitcast(self, b: KernelBuilder, op: Op) -> None:
@@ -223,8 +225,8 @@ class BlockDistributor(BlockMover):
         blocks = []
         for index in level.block_indices():
             corner = self.block_corner(b, level, index)
-            sizes = [b.arithmetic("subi", end, start) for end, start in zip(ends, corner, strict=True)]
-            blocks.append(b.put("vector.create_mask", type, sizes=sizes, **self._result_attrs(op)))
+            sizes = [b.index_value("subi", end, start) for end, start in zip(ends, corner, strict=True)]
+            blocks.append(b.emit_value("vector.create_mask", type, sizes=sizes, **self._result_attrs(op)))
         self.define(op.result, level, blocks)
 
     visit_vector_constant_mask = visit_vector_create_mask
@@ -308,5 +310,5 @@ def _reduce_to_one(b: KernelBuilder, kind: str, x: Value, dim: int) -> Value:
         piece_shape = x.type.with_dim(dim, size // 2 if size % 2 == 0 else 1).shape
         x, *others = split_blocks(b, Level.one_owner(x.shape, piece_shape), x)
         for other in others:
-            x = b.put(combiner(kind, x.dtype), x.type, x=x, y=other)
+            x = b.emit_value(combiner_name(kind, x.dtype), x.type, x=x, y=other)
     return x

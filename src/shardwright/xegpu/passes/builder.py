@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.mlir.asm.builder import Extent, OpBuilder
-from shardwright.mlir.dialects.vector import vector
+from shardwright.mlir.dialects.vector import vector_type
 from shardwright.xegpu.levels import Shape
 
 Fields = dict[str, Any]  # an op's groups of operands and its attributes, by their names in its syntax
@@ -42,27 +42,29 @@ class KernelBuilder(OpBuilder):
     def as_vector(self, x: Value, shape: Shape) -> Value:
         """A vector of `shape`, from a scalar or from a vector with as many elements."""
         if x.type.kind != "vector":
-            return self.put("vector.broadcast", vector(shape, x.dtype), x=x)
+            return self.emit_value("vector.broadcast", vector_type(shape, x.dtype), x=x)
         if x.shape == shape:
             return x
-        return self.put("vector.shape_cast", x.type.with_shape(shape), x=x)
+        return self.emit_value("vector.shape_cast", x.type.with_shape(shape), x=x)
 
     def extract_block(self, x: Value, corner: Sequence[int], shape: Shape) -> Value:
         if x.shape == shape:
             return x
-        type = vector(shape, x.dtype)
+        type = vector_type(shape, x.dtype)
         ones = (1,) * x.rank
-        return self.put("vector.extract_strided_slice", type, x=x, offsets=tuple(corner), sizes=shape, strides=ones)
+        return self.emit_value(
+            "vector.extract_strided_slice", type, x=x, offsets=tuple(corner), sizes=shape, strides=ones
+        )
 
     def add_offsets(self, xs: Iterable[Extent], ys: Iterable[Extent]) -> list[Extent]:
-        return [self.folded("addi", x, y) for x, y in zip(xs, ys, strict=True)]
+        return [self.index_op("addi", x, y) for x, y in zip(xs, ys, strict=True)]
 
     def widen(self, x: Value, dtype: str) -> Value:
         """Indices or booleans as integers of `dtype`, for an op that takes only those."""
         name = "arith.index_cast" if x.dtype == "index" else "arith.extui"
-        return self.put(name, x.type.with_dtype(dtype), x=x)
+        return self.emit_value(name, x.type.with_dtype(dtype), x=x)
 
     def narrow(self, x: Value, dtype: str) -> Value:
         """The inverse of `widen`."""
         name = "arith.index_cast" if dtype == "index" else "arith.trunci"
-        return self.put(name, x.type.with_dtype(dtype), x=x)
+        return self.emit_value(name, x.type.with_dtype(dtype), x=x)

@@ -14,8 +14,8 @@ from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.sharding import Axis
 from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.literals import INDEX
-from shardwright.mlir.asm.places import need
-from shardwright.mlir.asm.syntax import SYNTAX, assembled, group, mixed
+from shardwright.mlir.asm.places import require
+from shardwright.mlir.asm.syntax import SYNTAX, assemble, mixed_list, operand_group
 from shardwright.xegpu.accesses import is_private, source_of
 from shardwright.xegpu.descriptors import TENSOR_DESC, parse_descriptor
 from shardwright.xegpu.kernel import RESULT_LAYOUT
@@ -89,7 +89,7 @@ class Distributor(Rewriter):
         if not layout:
             return Level.whole(shape, self.owners)
         level = layout.level(self.level, shape)
-        need(
+        require(
             level.owners == self.owners,
             f"its layouts have {level.owners} and {self.owners} {self.level}s. Use one number.",
         )
@@ -140,15 +140,15 @@ class Distributor(Rewriter):
 
     def owner_id(self, b: KernelBuilder) -> Value:
         """This owner's number, as the layouts count."""
-        id = b.once("owner id", lambda: b.put(f"gpu.{self.level}_id", INDEX))
-        return b.arithmetic("subi", id, self.first_owner) if self.first_owner else id
+        id = b.once("owner id", lambda: b.emit_value(f"gpu.{self.level}_id", INDEX))
+        return b.index_value("subi", id, self.first_owner) if self.first_owner else id
 
     def position_along(self, b: KernelBuilder, axis: Axis) -> Extent:
         if axis.size == 1:
             return 0
-        position = b.folded("divui", self.owner_id(b), axis.stride)
+        position = b.index_op("divui", self.owner_id(b), axis.stride)
         is_slowest = axis.stride * axis.size == self.owners
-        return position if is_slowest else b.folded("remui", position, axis.size)
+        return position if is_slowest else b.index_op("remui", position, axis.size)
 
     def block_corner(self, b: KernelBuilder, level: Level, index: Shape) -> list[Extent]:
         """Where this owner's block with that index starts in the whole vector."""
@@ -157,27 +157,27 @@ class Distributor(Rewriter):
     def _block_start(self, b: KernelBuilder, cut: Cut, round: int) -> Extent:
         start: Extent = 0
         if not cut.is_whole:
-            start = b.folded("muli", self.position_along(b, cut.axis), cut.data)
+            start = b.index_op("muli", self.position_along(b, cut.axis), cut.data)
         if cut.blocks_per_round < cut.axis.size:  # The owners outlast the dimension, and start over.
-            start = b.folded("remui", start, cut.size)
-        return b.folded("addi", start, round * cut.round_size)
+            start = b.index_op("remui", start, cut.size)
+        return b.index_op("addi", start, round * cut.round_size)
 
     def emit_in_first_sharer(self, b: KernelBuilder, level: Level, emit: Callable[[KernelBuilder], object]) -> None:
         """Call `emit` under the condition that this owner is the first of those that share its blocks."""
         tests = []
         for shared in level.shared_axes():
-            position = b.number(self.position_along(b, shared.axis))
-            tests.append(b.test("ult", position, shared.distinct))
+            position = b.constant(self.position_along(b, shared.axis))
+            tests.append(b.compare_integers("ult", position, shared.distinct))
         is_each_owners_own = self.told_apart and all(cut.axis.size == 1 for cut in level.cuts)
         if not tests or is_each_owners_own:
             emit(b)
             return
         condition = tests.pop()
         for test in reversed(tests):
-            condition = b.put("arith.andi", condition.type, x=condition, y=test)
+            condition = b.emit_value("arith.andi", condition.type, x=condition, y=test)
         inner = b.nested()
         emit(inner)
-        b.do("scf.if", [Region((), tuple(inner.ops), ())], condition=condition)
+        b.emit_effect("scf.if", [Region((), tuple(inner.ops), ())], condition=condition)
 
     # Descriptors and accesses.
 
@@ -202,7 +202,7 @@ class Distributor(Rewriter):
     def block_descriptor(self, source: Value, shape: Shape, layout: Layout | None = None) -> Value:
         """A descriptor like `source` for blocks of `shape`, made in the region where that was."""
         if source not in self.deferred:
-            need(
+            require(
                 shape == source.shape, "its descriptor is an argument, so its blocks are fixed. Make it in the kernel."
             )
             return self.single(source)
@@ -216,17 +216,19 @@ class Distributor(Rewriter):
         """An access's attributes without its layouts, and its new list of offsets."""
         fields = {key: value for key, value in op.attrs if not key.startswith("layout")}
         if "const_offsets" in SYNTAX[op.name].groups:
-            fields["const_offsets"] = [x if isinstance(x, int) else self.single(x) for x in mixed(op, "const_offsets")]
+            fields["const_offsets"] = [
+                x if isinstance(x, int) else self.single(x) for x in mixed_list(op, "const_offsets")
+            ]
         return fields | changes
 
     def scattered_operands(self, op: Op) -> tuple[Value, dict[str, Value]]:
         """The new buffer of a scattered access; and its old mask, values and offsets, by their names in its syntax."""
-        vectors = {name: group(op, name)[0] for name in ("mask", "x") if name in SYNTAX[op.name].groups}
+        vectors = {name: operand_group(op, name)[0] for name in ("mask", "x") if name in SYNTAX[op.name].groups}
         if op.name == "xegpu.atomic_rmw":
             buffer, offsets = self.deferred[source_of(op)].op.operands
         else:
             buffer = source_of(op)
-            (offsets,) = group(op, "offsets")
+            (offsets,) = operand_group(op, "offsets")
         return self.single(buffer), vectors | {"offsets": offsets}
 
     def emit_scattered(self, b: KernelBuilder, op: Op, types: Sequence[Type], fields: Fields) -> tuple[Value, ...]:
@@ -235,6 +237,6 @@ class Distributor(Rewriter):
         if op.name == "xegpu.atomic_rmw":
             type = parse_descriptor(source_of(op).type)._replace(shape=fields["x"].shape).type
             offsets = fields.pop("offsets")
-            fields["source"] = b.put("xegpu.create_tdesc", type, source=fields["source"], offsets=offsets)
-        operands, attrs = assembled(op.name, fields)
+            fields["source"] = b.emit_value("xegpu.create_tdesc", type, source=fields["source"], offsets=offsets)
+        operands, attrs = assemble(op.name, fields)
         return b.emit(op.name, operands, types, attrs)

@@ -14,8 +14,8 @@ import numpy as np
 
 from shardwright.core.ir import Type, Value
 from shardwright.mlir.asm.builder import Extent
-from shardwright.mlir.asm.literals import INDEX, literal
-from shardwright.mlir.dialects.vector import vector
+from shardwright.mlir.asm.literals import INDEX, make_constant
+from shardwright.mlir.dialects.vector import vector_type
 from shardwright.xegpu.levels import Level, common_step
 from shardwright.xegpu.passes.builder import KernelBuilder
 from shardwright.xegpu.passes.distributor import Distributor
@@ -104,7 +104,9 @@ def _concatenate(b: KernelBuilder, fragments: Sequence[Fragment]) -> Fragment:
     for other in others:
         size = joined.type.size + other.type.size
         flat = b.as_vector(other, (other.type.size,))
-        joined = b.put("vector.shuffle", joined.type.with_shape((size,)), x=joined, y=flat, mask=tuple(range(size)))
+        joined = b.emit_value(
+            "vector.shuffle", joined.type.with_shape((size,)), x=joined, y=flat, mask=tuple(range(size))
+        )
     return Fragment(joined, np.concatenate([fragment.table for fragment in fragments], 1))
 
 
@@ -112,11 +114,11 @@ def select_slots(b: KernelBuilder, x: Value, slots: Sequence[int]) -> Value:
     """A fragment with those slots of `x`, which are the same in all lanes."""
     if list(slots) == list(range(x.type.size)):
         return x
-    return b.put("vector.shuffle", x.type.with_shape((len(slots),)), x=x, y=x, mask=tuple(slots))
+    return b.emit_value("vector.shuffle", x.type.with_shape((len(slots),)), x=x, y=x, mask=tuple(slots))
 
 
 def extract_slot(b: KernelBuilder, x: Value, slot: Extent) -> Value:
-    return b.once((x, slot), lambda: b.put("vector.extract", Type.scalar(x.dtype), x=x, static_position=[slot]))
+    return b.once((x, slot), lambda: b.emit_value("vector.extract", Type.scalar(x.dtype), x=x, static_position=[slot]))
 
 
 class FragmentMover(Distributor):
@@ -161,7 +163,7 @@ class FragmentMover(Distributor):
         for lanes, slots in zip(locations.lanes.T, locations.slots.T, strict=True):
             key = (source.value, lanes.tobytes(), slots.tobytes())
             elements.append(b.once(key, partial(self._fetch_element, b, source.value, lanes, slots)))
-        return b.put("vector.from_elements", source.value.type.with_shape((size,)), elements=elements)
+        return b.emit_value("vector.from_elements", source.value.type.with_shape((size,)), elements=elements)
 
     def _receive_remote(self, b: KernelBuilder, source: Fragment, locations: _Locations) -> Fragment:
         """A fragment in which each lane has all that it needs from others, in any order."""
@@ -172,7 +174,7 @@ class FragmentMover(Distributor):
             elements.append(self._shuffle(b, offer, asked))
             numbers.append(source.table[asked, offered[asked]])
         type = source.value.type.with_shape((len(elements),))
-        return Fragment(b.put("vector.from_elements", type, elements=elements), np.stack(numbers, 1))
+        return Fragment(b.emit_value("vector.from_elements", type, elements=elements), np.stack(numbers, 1))
 
     def _fetch_element(self, b: KernelBuilder, x: Value, lanes: np.ndarray, slots: np.ndarray) -> Value:
         """A scalar in which lane i has what is at `slots[i]` in the fragment of `lanes[i]`."""
@@ -182,8 +184,8 @@ class FragmentMover(Distributor):
         element = self._shuffle(b, extract_slot(b, x, first), lanes)
         for slot in others:
             candidate = self._shuffle(b, extract_slot(b, x, slot), lanes)
-            is_wanted = b.test("eq", b.number(self._by_lane(b, slots)), slot)
-            element = b.put("arith.select", element.type, condition=is_wanted, x=candidate, y=element)
+            is_wanted = b.compare_integers("eq", b.constant(self._by_lane(b, slots)), slot)
+            element = b.emit_value("arith.select", element.type, condition=is_wanted, x=candidate, y=element)
         return element
 
     def _shuffle(self, b: KernelBuilder, x: Value, lanes: np.ndarray) -> Value:
@@ -194,7 +196,7 @@ class FragmentMover(Distributor):
         masks = set((lanes ^ np.arange(len(lanes))).tolist())
         mode = "xor" if len(masks) == 1 else "idx"
         offset = _as_i32(b, masks.pop() if mode == "xor" else self._by_lane(b, lanes))
-        width = b.number(self.owners, _I32)
+        width = b.constant(self.owners, _I32)
         shuffled, _ = b.emit("gpu.shuffle", (x, offset, width), (x.type, Type.scalar("i1")), (("mode", mode),))
         return shuffled
 
@@ -202,18 +204,18 @@ class FragmentMover(Distributor):
         """An index that is `numbers[i]` in lane i: computed if they are evenly spaced, and else looked up."""
         step = common_step(numbers)
         if step is not None:
-            scaled = b.folded("muli", self.owner_id(b), step) if step else 0
-            return b.folded("addi", scaled, int(numbers[0]))
+            scaled = b.index_op("muli", self.owner_id(b), step) if step else 0
+            return b.index_op("addi", scaled, int(numbers[0]))
 
         def look_up() -> Value:
-            type = vector(numbers.shape, "index")
-            entries = b.put("arith.constant", type, value=literal(numbers.tolist(), type))
-            return b.put("vector.extract", INDEX, x=entries, static_position=[self.owner_id(b)])
+            type = vector_type(numbers.shape, "index")
+            entries = b.emit_value("arith.constant", type, value=make_constant(numbers.tolist(), type))
+            return b.emit_value("vector.extract", INDEX, x=entries, static_position=[self.owner_id(b)])
 
         return b.once(tuple(numbers.tolist()), look_up)
 
 
 def _as_i32(b: KernelBuilder, index: Extent) -> Value:
     if isinstance(index, int):
-        return b.number(index, _I32)
-    return b.once((index, _I32), lambda: b.put("arith.index_cast", _I32, x=index))
+        return b.constant(index, _I32)
+    return b.once((index, _I32), lambda: b.emit_value("arith.index_cast", _I32, x=index))

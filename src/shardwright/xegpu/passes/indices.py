@@ -5,7 +5,7 @@ from __future__ import annotations
 from shardwright.core.ir import Op, Value
 from shardwright.core.ir.program import everything
 from shardwright.mlir.asm.builder import Extent
-from shardwright.mlir.asm.literals import array
+from shardwright.mlir.asm.literals import constant_array
 from shardwright.xegpu.kernel import defining_ops
 
 # A value about which nothing is known; a loop, which stands for the number of its trip; or None, which stands for 1.
@@ -27,7 +27,7 @@ def _as_constant(x: LinearSum) -> int | None:
 
 
 def _constant_value(op: Op) -> int:
-    return int(array(op.attr("value")))
+    return int(constant_array(op.attr("value")))
 
 
 class IndexSums:

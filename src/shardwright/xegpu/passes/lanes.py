@@ -16,7 +16,7 @@ import numpy as np
 from shardwright.core.ir import Op, Value
 from shardwright.mlir.asm.literals import is_splat
 from shardwright.mlir.asm.places import Invalid
-from shardwright.mlir.dialects.vector import MOVING, combiner, moved, vector
+from shardwright.mlir.dialects.vector import MOVING, combiner_name, move_elements, vector_type
 from shardwright.xegpu.accesses import chunk_size_of, source_of, transpose_order
 from shardwright.xegpu.chips import DPAS_ROWS, dpas_depth
 from shardwright.xegpu.descriptors import WORD_BITS, bit_width
@@ -55,7 +55,7 @@ class LaneDistributor(FragmentMover):
             sources.append(Fragment(fragment.value, fragment.table + start))
             numbers.append(element_numbers(operand.shape) + start)
             start += operand.type.size
-        self.define_from(b, op.result, sources, moved(op, numbers))
+        self.define_from(b, op.result, sources, move_elements(op, numbers))
 
     def _visit_pointwise(self, b: KernelBuilder, op: Op) -> None:
         level = self.planned_level(op.result)
@@ -80,7 +80,7 @@ class LaneDistributor(FragmentMover):
         else:
             table = _subdivide(self.actual_level(source).table(), new_size // old_size)
             x = self.single(source)
-        cast = b.put(op.name, vector(table.shape[1:], op.result.dtype), x=x)
+        cast = b.emit_value(op.name, vector_type(table.shape[1:], op.result.dtype), x=x)
         self.define_from(b, op.result, [Fragment(cast, table)])
 
     # Reductions.
@@ -91,10 +91,10 @@ class LaneDistributor(FragmentMover):
         dims = reduction_dims(op)
         level = self.actual_level(source)
         result_level = Level(tuple(cut for d, cut in enumerate(level.cuts) if d not in dims), (), self.owners)
-        name = combiner(op.attr("kind"), source.dtype)
+        name = combiner_name(op.attr("kind"), source.dtype)
 
         def combine(x: Value, y: Value) -> Value:
-            return b.put(name, x.type, x=x, y=y)
+            return b.emit_value(name, x.type, x=x, y=y)
 
         slots = np.moveaxis(element_numbers(level.local_shape), dims, range(len(dims)))
         rows = slots.reshape(-1, math.prod(result_level.local_shape)).tolist()
@@ -142,19 +142,19 @@ class LaneDistributor(FragmentMover):
         lefts = self._dpas_operand(b, left, (rows, depth), depth_dim=1)
         rights = self._dpas_operand(b, right, (depth, lanes), depth_dim=0)
 
-        type = vector((rows,), op.result.dtype)
+        type = vector_type((rows,), op.result.dtype)
         sums = []
         for (i, j), table in _dpas_tables(op.result.shape, (rows, lanes), lanes).items():
             total = self.fetch(b, [self.fragment(accumulator[0])], table) if accumulator else None
             for k in range(0, left.shape[1], depth):
-                total = b.put(op.name, type, a=lefts[i, k], b=rights[k, j], acc=total)
+                total = b.emit_value(op.name, type, a=lefts[i, k], b=rights[k, j], acc=total)
             assert total
             sums.append(Fragment(total, table))
         self.define_from(b, op.result, sums)
 
     def _dpas_operand(self, b: KernelBuilder, value: Value, block: Shape, depth_dim: int) -> dict[Shape, Value]:
         """The fragment of each block, by its corner."""
-        zero = Fragment(b.number(0, vector((1,), value.dtype)), np.full((self.owners, 1), value.type.size))
+        zero = Fragment(b.constant(0, vector_type((1,), value.dtype)), np.full((self.owners, 1), value.type.size))
         sources = [self.fragment(value), zero]
         tables = _dpas_tables(value.shape, block, self.owners, depth_dim)
         return {corner: self.fetch(b, sources, table) for corner, table in tables.items()}
@@ -162,7 +162,7 @@ class LaneDistributor(FragmentMover):
     # Block accesses.
 
     def visit_xegpu_prefetch_nd(self, b: KernelBuilder, op: Op) -> None:
-        b.do(op.name, **self._whole_block_fields(op))
+        b.emit_effect(op.name, **self._whole_block_fields(op))
 
     def visit_xegpu_load_nd(self, b: KernelBuilder, op: Op) -> None:
         value = op.result
@@ -171,14 +171,14 @@ class LaneDistributor(FragmentMover):
         lanes_go_down = value.rank == 2 and self.owners > 1 and level.cuts[0].axis.size == self.owners
         blocks = self._hardware_blocks(level, transposed=lanes_go_down and not is_narrow)
         if not blocks:  # Every lane loads all of it.
-            loaded = b.put(op.name, value.type, **self._whole_block_fields(op))
+            loaded = b.emit_value(op.name, value.type, **self._whole_block_fields(op))
             self.define(value, self.whole_level(value), [self.as_part(b, loaded)])
             return
         rows_fill_word = is_narrow and level.block[0] * bit_width(value.dtype) == WORD_BITS
         packed = rows_fill_word and transpose_order(op, value.rank) == (0, 1)
         fragments = []
         for fields, table in self._block_accesses(b, op, value, blocks, packed):
-            loaded = b.put(op.name, vector(table.shape[1:], value.dtype), **fields)
+            loaded = b.emit_value(op.name, vector_type(table.shape[1:], value.dtype), **fields)
             fragments.append(Fragment(loaded, table))
         self.define_from(b, value, fragments)
 
@@ -187,10 +187,10 @@ class LaneDistributor(FragmentMover):
         blocks = self._hardware_blocks(self.actual_level(value), transposed=False)
         if not blocks:  # The first lane stores all of it.
             whole = self._whole_block_fields(op) | {"x": self.whole(b, value)}
-            self.emit_in_first_sharer(b, self.whole_level(value), lambda inner: inner.do(op.name, **whole))
+            self.emit_in_first_sharer(b, self.whole_level(value), lambda inner: inner.emit_effect(op.name, **whole))
             return
         for fields, table in self._block_accesses(b, op, value, blocks, packed=False):
-            b.do(op.name, x=self.fetch(b, [self.fragment(value)], table), **fields)
+            b.emit_effect(op.name, x=self.fetch(b, [self.fragment(value)], table), **fields)
 
     def _whole_block_fields(self, op: Op) -> Fields:
         source = source_of(op)
@@ -227,10 +227,10 @@ class LaneDistributor(FragmentMover):
 
     def visit_xegpu_load_matrix(self, b: KernelBuilder, op: Op) -> None:
         level = _with_whole_dims_uncut(self.planned_level(op.result))
-        type = vector(_matrix_shape(level), op.result.dtype)
+        type = vector_type(_matrix_shape(level), op.result.dtype)
         fragments = []
         for index, table in zip(level.block_indices(), _tables_by_block(level), strict=True):
-            loaded = b.put(op.name, type, **self._matrix_fields(b, op, level, index))
+            loaded = b.emit_value(op.name, type, **self._matrix_fields(b, op, level, index))
             fragments.append(Fragment(self.as_part(b, loaded), table))
         self.define_from(b, op.result, fragments)
 
@@ -244,7 +244,7 @@ class LaneDistributor(FragmentMover):
 
         def emit_stores(b: KernelBuilder) -> None:
             for index, block in zip(level.block_indices(), blocks, strict=True):
-                b.do(op.name, x=block, **self._matrix_fields(b, op, level, index))
+                b.emit_effect(op.name, x=block, **self._matrix_fields(b, op, level, index))
 
         self.emit_in_first_sharer(b, level, emit_stores)
 
@@ -261,7 +261,7 @@ class LaneDistributor(FragmentMover):
         chunk = chunk_size_of(op)
         # An atomic's vector has the shape of its descriptor.
         shape = (1, chunk) if chunk > 1 and op.name == "xegpu.atomic_rmw" else (chunk,)
-        types = [vector(shape, result.dtype) for result in op.results]
+        types = [vector_type(shape, result.dtype) for result in op.results]
         count = vectors["offsets"].type.size
         fragments = []
         for start in range(0, count, self.owners):
@@ -273,8 +273,8 @@ class LaneDistributor(FragmentMover):
                 for name, value in vectors.items()
             }
             if active < self.owners and "mask" in fields:
-                is_active = b.as_vector(b.test("ult", self.owner_id(b), active), (1,))
-                fields["mask"] = b.put("arith.andi", is_active.type, x=fields["mask"], y=is_active)
+                is_active = b.as_vector(b.compare_integers("ult", self.owner_id(b), active), (1,))
+                fields["mask"] = b.emit_value("arith.andi", is_active.type, x=fields["mask"], y=is_active)
                 table[active:] = count * chunk  # the number of no element
             if "x" in fields:
                 fields["x"] = b.as_vector(fields["x"], shape)

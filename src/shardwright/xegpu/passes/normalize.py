@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Attrs, Op, Value
 from shardwright.mlir.asm.builder import Extent
-from shardwright.mlir.asm.places import need
-from shardwright.mlir.asm.syntax import SYNTAX, assembled, group, mixed
-from shardwright.mlir.dialects.vector import vector
+from shardwright.mlir.asm.places import require
+from shardwright.mlir.asm.syntax import SYNTAX, assemble, mixed_list, operand_group
+from shardwright.mlir.dialects.vector import vector_type
 from shardwright.xegpu.accesses import descriptor_of, source_of, transpose_order
 from shardwright.xegpu.descriptors import TENSOR_DESC, Descriptor, bit_width, parse_descriptor
 from shardwright.xegpu.kernel import RESULT_LAYOUT, result_layout
@@ -80,13 +80,13 @@ class _Normalizer(Rewriter):
             if arg.type.kind == TENSOR_DESC:
                 descriptor = parse_descriptor(arg.type)
                 is_one_block = not descriptor.scattered and descriptor.array_length == 1
-                need(is_one_block, "make this descriptor inside the kernel.")
+                require(is_one_block, "make this descriptor inside the kernel.")
                 self._bases[arg] = _Base((arg,))
                 self.parts[arg] = self._offset_values(b, [0] * arg.rank)
         return tuple(args)
 
     def visit_default(self, b: KernelBuilder, op: Op) -> None:
-        need(
+        require(
             self._bases.keys().isdisjoint(op.operands),
             "it takes a descriptor, which cannot be distributed. Pass its buffer.",
         )
@@ -97,7 +97,7 @@ class _Normalizer(Rewriter):
         rewritten = op.with_operands(map(self.single, op.operands))
         fields = dict(op.attrs)
         for name, kind in SYNTAX[op.name].groups.items():
-            fields[name] = mixed(rewritten, name) if kind == "mixed" else group(rewritten, name)
+            fields[name] = mixed_list(rewritten, name) if kind == "mixed" else operand_group(rewritten, name)
         return fields
 
     # Control flow.
@@ -107,7 +107,7 @@ class _Normalizer(Rewriter):
             return self.parts[value]
         base = self._bases[value]
         first = self._bases.setdefault(model, base)
-        need(
+        require(
             base.lengths == first.lengths and base.buffer.type == first.buffer.type,
             "a descriptor comes from buffers of different types here. Cast them to one.",
         )
@@ -116,7 +116,7 @@ class _Normalizer(Rewriter):
             if entry != first.entries[position]:
                 self.varying.add(_Entry(model, position))
             if _Entry(model, position) in self._passed:
-                passed.append(b.number(entry))
+                passed.append(b.constant(entry))
         return passed + self.parts[value]
 
     def bind_passed(self, value: Value, model: Value, parts: Sequence[Value]) -> None:
@@ -148,10 +148,10 @@ class _Normalizer(Rewriter):
             return base.buffer
         type = parse_descriptor(value.type)._replace(array_length=1).type
         fields = base.lists() | dict(base.attrs)
-        return b.once((base, type), lambda: b.put("xegpu.create_nd_tdesc", type, source=base.buffer, **fields))
+        return b.once((base, type), lambda: b.emit_value("xegpu.create_nd_tdesc", type, source=base.buffer, **fields))
 
     def _offset_values(self, b: KernelBuilder, extents: Sequence[Extent]) -> list[Value]:
-        values = [b.number(extent) for extent in extents]
+        values = [b.constant(extent) for extent in extents]
         self._extents.update(zip(values, extents, strict=True))
         return values
 
@@ -189,7 +189,7 @@ class _Normalizer(Rewriter):
         fields = self._fields(op)
         fields["source"] = self._emit_base(b, source_of(op))
         fields["const_offsets"] = self._total_offsets(b, op)
-        b.do(op.name, **fields)
+        b.emit_effect(op.name, **fields)
 
     visit_xegpu_prefetch_nd = visit_xegpu_store_nd
 
@@ -204,22 +204,22 @@ class _Normalizer(Rewriter):
 
         blocks = []
         for i in range(descriptor.array_length):
-            fields["const_offsets"] = [*rows, b.folded("addi", column, i * descriptor.shape[-1])]
-            block = b.put(op.name, op.result.type.with_shape(shape), **fields)
+            fields["const_offsets"] = [*rows, b.index_op("addi", column, i * descriptor.shape[-1])]
+            block = b.emit_value(op.name, op.result.type.with_shape(shape), **fields)
             blocks.append(self._pack(b, block, op.result.shape[-1]) if op.attr("packed") else block)
         if len(blocks) == 1:
             self.parts[op.result] = blocks
             return
-        stacked = b.number(0, op.result.type)
+        stacked = b.constant(0, op.result.type)
         for i, block in enumerate(blocks):
-            stacked = b.put("vector.insert", stacked.type, x=block, into=stacked, static_position=[i])
+            stacked = b.emit_value("vector.insert", stacked.type, x=block, into=stacked, static_position=[i])
         self.parts[op.result] = [stacked]
         self._array_blocks[stacked] = blocks
 
     def _pack(self, b: KernelBuilder, block: Value, factor: int) -> Value:
         """Move each `factor` rows into a last dimension. If only dpas uses the result, these ops end up dead."""
         rows, columns = block.shape
-        grouped = b.put("vector.shape_cast", block.type.with_shape((rows // factor, factor, columns)), x=block)
+        grouped = b.emit_value("vector.shape_cast", block.type.with_shape((rows // factor, factor, columns)), x=block)
         packed = _swap_last_dims(b, grouped)
         self._unpacked[packed] = block
         return packed
@@ -238,8 +238,8 @@ class _Normalizer(Rewriter):
             right = self._unpacked[right]
         elif right.rank == 3:
             words, columns, factor = right.shape
-            right = b.put(
-                "vector.shape_cast", vector((words * factor, columns), right.dtype), x=_swap_last_dims(b, right)
+            right = b.emit_value(
+                "vector.shape_cast", vector_type((words * factor, columns), right.dtype), x=_swap_last_dims(b, right)
             )
         self.replace(op.results, b.clone(op, (left, right, *accumulator)))
 
@@ -253,13 +253,13 @@ class _Normalizer(Rewriter):
     def visit_xegpu_update_offset(self, b: KernelBuilder, op: Op) -> None:
         current, added = map(self.single, op.operands)
         self._bases[op.result] = self._bases[op.operands[0]]
-        self.parts[op.result] = [b.put("arith.addi", current.type, x=current, y=added)]
+        self.parts[op.result] = [b.emit_value("arith.addi", current.type, x=current, y=added)]
 
     def visit_xegpu_load(self, b: KernelBuilder, op: Op) -> None:
         fields = self._fields(op)
         if descriptor := descriptor_of(op):
             fields |= self._without_descriptor(b, op, descriptor)
-        operands, attrs = assembled(op.name, fields)
+        operands, attrs = assemble(op.name, fields)
         self.replace(op.results, b.emit(op.name, operands, [result.type for result in op.results], attrs))
 
     visit_xegpu_store = visit_xegpu_prefetch = visit_xegpu_atomic_rmw = visit_xegpu_load
@@ -271,7 +271,10 @@ class _Normalizer(Rewriter):
         layout = op.attr("layout", descriptor.layout)
         if op.name == "xegpu.atomic_rmw":  # It has no form without a descriptor, so it gets one of its own.
             type = descriptor._replace(layout=None).type
-            return {"source": b.put("xegpu.create_tdesc", type, source=buffer, offsets=offsets), "layout": layout}
+            return {
+                "source": b.emit_value("xegpu.create_tdesc", type, source=buffer, offsets=offsets),
+                "layout": layout,
+            }
         fields: Fields = {"source": buffer, "offsets": offsets, "layout": layout}
         if op.name == "xegpu.prefetch":
             fields["layout"] = None
@@ -292,4 +295,4 @@ def _block_layout(load: Op, descriptor: Descriptor) -> Layout | None:
 
 def _swap_last_dims(b: KernelBuilder, x: Value) -> Value:
     first, second, third = x.shape
-    return b.put("vector.transpose", x.type.with_shape((first, third, second)), x=x, permutation=(0, 2, 1))
+    return b.emit_value("vector.transpose", x.type.with_shape((first, third, second)), x=x, permutation=(0, 2, 1))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Op, Value
 from shardwright.core.ir.program import everything
-from shardwright.mlir.dialects.scf import SCF, flows
+from shardwright.mlir.dialects.scf import SCF_OPS, linked_values
 from shardwright.xegpu.accesses import SCATTERED_OPS
 from shardwright.xegpu.kernel import defining_ops
 from shardwright.xegpu.layout import Layout
@@ -112,8 +112,8 @@ class _Propagation:
 
 
 def _ties_of(op: Op, definitions: Mapping[Value, Op]) -> list[_Tie]:
-    if op.name in SCF:
-        return [_tie_leading_dims(values) for values in flows(op)]
+    if op.name in SCF_OPS:
+        return [_tie_leading_dims(values) for values in linked_values(op)]
     if op.name in SCATTERED_OPS:
         values = [*op.results, *op.operands]
         if op.name == "xegpu.atomic_rmw" and op.operands[0] in definitions:

@@ -12,9 +12,9 @@ from functools import partial
 from shardwright.core.ir import Attrs, Op, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import everything
-from shardwright.mlir.asm.places import at, need
+from shardwright.mlir.asm.places import errors_at, require
 from shardwright.mlir.dialects.scalars import is_scalar_op
-from shardwright.mlir.dialects.scf import SCF
+from shardwright.mlir.dialects.scf import SCF_OPS
 from shardwright.xegpu.kernel import defining_ops
 from shardwright.xegpu.passes.builder import KernelBuilder
 
@@ -73,7 +73,7 @@ class Rewriter:
         b.location = function.location
         args = self.rewrite_arguments(b, body.args)
         self.rewrite_ops(b, body)
-        with at(function):
+        with errors_at(function):
             returns = tuple(self.whole(b, value) for value in body.returns)
 
         # What the author left unused stays, and what only the rewriting did goes.
@@ -88,8 +88,11 @@ class Rewriter:
         for op in region.ops:
             b.location = op.location
             visit = getattr(self, f"visit_{op.name.replace('.', '_')}", self.visit_default)
-            with at(op):
-                need(not op.regions or op.name in SCF, f"its regions cannot be distributed. Use {', '.join(SCF)}.")
+            with errors_at(op):
+                require(
+                    not op.regions or op.name in SCF_OPS,
+                    f"its regions cannot be distributed. Use {', '.join(SCF_OPS)}.",
+                )
                 visit(b, op)
 
     def _flatten(self, b: KernelBuilder, values: Sequence[Value], models: Sequence[Value]) -> list[Value]:

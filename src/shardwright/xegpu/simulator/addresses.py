@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shardwright.core.ir import Op
-from shardwright.mlir.asm.places import need
-from shardwright.mlir.interpret.thread import fields
+from shardwright.mlir.asm.places import require
+from shardwright.mlir.interpret.thread import operands_by_group
 from shardwright.xegpu.accesses import block_coordinates, chunk_size_of, descriptor_of, moved_type, source_of
 from shardwright.xegpu.descriptors import Descriptor, matrix_offset
 from shardwright.xegpu.simulator.memory import Access, Pointer
@@ -17,9 +17,11 @@ from shardwright.xegpu.simulator.values import LiveDescriptor, Runtime
 
 def resolve_access(op: Op, operands: Sequence[Runtime], thread: str, lane: int, lanes: int) -> Access:
     """That of the thread with this name, which is one of so many `lanes`."""
-    given = fields(op, operands)
+    given = operands_by_group(op, operands)
     source = given["source"] if "source" in given else given["tensor"]
-    need(isinstance(source, Pointer | LiveDescriptor), "its source is a number, and no address. Pass an array there.")
+    require(
+        isinstance(source, Pointer | LiveDescriptor), "its source is a number, and no address. Pass an array there."
+    )
     if "indices" in given:
         return _memref_access(op, thread, source, given["indices"])
     if op.name in ("xegpu.load_matrix", "xegpu.store_matrix"):

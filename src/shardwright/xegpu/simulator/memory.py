@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import Invalid, need
+from shardwright.mlir.asm.places import Invalid, require
 from shardwright.mlir.dialects.memref import strides_of
 
 # In a record, in place of the number of a workgroup or a subgroup.
@@ -74,7 +74,7 @@ class _Resolved(NamedTuple):
 def _resolve(access: Access, dtype: np.dtype, verb: str) -> _Resolved:
     memory = access.pointer.memory
     size = dtype.itemsize
-    need(access.pointer.offset % size == 0, f"its address is not a multiple of {size}. Align it.")
+    require(access.pointer.offset % size == 0, f"its address is not a multiple of {size}. Align it.")
     elements = memory.bytes[: len(memory.bytes) // size * size].view(dtype)
     indices = np.ravel(access.indices) + access.pointer.offset // size
     wanted = np.broadcast_to(access.wanted, np.shape(access.indices)).ravel()

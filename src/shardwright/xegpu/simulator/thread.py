@@ -11,11 +11,11 @@ import numpy as np
 from shardwright.core.ir import Op, Type
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.mlir.asm.literals import numpy_type
-from shardwright.mlir.asm.places import Invalid, need
-from shardwright.mlir.dialects.memref import VIEWS, viewed
+from shardwright.mlir.asm.places import Invalid, require
+from shardwright.mlir.dialects.memref import VIEWS, apply_view
 from shardwright.mlir.dialects.scalars import compute, is_scalar_op
-from shardwright.mlir.dialects.vector import MOVING, moved
-from shardwright.mlir.interpret.thread import Thread, fields
+from shardwright.mlir.dialects.vector import MOVING, move_elements
+from shardwright.mlir.interpret.thread import Thread, operands_by_group
 from shardwright.xegpu.accesses import ACCESSES, HINTS
 from shardwright.xegpu.descriptors import is_shared
 from shardwright.xegpu.kernel import Launch, reduction_dims
@@ -70,9 +70,9 @@ class KernelThread(Thread):
                 return _move_address(op, *operands)
             return compute(np, op, *operands)
         if op.name in MOVING:
-            return moved(op, operands)
+            return move_elements(op, operands)
         if op.name in VIEWS:
-            return viewed(op, fields(op, operands), int)
+            return apply_view(op, operands_by_group(op, operands), int)
         if op.name in self._queries:
             return np.int64(self._queries[op.name]["xyz".index(op.attr("dimension", "x"))])
         if op.name.endswith((".alloc", ".alloca")):
@@ -111,7 +111,7 @@ def _unknown_op() -> Invalid:
 
 
 def _move_address(op: Op, address: Pointer, *added: int) -> Pointer:
-    need("cast" in op.name or "add" in op.name, "only casts and additions can be done to an address.")
+    require("cast" in op.name or "add" in op.name, "only casts and additions can be done to an address.")
     return address._replace(offset=address.offset + sum(map(int, added)))
 
 
@@ -127,9 +127,9 @@ def _evaluate_xegpu(op: Op, operands: Sequence[Runtime]) -> Runtime:
             descriptor, added = operands
             return descriptor._replace(offsets=descriptor.offsets + added)
         case "xegpu.update_nd_offset":
-            return operands[0].shifted(fields(op, operands)["const_offsets"])
+            return operands[0].shifted(operands_by_group(op, operands)["const_offsets"])
         case "xegpu.create_nd_tdesc":
-            given = fields(op, operands)
+            given = operands_by_group(op, operands)
             source = given["source"]
             shape = list(map(int, given["const_shape"] or source.shape))
             strides = list(map(int, given["const_strides"] or source.strides))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from shardwright.mlir.dialects.scalars import compute
-from shardwright.mlir.dialects.vector import combining
+from shardwright.mlir.dialects.vector import combiner_op
 from shardwright.xegpu.simulator.memory import Pointer
 
 # An array or a NumPy scalar, a `Pointer`, a `LiveDescriptor` or a `NamedBarrier`. Its type in the IR says which.
@@ -42,4 +42,4 @@ class ThreadId(NamedTuple):
 
 def combine(kind: str, dtype: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """One step of a reduction or of an atomic update."""
-    return y if kind == "assign" else compute(np, combining(kind, dtype), x, y)
+    return y if kind == "assign" else compute(np, combiner_op(kind, dtype), x, y)

@@ -15,7 +15,7 @@ import numpy as np
 
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
-from shardwright.mlir.asm.places import at, need, refusal
+from shardwright.mlir.asm.places import error_at, errors_at, require
 from shardwright.xegpu.accesses import moved_type
 from shardwright.xegpu.kernel import Launch, argument_types, is_buffer
 from shardwright.xegpu.simulator import memory
@@ -84,7 +84,7 @@ class _Workgroup:
         ]
         (body,) = simulation.kernel.regions
         own_buffers = [self._threads[0].allocate(arg, arg.type) for arg in body.args[len(args) :]]
-        self._programs = [thread.region(body, [*args, *own_buffers]) for thread in self._threads]
+        self._programs = [thread.run_region(body, [*args, *own_buffers]) for thread in self._threads]
 
         self._waiting: dict[int, _Wait] = {}  # for each thread that has not finished
         self._returned: list[Runtime] = []
@@ -118,7 +118,7 @@ class _Workgroup:
         arrived = [i for i, wait in self._waiting.items() if wait.op is op]
         if op.name != "gpu.barrier" or len(arrived) < len(self._threads):
             name = self._threads[first].name
-            raise refusal(op, f"{name} waits here for others that never come. Let all of them reach it.")
+            raise error_at(op, f"{name} waits here for others that never come. Let all of them reach it.")
         self._epoch += 1
         for i in arrived:
             self._resume(i, [])
@@ -130,7 +130,7 @@ class _Workgroup:
         while waits := {i: self._waiting[i] for i in lanes if i in self._waiting}:
             op = min({wait.op for wait in waits.values()}, key=self._urgency)
             operands = {i: wait.operands for i, wait in waits.items() if wait.op is op}
-            with at(op):
+            with errors_at(op):
                 results = self._execute(op, subgroup, operands)
             if results is None:
                 break
@@ -159,12 +159,12 @@ class _Workgroup:
             return [[] for _ in by_lane]
         if op.name in ACROSS_LANES:
             lanes = self._launch.lanes
-            need(len(by_lane) == lanes, f"only {len(by_lane)} of {lanes} lanes get here. It needs all.")
+            require(len(by_lane) == lanes, f"only {len(by_lane)} of {lanes} lanes get here. It needs all.")
             return ACROSS_LANES[op.name](op, by_lane)
         return self._access_memory(op, subgroup, operands)
 
     def _arrive(self, subgroup: int, barrier: NamedBarrier) -> None:
-        need(barrier.members > 0, "its barrier has no members. Give it some.")
+        require(barrier.members > 0, "its barrier has no members. Give it some.")
         self._epoch += 1
         completed_rounds = self._arrivals[barrier.number] // barrier.members
         self._awaited[subgroup, barrier.number] = (completed_rounds + 1) * barrier.members

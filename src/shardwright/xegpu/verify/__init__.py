@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 from shardwright.core.ir import Op, Type
 from shardwright.core.ir.program import everything
-from shardwright.mlir.asm.literals import spell
-from shardwright.mlir.asm.places import at, need
+from shardwright.mlir.asm.literals import format_type
+from shardwright.mlir.asm.places import errors_at, require
 from shardwright.xegpu import chips
 from shardwright.xegpu.descriptors import TENSOR_DESC, parse_descriptor
 from shardwright.xegpu.kernel import RESULT_LAYOUT, defined_values
@@ -36,7 +36,7 @@ def verify(module: Op, chip: str | None = None, older: bool = False) -> None:
         descriptor_types = [value.type for value in defined_values(op) if value.type.kind == TENSOR_DESC]
         if not (descriptor_types or _mentions_xegpu(op)):
             continue
-        with at(op):
+        with errors_at(op):
             for type in descriptor_types:
                 if type not in checked_types:
                     check_descriptor_type(parse_descriptor(type), older)
@@ -76,25 +76,25 @@ def _check_attributes(op: Op) -> None:
         if text.startswith(("#xegpu.layout", "#xegpu.slice")):
             layout = Layout.parse(text)
             if key == RESULT_LAYOUT and op.results and op.results[0].type.kind == "vector":
-                need(layout.rank <= op.results[0].rank, f"{key} has rank {layout.rank}, more than its result.")
+                require(layout.rank <= op.results[0].rank, f"{key} has rank {layout.rank}, more than its result.")
         elif found := re.fullmatch(r"#xegpu.range<\[(-?\d+), (-?\d+)\]>", text):
-            need(int(found[1]) < int(found[2]), f"the range in {key} is empty. End it after its start.")
+            require(int(found[1]) < int(found[2]), f"the range in {key} is empty. End it after its start.")
 
 
 def _check_cache_hints(op: Op) -> None:
     directed = ("write_back", "write_through") if "store" in op.name else ("streaming", "read_invalidate")
     for key in ("l1_hint", "l2_hint", "l3_hint"):
         hint = op.attr(key)
-        need(
+        require(
             hint in (None, "cached", "uncached", *directed),
             f"{key} is {hint}. In this direction, use cached, uncached, {' or '.join(directed)}.",
         )
 
 
 def _check_named_barrier(op: Op, older: bool) -> None:
-    given = [spell(value.type) for value in op.operands + op.results]
+    given = [format_type(value.type) for value in op.operands + op.results]
     wanted = ["i8", "i8", "!xegpu.nbarrier"][-len(given) :]
-    need(given == wanted, f"its types must be {', '.join(wanted)}.")
+    require(given == wanted, f"its types must be {', '.join(wanted)}.")
 
 
 _CHECKS: dict[str, Callable[[Op, bool], None]] = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from shardwright.core.ir import Op, Value
-from shardwright.mlir.asm.literals import spell
-from shardwright.mlir.asm.places import need
-from shardwright.mlir.asm.syntax import group
+from shardwright.mlir.asm.literals import format_type
+from shardwright.mlir.asm.places import require
+from shardwright.mlir.asm.syntax import operand_group
 from shardwright.xegpu.accesses import descriptor_of, moved_type, source_of
 from shardwright.xegpu.descriptors import Descriptor, bit_width, parse_descriptor
 from shardwright.xegpu.levels import Shape
@@ -24,11 +24,11 @@ _OLDER_MAX_BYTES = 512  # the most that one access moves in the era of sg_map
 
 def _expect_dtype(what: str, value: Value, dtype: str) -> None:
     fits = value.dtype == dtype and value.type.kind in ("vector", "")
-    need(fits, f"its {what} must hold {dtype}, not {spell(value.type)}.")
+    require(fits, f"its {what} must hold {dtype}, not {format_type(value.type)}.")
 
 
 def _check_scattered(descriptor: Descriptor) -> None:
-    need(descriptor.scattered, "it needs a scattered descriptor, and this one is a block. Use create_tdesc.")
+    require(descriptor.scattered, "it needs a scattered descriptor, and this one is a block. Use create_tdesc.")
 
 
 def _offsets_shape(descriptor: Descriptor) -> Shape:
@@ -49,17 +49,17 @@ def check_create_or_update(op: Op, older: bool) -> None:
         check_source_dtype(source, descriptor)
     if older:
         size = math.prod(descriptor.shape) * bit_width(descriptor.dtype) // 8
-        need(size <= _OLDER_MAX_BYTES, f"with sg_map it covers at most {_OLDER_MAX_BYTES} bytes, not {size}.")
-        need(offsets.rank == 1, "with sg_map its shape is [lanes] or [lanes, chunk].")
+        require(size <= _OLDER_MAX_BYTES, f"with sg_map it covers at most {_OLDER_MAX_BYTES} bytes, not {size}.")
+        require(offsets.rank == 1, "with sg_map its shape is [lanes] or [lanes, chunk].")
 
 
 def _checked_descriptor(op: Op) -> Descriptor | None:
     """The op's scattered descriptor, or None if it has a buffer and offsets."""
     descriptor = descriptor_of(op)
-    offsets = group(op, "offsets")
+    offsets = operand_group(op, "offsets")
     for vector in offsets:
         _expect_dtype("offsets", vector, "index")
-    need(bool(offsets) != bool(descriptor), "give it a scattered descriptor, or else a buffer and offsets.")
+    require(bool(offsets) != bool(descriptor), "give it a scattered descriptor, or else a buffer and offsets.")
     if descriptor:
         _check_scattered(descriptor)
     else:
@@ -71,22 +71,22 @@ def check_prefetch(op: Op, older: bool) -> None:
     _checked_descriptor(op)
     is_address = not op.operands[0].type.kind
     has_alignment = op.attr("offset_align_byte") is not None
-    need(is_address == has_alignment, "give offset_align_byte with a pointer, and only then.")
+    require(is_address == has_alignment, "give offset_align_byte with a pointer, and only then.")
 
 
 def check_access(op: Op, older: bool) -> None:
     descriptor = _checked_descriptor(op)
     moved = moved_type(op)
     source = source_of(op)
-    (mask,) = group(op, "mask")
+    (mask,) = operand_group(op, "mask")
     _expect_dtype("mask", mask, "i1")
-    need(moved.kind in ("vector", "") and is_number(moved.dtype), f"it moves a vector, not {spell(moved)}.")
+    require(moved.kind in ("vector", "") and is_number(moved.dtype), f"it moves a vector, not {format_type(moved)}.")
     if source.rank:
-        need(source.dtype == moved.dtype, f"its vector holds {moved.dtype}, and its source {source.dtype}.")
+        require(source.dtype == moved.dtype, f"its vector holds {moved.dtype}, and its source {source.dtype}.")
     if not descriptor:
         _check_shapes_with_offsets(op, mask)
         return
-    need(moved.rank and mask.rank, "with a descriptor, its value and its mask are vectors.")
+    require(moved.rank and mask.rank, "with a descriptor, its value and its mask are vectors.")
     if older:
         _check_older_shapes(op, mask, descriptor)
     else:
@@ -95,9 +95,9 @@ def check_access(op: Op, older: bool) -> None:
 
 def _check_shapes_with_offsets(op: Op, mask: Value) -> None:
     moved = moved_type(op)
-    (offsets,) = group(op, "offsets")
+    (offsets,) = operand_group(op, "offsets")
     chunk = op.attr("chunk_size", 1)
-    need(chunk > 0, "chunk_size must be positive.")
+    require(chunk > 0, "chunk_size must be positive.")
     expect_shape("offsets", offsets.shape, mask.shape, "that of the mask")
     is_one_lanes_chunk = mask.type.size == 1 and moved.size == chunk and (moved.rank or not mask.rank)
     if not is_one_lanes_chunk:
@@ -111,7 +111,7 @@ def _check_shapes_with_descriptor(op: Op, mask: Value, descriptor: Descriptor) -
     why = f"the descriptor's {list(descriptor.shape)}"
     expect_shape("a mask", mask.shape, _offsets_shape(descriptor), f"{why} without its chunks")
     if moved.shape == (chunk,) and descriptor.shape != (chunk,):
-        need(not descriptor.layout, "a lane's part comes from a descriptor without a layout. Drop that.")
+        require(not descriptor.layout, "a lane's part comes from a descriptor without a layout. Drop that.")
     else:
         expect_shape("a vector", moved.shape, descriptor.shape, f"{why}; a lane's would be [{chunk}]")
 
@@ -121,11 +121,11 @@ def _check_older_shapes(op: Op, mask: Value, descriptor: Descriptor) -> None:
     expect_shape("a mask", mask.shape[:1], _offsets_shape(descriptor), f"the first of {why}")
     wanted = descriptor.shape[::-1]
     if len(wanted) > 1:
-        need(op.attr("transpose"), "with sg_map, chunks must be transposed. Add transpose.")
+        require(op.attr("transpose"), "with sg_map, chunks must be transposed. Add transpose.")
         why += ", transposed"
     if descriptor.layout:
         chunk = descriptor.chunk_size
-        need(math.prod(descriptor.layout.lane_data) == chunk, f"wi_data must hold a chunk of {chunk}.")
+        require(math.prod(descriptor.layout.lane_data) == chunk, f"wi_data must hold a chunk of {chunk}.")
         wanted = (*wanted[:-1], 1)
         why += ", for one lane"
     expect_shape("a vector", moved_type(op).shape, wanted, why)
@@ -143,4 +143,4 @@ def check_atomic(op: Op, older: bool) -> None:
     expect_shape("a mask", mask.shape, _offsets_shape(descriptor), "the descriptor's without its chunks")
     kind = op.attr("kind")
     if kind != "assign":
-        need(kind.endswith("f") == ("f" in descriptor.dtype), f"its kind is not one for {descriptor.dtype}.")
+        require(kind.endswith("f") == ("f" in descriptor.dtype), f"its kind is not one for {descriptor.dtype}.")

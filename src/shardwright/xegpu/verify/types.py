@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from shardwright.core.ir import Type, Value
 from shardwright.core.ir.types import DYNAMIC
-from shardwright.mlir.asm.literals import spell
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.literals import format_type
+from shardwright.mlir.asm.places import require
 from shardwright.xegpu.descriptors import WORD_BITS, Descriptor, bit_width, elements_per_word, is_shared
 
 _NUMBER = re.compile(r"[su]?i(1|8|16|32|64)|i4|f(16|32|64)|bf16|tf32")
@@ -26,7 +26,7 @@ def is_vector_of_numbers(type: Type) -> bool:
 
 
 def expect_shape(what: str, given: Sequence[int], wanted: Sequence[int], why: str) -> None:
-    need(
+    require(
         tuple(given) == tuple(wanted),
         f"expected {what} of shape {list(wanted)}, but found {list(given)}. That is {why}.",
     )
@@ -35,12 +35,12 @@ def expect_shape(what: str, given: Sequence[int], wanted: Sequence[int], why: st
 def check_descriptor_type(descriptor: Descriptor, older: bool) -> None:
     rank = len(descriptor.shape)
     is_static = all(0 < size < DYNAMIC for size in descriptor.shape)
-    need(rank and is_static, "a descriptor needs at least one extent, all static and positive.")
+    require(rank and is_static, "a descriptor needs at least one extent, all static and positive.")
     if older:
-        need(rank <= 2, f"with sg_map a descriptor has rank 1 or 2, not {rank}.")
+        require(rank <= 2, f"with sg_map a descriptor has rank 1 or 2, not {rank}.")
     if descriptor.memory_space == "slm" and not descriptor.scattered:
-        need(rank == 1, "a block in slm must have one dimension.")
-    need(descriptor.array_length > 0 and descriptor.chunk_size > 0, "array_length and chunk_size must be positive.")
+        require(rank == 1, "a block in slm must have one dimension.")
+    require(descriptor.array_length > 0 and descriptor.chunk_size > 0, "array_length and chunk_size must be positive.")
     if descriptor.chunk_size > 1:
         _check_chunks(descriptor, older)
     _check_layout(descriptor)
@@ -49,15 +49,15 @@ def check_descriptor_type(descriptor: Descriptor, older: bool) -> None:
 def _check_chunks(descriptor: Descriptor, older: bool) -> None:
     shape = descriptor.shape
     chunk = descriptor.chunk_size
-    need(len(shape) > 1, f"a chunk_size of {chunk} needs a second dimension. Write [lanes, {chunk}].")
+    require(len(shape) > 1, f"a chunk_size of {chunk} needs a second dimension. Write [lanes, {chunk}].")
     expect_shape("a descriptor", shape, (*shape[:-1], chunk), "one that ends in chunk_size")
-    need(
+    require(
         chunk * bit_width(descriptor.dtype) % WORD_BITS == 0,
         f"{chunk} elements of {descriptor.dtype} do not fill 32-bit words. Use more.",
     )
     if older:
         sizes = ", ".join(map(str, _OLDER_CHUNK_SIZES))
-        need(chunk in _OLDER_CHUNK_SIZES, f"with sg_map, chunk_size is one of {sizes}.")
+        require(chunk in _OLDER_CHUNK_SIZES, f"with sg_map, chunk_size is one of {sizes}.")
 
 
 def _check_layout(descriptor: Descriptor) -> None:
@@ -68,11 +68,11 @@ def _check_layout(descriptor: Descriptor) -> None:
         layout.check(descriptor.shape)
         return
     rank = len(descriptor.shape)
-    need(layout.rank == rank, f"the layout has rank {layout.rank}, and the tile {rank}.")
+    require(layout.rank == rank, f"the layout has rank {layout.rank}, and the tile {rank}.")
     layout.check(descriptor.shape)
     if descriptor.chunk_size > 1 and layout.lane_data:
         packing = elements_per_word(descriptor.dtype)
-        need(layout.lane_data[-1] % packing == 0, f"lane_data must end in a multiple of {packing}: a word.")
+        require(layout.lane_data[-1] % packing == 0, f"lane_data must end in a multiple of {packing}: a word.")
 
 
 def check_source_type(source: Value, one_dimensional: bool) -> None:
@@ -81,12 +81,12 @@ def check_source_type(source: Value, one_dimensional: bool) -> None:
     is_memref = source.type.kind == "memref" and is_number(source.dtype) and fits_rank
     is_address = not source.type.kind and source.dtype in _ADDRESS_DTYPES
     memref = "a one-dimensional memref" if one_dimensional else "a memref"
-    need(is_memref or is_address, f"its source must be {memref} or a pointer, not {spell(source.type)}.")
+    require(is_memref or is_address, f"its source must be {memref} or a pointer, not {format_type(source.type)}.")
 
 
 def check_source_space(source: Value, descriptor: Descriptor) -> None:
     space = "slm" if is_shared(source.type) else "global"
-    need(
+    require(
         space == descriptor.memory_space,
         f"its source is in {space} memory, and the descriptor in {descriptor.memory_space}.",
     )
@@ -94,6 +94,6 @@ def check_source_space(source: Value, descriptor: Descriptor) -> None:
 
 def check_source_dtype(source: Value, descriptor: Descriptor) -> None:
     if source.rank:
-        need(
+        require(
             source.dtype == descriptor.dtype, f"its source holds {source.dtype}, and the descriptor {descriptor.dtype}."
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from shardwright.core.ir import Op
-from shardwright.mlir.asm.literals import spell
-from shardwright.mlir.asm.places import need
+from shardwright.mlir.asm.literals import format_type
+from shardwright.mlir.asm.places import require
 from shardwright.xegpu.descriptors import WORD_BITS, bit_width
 from shardwright.xegpu.verify.types import expect_shape, is_vector_of_numbers
 
@@ -14,16 +14,18 @@ from shardwright.xegpu.verify.types import expect_shape, is_vector_of_numbers
 def check_dpas(op: Op, older: bool) -> None:
     a, b, *accumulators = (operand.type for operand in op.operands)
     result = op.result.type
-    need(all(map(is_vector_of_numbers, (a, b, result))), "it takes and gives vectors.")
-    need(a.dtype == b.dtype, f"its operands hold {a.dtype} and {b.dtype}. Give both one type.")
+    require(all(map(is_vector_of_numbers, (a, b, result))), "it takes and gives vectors.")
+    require(a.dtype == b.dtype, f"its operands hold {a.dtype} and {b.dtype}. Give both one type.")
     for accumulator in accumulators:
-        need(accumulator == result, f"its accumulator must have its result's type, {spell(result)}.")
+        require(accumulator == result, f"its accumulator must have its result's type, {format_type(result)}.")
 
     if a.rank == b.rank == result.rank == 1 and not older:
         fills_words = b.size * bit_width(b.dtype) % WORD_BITS == 0
-        need(fills_words, f"a lane's part of B, {spell(b)}, does not fill 32-bit words.")
+        require(fills_words, f"a lane's part of B, {format_type(b)}, does not fill 32-bit words.")
         return
-    need(a.rank == result.rank == 2 and b.rank in (2, 3), "A and the result have two dimensions, and B two or three.")
+    require(
+        a.rank == result.rank == 2 and b.rank in (2, 3), "A and the result have two dimensions, and B two or three."
+    )
     rows, a_columns = a.shape
     words, columns, *packing = b.shape
     depth = words * math.prod(packing)
@@ -38,10 +40,10 @@ def check_convert_layout(op: Op, older: bool) -> None:
     vector = op.result.type
     old = op.attr("input_layout")
     new = op.attr("target_layout")
-    need(is_vector_of_numbers(vector), "it converts a vector of numbers.")
-    need(
+    require(is_vector_of_numbers(vector), "it converts a vector of numbers.")
+    require(
         old.has("subgroup") == new.has("subgroup"), "one layout has subgroups and the other none. Give both one level."
     )
     for layout in (old, new):
-        need(layout.rank == vector.rank, f"a layout has rank {layout.rank}, and the vector {vector.rank}.")
+        require(layout.rank == vector.rank, f"a layout has rank {layout.rank}, and the vector {vector.rank}.")
         layout.check(vector.shape)

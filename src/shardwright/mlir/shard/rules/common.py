@@ -9,7 +9,7 @@ from shardwright.core import rules
 from shardwright.core.ir import Op, Value
 from shardwright.core.ir.types import is_float
 from shardwright.core.rules import Index, Rule
-from shardwright.mlir.asm.syntax import SYNTAX, assembled, mixed
+from shardwright.mlir.asm.syntax import SYNTAX, assemble, mixed_list
 from shardwright.mlir.dialects.structured import CAPTURES
 from shardwright.mlir.shard.builder import GridBuilder
 
@@ -38,12 +38,12 @@ def fields(local: Local) -> dict[str, Any]:
     """The op on its tiles, as its groups of operands and its attributes."""
     op = local.op.with_operands(local.tiles[: len(local.tiles) - local.op.attr(CAPTURES, 0)])
     syntax = SYNTAX[op.name]
-    groups = {k: mixed(op, k) if syntax.groups[k] == "mixed" else vs for k, vs in syntax.split(op).items()}
+    groups = {k: mixed_list(op, k) if syntax.groups[k] == "mixed" else vs for k, vs in syntax.split(op).items()}
     return dict(op.attrs) | groups
 
 
 def emit(local: Local, given: dict[str, Any]) -> Sequence[Value]:
     """The op again, from its `fields`."""
-    op, (operands, attrs) = local.op, assembled(local.op.name, given)
+    op, (operands, attrs) = local.op, assemble(local.op.name, given)
     captures = local.tiles[len(local.tiles) - op.attr(CAPTURES, 0) :]
     return local.b.emit(op.name, (*operands, *captures), local.types, attrs, op.regions)

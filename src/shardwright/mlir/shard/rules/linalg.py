@@ -15,9 +15,9 @@ from shardwright.core.rules import Index, Loop, Rule, Window, rule
 from shardwright.core.sharding import Axes
 from shardwright.core.sharding.view import Line
 from shardwright.mlir.asm.builder import Extent
-from shardwright.mlir.asm.literals import INDEX, linear
+from shardwright.mlir.asm.literals import INDEX, linear_coefficients
 from shardwright.mlir.dialects.linalg import STRUCTURED
-from shardwright.mlir.dialects.structured import Structure, combiners, structure
+from shardwright.mlir.dialects.structured import Structure, find_accumulations, structure_of
 from shardwright.mlir.shard.builder import GridBuilder
 from shardwright.mlir.shard.rules.common import Local, and_whole
 
@@ -43,7 +43,7 @@ def _used(expr: AffineExpr) -> list[int]:
 
 
 def _is_window(expr: AffineExpr, size: int, sizes: Sequence[int]) -> bool:
-    terms = linear(expr)
+    terms = linear_coefficients(expr)
     known = DYNAMIC not in (size, *(sizes[d] for d in _used(expr)))
     return bool(terms) and known and all(c > 0 or (d < 0 and c == 0) for d, c in (terms or {}).items())
 
@@ -52,11 +52,11 @@ def _is_window(expr: AffineExpr, size: int, sizes: Sequence[int]) -> bool:
 def structured(op: Op) -> list[Rule]:
     """Parallel loops, for nothing or, in a window, for halos. A reduction loop leaves a partial value of the kind that
     the body shows; an unsigned or NaN-skipping extremum gathers one result a device. `linalg.index` stays global."""
-    found = structure(op)
+    found = structure_of(op)
     shapes, first = [v.shape for v in op.operands[: len(found.maps)]], len(found.maps) - found.outs
     if any(v.type.kind not in ("tensor", "") for v in op.operands[: len(shapes)]):
         return []
-    sizes, combining = found.sizes(shapes), [combiner for combiner, _ in combiners(found) or ()]
+    sizes, combining = found.sizes(shapes), [combiner for combiner, _ in find_accumulations(found) or ()]
     kinds = set(map(_kind, combining))
     kind = kinds.pop() if len(kinds) == 1 else None
     gathers = bool(combining) and not kind and all(combiner.name in _REPEATABLE for combiner in combining)
@@ -80,7 +80,10 @@ def structured(op: Op) -> list[Rule]:
             return loops[expr.position]
         if not _used(expr) or not _is_window(expr, size, sizes):
             return None
-        terms = [(loops[d], c) if d >= 0 else (Loop(c + 1, whole=True), 1) for d, c in (linear(expr) or {}).items()]
+        terms = [
+            (loops[d], c) if d >= 0 else (Loop(c + 1, whole=True), 1)
+            for d, c in (linear_coefficients(expr) or {}).items()
+        ]
         return Window(tuple(terms), Line.of(range(size)))
 
     def on_tiles(local: Local) -> Sequence[Value]:
@@ -115,7 +118,7 @@ def _offset(b: GridBuilder, region: Region, offsets: Mapping[int, Extent]) -> Re
         if op.name == "linalg.index" and op.attr("dim") in offsets:
             own = Value(INDEX)
             ops.append(Op(op.name, (), (own,), op.attrs))
-            ops.append(Op("arith.addi", (own, b.number(offsets[op.attr("dim")])), op.results))
+            ops.append(Op("arith.addi", (own, b.constant(offsets[op.attr("dim")])), op.results))
         else:
             ops.append(op if op.name in STRUCTURED else op.with_regions(_offset(b, r, offsets) for r in op.regions))
     return Region(region.args, tuple(ops), region.returns)
@@ -124,7 +127,7 @@ def _offset(b: GridBuilder, region: Region, offsets: Mapping[int, Extent]) -> Re
 def _combined(b: GridBuilder, x: Value, axes: Axes, combiner: Op) -> Value:
     groups = tuple((0, 1) if d == 0 else (d + 1,) for d in range(x.rank))
     fields = {"reassociation": groups, "static_output_shape": [1, *b.extents(x)]}
-    row = b.put("tensor.expand_shape", x.type.with_shape((1, *x.shape)), x=x, **fields)
+    row = b.emit_value("tensor.expand_shape", x.type.with_shape((1, *x.shape)), x=x, **fields)
     rows, dims = b.collective("all_gather", row, axes, gather_axis=0), range(x.rank + 1)
     return b.generic([rows], x, [dims, dims[1:]], lambda b, y, z: b.op(combiner.name, (y, z), z.type))
 
@@ -144,7 +147,7 @@ def softmax(op: Op) -> list[Rule]:
         row = [d for d in every if d != dim]
 
         def reduced(x: Value, start: float, name: str, kind: str) -> Value:
-            init = b.repeated(b.number(start, scalar), [b.extents(x)[d] for d in row])
+            init = b.repeated(b.constant(start, scalar), [b.extents(x)[d] for d in row])
             part = b.generic([x], init, [every, row], lambda b, y, z: b.op(name, (y, z), scalar))
             return b.collective("all_reduce", part, axes, kind)
 

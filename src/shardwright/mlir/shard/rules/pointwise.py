@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from shardwright.core.ir import Dense, Op, Type, Value
 from shardwright.core.ir.types import DTYPES, DYNAMIC
 from shardwright.core.rules import Rule, parallel, rule, unsplit
-from shardwright.mlir.asm.literals import array, is_splat
+from shardwright.mlir.asm.literals import constant_array, is_splat
 from shardwright.mlir.asm.syntax import SYNTAX
 from shardwright.mlir.dialects.scalars import is_scalar_op
 from shardwright.mlir.shard.rules.common import Local, elementwise
@@ -40,10 +40,10 @@ def constant(op: Op) -> Rule:
         b, (tile,) = local.b, local.types
         if DYNAMIC in tile.shape:
             extents = [b.share(loop.size, local.axes(loop)) for loop in loops]
-            made = b.repeated(b.put("arith.constant", element.type, value=element), extents)
+            made = b.repeated(b.emit_value("arith.constant", element.type, value=element), extents)
         else:
             (made,) = local.emit(**{key: dense._replace(type=tile)})
-        return [b.knowing(made, array(element).item())]
+        return [b.knowing(made, constant_array(element).item())]
 
     return Rule([], [loops], repeated)
 

@@ -47,8 +47,10 @@ def extent(op: Op) -> Rule:
         b, (own,), axes = local.b, local.emit(), local.axes(loops[dim])
         if not axes:
             return [own]
-        total = b.collective("all_reduce", b.put("tensor.from_elements", Type((), "index"), elements=[own]), axes)
-        return [b.put("tensor.extract", INDEX, tensor=total)]
+        total = b.collective(
+            "all_reduce", b.emit_value("tensor.from_elements", Type((), "index"), elements=[own]), axes
+        )
+        return [b.emit_value("tensor.extract", INDEX, tensor=total)]
 
     return Rule(and_whole(op, loops), [[]], summed)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from shardwright.core.ir import Op, Value
 from shardwright.core.rules import Index, Loop, Rule, parallel, rule, unsplit
-from shardwright.mlir.dialects.tosa import BINARY, REDUCTIONS, UNARY, elementwise_operands
+from shardwright.mlir.dialects.tosa import BINARY, REDUCTIONS, UNARY, elementwise_operand_count
 from shardwright.mlir.shard.rules.common import Local, and_whole, elementwise
 
 
@@ -15,7 +15,7 @@ from shardwright.mlir.shard.rules.common import Local, and_whole, elementwise
 def pointwise(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.results[0].shape)
-    spread = op.operands[: elementwise_operands(op)]
+    spread = op.operands[: elementwise_operand_count(op)]
     indices = ([None if size == 1 else loop for size, loop in zip(x.shape, loops, strict=True)] for x in spread)
     return elementwise(op, and_whole(op, *indices), loops)
 
