@@ -1,8 +1,12 @@
-"""What each op does along its dimensions. Importing this package registers every family of ops."""
+"""What each op does along its dimensions. Importing this package registers every family of ops.
+
+An op's rule, its traits and its local program are in the file of its family. A short rule is one function. A longer
+one is a class that holds the op's loops: `rule` or `rules` describes the op, and `emit` writes its local program.
+"""
 
 from shardwright.stablehlo.rules import (  # noqa: F401
-    along,
     convolution,
+    cumulative,
     custom,
     dot,
     dynamic,

@@ -1,114 +1,188 @@
-"""Convolution."""
+"""Convolution. A *tap* is one position of the kernel along a spatial dimension."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
 from shardwright.core.ir import Dense, Op, Value, traits
-from shardwright.core.rules import Index, Loop, Rule, Window, rule
+from shardwright.core.rules import Index, Loop, Padding, Rule, Window, rule
 from shardwright.core.sharding import count
 from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.rules.views import VIEWS, view_of
+from shardwright.stablehlo.rules.windows import padding_of, steps_of
 from shardwright.stablehlo.targets import Workaround
 
 
-class Layout(NamedTuple):
-    """Where a tensor has its batch (or output feature), its feature (or input feature) and its spatial dimensions."""
+class DimensionRoles(NamedTuple):
+    """Which dimension of one of a convolution's tensors plays which role."""
 
-    major: int
-    feature: int
-    spatial: list[int]
+    major: int  # the batch, or a kernel's output features
+    feature: int  # the features, or a kernel's input features
+    spatial: tuple[int, ...]
+
+    @property
+    def in_order(self) -> tuple[int, ...]:
+        return (self.major, self.feature, *self.spatial)
 
 
-def layouts(op: Op) -> list[Layout]:
-    """Those of the input, the kernel and the result."""
-    found = []
-    for text in re.findall(r"\[(.*?)\]", op.attr("dimension_numbers")):
-        labels = text.replace(" ", "").split(",")
+class DimensionNumbers(NamedTuple):
+    input: DimensionRoles
+    kernel: DimensionRoles
+    result: DimensionRoles
+
+
+def layouts(op: Op) -> DimensionNumbers:
+    """The roles of the dimensions of a convolution's three tensors."""
+    return _parse_dimension_numbers(op.attr("dimension_numbers"))
+
+
+@lru_cache(maxsize=256)
+def _parse_dimension_numbers(text: str) -> DimensionNumbers:
+    """Read `[b, 0, f]x[0, i, o]->[b, 0, f]`."""
+    tensors = []
+    for term in re.findall(r"\[(.*?)\]", text):
+        labels = term.replace(" ", "").split(",")
         major, feature = "bf" if "b" in labels else "oi"
-        found.append(
-            Layout(labels.index(major), labels.index(feature), [labels.index(str(i)) for i in range(len(labels) - 2)])
-        )
-    return found
-
-
-def padding_of(op: Op, rank: int) -> list[list[int]]:
-    return op.attr("padding").array().tolist() if op.attr("padding") and rank else [[0, 0]] * rank
+        spatial = tuple(labels.index(str(i)) for i in range(len(labels) - 2))
+        tensors.append(DimensionRoles(labels.index(major), labels.index(feature), spatial))
+    return DimensionNumbers(*tensors)
 
 
 @rule("stablehlo.convolution", traits=[traits.OWN_KERNEL])
 def convolution(op: Op) -> Rule:
     """Batch, output features and groups, for nothing; space, for halos. Input features and the kernel's extent leave
     a partial sum."""
-    (x, w), y, seen = op.operands, op.result, view_of(op, 0)
-    lhs, rhs, out = layouts(op)
-    rank, features, batches = len(lhs.spatial), op.attr("feature_group_count"), op.attr("batch_group_count")
-    strides, holes, gaps = (op.attr(name) or (1,) * rank for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
-    group, batch = Loop(features * batches), Loop(y.shape[out.major])
-    inner, outer = Loop(w.shape[rhs.feature], "sum", even=features > 1), Loop(w.shape[rhs.major] // group.size)
-    input: list[Index] = [None] * x.rank
-    kernel: list[Index] = [None] * x.rank
-    result: list[Index] = [None] * x.rank
-    input[lhs.major], result[out.major] = (group, batch) if batches > 1 else batch, batch
-    input[lhs.feature], kernel[rhs.feature] = (group, inner) if features > 1 else inner, inner
-    kernel[rhs.major] = result[out.feature] = (group, outer)
-    taps, windows = [], []
-    for i, (low, high) in enumerate(padding_of(op, rank)):
-        line = seen.lines[lhs.spatial[i]]
-        taps.append(Loop(w.shape[rhs.spatial[i]], "sum", moves=True))
-        result[out.spatial[i]] = steps = Loop(y.shape[out.spatial[i]], moves=True)
-        windows.append(Window(((steps, strides[i]), (taps[i], gaps[i])), line, low, high, holes[i], fill=0))
-        input[lhs.spatial[i]], kernel[rhs.spatial[i]] = windows[i], taps[i]
+    return _Convolution(op).rule()
 
-    def convolve(local: Local) -> Sequence[Value]:
-        padding = [local.padding[window] for window in windows]
 
-        def with_taps(b: DeviceBuilder, real: tuple[int, ...]) -> Sequence[Value]:
-            """The kernel's padding is cut off, not zeroed: it would meet real inputs, which may be infinite."""
-            if 0 in real:
-                return [b.full(0, local.types[0])]
-            tile, filter = local.tiles
-            edges = []
-            for (low, high, step), at, dim, size, gap in zip(
-                padding, lhs.spatial, rhs.spatial, real, gaps, strict=True
-            ):
-                high -= (filter.shape[dim] - size) * gap
-                front = back = 0
-                if b.target.needs(Workaround.NO_NEGATIVE_CONVOLUTION_PADDING):
-                    front, back = (max(-(edge // step), 0) for edge in (low, high))
-                if front + back >= tile.shape[at]:
-                    return [b.full(0, local.types[0])]
-                tile, filter = b.slice(tile, at, front, tile.shape[at] - back), b.slice(filter, dim, 0, size)
-                edges.append((low + front * step, high + back * step))
-            # Joining the halos makes a copy anyway, so padding it costs nothing more.
-            pads_first = b.target.needs(Workaround.PAD_BEFORE_FILTER_GRADIENT) and any(map(local.axes, windows))
-            for i, at in enumerate(lhs.spatial if pads_first else ()):
-                if padding[i].dilation == 1 and real[i] > local.types[0].shape[out.spatial[i]]:
-                    tile, edges[i] = b.pad(tile, at, *edges[i]), (0, 0)
-            numbers = op.attr("dimension_numbers")
-            if max(real, default=1) == 1 and b.target.needs(Workaround.POINTWISE_CONVOLUTION_ORDER):
-                order = dict(zip((*out[:2], *out.spatial), (*lhs[:2], *lhs.spatial), strict=True))
-                first, _, last = re.findall(r"\[.*?\]", numbers)
-                tile, numbers = b.transpose(tile, [order[d] for d in range(x.rank)]), numbers.replace(first, last, 1)
-            attrs = op.attrs_with(
-                dimension_numbers=numbers,
-                padding=Dense.ints(edges) if rank else None,
-                lhs_dilation=tuple(p.dilation for p in padding),
-                feature_group_count=local.size(group) if features > 1 else 1,
-                batch_group_count=local.size(group) if batches > 1 else 1,
-                **{VIEWS: None},
-            )
-            return b.emit(op.name, (tile, filter), local.types, attrs)
+class _SpatialDim(NamedTuple):
+    """One spatial dimension: where the three tensors have it, and its loops."""
 
-        sizes = [
-            [min(max(loop.size - t * local.size(loop), 0), local.size(loop)) for t in range(count(local.axes(loop)))]
-            for loop in taps
-        ]
-        return local.b.by_tile(local.axes(tuple(taps)), list(product(*sizes)), with_taps)
+    in_input: int
+    in_kernel: int
+    in_result: int
+    outputs: Loop
+    taps: Loop
+    tap_distance: int  # the kernel's dilation
+    window: Window  # into the input
 
-    flops = 2.0 * y.type.size * math.prod(w.shape) / max(w.shape[rhs.major], 1)
-    return Rule([input, kernel], [result], convolve, masked=(0, 1), flops=flops, reads=(1, 1))
+
+class _Convolution:
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.dims = layouts(op)
+        self.feature_groups: int = op.attr("feature_group_count")
+        self.batch_groups: int = op.attr("batch_group_count")
+        self.groups = Loop(self.feature_groups * self.batch_groups)  # at most one of the two is above 1
+        self.spatial = self._spatial_dims()
+
+    def _spatial_dims(self) -> list[_SpatialDim]:
+        op = self.op
+        rank = len(self.dims.input.spatial)
+        strides = steps_of(op, "window_strides", rank)
+        input_dilations = steps_of(op, "lhs_dilation", rank)
+        kernel_dilations = steps_of(op, "rhs_dilation", rank)
+        lines = view_of(op, 0).lines
+        spatial = []
+        for i, (low, high) in enumerate(padding_of(op, rank)):
+            in_input, in_kernel, in_result = [roles.spatial[i] for roles in self.dims]
+            outputs = Loop(op.result.shape[in_result], moves=True)
+            taps = Loop(op.operands[1].shape[in_kernel], "sum", moves=True)
+            terms = ((outputs, strides[i]), (taps, kernel_dilations[i]))
+            window = Window(terms, lines[in_input], low, high, input_dilations[i], fill=0)
+            spatial.append(_SpatialDim(in_input, in_kernel, in_result, outputs, taps, kernel_dilations[i], window))
+        return spatial
+
+    def rule(self) -> Rule:
+        dims = self.dims
+        w = self.op.operands[1]
+        y = self.op.result
+        batch = Loop(y.shape[dims.result.major])
+        in_features = Loop(w.shape[dims.kernel.feature], "sum", even=self.feature_groups > 1)
+        out_features = Loop(w.shape[dims.kernel.major] // self.groups.size)
+
+        input: list[Index] = [None] * y.rank
+        input[dims.input.major] = (self.groups, batch) if self.batch_groups > 1 else batch
+        input[dims.input.feature] = (self.groups, in_features) if self.feature_groups > 1 else in_features
+        kernel: list[Index] = [None] * y.rank
+        kernel[dims.kernel.major] = (self.groups, out_features)
+        kernel[dims.kernel.feature] = in_features
+        result: list[Index] = [None] * y.rank
+        result[dims.result.major] = batch
+        result[dims.result.feature] = (self.groups, out_features)
+        for dim in self.spatial:
+            input[dim.in_input] = dim.window
+            kernel[dim.in_kernel] = dim.taps
+            result[dim.in_result] = dim.outputs
+
+        flops = 2.0 * y.type.size * math.prod(w.shape) / max(w.shape[dims.kernel.major], 1)
+        return Rule([input, kernel], [result], self.emit, masked=(0, 1), flops=flops, reads=(1, 1))
+
+    def emit(self, local: Local) -> Sequence[Value]:
+        """The kernel's padding is cut off, not zeroed: it would meet real inputs, which may be infinite.
+
+        So devices whose tiles of the kernel have different numbers of real taps run different code.
+        """
+        taps = tuple(dim.taps for dim in self.spatial)
+        real_taps = list(product(*[_real_trips(local, loop) for loop in taps]))
+        return local.b.by_tile(local.axes(taps), real_taps, partial(self._emit_with_taps, local))
+
+    def _emit_with_taps(self, local: Local, b: DeviceBuilder, real_taps: tuple[int, ...]) -> Sequence[Value]:
+        """The code of the devices that have this many real taps along each spatial dimension."""
+        (result_type,) = local.types
+        if 0 in real_taps:
+            return [b.full(0, result_type)]
+        x, kernel = local.tiles
+        padding = []
+        for dim, taps in zip(self.spatial, real_taps, strict=True):
+            low, high, dilation = local.padding[dim.window]
+            high -= (kernel.shape[dim.in_kernel] - taps) * dim.tap_distance
+            cut_low = cut_high = 0
+            if b.target.needs(Workaround.NO_NEGATIVE_CONVOLUTION_PADDING):
+                cut_low = max(-(low // dilation), 0)
+                cut_high = max(-(high // dilation), 0)
+            if cut_low + cut_high >= x.shape[dim.in_input]:
+                return [b.full(0, result_type)]
+            x = b.slice(x, dim.in_input, cut_low, x.shape[dim.in_input] - cut_high)
+            kernel = b.slice(kernel, dim.in_kernel, 0, taps)
+            padding.append(Padding(low + cut_low * dilation, high + cut_high * dilation, dilation))
+
+        # Joining the halos makes a copy anyway, so padding it costs nothing more.
+        has_halos = any(local.axes(dim.window) for dim in self.spatial)
+        if has_halos and b.target.needs(Workaround.PAD_BEFORE_FILTER_GRADIENT):
+            for i, dim in enumerate(self.spatial):
+                is_filter_gradient = real_taps[i] > result_type.shape[dim.in_result]
+                if is_filter_gradient and padding[i].dilation == 1:
+                    x = b.pad(x, dim.in_input, padding[i].low, padding[i].high)
+                    padding[i] = Padding()
+
+        numbers = self.op.attr("dimension_numbers")
+        if max(real_taps, default=1) == 1 and b.target.needs(Workaround.POINTWISE_CONVOLUTION_ORDER):
+            x, numbers = self._order_input_like_result(b, x)
+        attrs = self.op.attrs_with(
+            dimension_numbers=numbers,
+            padding=Dense.ints([(edges.low, edges.high) for edges in padding]) if padding else None,
+            lhs_dilation=tuple(edges.dilation for edges in padding),
+            feature_group_count=local.size(self.groups) if self.feature_groups > 1 else 1,
+            batch_group_count=local.size(self.groups) if self.batch_groups > 1 else 1,
+            **{VIEWS: None},
+        )
+        return b.emit(self.op.name, (x, kernel), local.types, attrs)
+
+    def _order_input_like_result(self, b: DeviceBuilder, x: Value) -> tuple[Value, str]:
+        """The input transposed, and the `dimension_numbers` that describe it."""
+        source = dict(zip(self.dims.result.in_order, self.dims.input.in_order, strict=True))
+        numbers = self.op.attr("dimension_numbers")
+        input_term, _, result_term = re.findall(r"\[.*?\]", numbers)
+        return b.transpose(x, [source[d] for d in range(x.rank)]), numbers.replace(input_term, result_term, 1)
+
+
+def _real_trips(local: Local, loop: Loop) -> list[int]:
+    """For each tile along `loop`, how many of its trips are not padding."""
+    size = local.size(loop)
+    return [min(max(loop.size - tile * size, 0), size) for tile in range(count(local.axes(loop)))]

@@ -9,14 +9,15 @@ from typing import Protocol
 
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.types import identity
-from shardwright.core.rules import Loop, Option, Pinned, Rule, parallel, rule, unsplit
+from shardwright.core.rules import Index, Option, Pinned, Rule, parallel, rule, unsplit
 from shardwright.stablehlo.device import OWNER, DeviceBuilder, Local
 from shardwright.stablehlo.rules.notation import Factors, from_sdy
 
-CALLBACK = "shardwright.callback."
-LAST_TURN = "shardwright.last_turn"  # raises if a callback has
+CALLBACK = "shardwright.callback."  # starts the call target of every host callback
+LAST_TURN = "shardwright.last_turn"  # the call that follows all callbacks, and raises if one of them has
 
-traits.declare([f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv")], [traits.HAS_EFFECTS])
+# These have no rule, so every device runs them whole.
+traits.declare(["stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stablehlo.recv"], [traits.HAS_EFFECTS])
 
 # Rules that users gave for their own call targets.
 USER_RULES: dict[str, Factors] = {}
@@ -39,39 +40,108 @@ class Kernel(Protocol):
 
 
 def target_of(op: Op) -> str:
+    """The name that a custom call calls, without its quotes."""
     return op.attr("call_target_name")[1:-1]
 
 
-def _traced_again(op: Op, kernel: Kernel) -> Rule:
-    operands, results = (kernel.factors or from_sdy(op.attr("sdy.sharding_rule"))).indices(op, kernel.name, True)
-    regions: dict[Hashable, Region] = {}
+@rule("stablehlo.custom_call", traits=[traits.OWN_KERNEL])
+def custom_call(op: Op) -> list[Rule]:
+    """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
+    target = target_of(op)
+    if target.startswith(CALLBACK):
+        return [replace(unsplit(op), local=_emit_on_first_device)]
+    if target == LAST_TURN:
+        return [unsplit(op)]
+    if kernel := op.attr("sw.hosted"):
+        return [_kernel_rule(op, kernel)]
+    if target in _ON_ANY_TILES and len({x.shape for x in op.operands}) == 1 and not op.results:
+        return [Rule([parallel(op.operands[0].shape)] * len(op.operands), [])]
+    if op.attr("has_side_effect") or not all(value.type.is_tensor for value in op.operands + op.results):
+        return []
+    if target in USER_RULES:
+        return [_written_rule(op, USER_RULES[target])]
+    batch_rank = _batch_rank(op)
+    if batch_rank is not None:
+        return [_batched_rule(op, batch_rank)]
+    if text := op.attr("sdy.sharding_rule"):
+        return [_written_rule(op, from_sdy(text))]
+    return []
+
+
+def _batch_rank(op: Op) -> int | None:
+    """How many leading dimensions a custom call is known to treat as a batch."""
+    if not op.operands:
+        return None
+    if stated := re.search(r'num_batch_dims = "(\d+)"', op.attr("mhlo.frontend_attributes", "")):
+        return int(stated[1])
+    if _ON_MATRICES.fullmatch(target_of(op)):
+        return op.operands[0].rank - 2
+    if _ON_ELEMENTS.fullmatch(target_of(op)):
+        return op.operands[0].rank
+    return None
+
+
+def _guess_flops(op: Op) -> float:
+    """Of code that we cannot see: one operation for each element of its largest operand."""
+    return float(max((x.type.size for x in op.operands), default=0))
+
+
+def _written_rule(op: Op, factors: Factors) -> Rule:
+    operands, results = factors.indices(op, f'the custom call "{target_of(op)}"')
+    return Rule(operands, results, _emit_with_zeroed_padding, flops=_guess_flops(op), reads=[1] * len(operands))
+
+
+def _kernel_rule(op: Op, kernel: Kernel) -> Rule:
+    """The kernel is traced when an option is reviewed, and that trace is the option's local program."""
+    factors = kernel.factors or from_sdy(op.attr("sdy.sharding_rule"))
+    operands, results = factors.indices(op, kernel.name, opaque=True)
+    traces: dict[Hashable, Region] = {}
 
     def review(option: Option) -> Option | None:
-        if found := kernel.on_tiles(option):
-            regions[found[0].operands, found[0].results] = found[1]
-        return found and found[0]
+        traced = kernel.on_tiles(option)
+        if not traced:
+            return None
+        option, region = traced
+        traces[option.shardings] = region
+        return option
 
-    def run(local: Local) -> Sequence[Value]:
-        return local.b.inline(regions[local.option.operands, local.option.results], local.tiles)
+    def emit(local: Local) -> Sequence[Value]:
+        return local.b.inline(traces[local.option.shardings], local.tiles)
 
-    flops = float(max((v.type.size for v in op.operands), default=0))
-    return Rule(operands, results, run, flops=flops, reads=[1] * len(operands), review=review)
+    return Rule(operands, results, emit, flops=_guess_flops(op), reads=[1] * len(operands), review=review)
 
 
-def _on_the_first_device(local: Local) -> Sequence[Value]:
+def _batched_rule(op: Op, batch_rank: int) -> Rule:
+    """Split the first operand's leading dimensions, if every result starts with them too."""
+    x = op.operands[0]
+    batch_shape = x.shape[:batch_rank]
+    is_batched = all(result.shape[:batch_rank] == batch_shape for result in op.results)
+    batch = parallel(batch_shape) if is_batched else []
+
+    def indices(value: Value) -> list[Index]:
+        leading = batch if value.shape[:batch_rank] == batch_shape else []
+        return [*leading, *[None] * (value.rank - len(leading))]
+
+    operands = [indices(value) for value in op.operands]
+    results = [indices(value) for value in op.results]
+    flops = x.type.size * float(min(x.shape[batch_rank:], default=0))
+    return Rule(operands, results, _emit_with_zeroed_padding, flops=flops, reads=[1] * len(operands))
+
+
+def _emit_on_first_device(local: Local) -> Sequence[Value]:
     """A host callback runs once, on whole values. The other devices are sent what it returns, and its turn."""
-    b, op, axes = local.b, local.op, local.b.mesh.axes
+    b = local.b
 
-    def run(b: DeviceBuilder, first: bool) -> Sequence[Value]:
-        if first:
-            return b.emit(op.name, local.tiles, local.types, op.attrs)
+    def call_or_skip(b: DeviceBuilder, is_first: bool) -> Sequence[Value]:
+        if is_first:
+            return b.emit(local.op.name, local.tiles, local.types, local.op.attrs)
         return [b.full(0, type) for type in local.types]
 
-    results = b.by_tile(axes, [tile == 0 for tile in range(b.mesh.size)], run)
-    return [b.all_reduce(result, axes, OWNER) for result in results]
+    results = b.by_tile(b.mesh.axes, [tile == 0 for tile in range(b.mesh.size)], call_or_skip)
+    return [b.all_reduce(result, b.mesh.axes, OWNER) for result in results]
 
 
-def _on_clean_tiles(local: Local) -> Sequence[Value]:
+def _emit_with_zeroed_padding(local: Local) -> Sequence[Value]:
     """Foreign code may trip over what padding holds, so it gets zeros."""
     tiles = []
     for tile, value, sharding in zip(local.tiles, local.op.operands, local.option.operands, strict=True):
@@ -81,66 +151,25 @@ def _on_clean_tiles(local: Local) -> Sequence[Value]:
     return local.emit(tiles, **{"sdy.sharding_rule": None})
 
 
-def _batched(op: Op, rank: int) -> Rule:
-    loops = parallel(op.operands[0].shape[:rank])
-    lead = tuple(loop.size for loop in loops)
-    if any(v.shape[:rank] != lead for v in op.results):
-        loops = []
-
-    def indices(values: Sequence[Value]) -> list[list[Loop | None]]:
-        return [[*loops, *[None] * v.rank][: v.rank] if v.shape[:rank] == lead else [None] * v.rank for v in values]
-
-    x = op.operands[0]
-    flops = x.type.size * float(min(x.shape[rank:], default=0))
-    return Rule(indices(op.operands), indices(op.results), _on_clean_tiles, flops=flops, reads=[1] * len(op.operands))
-
-
 @rule("stablehlo.cholesky")
 def cholesky(op: Op) -> Rule:
     """Batch dimensions, for nothing."""
-    return _batched(op, op.result.rank - 2)
+    return _batched_rule(op, op.result.rank - 2)
 
 
 @rule("stablehlo.triangular_solve")
 def triangular_solve(op: Op) -> Rule:
     """Batch dimensions and the right-hand sides, for nothing."""
-    a, y = op.operands[0], op.result
-    batch = parallel(y.shape[:-2])
-    sides = [*batch, None, Loop(y.shape[-1])] if op.attr("left_side") else [*batch, Loop(y.shape[-2]), None]
-    return Rule([[*batch, None, None], sides], [sides], flops=y.type.size * float(a.shape[-1]), reads=(1, 1))
-
-
-@rule("stablehlo.custom_call", traits=[traits.OWN_KERNEL])
-def custom_call(op: Op) -> list[Rule]:
-    """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
-    if target_of(op).startswith(CALLBACK):
-        return [replace(unsplit(op), local=_on_the_first_device)]
-    if target_of(op) == LAST_TURN:
-        return [unsplit(op)]
-    if kernel := op.attr("sw.hosted"):
-        return [_traced_again(op, kernel)]
-    target = target_of(op)
-    if target in _ON_ANY_TILES and len({v.shape for v in op.operands}) == 1 and not op.results:
-        return [Rule([parallel(op.operands[0].shape)] * len(op.operands), [])]
-    batch = re.search(r'num_batch_dims = "(\d+)"', op.attr("mhlo.frontend_attributes", ""))
-    if op.attr("has_side_effect") or not all(v.type.is_tensor for v in op.operands + op.results):
-        return []
-    if target not in USER_RULES and op.operands:
-        if batch or _ON_MATRICES.fullmatch(target):
-            return [_batched(op, int(batch[1]) if batch else op.operands[0].rank - 2)]
-        if _ON_ELEMENTS.fullmatch(target):
-            return [_batched(op, op.operands[0].rank)]
-    written = op.attr("sdy.sharding_rule")
-    if not (factors := USER_RULES.get(target) or (written and from_sdy(written))):
-        return []
-    operands, results = factors.indices(op, f'the custom call "{target}"')
-    flops = float(max((v.type.size for v in op.operands), default=0))
-    return [Rule(operands, results, _on_clean_tiles, flops=flops, reads=[1] * len(operands))]
+    *batch, rows, columns = parallel(op.result.shape)
+    sides = [*batch, None, columns] if op.attr("left_side") else [*batch, rows, None]
+    flops = op.result.type.size * float(op.operands[0].shape[-1])
+    return Rule([[*batch, None, None], sides], [sides], flops=flops, reads=(1, 1))
 
 
 @rule("sdy.manual_computation")
 def manual(op: Op) -> Rule:
     """As its specs say: the region is per-device already, and passes through."""
-    operands, results = ([[None] * v.rank for v in values] for values in (op.operands, op.results))
+    operands = [[None] * value.rank for value in op.operands]
+    results = [[None] * value.rank for value in op.results]
     pinned = Pinned(op.attr("in_shardings"), op.attr("out_shardings"))
     return Rule(operands, results, lambda local: local.b.inline(local.op.regions[0], local.tiles), pinned=pinned)

@@ -1,4 +1,9 @@
-"""Slices and updates at offsets that are known only at run time. A start is clamped once, against the global size."""
+"""Slices and updates at offsets that are known only at run time. A start is clamped once, against the global size.
+
+A dimension is *cut* if the slice or the update is shorter than the tensor along it. Each op has two strategies for a
+cut dimension that is split. In the first, the slice or the update is whole along it, and each device reads or writes
+the part that it owns. In "shift" that is split too, and its elements are sent to where they belong.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +17,8 @@ from shardwright.core.sharding.view import Line
 from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.reshard.exchange import Need, exchange
-from shardwright.stablehlo.rules.indexing import signed
-from shardwright.stablehlo.rules.views import through, view_of
+from shardwright.stablehlo.rules.indexing import signed_index
+from shardwright.stablehlo.rules.views import changed_dims, emit_unsplit_view, view_of, viewed_index
 
 # Who sends to whom is fixed in a permute, so a shift at run time is a `case` with a branch for each distance.
 MAX_BRANCHES = 130
@@ -22,142 +27,200 @@ MAX_BRANCHES = 130
 @rule("stablehlo.dynamic_slice", traits=[traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
 def dynamic_slice(op: Op) -> list[Rule]:
     """Whole dimensions, for nothing. A cut one leaves a partial sum, or shifts about two tiles to each device."""
-    x, seen, sizes = op.operands[0], view_of(op, 0), op.result.shape
-    cut = [d for d in range(x.rank) if sizes[d] < seen.shape[d]]
-    loops = [Loop(size, moves=d in cut or not seen.lines[d].is_identity(x.shape[d])) for d, size in enumerate(sizes)]
-    kept, starts = [through(seen, d, loops[d], x.shape[d]) for d in range(x.rank)], [[] for _ in range(x.rank)]  # type: ignore[var-annotated]
-    owners = {d: Loop(x.shape[d], "sum", whole=not seen.lines[d].is_identity(x.shape[d])) for d in cut}
+    return [_DynamicSlice(op, shifts=False).rule(), _DynamicSlice(op, shifts=True).rule()]
 
-    def take(local: Local, along: dict[int, Loop]) -> Sequence[Value]:
-        b, tile, at = local.b, local.tiles[0], {}
+
+class _DynamicSlice:
+    def __init__(self, op: Op, shifts: bool) -> None:
+        self.shifts = shifts
+        self.operand = op.operands[0]
+        self.view = view_of(op, 0)
+        self.viewed = changed_dims(self.view, self.operand.shape)
+        self.sizes = op.result.shape
+        self.cut = [d for d, size in enumerate(self.view.shape) if self.sizes[d] < size]
+        self.loops = [self._loop(d) for d in range(self.operand.rank)]
+
+    def _loop(self, dim: int) -> Loop:
+        if dim in self.cut and not self.shifts:
+            # It runs over the operand. Devices that own nothing of the slice add zeros.
+            return Loop(self.operand.shape[dim], "sum", whole=dim in self.viewed)
+        return Loop(self.sizes[dim], moves=dim in self.cut or dim in self.viewed)
+
+    def rule(self) -> Rule:
+        operand = [
+            loop if d in self.cut else viewed_index(self.view, d, loop, self.operand.shape[d])
+            for d, loop in enumerate(self.loops)
+        ]
+        operands = [operand, *[[]] * self.operand.rank]
+        linear = () if self.view.fill else (0,)
+        if self.shifts:
+            return Rule(operands, [self.loops], self.emit, "shift", linear, allows=self._allows_shift)
+        result = [None if d in self.cut else loop for d, loop in enumerate(self.loops)]
+        return Rule(operands, [result], self.emit, linear=linear)
+
+    def _allows_shift(self, counts: dict[Loop, int]) -> bool:
+        split = [d for d in self.cut if self.loops[d] in counts]
+        # How many of the result's tiles fit into the operand: there is a branch for each.
+        branches = [self.view.shape[d] * counts[self.loops[d]] / self.sizes[d] for d in split]
+        return bool(split) and max(branches) <= 2 * MAX_BRANCHES
+
+    def emit(self, local: Local) -> Sequence[Value]:
+        b = local.b
+        tile = local.tiles[0]
+        starts = {}
+        split = [d for d in self.cut if local.axes(self.loops[d])]
         # Whole dimensions go first: what fills their gaps must not land in the zeros around a split one.
-        for d in sorted(cut, key=lambda d: bool(local.axes(along[d]))):
-            axes, line, start = local.axes(along[d]), seen.lines[d], local.tiles[1 + d]
-            if not axes:
-                tile = (
-                    tile
-                    if line.is_identity(x.shape[d])
-                    else exchange(b, tile, d, (), line, Need(0, line.size), seen.fill)
-                )
+        for d in self.cut:
+            if d not in split:
+                if d in self.viewed:
+                    tile = emit_unsplit_view(b, tile, d, self.view.lines[d], self.view.fill)
                 # XLA would clamp it too, but forgets to where it merges this slice with the next.
-                at[d] = b.clamp(signed(b, start, max(line.size, x.shape[d])), 0, line.size - sizes[d])
-                continue
-            start = b.clamp(signed(b, start, max(line.size, x.shape[d])), 0, line.size - sizes[d])
-            if along is owners:
-                # A start outside the tile is clamped into the zeros on either side.
-                at[d] = b.add(b.subtract(start, b.offset(axes, tile.shape[d])), sizes[d])
-                tile = b.pad(tile, d, sizes[d], sizes[d])
+                starts[d] = self._clamped_start(local, d)
+        for d in split:
+            axes = local.axes(self.loops[d])
+            start = self._clamped_start(local, d)
+            size = self.sizes[d]
+            if self.shifts:
+                line = self.view.lines[d]
+                tile_size = local.size(self.loops[d])
+                tile = _emit_shift(b, tile, d, axes, line, start, line.size - size, tile_size, self.view.fill)
             else:
-                tile = _window_at(b, tile, d, axes, line, start, line.size - sizes[d], local.size(loops[d]), seen.fill)
-        return [b.dynamic_slice(tile, at, local.types[0].shape)]
+                # A start outside the tile is clamped into the zeros on either side.
+                starts[d] = b.add(b.subtract(start, b.offset(axes, tile.shape[d])), size)
+                tile = b.pad(tile, d, size, size)
+        return [b.dynamic_slice(tile, starts, local.types[0].shape)]
 
-    def few_branches(counts: dict[Loop, int]) -> bool:
-        spans = [seen.shape[d] * counts[loops[d]] / sizes[d] for d in cut if loops[d] in counts]
-        return bool(spans) and max(spans) <= 2 * MAX_BRANCHES
-
-    linear = () if seen.fill else (0,)
-    operand, result = (
-        [owners.get(d, i) for d, i in enumerate(kept)],
-        [None if d in cut else i for d, i in enumerate(loops)],
-    )
-    shifted = [loops[d] if d in cut else index for d, index in enumerate(kept)]
-    return [
-        Rule([operand, *starts], [result], partial(take, along=owners), linear=linear),
-        Rule(
-            [shifted, *starts],
-            [loops],
-            partial(take, along=dict(enumerate(loops))),
-            "shift",
-            linear,
-            allows=few_branches,
-        ),
-    ]
+    def _clamped_start(self, local: Local, dim: int) -> Value:
+        size = self.view.lines[dim].size
+        start = signed_index(local.b, local.tiles[1 + dim], max(size, self.operand.shape[dim]))
+        return local.b.clamp(start, 0, size - self.sizes[dim])
 
 
-def _window_at(
+@rule("stablehlo.dynamic_update_slice", traits=[traits.COPIES_ELEMENTS, traits.FUSES_OPERANDS, traits.UPDATES_IN_PLACE])
+def dynamic_update_slice(op: Op) -> list[Rule]:
+    """Every dimension: owners write their part of a whole update, for nothing; or a split update is shifted to them."""
+    return [_DynamicUpdate(op, shifts=False).rule(), _DynamicUpdate(op, shifts=True).rule()]
+
+
+class _DynamicUpdate:
+    def __init__(self, op: Op, shifts: bool) -> None:
+        operand, self.update, *starts = op.operands
+        self.shifts = shifts
+        self.shape = operand.shape
+        self.view = view_of(op, 1)
+        self.viewed = changed_dims(self.view, self.update.shape)
+        self.sizes = self.view.shape
+        self.cut = [d for d, size in enumerate(self.shape) if self.sizes[d] < size]
+        self.known_starts = {
+            d: min(max(int(start.known), 0), self._last_start(d))
+            for d, start in enumerate(starts)
+            if start.known is not None
+        }
+        self.loops = [
+            Loop(size, moves=shifts if d in self.cut else d in self.viewed) for d, size in enumerate(self.shape)
+        ]
+
+    def _last_start(self, dim: int) -> int:
+        return self.shape[dim] - self.sizes[dim]
+
+    def rule(self) -> Rule:
+        rank = len(self.shape)
+        return Rule(
+            [self.loops, [self._update_index(d) for d in range(rank)], *[[]] * rank],
+            [self.loops],
+            self.emit,
+            "shift" if self.shifts else "",
+            # It works in place, so hardly anything but the update passes through memory.
+            reads=(0, 2),
+            writes=0.05,
+            allows=self._allows_shift if self.shifts else None,
+        )
+
+    def _update_index(self, dim: int) -> Index:
+        loop = self.loops[dim]
+        if dim not in self.cut:
+            return viewed_index(self.view, dim, loop, self.update.shape[dim])
+        if not self.shifts:
+            return None
+        if dim not in self.known_starts:
+            return loop
+        # A shift by a known distance is a window, which the partitioner fetches.
+        start = self.known_starts[dim]
+        return Window(((loop, 1),), self.view.lines[dim], start, self._last_start(dim) - start, fill=self.view.fill)
+
+    def _allows_shift(self, counts: dict[Loop, int]) -> bool:
+        split = [d for d in self.cut if self.loops[d] in counts]
+        for d in split:
+            if self.sizes[d] <= 1 or (d not in self.known_starts and counts[self.loops[d]] > MAX_BRANCHES):
+                return False
+        return bool(split)
+
+    def emit(self, local: Local) -> Sequence[Value]:
+        b = local.b
+        tile, update, *global_starts = local.tiles
+        starts = {}  # of the block of the tile that is written
+        is_updated = {}  # along each split dimension, the part of that block that the update covers
+        for d in self.cut:
+            axes = local.axes(self.loops[d])
+            is_shifted = self.shifts and (bool(axes) or d in self.known_starts)
+            if d in self.viewed and not is_shifted:  # A shift applies the view as it goes.
+                update = emit_unsplit_view(b, update, d, self.view.lines[d], self.view.fill)
+            start = global_starts[d]
+            if not axes:
+                starts[d] = start if start.dtype in ("i32", "i64") else signed_index(b, start, self.shape[d])
+                continue
+            start = b.clamp(signed_index(b, start, self.shape[d]), 0, self._last_start(d))
+            start_in_block = b.subtract(start, b.offset(axes, tile.shape[d]))
+            if not self.shifts:
+                # The block is only the part of the tile that the update could touch, so that it stays in place.
+                width = min(self.sizes[d], tile.shape[d])
+                starts[d] = b.clamp(start_in_block, 0, tile.shape[d] - width)
+                start_in_block = b.subtract(start_in_block, starts[d])
+                if self.sizes[d] > 1:
+                    update = _align_with_block(b, update, d, start_in_block, width)
+            elif d not in self.known_starts:
+                update = self._shift_to_owners(b, update, d, axes, start, tile.shape[d])
+            positions = b.iota((update.shape[d],), 0, start_in_block.dtype)
+            is_updated[d] = b.within(positions, start_in_block, b.add(start_in_block, self.sizes[d]))
+        for d, mask in is_updated.items():
+            update = b.select_along(d, mask, update, b.dynamic_slice(tile, starts, update.shape))
+        return [b.dynamic_update(tile, update, starts)]
+
+    def _shift_to_owners(self, b: DeviceBuilder, update: Value, dim: int, axes: Axes, start: Value, size: int) -> Value:
+        """The update, lined up with the operand's tiles of `size`. That is a slice of it, once it is padded."""
+        last_start = self._last_start(dim)
+        padded = Line.padded(self.sizes[dim], last_start, last_start).after(self.view.lines[dim])
+        start_in_padded = b.subtract(b.full(last_start, start.type), start)
+        return _emit_shift(b, update, dim, axes, padded, start_in_padded, last_start, size, self.view.fill)
+
+
+def _align_with_block(b: DeviceBuilder, update: Value, dim: int, start: Value, width: int) -> Value:
+    """What a whole update lays over a block of `width`, if it starts at `start`, which may lie outside the block."""
+    padded = b.pad(update, dim, width, width)
+    return b.window(padded, dim, b.add(b.op("negate", (start,), start.type), width), width)
+
+
+def _emit_shift(
     b: DeviceBuilder,
     x: Value,
     dim: int,
     axes: Axes,
     line: Line,
     start: Value,
-    most: int,
-    tile: int,
+    last_start: int,
+    tile_size: int,
     fill: Operand | None,
 ) -> Value:
-    """Tiles of `tile` positions of `line`, from `start` on. All devices agree on `start`, which is at most `most`."""
+    """This device's tile of `line` from `start` on. All devices agree on `start`, which is at most `last_start`.
+
+    A branch shifts by a whole number of tiles, and fetches enough to slice the rest of the distance locally.
+    """
 
     def branch(b: DeviceBuilder, first: int) -> list[Value]:
-        need = Need(tile, tile + min(tile - 1, most - first))
-        fetched = exchange(b, x, dim, axes, Line.of(range(first, line.size)).after(line), need, fill)
-        return [b.window(fetched, dim, b.subtract(start, first), tile)]
+        length = tile_size + min(tile_size - 1, last_start - first)
+        rest = Line.of(range(first, line.size)).after(line)
+        fetched = exchange(b, x, dim, axes, rest, Need(tile_size, length), fill)
+        return [b.window(fetched, dim, b.subtract(start, first), tile_size)]
 
-    index = b.convert(b.binary("divide", start, tile), "i32")
-    return b.case(index, [partial(branch, first=first) for first in range(0, most + 1, tile)])[0]
-
-
-@rule("stablehlo.dynamic_update_slice", traits=[traits.COPIES_ELEMENTS, traits.FUSES_OPERANDS, traits.UPDATES_IN_PLACE])
-def dynamic_update_slice(op: Op) -> list[Rule]:
-    """Every dimension: owners write their part of a whole update, for nothing; or a split update is shifted to them."""
-    x, update, seen = op.operands[0], op.operands[1], view_of(op, 1)
-    cut = [d for d in range(x.rank) if seen.shape[d] < x.shape[d]]
-    fixed = {
-        d: min(max(int(v.known), 0), x.shape[d] - seen.shape[d])
-        for d, v in enumerate(op.operands[2:])
-        if v.known is not None
-    }
-    plain = [seen.lines[d].is_identity(update.shape[d]) for d in range(x.rank)]
-    starts: list[list[Index]] = [[] for _ in range(x.rank)]
-
-    def make(shift: bool) -> Rule:
-        loops = [Loop(size, moves=shift if d in cut else not plain[d]) for d, size in enumerate(x.shape)]
-        indices = [through(seen, d, loops[d], update.shape[d]) for d in range(x.rank)]
-        for d in cut:
-            if shift and d in fixed:
-                high = x.shape[d] - seen.shape[d] - fixed[d]
-                indices[d] = Window(((loops[d], 1),), seen.lines[d], fixed[d], high, fill=seen.fill)
-            else:
-                indices[d] = loops[d] if shift else None
-
-        def write(local: Local) -> Sequence[Value]:
-            b, (tile, new), at, masks = local.b, local.tiles[:2], {}, {}
-            for d in cut:
-                axes, line, size, held = local.axes(loops[d]), seen.lines[d], seen.shape[d], tile.shape[d]
-                if not (plain[d] or (shift and (axes or d in fixed))):
-                    new = exchange(b, new, d, (), line, Need(0, size), seen.fill)
-                start = local.tiles[2 + d]
-                if not axes:
-                    at[d] = start if start.dtype in ("i32", "i64") else signed(b, start, x.shape[d])
-                    continue
-                start = b.clamp(signed(b, start, x.shape[d]), 0, x.shape[d] - size)
-                inside = b.subtract(start, b.offset(axes, held))
-                if not shift:
-                    # Rewrite the part of the tile that the update could touch, so that it stays in place.
-                    width = min(size, held)
-                    at[d] = b.clamp(inside, 0, held - width)
-                    inside = b.subtract(inside, at[d])
-                    if size > 1:
-                        new = b.window(
-                            b.pad(new, d, width, width), d, b.add(b.op("negate", (inside,), inside.type), width), width
-                        )
-                elif d not in fixed:
-                    most = x.shape[d] - size
-                    back = b.subtract(b.full(most, start.type), start)
-                    new = _window_at(
-                        b, new, d, axes, Line.padded(size, most, most).after(line), back, most, held, seen.fill
-                    )
-                masks[d] = b.within(b.iota(new.shape[d : d + 1], 0, inside.dtype), inside, b.add(inside, size))
-            for d, mask in masks.items():
-                new = b.select_along(d, mask, new, b.dynamic_slice(tile, at, new.shape))
-            return [b.dynamic_update(tile, new, at)]
-
-        def allowed(counts: dict[Loop, int]) -> bool:
-            split = [d for d in cut if loops[d] in counts]
-            return bool(split) and all(
-                seen.shape[d] > 1 and (d in fixed or counts[loops[d]] <= MAX_BRANCHES) for d in split
-            )
-
-        strategy, allows = ("shift", allowed) if shift else ("", None)
-        return Rule([loops, indices, *starts], [loops], write, strategy, reads=(0, 2), writes=0.05, allows=allows)
-
-    return [make(shift=False), make(shift=True)]
+    whole_tiles = b.convert(b.binary("divide", start, tile_size), "i32")
+    return b.case(whole_tiles, [partial(branch, first=first) for first in range(0, last_start + 1, tile_size)])[0]

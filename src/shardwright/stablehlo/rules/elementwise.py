@@ -16,10 +16,13 @@ real reduce_precision remainder round_nearest_afz round_nearest_even rsqrt selec
 shift_right_logical sign sine sqrt subtract tan tanh xor exp2 fma log2"""
 _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
 lgamma mulhi next_after polygamma sinh square tan zeta"""
-ELEMENTWISE = frozenset([*(f"stablehlo.{n}" for n in _STABLEHLO.split()), *(f"chlo.{n}" for n in _CHLO.split())])
+ELEMENTWISE = frozenset(
+    [f"stablehlo.{name}" for name in _STABLEHLO.split()] + [f"chlo.{name}" for name in _CHLO.split()]
+)
 
 traits.declare(["stablehlo.real", "stablehlo.imag", "stablehlo.select"], [traits.COPIES_ELEMENTS])
 
+# The operands in which an op is linear, whatever their values.
 _LINEAR = {"add": (0, 1), "subtract": (0, 1), "negate": (0,), "real": (0,), "imag": (0,), "select": (1, 2)}
 
 
@@ -27,26 +30,31 @@ _LINEAR = {"add": (0, 1), "subtract": (0, 1), "negate": (0,), "real": (0,), "ima
 def elementwise(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.result.shape)
-    return Rule([loops if v.rank else [] for v in op.operands], [loops], linear=_linear(op))
+    return Rule([loops if x.rank else [] for x in op.operands], [loops], linear=_linear_operands(op))
 
 
-def _linear(op: Op) -> Sequence[int]:
+def _linear_operands(op: Op) -> Sequence[int]:
     name = op.name.removeprefix("stablehlo.")
-    # Scaling is linear only by a known finite number: the zeros in a partial sum times infinity would be NaN.
-    scales = [v.known is not None and math.isfinite(v.known) and v.known != 0 for v in op.operands]
-    if name == "multiply" and any(scales):
-        return (1 - scales.index(True),)
-    if name == "divide" and scales[1] and is_float(op.result.dtype):
+    if name == "multiply" and _is_scale(op.operands[0]):
+        return (1,)
+    if name == "multiply" and _is_scale(op.operands[1]):
+        return (0,)
+    if name == "divide" and _is_scale(op.operands[1]) and is_float(op.result.dtype):
         return (0,)
     return _LINEAR.get(name, ())
+
+
+def _is_scale(x: Value) -> bool:
+    """Scaling is linear only by a known finite number: the zeros in a partial sum times infinity would be NaN."""
+    return x.known is not None and math.isfinite(x.known) and x.known != 0
 
 
 @rule("stablehlo.bitcast_convert", traits=[traits.FUSES_INTO_USERS])
 def bitcast(op: Op) -> Rule:
     """Every dimension but the one that holds the pieces of a wider element."""
-    x, y = op.operands[0], op.result
-    loops = parallel(x.shape[: y.rank])
-    return Rule([[*loops, None][: x.rank]], [[*loops, None][: y.rank]])
+    (x,) = op.operands
+    indices = [*parallel(x.shape[: op.result.rank]), None]
+    return Rule([indices[: x.rank]], [indices[: op.result.rank]])
 
 
 @rule("stablehlo.map")
@@ -59,7 +67,8 @@ def mapped(op: Op) -> Rule:
 @rule("stablehlo.constant")
 def constant(op: Op) -> Rule:
     """Every device has the literal, and cuts its tile from it."""
-    if (known := op.result.known) is None or not op.result.rank:
+    known = op.result.known
+    if known is None or not op.result.rank:
         return unsplit(op)
     return Rule([], [parallel(op.result.shape)], lambda local: [local.b.full(known, local.types[0])])
 
@@ -67,13 +76,17 @@ def constant(op: Op) -> Rule:
 @rule("stablehlo.iota", traits=[traits.FUSES_INTO_USERS])
 def iota(op: Op) -> Rule:
     """Every dimension: a device counts from its tile's offset."""
-    loops, dim = parallel(op.result.shape), op.attr("iota_dimension")
+    loops = parallel(op.result.shape)
+    dim = op.attr("iota_dimension")
 
     def count_from_offset(local: Local) -> Sequence[Value]:
-        b, (type,), axes = local.b, local.types, local.axes(loops[dim])
+        axes = local.axes(loops[dim])
         if not axes:
             return local.emit()
-        return [b.broadcast(b.convert(b.positions(axes, type.shape[dim]), type.dtype), type.shape, (dim,))]
+        b = local.b
+        (type,) = local.types
+        positions = b.convert(b.positions(axes, type.shape[dim]), type.dtype)
+        return [b.broadcast(positions, type.shape, (dim,))]
 
     return Rule([], [loops], count_from_offset)
 
@@ -89,14 +102,16 @@ def stateless_random(op: Op) -> Rule:
     """None: one device draws, and an all-reduce gives the others the same numbers."""
 
     def draw_once(local: Local) -> Sequence[Value]:
-        b, axes = local.b, local.b.mesh.axes
-        (drawn,) = local.emit([*local.tiles[:2], b.literal(Dense.ints(op.result.shape))])
+        b = local.b
+        axes = b.mesh.axes
+        low, high, _ = local.tiles
+        (drawn,) = local.emit([low, high, b.literal(Dense.ints(op.result.shape))])
         return [b.all_reduce(b.count_once(drawn, axes, "sum"), axes, "sum")]
 
     return Rule([[], [], [None]], [[None] * op.result.rank], draw_once)
 
 
 @rule("stablehlo.after_all", "stablehlo.create_token", "stablehlo.tuple", "stablehlo.get_tuple_element")
-def plumbing(op: Op) -> Rule:
+def tokens_and_tuples(op: Op) -> Rule:
     """Tokens are on every device. A tuple is taken apart, unless an op without a rule needs it."""
     return unsplit(op)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.rules import Loop, Rule, rule
@@ -15,49 +16,76 @@ from shardwright.stablehlo.targets import Workaround
 @rule("sw.fft")
 def fft(op: Op) -> Rule:
     """Other dimensions, for nothing. The transformed one, if complex and a multiple of k^2, for three all-to-alls."""
-    (x,), dim, kind, length = op.operands, op.attr("dimension"), op.attr("kind"), op.attr("length")
-    loops = [Loop(size, moves=d == dim, whole=d == dim and "R" in kind) for d, size in enumerate(x.shape)]
-
-    def transform(local: Local) -> Sequence[Value]:
-        b, axes, type = local.b, local.axes(loops[dim]), local.types[0]
-        tile = b.move_dim(local.tiles[0], dim, x.rank - 1)
-        shape = (*tile.shape[:-1], type.shape[dim])
-        if axes or b.target.needs(Workaround.FLAT_FFT):
-            tile = b.reshape(tile, (math.prod(tile.shape[:-1]), tile.shape[-1]))
-        if axes:
-            rows = _across(b, tile, axes, kind)
-        else:
-            rows = _rows(b, tile, kind, length, Type((*tile.shape[:-1], type.shape[dim]), type.dtype))
-        return [b.move_dim(b.reshape(rows, shape), x.rank - 1, dim)]
+    dim = op.attr("dimension")
+    length = op.attr("length")
+    is_real = op.attr("kind") in ("RFFT", "IRFFT")
+    loops = [Loop(size, moves=d == dim, whole=d == dim and is_real) for d, size in enumerate(op.operands[0].shape)]
 
     def square_divides(counts: dict[Loop, int]) -> bool:
         return length % counts.get(loops[dim], 1) ** 2 == 0
 
     flops = 5 * op.result.type.size * math.log2(max(length, 2))
-    return Rule([loops], [loops], transform, flops=flops, reads=(2,), allows=square_divides)
+    return Rule([loops], [loops], partial(_emit_fft, loops[dim]), flops=flops, reads=(2,), allows=square_divides)
 
 
-def _rows(b: DeviceBuilder, x: Value, kind: str, length: int, type: Type) -> Value:
-    """Transform along the last dimension, on this device alone."""
+def _emit_fft(loop: Loop, local: Local) -> Sequence[Value]:
+    b = local.b
+    (type,) = local.types
+    dim = local.op.attr("dimension")
+    kind = local.op.attr("kind")
+    axes = local.axes(loop)
+    last = len(type.shape) - 1
+    x = b.move_dim(local.tiles[0], dim, last)
+    batch_shape = x.shape[:-1]
+    if axes or b.target.needs(Workaround.FLAT_FFT):
+        x = b.reshape(x, (math.prod(batch_shape), x.shape[-1]))
+    if axes:
+        y = _transform_across_devices(b, x, axes, kind)
+    else:
+        y = _transform_rows(b, x, kind, local.op.attr("length"), Type((*x.shape[:-1], type.shape[dim]), type.dtype))
+    return [b.move_dim(b.reshape(y, (*batch_shape, type.shape[dim])), last, dim)]
+
+
+def _transform_rows(b: DeviceBuilder, x: Value, kind: str, length: int, type: Type) -> Value:
+    """Transform along the last dimension, on this device alone. The result has `type`."""
     if length == 1:
         return b.op("real", (x,), type) if kind == "IRFFT" else b.convert(x, type.dtype)
-    flat = x.shape[0] == 1 and b.target.needs(Workaround.FLAT_FFT)
-    x, result = b.reshape(x, x.shape[flat:]), type.with_shape(type.shape[flat:])
-    return b.reshape(
-        b.op("fft", (x,), result, fft_length=(length,), fft_type=f"#stablehlo<fft_type {kind}>"), type.shape
-    )
+    shape = type.shape
+    if x.shape[0] == 1 and b.target.needs(Workaround.FLAT_FFT):
+        x = b.reshape(x, x.shape[1:])
+        shape = shape[1:]
+    y = b.op("fft", (x,), type.with_shape(shape), fft_length=(length,), fft_type=f"#stablehlo<fft_type {kind}>")
+    return b.reshape(y, type.shape)
 
 
-def _across(b: DeviceBuilder, x: Value, axes: Axes, kind: str) -> Value:
+def _transform_across_devices(b: DeviceBuilder, x: Value, axes: Axes, kind: str) -> Value:
     """Cooley and Tukey's split of n = k * m: transforms of length k across devices, twiddles, then of length m."""
-    k, (rows, m) = count(axes), x.shape
-    real = x.dtype.removeprefix("complex<").removesuffix(">")
-    columns = b.reshape(b.move_dim(b.all_to_all(b.reshape(x, (rows, k, m // k)), axes, 1, 1), 1, 2), (rows * m // k, k))
-    columns = b.move_dim(b.reshape(_rows(b, columns, kind, k, columns.type), (rows, m // k, k)), 2, 1)
-    x = b.reshape(b.all_to_all(columns, axes, 1, 1), (rows, m))
-    turns = b.multiply(b.iota((m,), 0, "i64"), b.axis_index(axes))
-    angle = b.multiply(b.convert(turns, real), (2 if kind == "IFFT" else -2) * math.pi / (k * m))
-    twiddle = b.op("complex", [b.op(name, (angle,), angle.type) for name in ("cosine", "sine")], Type((m,), x.dtype))
-    x = _rows(b, b.multiply(x, b.broadcast(twiddle, x.shape, (1,))), kind, m, x.type)
+    k = count(axes)
+    rows, m = x.shape
+
+    def transpose_across_devices(x: Value) -> Value:
+        """Each device gets one of k blocks of every tile, with the k tiles along the last dimension."""
+        blocks = b.reshape(x, (rows, k, m // k))
+        return b.move_dim(b.all_to_all(blocks, axes, 1, 1), 1, 2)
+
+    columns = b.reshape(transpose_across_devices(x), (rows * m // k, k))
+    columns = _transform_rows(b, columns, kind, k, columns.type)
+    blocks = b.move_dim(b.reshape(columns, (rows, m // k, k)), 2, 1)
+    x = b.reshape(b.all_to_all(blocks, axes, 1, 1), (rows, m))
+
+    twiddles = _twiddles(b, axes, m, kind, x.dtype)
+    x = b.multiply(x, b.broadcast(twiddles, x.shape, (1,)))
+    x = _transform_rows(b, x, kind, m, x.type)
     # Device i now holds the outputs i, i + k, i + 2k and so on.
-    return b.reshape(b.move_dim(b.all_to_all(b.reshape(x, (rows, k, m // k)), axes, 1, 1), 1, 2), (rows, m))
+    return b.reshape(transpose_across_devices(x), (rows, m))
+
+
+def _twiddles(b: DeviceBuilder, axes: Axes, m: int, kind: str, dtype: str) -> Value:
+    """On device i, the n-th root of unity to the power i * j, for each j below `m`."""
+    real_dtype = dtype.removeprefix("complex<").removesuffix(">")
+    sign = 1 if kind == "IFFT" else -1
+    powers = b.multiply(b.iota((m,), 0, "i64"), b.axis_index(axes))
+    angles = b.multiply(b.convert(powers, real_dtype), sign * 2 * math.pi / (count(axes) * m))
+    cosines = b.op("cosine", (angles,), angles.type)
+    sines = b.op("sine", (angles,), angles.type)
+    return b.op("complex", (cosines, sines), Type((m,), dtype))

@@ -13,15 +13,16 @@ _PICKING = {f"stablehlo.{name}" for name in ("compare", "select", "and", "or", "
 
 
 def reduction_of(region: Region, values: Sequence[Value]) -> str | None:
-    """The reduction, if the region combines each of `values` with its like by the same one that collectives have."""
-    makers, n = {op.results[0]: op for op in region.ops if op.results}, len(region.returns)
-    kinds = set()
+    """The name of a reduction that collectives have, such as "sum", if the region combines all of `values` by it."""
+    producers = {op.results[0]: op for op in region.ops if op.results}
+    n = len(region.returns)
+    reductions = set()
     for i, (returned, value) in enumerate(zip(region.returns, values, strict=True)):
-        op = makers.get(returned)
+        op = producers.get(returned)
         if not op or set(op.operands) != {region.args[i], region.args[n + i]} or returned.dtype != value.dtype:
             return None
-        kinds.add(_REDUCTIONS.get(op.name))
-    return kinds.pop() if len(kinds) == 1 else None
+        reductions.add(_REDUCTIONS.get(op.name))
+    return reductions.pop() if len(reductions) == 1 else None
 
 
 def only_picks(region: Region) -> bool:
@@ -30,17 +31,21 @@ def only_picks(region: Region) -> bool:
 
 
 def is_elementwise(region: Region) -> bool:
-    scalar = all(not value.rank for op in region.ops for value in op.results)
-    return scalar and all(op.name in ELEMENTWISE or op.name == "stablehlo.constant" for op in region.ops)
+    """Whether the region has only constants and elementwise ops on scalars, so that `apply` can run it on tensors."""
+    if any(value.rank for op in region.ops for value in op.results):
+        return False
+    return all(op.name in ELEMENTWISE or op.name == "stablehlo.constant" for op in region.ops)
 
 
 def apply(b: StableHloBuilder, region: Region, args: Sequence[Value]) -> list[Value]:
     """Run a region that `is_elementwise` on every element of `args`."""
-    names, shape = dict(zip(region.args, args, strict=True)), args[0].shape
+    tensors = dict(zip(region.args, args, strict=True))
+    shape = args[0].shape
     for op in region.ops:
         if op.operands:
-            (made,) = b.emit(op.name, [names[v] for v in op.operands], [op.result.type.with_shape(shape)], op.attrs)
+            operands = [tensors[value] for value in op.operands]
+            (result,) = b.emit(op.name, operands, [op.result.type.with_shape(shape)], op.attrs)
         else:
-            made = b.broadcast(b.literal(op.attr("value")), shape, ())
-        names[op.result] = made
-    return [names[value] for value in region.returns]
+            result = b.broadcast(b.literal(op.attr("value")), shape, ())
+        tensors[op.result] = result
+    return [tensors[value] for value in region.returns]

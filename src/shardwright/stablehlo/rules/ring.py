@@ -2,106 +2,148 @@
 
 Such a strategy stands for an all-gather before a matmul, or a reduce-scatter after it. It moves as much, in more steps,
 and so pays only where transfers overlap with compute.
+
+One of the three tensors *travels* round the ring. The ring's axes split a loop that this tensor lacks, so the plain
+rule would have it whole, or partial, along them. Here they also cut one of its dimensions into *pieces*.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 from shardwright.core.ir import Type, Value
 from shardwright.core.ir.collectives import OVERLAPS
 from shardwright.core.ir.types import bits, is_float
-from shardwright.core.rules import Index, Loop, Rule
-from shardwright.core.sharding import Axes, count
+from shardwright.core.rules import Loop, Rule
+from shardwright.core.sharding import count
 from shardwright.stablehlo.device import Local
-from shardwright.stablehlo.rules.indexing import signed
+from shardwright.stablehlo.rules.indexing import signed_index
 
 MAX_STEPS = 16  # The ring is unrolled.
 
-
-def windowed(plain: Rule) -> Iterator[Rule]:
-    """The ring's axes split one loop, and also a dimension that the plain rule would keep whole along them."""
-    left, right, result = tensors = [
-        [loop for loop in t if isinstance(loop, Loop)] for t in (*plain.operands, *plain.results)
-    ]
-    for k, own in enumerate(tensors):
-        others = [loop for loop in dict.fromkeys(left + right) if loop not in own and loop.size > 1]
-        for ring, (dim, passed) in ((ring, pair) for ring in others for pair in enumerate(own)):
-            if passed.size > 1 and not (passed in left and passed in right and passed in result):
-                loops: dict[Loop, Loop] = {loop: replace(loop, even=True) for loop in left + right}
-                loops[passed], loops[ring] = Loop(passed.size, whole=True), Loop(ring.size, even=True, moves=True)
-                indices: list[list[Index]] = [[loops[loop] for loop in tensor] for tensor in tensors]
-                indices[k][dim] = loops[ring]
-                places = [tensor.index(passed) if passed in tensor else None for tensor in tensors]
-                local = partial(_scattering if k == 2 else partial(_gathering, k), loops[ring], places, plain.flops)
-                strategy = "windowed reduce-scatter" if k == 2 else "windowed all-gather"
-                allows = partial(_allows, loops[ring], passed.size)
-                yield Rule(
-                    indices[:2],
-                    indices[2:],
-                    local,
-                    strategy,
-                    flops=plain.flops,
-                    reads=(1, 1),
-                    allows=allows,
-                    overlaps=True,
-                )
+# Positions in a `Contraction`.
+_LEFT, _RIGHT, _RESULT = range(3)
 
 
-def _allows(ring: Loop, size: int, counts: dict[Loop, int]) -> bool:
-    return 1 < counts.get(ring, 1) <= MAX_STEPS and size % counts[ring] == 0
+class Contraction(NamedTuple):
+    """The loop of each dimension of a matmul's three tensors."""
+
+    left: list[Loop]
+    right: list[Loop]
+    result: list[Loop]
 
 
-def _shift(local: Local, x: Value, axes: Axes, flops: float) -> Value:
-    """Each device gets the tile of the next."""
-    n, share = count(axes), flops / local.option.devices / count(axes)
-    return local.b.permute(x, axes, [((i + 1) % n, i) for i in range(n)], **{OVERLAPS: share})
+def ring_rules(loops: Contraction, flops: float) -> Iterator[Rule]:
+    """A rule for each tensor that could travel, each loop that it lacks, and each of its dimensions but the batch."""
+    even = {loop: replace(loop, even=True) for loop in loops.left + loops.right}
+    batch = set(loops.left).intersection(loops.right, loops.result)
+    for traveller, own in enumerate(loops):
+        lacking = [loop for loop in even if loop not in own and loop.size > 1]
+        cuttable = [loop for loop in own if loop not in batch and loop.size > 1]
+        for split in lacking:
+            for cut in cuttable:
+                yield _Ring(loops, traveller, split, cut, flops).rule(even)
 
 
-def _start(local: Local, axes: Axes, step: int, size: int) -> Value:
-    b = local.b
-    piece = b.binary("remainder", b.add(b.axis_index(axes), step), count(axes))
-    return b.multiply(signed(b, piece, size * count(axes)), size)
+class _Ring:
+    """The ring's axes are on the loop `split`. The tensor at `traveller` is in pieces along the loop `cut`."""
+
+    def __init__(self, loops: Contraction, traveller: int, split: Loop, cut: Loop, flops: float) -> None:
+        self.loops = loops
+        self.traveller = traveller
+        self.split = split
+        self.cut = cut
+        self.flops = flops
+        self.ring = Loop(split.size, even=True, moves=True)  # takes the place of `split`
+
+    def rule(self, even: dict[Loop, Loop]) -> Rule:
+        """`even` has a loop to take the place of each of the others. Nothing here is masked, so none may be padded."""
+        new_loops = even | {self.split: self.ring, self.cut: Loop(self.cut.size, whole=True)}
+        tensors = [[new_loops[loop] for loop in tensor] for tensor in self.loops]
+        tensors[self.traveller][self._cut_dim(self.traveller)] = self.ring
+        left, right, result = tensors
+        if self.traveller == _RESULT:
+            strategy = "windowed reduce-scatter"
+            emit = self.emit_reduce_scatter
+        else:
+            strategy = "windowed all-gather"
+            emit = self.emit_all_gather
+        return Rule(
+            [left, right], [result], emit, strategy, flops=self.flops, reads=(1, 1), allows=self.allows, overlaps=True
+        )
+
+    def allows(self, counts: dict[Loop, int]) -> bool:
+        steps = counts.get(self.ring, 1)
+        return 1 < steps <= MAX_STEPS and self.cut.size % steps == 0
+
+    def emit_all_gather(self, local: Local) -> Sequence[Value]:
+        """An operand goes round. Each piece of it gives a term of the result, or a block of it."""
+        b = local.b
+        (type,) = local.types
+        steps = count(local.axes(self.ring))
+        other = _RIGHT if self.traveller == _LEFT else _LEFT
+        piece = local.tiles[self.traveller]
+        size = piece.shape[self._cut_dim(self.traveller)]
+        total = b.full(0, type)
+        for step in range(steps):
+            operands = list(local.tiles)
+            operands[self.traveller] = piece
+            start = self._piece_start(local, step, size)
+            if step + 1 < steps:
+                piece = self._receive_from_next(local, piece)
+            if self.cut.reduction:
+                operands[other] = b.window(operands[other], self._cut_dim(other), start, size)
+                (term,) = local.emit(operands, [_accumulator_type(type)])
+                total = _accumulate(local, total, term) if step else term
+            else:
+                dim = self._cut_dim(_RESULT)
+                (block,) = local.emit(operands, [type.with_dim(dim, size)])
+                total = b.dynamic_update(total, block, {dim: start})
+        return [b.convert(total, type.dtype)]
+
+    def emit_reduce_scatter(self, local: Local) -> Sequence[Value]:
+        """Each block of the result goes round, collecting every device's term, and ends at its owner."""
+        b = local.b
+        (type,) = local.types
+        sliced = _LEFT if self.cut in self.loops.left else _RIGHT
+        size = type.shape[self._cut_dim(_RESULT)]
+
+        def term_at(step: int) -> Value:
+            operands = list(local.tiles)
+            start = self._piece_start(local, step + 1, size)
+            operands[sliced] = b.window(operands[sliced], self._cut_dim(sliced), start, size)
+            return local.emit(operands, [_accumulator_type(type)])[0]
+
+        total = term_at(0)
+        for step in range(1, count(local.axes(self.ring))):
+            arrived = self._receive_from_next(local, total)
+            total = _accumulate(local, arrived, term_at(step))
+        return [b.convert(total, type.dtype)]
+
+    def _cut_dim(self, tensor: int) -> int:
+        return self.loops[tensor].index(self.cut)
+
+    def _piece_start(self, local: Local, distance: int, size: int) -> Value:
+        """Where the piece starts that belongs to the device `distance` places further round."""
+        b = local.b
+        axes = local.axes(self.ring)
+        piece = b.binary("remainder", b.add(b.axis_index(axes), distance), count(axes))
+        return b.multiply(signed_index(b, piece, size * count(axes)), size)
+
+    def _receive_from_next(self, local: Local, x: Value) -> Value:
+        axes = local.axes(self.ring)
+        steps = count(axes)
+        pairs = [((i + 1) % steps, i) for i in range(steps)]
+        flops_of_one_step = self.flops / local.option.devices / steps
+        return local.b.permute(x, axes, pairs, **{OVERLAPS: flops_of_one_step})
 
 
-def _accumulator(type: Type) -> Type:
+def _accumulator_type(type: Type) -> Type:
     """A plain matmul adds narrow floats in f32 and rounds once, so a ring must not round at every step."""
     return type.with_dtype("f32") if is_float(type.dtype) and bits(type.dtype) < 32 else type
 
 
-def _gathering(k: int, ring: Loop, places: list[int | None], flops: float, local: Local) -> Sequence[Value]:
-    """Operand k goes round. Each piece of it gives a term of the result, or a block of it."""
-    b, axes, (type,), tiles = local.b, local.axes(ring), local.types, list(local.tiles)
-    size, inner, outer = tiles[k].shape[places[k] or 0], places[1 - k], places[2]
-    total = b.full(0, type)
-    for step in range(count(axes)):
-        operands, start = list(tiles), _start(local, axes, step, size)
-        if step + 1 < count(axes):
-            tiles[k] = _shift(local, tiles[k], axes, flops)
-        if outer is None:
-            operands[1 - k] = b.window(operands[1 - k], inner or 0, start, size)
-            (term,) = local.emit(operands, [_accumulator(type)])
-            total = _plus(local, total, term) if step else term
-        else:
-            total = b.dynamic_update(total, local.emit(operands, [type.with_dim(outer, size)])[0], {outer: start})
-    return [b.convert(total, type.dtype)]
-
-
-def _scattering(ring: Loop, places: list[int | None], flops: float, local: Local) -> Sequence[Value]:
-    """Each block of the result goes round, collecting every device's term, and ends at its owner."""
-    b, axes, k = local.b, local.axes(ring), int(places[0] is None)
-    type: Type = local.types[0]
-    size, total = type.shape[places[2] or 0], None
-    for step in range(count(axes)):
-        operands, arrived = list(local.tiles), total and _shift(local, total, axes, flops)
-        operands[k] = b.window(operands[k], places[k] or 0, _start(local, axes, step + 1, size), size)
-        (term,) = local.emit(operands, [_accumulator(type)])
-        total = _plus(local, arrived, term) if arrived else term
-    assert total
-    return [b.convert(total, type.dtype)]
-
-
-def _plus(local: Local, x: Value, y: Value) -> Value:
-    return local.b.binary("or" if x.dtype == "i1" else "add", x, y)
+def _accumulate(local: Local, total: Value, term: Value) -> Value:
+    return local.b.binary("or" if total.dtype == "i1" else "add", total, term)

@@ -1,22 +1,26 @@
 """Slice, pad, reverse, roll and concatenate: ops that only pick and place elements.
 
 All but concatenate arrive as `sw.view`. An op of this kind, or one with windows, may also have taken over views of its
-operands, in its attribute `sw.views`.
+operands, in its attribute `sw.views`. `core.sharding.view` says what views and their lines are.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 from shardwright.core.ir import Op, Type, Value, traits
 from shardwright.core.rules import Index, Loop, Rule, Window, rule, splits_any
 from shardwright.core.sharding.view import Line, View
-from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.device import Local
+from shardwright.stablehlo.builder import Operand, StableHloBuilder
+from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.reshard.exchange import Need, exchange, owned
 
 VIEWS = "sw.views"
+
+# A part of a concatenation is short, and so may be cheaper to have whole than to shift, up to this share of the result.
+_SHORT_PART = 1 / 4
 
 # These become views before they would need a rule, but local programs have them.
 traits.declare(["stablehlo.slice", "stablehlo.pad"], [traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
@@ -26,10 +30,24 @@ traits.declare(["stablehlo.reverse"], [traits.COPIES_ELEMENTS])
 def view_of(op: Op, operand: int) -> View:
     """How `op` sees an operand."""
     views = op.attr(VIEWS)
-    return (views and views[operand]) or View.whole(op.operands[operand].shape)
+    if views and views[operand]:
+        return views[operand]
+    return View.whole(op.operands[operand].shape)
+
+
+def changed_dims(seen: View, shape: Sequence[int]) -> set[int]:
+    """The dimensions of a tensor of `shape` that a view does not show as they are."""
+    return {d for d, line in enumerate(seen.lines) if not line.is_identity(shape[d])}
+
+
+def viewed_index(seen: View, dim: int, loop: Loop, size: int) -> Index:
+    """The index by which `loop` reads a viewed dimension whose real size is `size`."""
+    line = seen.lines[dim]
+    return loop if line.is_identity(size) else Window(((loop, 1),), line, fill=seen.fill)
 
 
 def view(b: StableHloBuilder, x: Value, seen: View) -> Value:
+    """Emit the `sw.view` that shows `x` as `seen`."""
     return b.emit("sw.view", (x,), (x.type.with_shape(seen.shape),), ((VIEWS, (seen,)),))[0]
 
 
@@ -37,97 +55,119 @@ def over(b: StableHloBuilder, x: Value, lines: Sequence[Line], background: Value
     """`x`, but with `background` in the gaps of `lines`. That is a scalar or has the same shape."""
     for dim, line in enumerate(lines):
         if line.has_gaps:
-            size = max((max(run.source[0], run.source[-1]) for run in line.runs), default=0) + 1
-            x = b.select_along(dim, view(b, b.full(True, Type((size,), "i1")), View((line,), False)), x, background)
+            last_shown = max((max(run.source[0], run.source[-1]) for run in line.runs), default=0)
+            is_shown = view(b, b.full(True, Type((last_shown + 1,), "i1")), View((line,), fill=False))
+            x = b.select_along(dim, is_shown, x, background)
     return x
 
 
-def through(view: View, dim: int, loop: Loop, size: int) -> Index:
-    """The index by which `loop` reads a viewed dimension whose real size is `size`."""
-    return loop if view.lines[dim].is_identity(size) else Window(((loop, 1),), view.lines[dim], fill=view.fill)
+def emit_unsplit_view(b: DeviceBuilder, tile: Value, dim: int, line: Line, fill: Operand | None) -> Value:
+    """All of `line`, along a dimension that every device has whole."""
+    return exchange(b, tile, dim, (), line, Need(0, line.size), fill)
 
 
 @rule("sw.view", traits=[traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
-def viewing(op: Op) -> list[Rule]:
+def view_rules(op: Op) -> list[Rule]:
     """Untouched dimensions, for nothing; the others by sending the elements that change owner.
 
     The results are equal blocks of the view, at the `offsets`. Several share one halo.
     """
-    (x,), seen, shape = op.operands, view_of(op, 0), op.results[0].shape
-    offsets = op.attr("offsets", ((0,) * x.rank,))
-    touched = [
-        not line.is_identity(size) or line.size != n for line, size, n in zip(seen.lines, x.shape, shape, strict=True)
-    ]
-    loops = [Loop(size, moves=moves) for size, moves in zip(shape, touched, strict=True)]
-    operand: list[Index] = [
-        Window(((loop, 1), (Loop(line.size - loop.size + 1, whole=True), 1)), line, fill=seen.fill)
-        if loop.moves
-        else loop
-        for loop, line in zip(loops, seen.lines, strict=True)
-    ]
-
-    def blocks(local: Local) -> Sequence[Value]:
-        results = []
-        for starts in offsets:
-            block = local.tiles[0]
-            for dim, (start, size) in enumerate(zip(starts, local.types[0].shape, strict=True)):
-                block = block if block.shape[dim] == size else local.b.slice(block, dim, start, start + size)
-            results.append(block)
-        return results
-
+    (x,) = op.operands
+    seen = view_of(op, 0)
+    shape = op.results[0].shape
+    loops = []
+    operand: list[Index] = []
+    for line, source_size, size in zip(seen.lines, x.shape, shape, strict=True):
+        loop = Loop(size, moves=line.size != size or not line.is_identity(source_size))
+        loops.append(loop)
+        if loop.moves:
+            offsets = Loop(line.size - size + 1, whole=True)
+            operand.append(Window(((loop, 1), (offsets, 1)), line, fill=seen.fill))
+        else:
+            operand.append(loop)
     linear = () if seen.fill else (0,)
-    rules = [Rule([operand], [loops] * len(offsets), blocks, linear=linear, writes=0.5)]
-    few = {d: Loop(size, "sum", moves=True) for d, size in enumerate(x.shape) if 2 * shape[d] <= size}
-    if few and linear and len(offsets) == 1:
+    rules = [Rule([operand], [loops] * len(op.results), _emit_blocks, linear=linear, writes=0.5)]
 
-        def from_owners(local: Local) -> Sequence[Value]:
-            b, (tile,) = local.b, local.tiles
-            for dim, loop in few.items():
-                line, axes = seen.lines[dim], local.axes(loop)
-                tile = (
-                    owned(b, tile, dim, axes, line) if axes else exchange(b, tile, dim, (), line, Need(0, line.size), 0)
-                )
-            return [tile]
-
-        picked, result = (
-            [few.get(d, i) for d, i in enumerate(operand)],
-            [None if d in few else i for d, i in enumerate(loops)],
-        )
-        rules.append(Rule([picked], [result], from_owners, "owner", linear, allows=splits_any(few.values())))
+    # Where the result has at most half of a dimension, each device can give what it owns, as a term of a partial sum.
+    summed = {d: Loop(size, "sum", moves=True) for d, size in enumerate(x.shape) if 2 * shape[d] <= size}
+    if summed and linear and len(op.results) == 1:
+        operand = [summed.get(d, index) for d, index in enumerate(operand)]
+        result = [None if d in summed else loop for d, loop in enumerate(loops)]
+        emit = partial(_emit_owned_elements, seen, summed)
+        rules.append(Rule([operand], [result], emit, "owner", linear, allows=splits_any(summed.values())))
     return rules
+
+
+def _emit_blocks(local: Local) -> Sequence[Value]:
+    """The tile has its halos already, so each result is a slice of it."""
+    (tile,) = local.tiles
+    results = []
+    for starts in local.op.attr("offsets", [(0,) * tile.rank]):
+        block = tile
+        for dim, (start, size) in enumerate(zip(starts, local.types[0].shape, strict=True)):
+            if block.shape[dim] != size:
+                block = local.b.slice(block, dim, start, start + size)
+        results.append(block)
+    return results
+
+
+def _emit_owned_elements(seen: View, summed: dict[int, Loop], local: Local) -> Sequence[Value]:
+    (tile,) = local.tiles
+    for dim, loop in summed.items():
+        if axes := local.axes(loop):
+            tile = owned(local.b, tile, dim, axes, seen.lines[dim])
+        else:
+            tile = emit_unsplit_view(local.b, tile, dim, seen.lines[dim], 0)
+    return [tile]
 
 
 @rule("stablehlo.concatenate", traits=[traits.COPIES_ELEMENTS, traits.FUSES_OPERANDS])
 def concatenate(op: Op) -> list[Rule]:
     """Other dimensions, for nothing; the joined one by sending the elements that change owner."""
-    dim, shape, views = op.attr("dimension"), op.result.shape, [view_of(op, i) for i in range(len(op.operands))]
-    starts = [0, *accumulate(view.shape[dim] for view in views)]
-    loops = [
-        Loop(
-            size,
-            moves=d == dim
-            or any(not v.lines[d].is_identity(x.shape[d]) for v, x in zip(views, op.operands, strict=True)),
-        )
-        for d, size in enumerate(shape)
-    ]
+    return _Concatenate(op).rules()
 
-    def indices(i: int, whole: bool) -> list[Index]:
-        seen = views[i]
-        placed = Window(((loops[dim], 1),), seen.lines[dim], starts[i], shape[dim] - starts[i + 1], 1, seen.fill, whole)
-        return [placed if d == dim else through(seen, d, loops[d], size) for d, size in enumerate(op.operands[i].shape)]
 
-    def join(local: Local) -> Sequence[Value]:
-        b, axes, (result, *others) = local.b, local.axes(loops[dim]), local.tiles
+class _Concatenate:
+    """Along the joined dimension each part is read as if it were padded to the length of the result."""
+
+    def __init__(self, op: Op) -> None:
+        self.parts = op.operands
+        self.dim: int = op.attr("dimension")
+        self.views = [view_of(op, i) for i in range(len(self.parts))]
+        self.bounds = [0, *accumulate(seen.shape[self.dim] for seen in self.views)]
+        moving = {self.dim}
+        for seen, part in zip(self.views, self.parts, strict=True):
+            moving |= changed_dims(seen, part.shape)
+        self.loops = [Loop(size, moves=d in moving) for d, size in enumerate(op.result.shape)]
+        self.joined = self.loops[self.dim]
+
+    def rules(self) -> list[Rule]:
+        linear = () if any(seen.fill for seen in self.views) else range(len(self.parts))
+        operands = [self._indices(i, whole=False) for i in range(len(self.parts))]
+        rules = [Rule(operands, [self.loops], self.emit, linear=linear)]
+        sizes = [part.shape[self.dim] for part in self.parts]
+        is_short = [size == 1 or size <= _SHORT_PART * self.joined.size for size in sizes]
+        if any(is_short):
+            operands = [self._indices(i, whole) for i, whole in enumerate(is_short)]
+            allows = splits_any([self.joined])
+            rules.append(Rule(operands, [self.loops], self.emit, "short parts whole", linear, allows=allows))
+        return rules
+
+    def _indices(self, part: int, whole: bool) -> list[Index]:
+        seen = self.views[part]
+        low = self.bounds[part]
+        high = self.joined.size - self.bounds[part + 1]
+        padded = Window(((self.joined, 1),), seen.lines[self.dim], low, high, fill=seen.fill, whole=whole)
+        shape = self.parts[part].shape
+        return [padded if d == self.dim else viewed_index(seen, d, loop, shape[d]) for d, loop in enumerate(self.loops)]
+
+    def emit(self, local: Local) -> Sequence[Value]:
+        b = local.b
+        axes = local.axes(self.joined)
         if not axes:
-            return [b.concatenate(local.tiles, dim)]
-        for start, part in zip(starts[1:], others, strict=False):
-            result = b.select_along(dim, b.compare(b.positions(axes, part.shape[dim]), "GE", start), part, result)
+            return [b.concatenate(local.tiles, self.dim)]
+        result, *later_parts = local.tiles
+        for start, part in zip(self.bounds[1:-1], later_parts, strict=True):
+            has_started = b.compare(b.positions(axes, part.shape[self.dim]), "GE", start)
+            result = b.select_along(self.dim, has_started, part, result)
         return [result]
-
-    linear = () if any(view.fill for view in views) else range(len(views))
-    rules = [Rule([indices(i, False) for i in range(len(views))], [loops], join, linear=linear)]
-    short = [4 * x.shape[dim] <= shape[dim] or x.shape[dim] == 1 for x in op.operands]
-    if any(short):
-        operands = [indices(i, whole) for i, whole in enumerate(short)]
-        rules.append(Rule(operands, [loops], join, "short parts whole", linear, allows=splits_any([loops[dim]])))
-    return rules
