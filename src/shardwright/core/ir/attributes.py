@@ -26,16 +26,19 @@ class Dense(NamedTuple):
 
     @staticmethod
     def splat(value: Scalar, type: Type) -> Dense:
+        """A tensor that repeats `value`. A float is written as its bits, so that nothing is rounded."""
         if is_float(type.dtype):
             element = np.array(value, DTYPES[type.dtype])
             pattern = int(element.view(f"u{element.itemsize}")) & ((1 << bits(type.dtype)) - 1)
             return Dense(type, f"dense<0x{pattern:X}>", known_values(float(element)))
         if is_complex(type.dtype):
             return Dense(type, f"dense<({value:.17e}, 0.0)>", (value,))
-        return Dense(type, f"dense<{str(bool(value)).lower() if type.dtype == 'i1' else int(value)}>", (value,))
+        if type.dtype == "i1":
+            return Dense(type, "dense<true>" if value else "dense<false>", (value,))
+        return Dense(type, f"dense<{int(value)}>", (value,))
 
     @staticmethod
-    def ints(values: Iterable[Any], dtype: str = "i64") -> Dense:
+    def ints(values: Iterable[object], dtype: str = "i64") -> Dense:
         array = np.array(list(values), np.int64)
         text = f"dense<{array.tolist() if array.size else ''}>"
         return Dense(Type(array.shape, dtype), text, tuple(array.ravel().tolist()))
@@ -62,8 +65,10 @@ class Struct(NamedTuple):
     def number(self, field: str) -> int:
         return dict(self.fields).get(field, 0)
 
-    def changed(self, **fields: Any) -> Struct:
-        return Struct(self.name, tuple((k, v) for k, v in (dict(self.fields) | fields).items() if v != ()))
+    def changed(self, **fields: int | tuple[int, ...]) -> Struct:
+        """With some fields set. An empty list is left out, as MLIR prints it."""
+        changed = dict(self.fields) | fields
+        return Struct(self.name, tuple((name, field) for name, field in changed.items() if field != ()))
 
 
 def symbols(text: str) -> list[str]:

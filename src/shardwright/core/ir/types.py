@@ -36,14 +36,14 @@ _NUMPY_NAMES = {
 }
 
 
-def _home(dtype: str) -> ModuleType:
+def _module_with(dtype: str) -> ModuleType:
     """Importing ml_dtypes takes as long as all the rest of a short command, so it waits until a type needs it."""
     return np if hasattr(np, _NUMPY_NAMES[dtype]) else import_module("ml_dtypes")
 
 
 class _Dtypes(Mapping[str, np.dtype]):
     def __getitem__(self, name: str) -> np.dtype:
-        return np.dtype(getattr(_home(name), _NUMPY_NAMES[name]))
+        return np.dtype(getattr(_module_with(name), _NUMPY_NAMES[name]))
 
     def __iter__(self) -> Iterator[str]:
         return iter(_NUMPY_NAMES)
@@ -60,6 +60,7 @@ DYNAMIC = (1 << 31) - 1
 
 @cache
 def bits(dtype: str) -> int:
+    """What one element takes in memory. A token takes nothing."""
     if dtype not in _NUMPY_NAMES:
         return 0
     whole_bytes = dtype in ("i1", "index") or is_complex(dtype)
@@ -68,7 +69,7 @@ def bits(dtype: str) -> int:
 
 def limits(dtype: str) -> Any:
     """Its `finfo` or `iinfo`."""
-    return getattr(_home(dtype), "finfo" if is_float(dtype) else "iinfo")(DTYPES[dtype])
+    return getattr(_module_with(dtype), "finfo" if is_float(dtype) else "iinfo")(DTYPES[dtype])
 
 
 def is_float(dtype: str) -> bool:
@@ -94,8 +95,8 @@ def identity(reduction: str, dtype: str) -> Scalar | None:
         return int(reduction == "product")
     if is_integer(dtype):
         info = limits(dtype)
-        ones = -1 if info.min else int(info.max)
-        return {"max": int(info.min), "min": int(info.max), "and": ones, "or": 0, "xor": 0}[reduction]
+        all_ones = -1 if info.min else int(info.max)
+        return {"max": int(info.min), "min": int(info.max), "and": all_ones, "or": 0, "xor": 0}[reduction]
     if is_float(dtype) and reduction in ("max", "min"):
         largest = float(limits(dtype).max) if "FN" in dtype else math.inf
         return -largest if reduction == "max" else largest
@@ -158,4 +159,5 @@ class Type(NamedTuple):
 
 
 def replaced(values: Iterable[int], index: int, value: int) -> tuple[int, ...]:
+    """`values`, with `value` at `index`."""
     return tuple(value if i == index else old for i, old in enumerate(values))

@@ -31,7 +31,9 @@ NAME = r'"(?:[^"\\]|\\.)*"|\w+'
 
 
 def quote(name: str) -> str:
-    return name if re.fullmatch(r"\w+", name) and name != "_" else json.dumps(name, ensure_ascii=False)
+    """An axis's name as the notation has it: in quotes, unless it is one word."""
+    is_word = re.fullmatch(r"\w+", name) and name != "_"
+    return name if is_word else json.dumps(name, ensure_ascii=False)
 
 
 def unquote(text: str) -> str:
@@ -39,7 +41,13 @@ def unquote(text: str) -> str:
 
 
 class Axis(NamedTuple):
-    """A mesh axis of size `full`, or the factor `size` of it that follows major factors of product `pre`."""
+    """A mesh axis, or a sub-axis: one factor of it. "x:(2)4" is the factor 4 of x that follows a major factor 2.
+
+    Attributes:
+        pre: the product of the factors before it, which is 1 for a whole axis.
+        stride: how far apart in the mesh two devices lie that are neighbours along it.
+        full: the size of the whole axis.
+    """
 
     name: str
     pre: int
@@ -53,8 +61,10 @@ class Axis(NamedTuple):
 
     def clashes(self, other: Axis) -> bool:
         """Whether the two cannot be independent digits of one device number."""
-        first, second = sorted((self, other))
-        return self.name == other.name and (self == other or second.pre % (first.pre * first.size) != 0)
+        if self.name != other.name:
+            return False
+        major, minor = sorted((self, other))
+        return major == minor or minor.pre % (major.pre * major.size) != 0
 
     def __str__(self) -> str:
         return quote(self.name) + ("" if self.size == self.full else f":({self.pre}){self.size}")
@@ -84,10 +94,12 @@ def merge_axes(axes: Iterable[Axis]) -> Axes:
 
 def cut_axes(axes: Iterable[Axis], like: Iterable[Axis]) -> Axes | None:
     """Cut `axes` wherever one of `like` starts or ends. None if the cuts are not nested, as 2 and 3 are not in 6."""
-    like, parts = tuple(like), []
+    like = tuple(like)
+    parts = []
     for axis in axes:
+        last = axis.pre * axis.size
         ends = {end for other in like if other.name == axis.name for end in (other.pre, other.pre * other.size)}
-        cuts = sorted({axis.pre, axis.pre * axis.size} | {e for e in ends if axis.pre < e < axis.pre * axis.size})
+        cuts = sorted({axis.pre, last} | {end for end in ends if axis.pre < end < last})
         for start, end in pairwise(cuts):
             if end % start:
                 return None
@@ -180,19 +192,25 @@ class Mesh:
 
     def adopt(self, foreign: Axis) -> Axes | None:
         """The axes of this mesh that order devices as an axis of another grid over the same devices does."""
-        low, high, found = foreign.stride, foreign.stride * foreign.size, []
+        # An axis spans the digits of a device's number from its stride up to its stride times its size.
+        low = foreign.stride
+        high = foreign.stride * foreign.size
+        parts = []
         for axis in self.axes:
             top = axis.stride * axis.size
-            start, end = max(low, axis.stride), min(high, top)
-            if start < end:
-                if start % axis.stride or start % low or end % start or top % end or high % end:
-                    return None
-                found.append(axis.part(top // end, end // start))
-        return tuple(found) if count(found) == foreign.size else None
+            start = max(low, axis.stride)
+            end = min(high, top)
+            if start >= end:
+                continue
+            if start % axis.stride or start % low or end % start or top % end or high % end:
+                return None
+            parts.append(axis.part(top // end, end // start))
+        return tuple(parts) if count(parts) == foreign.size else None
 
     def tile_numbers(self, axes: Axes) -> np.ndarray:
         """For each position, which of the `count(axes)` tiles it holds."""
-        positions, numbers = np.arange(self.size), np.zeros(self.size, int)
+        positions = np.arange(self.size)
+        numbers = np.zeros(self.size, int)
         for axis in axes:
             numbers = numbers * axis.size + positions // axis.stride % axis.size
         return numbers

@@ -66,7 +66,7 @@ class Sharding:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Sharding, (self.mesh, self.dims, self.partial, self.reduction)
 
     @staticmethod
@@ -76,14 +76,15 @@ class Sharding:
         return Sharding(mesh, dims, partial, reduction)
 
     @staticmethod
-    def replicated(mesh: Any, rank: int) -> Sharding:
+    def replicated(mesh: object, rank: int) -> Sharding:
         """The sharding under which every device holds the whole tensor."""
         return Sharding.of(Mesh.of(mesh), ((),) * rank, (), "sum")
 
     @staticmethod
-    def parse(text: str, mesh: Any) -> Sharding:
+    def parse(text: str, mesh: object) -> Sharding:
         """The inverse of `str`: "x, _", "x*y, z", "x:(2)2, _" or "x, _; sum y"."""
-        mesh, found = Mesh.of(mesh), _TEXT.fullmatch(text)
+        mesh = Mesh.of(mesh)
+        found = _TEXT.fullmatch(text)
         if not found:
             raise ShardingError(
                 f'"{text}" is not a sharding. Give each dimension its axes or _, as in "data, _" or "data*model, _".'
@@ -98,8 +99,7 @@ class Sharding:
         kind = getattr(getattr(spec, "unreduced_kind", None), "name", "sum")
         if kind != "sum":
             raise ShardingError(f"it is unreduced for {kind}, and only sums are taken from JAX. Reshard it first.")
-        entries = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec.partitions]
-        dims = tuple(tuple(map(mesh.axis, names)) for names in entries)
+        dims = tuple(tuple(map(mesh.axis, _names_in(entry))) for entry in spec.partitions)
         return Sharding.of(mesh, dims, tuple(map(mesh.axis, sorted(spec.unreduced))), "sum")
 
     @staticmethod
@@ -153,7 +153,8 @@ class Sharding:
         """The part of the tensor that the device at `position` holds."""
         slices = []
         for size, axes in zip(shape, self.with_rank(len(shape)).dims, strict=True):
-            number, step = 0, tile_size(size, axes)
+            step = tile_size(size, axes)
+            number = 0
             for axis in axes:
                 number = number * axis.size + position // axis.stride % axis.size
             slices.append(slice(min(number * step, size), min((number + 1) * step, size)))
@@ -170,13 +171,27 @@ class Sharding:
         return f"Sharding.parse({str(self)!r}, {str(self.mesh)!r})"
 
 
+def _names_in(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The axes in one entry of a PartitionSpec."""
+    if entry is None:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
 def _parse_axes(text: str, mesh: Mesh) -> Axes:
+    if text == "_":
+        return ()
     axes = []
-    for name, pre, size in re.findall(_AXIS, "" if text == "_" else text):
+    for name, pre, size in re.findall(_AXIS, text):
         axis = mesh.axis(unquote(name))
-        if pre and (not int(pre) * int(size) or axis.size % (int(pre) * int(size))):
-            raise ShardingError(f"{name}:({pre}){size} is no part of {name}={axis.size}: {pre}*{size} must divide it.")
-        axes.append(axis.part(int(pre), int(size)) if pre else axis)
+        if pre:
+            end = int(pre) * int(size)
+            if not end or axis.size % end:
+                raise ShardingError(
+                    f"{name}:({pre}){size} is no part of {name}={axis.size}: {pre}*{size} must divide it."
+                )
+            axis = axis.part(int(pre), int(size))
+        axes.append(axis)
     return tuple(axes)
 
 

@@ -34,18 +34,22 @@ def write(path: str | os.PathLike[str], content: bytes) -> None:
     try:
         if path == "-":
             sys.stdout.buffer.write(content)
-        elif (target := Path(path).resolve()).exists() and not target.is_file():
+        elif os.path.exists(path) and not os.path.isfile(path):
             Path(path).write_bytes(content)  # A device or a pipe must not be replaced.
         else:
-            draft = target.with_name(f".{uuid.uuid4().hex}.part")
-            with interrupts.put_off():
-                try:
-                    draft.write_bytes(content)
-                    draft.replace(target)
-                finally:
-                    draft.unlink(missing_ok=True)
+            _replace(Path(path).resolve(), content)
     except OSError as error:
         raise ShardingError(f"Cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f".{uuid.uuid4().hex}.part")
+    with interrupts.put_off():
+        try:
+            temporary.write_bytes(content)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def text_of(content: bytes, name: str) -> str:

@@ -6,25 +6,28 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 _QUIET_S = 1.0
 
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[str], None]]:
-    start, shown = time.monotonic(), list[Any]()
+    """Gives the function to tell what the job is doing now."""
+    start = time.monotonic()
+    status = None
     with ExitStack() as stack:
 
-        def say(doing: str) -> None:
-            if time.monotonic() - start >= _QUIET_S and sys.stderr and sys.stderr.isatty():
-                from rich.console import Console
-                from rich.text import Text
+        def show(doing: str) -> None:
+            nonlocal status
+            if time.monotonic() - start < _QUIET_S or not (sys.stderr and sys.stderr.isatty()):
+                return
+            from rich.console import Console
+            from rich.text import Text
 
-                if not shown:
-                    console = Console(stderr=True)
-                    shown.append(stack.enter_context(console.status("")))
-                    console.show_cursor()  # Ctrl-C would leave it hidden.
-                shown[0].update(Text(f"{title}: {doing}"))
+            if status is None:
+                console = Console(stderr=True)
+                status = stack.enter_context(console.status(""))
+                console.show_cursor()  # Ctrl-C would leave it hidden.
+            status.update(Text(f"{title}: {doing}"))
 
-        yield say
+        yield show

@@ -7,6 +7,7 @@ a constant to the counter. `core.ir.loops` describes the form that they get.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Region, Value, traits
@@ -44,28 +45,35 @@ def _producer(region: Region, value: Value) -> Op | None:
     return next((op for op in region.ops if value in op.results), None)
 
 
+def _unconverted(region: Region, value: Value) -> Value:
+    """JAX converts a Python integer to its own type where it meets an array."""
+    op = _producer(region, value)
+    is_identity = op and op.name == "stablehlo.convert" and op.operands[0].type == value.type
+    return op.operands[0] if op and is_identity else value
+
+
 def _count_of(loop: Op) -> _Count | None:
     condition, body = loop.regions
     test = _producer(condition, condition.returns[0])
     if not test or test.name != "stablehlo.compare" or "LT" not in test.attr("comparison_direction"):
         return None
-    tested, stop = test.operands
+    tested = _unconverted(condition, test.operands[0])
+    stop = _unconverted(condition, test.operands[1])
     if tested not in condition.args or not is_integer(tested.dtype) or any(op.has_effects for op in condition.ops):
         return None
     if stop.known is None and stop not in condition.captures():
         return None
     carry = carries_of(loop)[condition.args.index(tested)]
-    step = _step_of(body, carry)
-    return _Count(carry, stop, step) if step else None
+    step = _step_of(body, carry.argument, carry.next)
+    return _Count(carry, stop, step) if step > 0 else None
 
 
-def _step_of(body: Region, carry: Carry) -> int | None:
-    """The positive number that each trip adds to `carry`, if that is all that happens to it."""
-    add = _producer(body, carry.next)
-    if not add or add.name != "stablehlo.add" or carry.argument not in add.operands:
-        return None
-    step = add.operands[0].known or add.operands[1].known
-    return int(step) if step and step > 0 else None
+def _step_of(body: Region, argument: Value, following: Value) -> int:
+    """The whole number that each trip adds to a carry, if that is all that happens to it. Otherwise 0."""
+    add = _producer(body, following)
+    if not add or add.name != "stablehlo.add" or argument not in add.operands or not is_integer(argument.dtype):
+        return 0
+    return int(add.operands[0].known or add.operands[1].known or 0)
 
 
 def _trips(count: _Count) -> int | None:
@@ -97,9 +105,12 @@ class _Slices:
     def __init__(self, body: Region) -> None:
         counter, *carries = body.args
         self._invariants = set(body.captures())
+        self._unchanging = set(self._invariants)  # and what the body makes of them alone
         self._next = dict(zip(carries, body.returns, strict=True))
         self._uses = Counter([value for op in body.ops for value in op.inputs] + list(body.returns))
-        self._from_counter = {counter}  # the values that the counter alone decides
+        # The values that the counter alone decides. A `fori_loop` has its index as a carry that goes in step with it.
+        in_step = [carry for carry in carries if not carry.rank and _step_of(body, carry, self._next[carry])]
+        self._from_counter = {counter, *in_step}
 
     def marked(self, region: Region) -> Region:
         ops = []
@@ -108,24 +119,29 @@ class _Slices:
                 op = op.map_control_flow(self.marked)
             elif role := self._role(op):
                 op = op.with_attrs({SCANNED: role})
+            elif _is_index_arithmetic(op) and not self._changing(op.operands):
+                self._unchanging.update(op.results)
             elif _is_index_arithmetic(op) and self._follows_counter(op.operands):
                 self._from_counter.update(op.results)
             ops.append(op)
         return region.with_ops(ops)
 
-    def _follows_counter(self, values: tuple[Value, ...]) -> bool:
-        changing = [value for value in values if value.known is None]
+    def _changing(self, values: Sequence[Value]) -> list[Value]:
+        return [value for value in values if value.known is None and value not in self._unchanging]
+
+    def _follows_counter(self, values: Sequence[Value]) -> bool:
+        changing = self._changing(values)
         return bool(changing) and self._from_counter.issuperset(changing)
 
     def _role(self, op: Op) -> str | None:
         if op.name == "stablehlo.dynamic_slice":
             stack, *starts = op.operands
-            if stack in self._invariants and self._follows_counter(tuple(starts)):
+            if stack in self._invariants and self._follows_counter(starts):
                 return READS_SLICE
         if op.name == "stablehlo.dynamic_update_slice":
             stack, _, *starts = op.operands
             is_only_written = self._next.get(stack) is op.result and self._uses[stack] == self._uses[op.result] == 1
-            if is_only_written and self._follows_counter(tuple(starts)):
+            if is_only_written and self._follows_counter(starts):
                 return WRITES_SLICE
         return None
 

@@ -1,0 +1,76 @@
+"""The estimate, against figures worked out by hand; and all that reads it, against the estimate."""
+
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import shardwright as sw
+from shardwright.core.cost.memory import Residence
+from shardwright.core.cost.timeline import estimate
+from shardwright.core.ir import Struct, Type
+from shardwright.core.ir.loops import TRIPS
+from shardwright.core.target import Machine
+from shardwright.stablehlo.dialect import STABLEHLO
+from shardwright.stablehlo.targets import GPU
+from tests.support import normal
+
+MESH = sw.Mesh.of({"x": 4})
+HARDWARE = sw.Hardware(flops_per_s=1e3, bytes_per_s=1e2, latency_s=0.5, memory_bytes_per_s=1e4)
+MATMUL = Struct("stablehlo.dot", (("lhs_contracting_dimensions", (1,)), ("rhs_contracting_dimensions", (0,))))
+ROWS, SHARD = Type((5, 8), "f32"), Type((2, 8), "f32")
+
+
+def layer(b, x, w):
+    return [b.op("dot_general", (x, b.all_gather(w, MESH.axes, 0)), x.type, dot_dimension_numbers=MATMUL)]
+
+
+def program(body):
+    return STABLEHLO.builder(Machine(MESH, HARDWARE, GPU)).region([ROWS, SHARD], body)
+
+
+def test_time_bytes_and_memory_of_a_gather_and_a_matmul():
+    timeline = estimate(program(layer), HARDWARE)
+    gather, matmul = timeline.events
+    assert (gather.received_bytes, gather.seconds) == (3 * 64, 0.5 + 192 / 1e2)
+    assert (matmul.flops, matmul.compute_s, matmul.memory_s) == (640, 0.64, (160 + 256 + 160) / 1e4)
+    assert timeline.seconds == gather.seconds + matmul.seconds
+    assert [timeline.memory.curve[event.position] for event in timeline.events] == [224 + 256, 224 + 256 + 160]
+
+
+def test_what_is_donated_or_on_the_host_takes_no_room():
+    assert estimate(program(layer), HARDWARE, Residence(replaced={0: 0})).memory.peak == 224 + 256
+    assert estimate(program(layer), HARDWARE, Residence(on_host=[1])).memory.peak == 160 + 256 + 160
+
+
+def test_a_loop_counts_each_trip_and_a_case_its_costliest_branch():
+    def looping(b, x, w):
+        zero, one, three = (b.full(n, Type((), "i32")) for n in (0, 1, 3))
+        body = b.region([zero.type, ROWS], lambda b, i, x: b.case(i, [lambda b: [x], lambda b: layer(b, x, w)]))
+        return b.emit("sw.scan", (zero, three, one, x), [ROWS], ((TRIPS, 3),), [body])
+
+    once, thrice = estimate(program(layer), HARDWARE), estimate(program(looping), HARDWARE)
+    assert [event.trips for event in thrice.events] == [3, 3]
+    assert thrice.seconds == pytest.approx(3 * once.seconds)
+    assert thrice.memory.peak == once.memory.peak
+
+
+def test_the_cost_the_collectives_the_report_and_the_limit_agree():
+    def fn(x, stack):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0]
+
+    def plan(**options):
+        step = sw.jit(
+            fn, mesh=MESH, in_shardings=(P("x"), P(None, "x")), hardware=HARDWARE, method="propagate", **options
+        )
+        return step.plan(normal(64, 8), normal(3, 8, 8))
+
+    planned = plan()
+    cost, details = planned.cost, planned._planned.details
+    computing = sum(line[-1] for line in details.lines)
+    assert computing + sum(c.seconds for c in planned.collectives) == pytest.approx(cost.seconds)
+    assert sum(c.bytes for c in planned.collectives) == cost.bytes > 0
+    assert max(point[0] for point in details.curve) == cost.peak_memory
+    with pytest.raises(sw.DoesNotFit) as refusal:
+        plan(memory_limit=cost.peak_memory - 1)
+    assert refusal.value.peak == cost.peak_memory
