@@ -1,23 +1,38 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -rs -n auto --dist loadfile
 
-.PHONY: demo test bench clean
+# The tests of all that depends on the version of JAX: its private names, its lowering and its types.
+JAX_TESTS := tests/jax_runtime/test_lowering.py tests/jax_runtime/test_kernels.py tests/api/test_interface.py \
+	tests/api/test_explicit.py tests/api/test_compose.py tests/api/test_files.py
+
+.PHONY: demo test lint test-jax sweeps bench clean
 
 demo: $(VENV)/.runs
 	$(BIN)/shardwright demo
 
-test: $(VENV)/.tests
+test: lint
+	$(PYTEST)
+
+lint: $(VENV)/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest -q -rs -n auto --dist loadfile
+
+test-jax: $(VENV)/.tests
+	$(PYTEST) $(JAX_TESTS)
+
+# Every test, with the long sweeps, and with the emitters that users' programs get.
+sweeps: $(VENV)/.tests
+	SHARDWRIGHT_TEST_DEFAULT_EMITTERS=1 $(PYTEST) -m ""
 
 bench: $(VENV)/.runs
 	$(BIN)/python benchmarks/run.py
 
 clean:
-	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.runs: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
