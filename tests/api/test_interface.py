@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import pickle
 import threading
 import time
 import weakref
@@ -18,6 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
+from shardwright.api.jit import _JitOptions
 from shardwright.core.compile import Driver
 from tests.support import assert_same, kinds, mesh_of, numbers, split
 
@@ -194,6 +196,20 @@ def test_threads_trace_and_plan_once():
     with ThreadPoolExecutor(4) as pool:
         plans = list(pool.map(lambda _: (together.wait(), step.plan(X))[1], range(4)))
     assert traces == [True] and len(set(map(id, plans))) == 1
+
+
+def test_a_misfit_is_pickled_as_itself():
+    with pytest.raises(sw.DoesNotFit) as caught:
+        split(jnp.negative, memory_limit=1, method="propagate").plan(X)
+    copied = pickle.loads(pickle.dumps(caught.value))
+    assert type(copied) is sw.DoesNotFit
+    assert str(copied) == str(caught.value)
+    assert copied.peak == caught.value.peak > 1
+
+
+def test_the_overloads_of_jit_have_its_keywords():
+    refused = {"device", "backend"}
+    assert _JitOptions.__annotations__.keys() == inspect.signature(sw.jit).parameters.keys() - {"fun"} - refused
 
 
 def test_a_copy_works():

@@ -8,8 +8,11 @@ import pytest
 from shardwright.jax_runtime import private, uneven
 from tests.support.sequences import failure
 
+# Between them, the quick seeds have every event, both types of axis, and every way to give the mesh.
+SEEDS = [0, 1, 2, 5, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (3, 4, 6, 7))]
 
-@pytest.mark.parametrize("seed", range(8))
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_sequence_of_calls_gives_what_jax_jit_gives(seed):
     assert not failure(seed)
 

@@ -20,8 +20,8 @@ from shardwright.core.passes import Debugging
 from shardwright.core.planner.boundary import Boundary, tie_by_type
 from shardwright.core.sharding import Constraint, Sharding
 from shardwright.core.system.collector import without_collection
-from shardwright.report.facts import Advice, pattern
-from shardwright.report.reasons import place
+from shardwright.report.facts import Advice, layer_pattern
+from shardwright.report.names import file_and_line
 
 _TRIED = 3  # of constraints, and of groups of arguments or results
 _WORTH = 0.01  # the least share of the modelled time that is worth a change
@@ -47,7 +47,11 @@ def advise(planned: Planned, shardings_of: Callable[[Planned], tuple[object, obj
         except DoesNotFit:
             continue
         line = promise if isinstance(promise, Source) else None
-        text = _describe_changes(planned, other) if line is None else f"drop the sharding constraint at {place(line)}"
+        text = (
+            _describe_changes(planned, other)
+            if line is None
+            else f"drop the sharding constraint at {file_and_line(line)}"
+        )
         seconds = planned.cost.seconds - other.cost.seconds
         if text and seconds > _WORTH * planned.cost.seconds:
             by_text[text] = Advice(text, seconds, planned.cost.bytes - other.cost.bytes, line, *shardings_of(other))
@@ -87,11 +91,11 @@ def _promises(planned: Planned) -> tuple[dict[Hashable, _Promise], dict[_Promise
             sizes[_line(op)] += op.result.type.bytes
     for name, constraint, arg in zip(planned.caller.arguments, job.boundary.arguments, body.args, strict=True):
         if len(constraint.open) < arg.rank:
-            promises[arg] = _Group(False, pattern(name))
+            promises[arg] = _Group(False, layer_pattern(name))
             sizes[promises[arg]] += arg.type.bytes
     for r, (name, constraint) in enumerate(zip(planned.caller.results, job.boundary.results, strict=True)):
         if len(constraint.open) < body.returns[r].rank:
-            promises[r] = _Group(True, pattern(name))
+            promises[r] = _Group(True, layer_pattern(name))
             sizes[promises[r]] += body.returns[r].type.bytes
     return promises, sizes
 
@@ -110,7 +114,7 @@ def _freed_boundary(group: _Group, planned: Planned) -> Boundary:
     job = planned.compilation.job
     body = job.program.body
     names = planned.caller.results if group.is_result else planned.caller.arguments
-    members = {i for i, name in enumerate(names) if pattern(name) == group.pattern}
+    members = {i for i, name in enumerate(names) if layer_pattern(name) == group.pattern}
     pairs = {i: r for i, r in _next_values(planned).items() if (r if group.is_result else i) in members}
     arguments = list(job.boundary.arguments)
     results = list(job.boundary.results)
@@ -169,7 +173,7 @@ def _describe_changes(planned: Planned, other: Planned) -> str:
 def _list_names(names: list[str]) -> str:
     if len(names) <= 2:
         return " and ".join(names)
-    return f"{' and '.join(dict.fromkeys(map(pattern, names)))} ({len(names)} arrays)"
+    return f"{' and '.join(dict.fromkeys(map(layer_pattern, names)))} ({len(names)} arrays)"
 
 
 def _as_spec(sharding: Sharding) -> str:

@@ -1,11 +1,14 @@
-"""From the shardings that users give for arguments and results to a constraint for each leaf."""
+"""From the shardings that users give for arguments and results to a constraint for each leaf.
+
+A function's *boundary* is its arguments and results. The constraint on one of them is a *promise*: every plan keeps it.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -14,14 +17,16 @@ from jax.tree_util import DictKey, KeyPath
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Type
 from shardwright.core.ir.types import identity
-from shardwright.core.sharding import Constraint, Mesh, Sharding, count
+from shardwright.core.sharding import Axes, Constraint, Mesh, Sharding, count
 
+PyTree = Any
 PyTreeDef = Any  # JAX's class has no type stubs.
-# What the user gave for one leaf, and where: a root such as "in_shardings" and a path.
-Entry = tuple[Any, str, KeyPath]
+MeshLike = jax.sharding.Mesh | AbstractMesh | Mesh | Mapping[str, int] | str
 
 
 class Auto(Enum):
+    """In place of a sharding, or of one dimension's axes in a `PartitionSpec`: the planner chooses."""
+
     AUTO = "AUTO"
 
     def __repr__(self) -> str:
@@ -29,116 +34,158 @@ class Auto(Enum):
 
 
 AUTO = Auto.AUTO
-"""In place of a sharding, or of one dimension's axes in a PartitionSpec: the planner chooses."""
+"""In place of a sharding, or of one dimension's axes in a `PartitionSpec`: the planner chooses."""
+
+
+class Entry(NamedTuple):
+    """What the user gave as the sharding of one leaf, and where that stands, for messages."""
+
+    given: object = None  # None if nothing was said
+    root: str = ""  # such as "in_shardings"
+    path: KeyPath = ()
+
+    def constraint(self, type: Type, mesh: Mesh, rank: int | None = None) -> Constraint:
+        return constraint_of(self.given, self.root, self.path, type, mesh, rank)
 
 
 def path_text(root: str, path: KeyPath) -> str:
-    steps = (
-        f"[{json.dumps(k.key, ensure_ascii=False)}]" if isinstance(k, DictKey) and isinstance(k.key, str) else str(k)
-        for k in path
-    )
-    return root + "".join(steps)
+    """A place in a pytree as Python would index it, such as `params["up"][0]`."""
+    text = root
+    for key in path:
+        if isinstance(key, DictKey) and isinstance(key.key, str):
+            text += f"[{json.dumps(key.key, ensure_ascii=False)}]"
+        else:
+            text += str(key)
+    return text
 
 
-def spread(given: Any, tree: PyTreeDef, root: str) -> list[Entry]:
-    """For each leaf of `tree`, the entry of the prefix `given` that covers it, and where that entry stands."""
-    found: list[Entry] = []
-
-    def visit(entry: Any, node: PyTreeDef, path: KeyPath) -> None:
-        own: PyTreeDef
-        children, own = jax.tree_util.tree_flatten_with_path(entry, is_leaf=lambda x: x is not entry)
-        if entry is None or (jax.tree_util.treedef_is_leaf(own) and own.num_leaves == 1):
-            found.extend([(entry, root, path)] * node.num_leaves)
-            return
-        mine, theirs, subtrees = own.node_data(), node.node_data(), node.children()
-        sequences = mine and theirs and {mine[0], theirs[0]} <= {list, tuple}
-        if (mine != theirs and not sequences) or len(children) != len(subtrees):
-            what = "arguments have" if root == "in_shardings" else "result has"
-            raise ShardingError(
-                f"{path_text(root, path)} is {_described(own)}, but the {what} {_described(node)} there. "
-                "Give the same structure, or one sharding for all of it."
-            )
-        for (step, child), subtree in zip(children, subtrees, strict=True):
-            visit(child, subtree, path + step)
-
-    visit(given, tree, ())
-    return found
+def leaf_names(root: str, tree: PyTree) -> list[str]:
+    return [path_text(root, path) for path, _ in jax.tree_util.tree_leaves_with_path(tree)]
 
 
-def _described(node: PyTreeDef) -> str:
+def broadcast_prefix(prefix: PyTree, tree: PyTreeDef, root: str, path: KeyPath = ()) -> list[Entry]:
+    """For each leaf of `tree`, the entry of `prefix` that covers it. A list may stand for a tuple."""
+    own: PyTreeDef
+    children, own = jax.tree_util.tree_flatten_with_path(prefix, is_leaf=lambda x: x is not prefix)
+    if prefix is None or (jax.tree_util.treedef_is_leaf(own) and own.num_leaves == 1):
+        return [Entry(prefix, root, path)] * tree.num_leaves
+    subtrees = tree.children()
+    if not _are_alike(own, tree) or len(children) != len(subtrees):
+        what = "arguments have" if root == "in_shardings" else "result has"
+        raise ShardingError(
+            f"{path_text(root, path)} is {_describe_node(own)}, but the {what} {_describe_node(tree)} there. "
+            "Give the same structure, or one sharding for all of it."
+        )
+    entries = []
+    for (step, child), subtree in zip(children, subtrees, strict=True):
+        entries += broadcast_prefix(child, subtree, root, path + step)
+    return entries
+
+
+def _node_class(node: PyTreeDef) -> type | None:
     data = node.node_data()
-    if data is None:
+    return None if data is None else data[0]
+
+
+def _are_alike(first: PyTreeDef, second: PyTreeDef) -> bool:
+    return first.node_data() == second.node_data() or {_node_class(first), _node_class(second)} <= {list, tuple}
+
+
+def _describe_node(node: PyTreeDef) -> str:
+    node_class = _node_class(node)
+    if node_class is None:
         return "an array"
-    if data[0] is dict:
-        return f"a dict with the keys {', '.join(json.dumps(k, default=repr) for k in data[1])}"
-    return "None" if data[0] is type(None) else f"a {data[0].__name__} of {len(node.children())}"
+    if node_class is type(None):
+        return "None"
+    if node_class is dict:
+        _, keys = node.node_data()
+        return f"a dict with the keys {', '.join(json.dumps(key, default=repr) for key in keys)}"
+    return f"a {node_class.__name__} of {len(node.children())}"
 
 
-def constraint_of(entry: Any, root: str, path: KeyPath, type: Type, mesh: Mesh, rank: int | None = None) -> Constraint:
-    """`rank` is the array's own, where that is less than its type's, as for random keys."""
+def constraint_of(
+    given: object, root: str, path: KeyPath, type: Type, mesh: Mesh, rank: int | None = None
+) -> Constraint:
+    """What the sharding `given` promises of a tensor. A refusal names its place, `root` and `path`.
+
+    `rank` is the array's own, where that is less than its type's, as for random keys.
+    """
     try:
-        constraint = _constraint(entry, type.rank if rank is None else rank, mesh)
+        constraint = _parse_constraint(given, type.rank if rank is None else rank, mesh)
         sharding = constraint.sharding.with_rank(type.rank)
         if sharding.partial and identity(sharding.reduction, type.dtype) is None:
             raise ShardingError(f"{type.dtype} has no {sharding.reduction}. Use another reduction.")
         return Constraint(sharding, constraint.open, constraint.barred)
     except ShardingError as error:
-        shown = (
-            f'"{entry}"' if isinstance(entry, str | Sharding) else repr(getattr(entry, "spec", entry)).replace("'", '"')
-        )
-        raise ShardingError(f"{path_text(root, path)} is {shown.replace('PartitionSpec', 'P')}, but {error}") from None
+        raise ShardingError(f"{path_text(root, path)} is {_as_written(given)}, but {error}") from None
 
 
-def _constraint(entry: Any, rank: int, mesh: Mesh) -> Constraint:
-    if entry is None or entry is AUTO:
+def _as_written(given: object) -> str:
+    text = f'"{given}"' if isinstance(given, str | Sharding) else repr(getattr(given, "spec", given)).replace("'", '"')
+    return text.replace("PartitionSpec", "P")
+
+
+def _parse_constraint(given: object, rank: int, mesh: Mesh) -> Constraint:
+    if given is None or given is AUTO:
         return Constraint.free(mesh, rank)
-    if isinstance(entry, Constraint):
-        return entry
-    if isinstance(entry, PartitionSpec):
-        entries = list(entry.partitions)
-        opened = frozenset(d for d, axes in enumerate(entries) if axes is AUTO or axes is PartitionSpec.UNCONSTRAINED)
-        closed = (
-            entry.update(partitions=[None if d in opened else axes for d, axes in enumerate(entries)])
-            if opened
-            else entry
-        )
-        return Constraint(Sharding.from_spec(closed, mesh).with_rank(rank), opened)
-    if isinstance(entry, str):
-        return Constraint(Sharding.parse(entry, mesh).with_rank(rank))
-    if not isinstance(entry, NamedSharding | Sharding):
-        raise ShardingError("that is no sharding. Give a PartitionSpec, a NamedSharding, a sw.Sharding or sw.AUTO.")
-    own = Mesh.of(entry.mesh)
-    constraint = (
-        Constraint(entry.with_rank(rank)) if isinstance(entry, Sharding) else _constraint(entry.spec, rank, own)
-    )
+    if isinstance(given, Constraint):
+        return given
+    if isinstance(given, PartitionSpec):
+        return _spec_constraint(given, rank, mesh)
+    if isinstance(given, str):
+        return Constraint(Sharding.parse(given, mesh).with_rank(rank))
+    if isinstance(given, Sharding):
+        return _move_to(mesh, Constraint(given.with_rank(rank)), given.mesh)
+    if isinstance(given, NamedSharding):
+        return _move_to(mesh, _spec_constraint(given.spec, rank, Mesh.of(given.mesh)), given.mesh)
+    raise ShardingError("that is no sharding. Give a PartitionSpec, a NamedSharding, a sw.Sharding or sw.AUTO.")
+
+
+def _is_open(axes: object) -> bool:
+    return axes is AUTO or axes is PartitionSpec.UNCONSTRAINED
+
+
+def _spec_constraint(spec: PartitionSpec, rank: int, mesh: Mesh) -> Constraint:
+    open_dims = frozenset(d for d, axes in enumerate(spec.partitions) if _is_open(axes))
+    if open_dims:
+        spec = spec.update(partitions=[None if _is_open(axes) else axes for axes in spec.partitions])
+    return Constraint(Sharding.from_spec(spec, mesh).with_rank(rank), open_dims)
+
+
+def _move_to(mesh: Mesh, constraint: Constraint, given_mesh: MeshLike) -> Constraint:
+    """Restate a constraint on `given_mesh` in the axes of `mesh`, which has the same devices in the same order."""
+    own = Mesh.of(given_mesh)
     if own == mesh:
         return constraint
-    placeless = own.device_ids is None and not isinstance(entry.mesh, jax.sharding.Mesh)
-    adopted = {axis: mesh.adopt(axis) for axis in constraint.sharding.axes}
-    if own.size != mesh.size or None in adopted.values() or not (placeless or own.device_ids == mesh.device_ids):
+    old = constraint.sharding
+    adopted = {axis: mesh.adopt(axis) for axis in old.axes}
+    has_only_sizes = own.device_ids is None and not isinstance(given_mesh, jax.sharding.Mesh)
+    if own.size != mesh.size or None in adopted.values() or not (has_only_sizes or own.device_ids == mesh.device_ids):
         raise ShardingError(
             f"its mesh is ({own}) and the plan's is ({mesh}). Give both the same devices in the same order."
         )
-    old = constraint.sharding
-    *dims, partial = (tuple(part for axis in axes for part in adopted[axis] or ()) for axes in (*old.dims, old.partial))
-    return Constraint(Sharding.of(mesh, tuple(dims), partial, old.reduction), constraint.open)
+
+    def translate(axes: Axes) -> Axes:
+        return tuple(part for axis in axes for part in adopted[axis] or ())
+
+    sharding = Sharding.of(mesh, tuple(map(translate, old.dims)), translate(old.partial), old.reduction)
+    return Constraint(sharding, constraint.open)
 
 
-def leaves_a_choice(given: Any) -> bool:
+def leaves_a_choice(given: object) -> bool:
     """Whether the user has asked the planner to choose."""
-    open_dims = (AUTO, PartitionSpec.UNCONSTRAINED)
-    return given is AUTO or (isinstance(given, PartitionSpec) and any(dim in open_dims for dim in given.partitions))
+    return given is AUTO or (isinstance(given, PartitionSpec) and any(map(_is_open, given.partitions)))
 
 
-def memory_in(given: Any) -> str | None:
+def named_memory(given: object) -> str | None:
     """The memory kind that a sharding names."""
     return given.memory_kind if isinstance(given, NamedSharding) else None
 
 
-def spec_of(promise: Constraint, free: Any) -> list[Any]:
-    """The entries of a `PartitionSpec`, with `free` for the open dimensions."""
-    dims = enumerate(promise.sharding.dims)
-    return [free if d in promise.open else tuple(axis.name for axis in axes) or None for d, axes in dims]
+def spec_entries(promise: Constraint, open_entry: object) -> list[object]:
+    """The entries of a `PartitionSpec`, with `open_entry` for the open dimensions."""
+    names = [tuple(axis.name for axis in axes) or None for axes in promise.sharding.dims]
+    return [open_entry if d in promise.open else entry for d, entry in enumerate(names)]
 
 
 def type_spec(
@@ -151,15 +198,17 @@ def type_spec(
     """What JAX's types can say of a sharding: whole explicit axes, where they divide a dimension."""
     entries = []
     for axes, size in zip(sharding.dims, shape, strict=False):
-        is_sayable = size % count(axes) == 0 and all(axis.size == axis.full for axis in axes)
-        entries.append(tuple(axis.name for axis in axes if is_sayable and axis.name in mesh.explicit_axes) or None)
-    partial = frozenset(axis.name for axis in sharding.partial if unreduced)
+        can_be_said = size % count(axes) == 0 and all(axis.size == axis.full for axis in axes)
+        explicit = tuple(axis.name for axis in axes if axis.name in mesh.explicit_axes)
+        entries.append(explicit if can_be_said and explicit else None)
+    partial = frozenset(axis.name for axis in sharding.partial) if unreduced else frozenset()
     return PartitionSpec(*entries, unreduced=partial, reduced=reduced - {axis.name for axis in sharding.axes})
 
 
 def type_constraint(spec: PartitionSpec, rank: int, typed: AbstractMesh, mesh: Mesh) -> Constraint:
-    """A type says all about the explicit axes, and nothing about the others."""
+    """What a type with this `spec` promises: all about the explicit axes of `typed`, and nothing about the others."""
     sharding = Sharding.from_spec(spec, mesh).with_rank(rank)
     if typed.are_all_axes_explicit:
         return Constraint(sharding)
-    return Constraint(sharding, frozenset(range(rank)), tuple(a for a in mesh.axes if a.name in typed.explicit_axes))
+    explicit = tuple(axis for axis in mesh.axes if axis.name in typed.explicit_axes)
+    return Constraint(sharding, open=frozenset(range(rank)), barred=explicit)

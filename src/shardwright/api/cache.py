@@ -20,7 +20,7 @@ import jaxlib
 from shardwright.api.caller import Caller
 from shardwright.api.planned import Planned
 from shardwright.api.settings import Settings
-from shardwright.api.stored import Stored, packed, unpacked
+from shardwright.api.stored import Stored, pack_plan, unpacked
 from shardwright.core.errors import ShardingError
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.system import files
@@ -62,7 +62,7 @@ def write_entry(path: Path, planned: Planned) -> None:
     try:
         with suppress(OSError):  # Writing says what is wrong.
             path.parent.mkdir(parents=True, exist_ok=True)
-        files.write(path, packed(planned, names_only, for_older=False))
+        files.write(path, pack_plan(planned, names_only, for_older=False))
     except ShardingError as error:
         warnings.warn(f"The plan was not cached. {error}", stacklevel=3)
 

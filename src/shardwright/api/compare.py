@@ -1,17 +1,17 @@
-"""Our compiled program beside the one that XLA's partitioner makes for the same boundary."""
+"""`sw.compare`: our compiled program beside the one that XLA's partitioner makes for the same boundary."""
 
 from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
-from shardwright.api.jit import planned
+from shardwright.api.boundary import PyTree
+from shardwright.api.jit import plan_call
 from shardwright.core.errors import ShardingError
 from shardwright.jax_runtime.arrays import put, raw
 from shardwright.jax_runtime.trace import shape_of
@@ -22,7 +22,14 @@ from shardwright.report.units import duration, size
 
 @dataclass(frozen=True)
 class Reading:
-    """One call on one device, read off a compiled program. `seconds` is a measured median, if one was asked for."""
+    """What one call costs one device, read off a program that XLA has compiled.
+
+    Attributes:
+        bytes: what the device receives from others.
+        collectives: how many of each kind run, such as `{"all_reduce": 2}`.
+        memory: the bytes that XLA reserves on the device.
+        seconds: the median of the measured runs, or None if none were asked for.
+    """
 
     bytes: float
     collectives: Mapping[str, int]
@@ -32,53 +39,79 @@ class Reading:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
+    """What `sw.compare` returns. It prints as a table.
+
+    Attributes:
+        shardwright: the cost of the function as Shardwright partitions it.
+        xla: the cost of the same function under `jax.jit`.
+    """
+
     shardwright: Reading
     xla: Reading
 
     def __repr__(self) -> str:
-        rows, timed = [], self.xla.seconds is not None
-        for name, r in (("Shardwright", self.shardwright), ("XLA", self.xla)):
-            kinds = ", ".join(f"{n} {kind}" for kind, n in sorted(r.collectives.items())) or "none"
-            rows.append([name, size(r.bytes), size(r.memory), *[duration(r.seconds or 0)] * timed, kinds])
-        return table(["partitioner", "receives>", "holds>", *["measured>"] * timed, "collectives"], rows)
+        is_timed = self.xla.seconds is not None
+        headings = ["partitioner", "receives>", "holds>"]
+        if is_timed:
+            headings.append("measured>")
+        rows = []
+        for name, reading in (("Shardwright", self.shardwright), ("XLA", self.xla)):
+            row = [name, size(reading.bytes), size(reading.memory)]
+            if is_timed:
+                row.append(duration(reading.seconds or 0))
+            kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(reading.collectives.items()))
+            rows.append([*row, kinds or "none"])
+        return table([*headings, "collectives"], rows)
 
 
-def compare(step: Any, /, *args: Any, timed: int = 0, **kwargs: Any) -> Comparison:
-    """Compile what `sw.jit` returned, and the same function under `jax.jit` with the same boundary.
+def compare(step: Callable[..., PyTree], /, *args: Any, timed: int = 0, **kwargs: Any) -> Comparison:
+    """Compile `step`, which `sw.jit` returned, and the same function under `jax.jit`, and say what each costs.
 
-    The arguments may be shapes, unless `timed` asks for the median of so many runs. The two take turns, and neither
-    consumes a donated argument.
+    Both get the plan's shardings for arguments and results. The arguments may be shapes, unless `timed` asks for the
+    median of so many runs. The two take turns, and neither consumes a donated argument.
     """
-    plan, flat, leaves = planned(step, args, kwargs)
-    runner, skipped = plan._runner, len(plan._caller.constants)
+    call = plan_call(step, args, kwargs)
+    plan = call.plan
+    runner = plan._runner
     if runner.odd_ins or runner.odd_outs:
         raise ShardingError("XLA cannot take uneven or partial shardings on the boundary. Compare with even ones.")
-    if timed and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+    if timed and not call.has_only_arrays:
         raise ShardingError("Only arrays can be timed, not their shapes. Pass arrays, or leave out `timed`.")
-    ins: list[NamedSharding] = runner.in_shardings[skipped:]
-    donated = tuple(i - skipped for i in plan._body.donated)
+    constants = plan._caller.constants
+    ins = tuple(runner.in_shardings[len(constants) :])
+    outs = tuple(runner.out_shardings)
+    donated = tuple(i - len(constants) for i in plan._body.donated)
 
-    def ours(*leaves: Any) -> Any:
-        return tuple(runner.run(raw([*plan._caller.constants, *leaves]), traced=True))
+    def ours(*leaves: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(runner.run(raw([*constants, *leaves]), traced=True))
 
-    def theirs(*leaves: Any) -> Any:
-        return tuple(raw(jax.tree.leaves(flat(*leaves))))
+    def theirs(*leaves: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(raw(jax.tree.leaves(call.function(*leaves))))
 
-    boundary: dict[str, Any] = {"in_shardings": tuple(ins), "out_shardings": tuple(runner.out_shardings)}
+    def lower(function: Callable[..., PyTree]) -> jax.stages.Lowered:
+        jitted = jax.jit(function, in_shardings=ins, out_shardings=outs, donate_argnums=donated, keep_unused=True)
+        return jitted.lower(*map(shape_of, call.leaves))
+
     with jax.set_mesh(runner.devices):
-        functions = [jax.jit(f, **boundary, donate_argnums=donated, keep_unused=True) for f in (ours, theirs)]
-        lowered = [function.lower(*map(shape_of, leaves)) for function in functions]
+        lowered = [lower(ours), lower(theirs)]
         compiled = [program.compile() for program in lowered]
-    times: list[list[float]] = [[], []]
-    placed = list(map(put, leaves, ins)) if timed else []
-    for _ in range(timed and timed + 1):
-        for program, taken in zip(compiled, times, strict=True):
-            given = jax.block_until_ready([x.copy() if i in donated else x for i, x in enumerate(placed)])
+    medians = _time_in_turns(compiled, list(map(put, call.leaves, ins)), donated, timed) if timed else [None, None]
+    readings = []
+    for lowering, program, seconds in zip(lowered, compiled, medians, strict=True):
+        moved = traffic(lowering, plan.mesh.size)
+        readings.append(Reading(moved.bytes, dict(moved.collectives), memory(program), seconds))
+    return Comparison(*readings)
+
+
+def _time_in_turns(
+    programs: Sequence[jax.stages.Compiled], arrays: Sequence[jax.Array], donated: Collection[int], runs: int
+) -> list[float | None]:
+    """The median seconds of each program. A first run warms up, and does not count."""
+    times: list[list[float]] = [[] for _ in programs]
+    for _ in range(1 + runs):
+        for program, taken in zip(programs, times, strict=True):
+            given = jax.block_until_ready([x.copy() if i in donated else x for i, x in enumerate(arrays)])
             start = time.perf_counter()
             jax.block_until_ready(program(*given))
             taken.append(time.perf_counter() - start)
-    readings = []
-    for text, program, taken in zip(lowered, compiled, times, strict=True):
-        moved, counts = traffic(text, plan.mesh.size)
-        readings.append(Reading(moved, dict(counts), memory(program), statistics.median(taken[1:]) if timed else None))
-    return Comparison(*readings)
+    return [statistics.median(taken[1:]) for taken in times]

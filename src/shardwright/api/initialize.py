@@ -1,4 +1,4 @@
-"""Make arrays where they are meant to lie."""
+"""`sw.initialize`: make arrays where they are meant to lie."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from typing import Any
 
 import jax
 
+from shardwright.api.boundary import PyTree
 from shardwright.api.jit import jit
+from shardwright.core.compile import Compilation
 from shardwright.core.errors import FallbackWarning, ShardingError
 from shardwright.core.target.hardware import Hardware
-from shardwright.report.names import title
+from shardwright.report.names import op_title
 
 # On this machine all that counts is how much a device touches.
 _FRUGAL = Hardware(flops_per_s=1e6, bytes_per_s=1e9, latency_s=0, memory_bytes_per_s=1e6)
 
 
-def initialize(fun: Callable[..., Any], /, *args: Any, shardings: Any) -> Any:
-    """Call `fun` so that each device computes only its own tiles of the result.
+def initialize(fun: Callable[..., PyTree], /, *args: Any, shardings: PyTree) -> PyTree:
+    """Call `fun(*args)` so that each device computes only its own part of the result, such as a model's parameters.
 
     `shardings` is a pytree prefix of the result, such as a part of `plan.in_shardings`. The values are those that one
     device would get. An op that needs a whole array, as the QR of an orthogonal initialiser does, is warned of.
@@ -28,12 +30,18 @@ def initialize(fun: Callable[..., Any], /, *args: Any, shardings: Any) -> Any:
         raise ShardingError("shardings names no mesh. Give NamedShardings, as in plan.in_shardings.")
     mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)), meshes[0])
     make = jit(fun, mesh=mesh, out_shardings=shardings, hardware=_FRUGAL)
-    plan = make.plan(*args)._planned.compilation
-    whole = {type.size for type, sharding in plan.results if any(sharding.dims)}
-    largest = max((v.type.size for v in plan.program.body.returns), default=0)
-    for op in plan.program.body.walk():
-        if found := [v.type for v in op.results if v.type.size in whole and v.type.size > 2 * largest]:
-            text = f"{op.location()}: the {title(op)} makes a whole {found[0]} on every device."
-            warnings.warn(text, FallbackWarning, stacklevel=2)
-            break
+    _warn_of_whole_arrays(make.plan(*args)._planned.compilation)
     return make(*args)
+
+
+def _warn_of_whole_arrays(compilation: Compilation) -> None:
+    """At the first op that makes a value as large as the whole of a split result, and far larger than any tile."""
+    body = compilation.program.body
+    whole_sizes = {port.type.size for port in compilation.results if any(port.sharding.dims)}
+    largest_tile = max((value.type.size for value in body.returns), default=0)
+    for op in body.walk():
+        for value in op.results:
+            if value.type.size in whole_sizes and value.type.size > 2 * largest_tile:
+                text = f"{op.location()}: the {op_title(op)} makes a whole {value.type} on every device."
+                warnings.warn(text, FallbackWarning, stacklevel=3)
+                return

@@ -1,14 +1,13 @@
-"""Partition a StableHLO module."""
+"""`sw.partition`: plan a StableHLO module."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
-from shardwright.api.boundary import constraint_of, spread
+from shardwright.api.boundary import MeshLike, PyTree, broadcast_prefix
 from shardwright.api.plan import Plan
 from shardwright.api.planning import make_plan
 from shardwright.api.settings import Settings
@@ -24,9 +23,9 @@ from shardwright.stablehlo.reader.parse import parse
 def partition(
     module: str | bytes,
     *,
-    mesh: Any = None,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
+    mesh: MeshLike | None = None,
+    in_shardings: PyTree = None,
+    out_shardings: PyTree = None,
     donate_argnums: int | Sequence[int] = (),
     hardware: Hardware | str | None = None,
     platform: str | None = None,
@@ -49,22 +48,23 @@ def partition(
             f"partition takes StableHLO text or bytecode, not a {type(module).__name__}. For a function, use sw.jit."
         )
     with without_collection():
-        found = read(parse(module, name), None if mesh is None else Mesh.of(mesh), name)
-        settings = Settings(
-            found.mesh if mesh is None else mesh, hardware, platform, memory_limit, method, strict, cache, dump_to
-        )
-        main = found.functions[found.main]
-        ins = _constraints(in_shardings, "in_shardings", main.args, found.in_shardings, found.mesh)
-        outs = _constraints(out_shardings, "out_shardings", main.returns, found.out_shardings, found.mesh)
+        parsed = read(parse(module, name), None if mesh is None else Mesh.of(mesh), name)
+        if mesh is None:
+            mesh = parsed.mesh
+        settings = Settings(mesh, hardware, platform, memory_limit, method, strict, cache, dump_to)
+        main = parsed.functions[parsed.main]
+        ins = _promises(in_shardings, "in_shardings", main.args, parsed.in_shardings, parsed.mesh)
+        outs = _promises(out_shardings, "out_shardings", main.returns, parsed.out_shardings, parsed.mesh)
         donated = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums)
-        return make_plan(found, ins, outs, donated, settings)
+        return make_plan(parsed, ins, outs, donated, settings)
 
 
-def _constraints(
-    given: Any, root: str, values: Sequence[Value], own: Sequence[Constraint | None], mesh: Mesh
+def _promises(
+    shardings: PyTree, root: str, values: Sequence[Value], annotations: Sequence[Constraint | None], mesh: Mesh
 ) -> list[Constraint]:
-    entries = spread(given, jax.tree.structure([0] * len(values)), root)
+    """What the user gives counts before the module's own annotations."""
+    entries = broadcast_prefix(shardings, jax.tree.structure([0] * len(values)), root)
     return [
-        annotated if annotated and entry[0] is None else constraint_of(*entry, value.type, mesh)
-        for entry, value, annotated in zip(entries, values, own, strict=True)
+        annotation if annotation and entry.given is None else entry.constraint(value.type, mesh)
+        for entry, value, annotation in zip(entries, values, annotations, strict=True)
     ]

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 
-from shardwright.api.boundary import AUTO
+from shardwright.api.boundary import AUTO, PyTree
 from shardwright.core.errors import ShardingError
 
 
-def shardings_by_name(tree: Any, rules: Mapping[str, Any], default: Any = AUTO) -> Any:
-    """A tree like `tree`, with the sharding of the first regular expression that each leaf's path has in it.
+def shardings_by_name(tree: PyTree, rules: Mapping[str, object], default: object = AUTO) -> PyTree:
+    """A tree of shardings like `tree`, for `in_shardings` or `out_shardings`.
 
-    Paths are joined by slashes. A rule that nothing matches is an error, since it is usually a misspelling.
+    `rules` maps regular expressions to shardings. Each leaf gets that of the first expression that is found in its
+    path, or else `default`. Paths are joined by slashes. A rule that nothing matches is an error, since it is usually a
+    misspelling.
 
     >>> shardings_by_name({"layers": [{"up": 0, "bias": 0}]}, {r"\\d+/up$": "_, model"})
     {'layers': [{'bias': AUTO, 'up': '_, model'}]}
@@ -24,13 +25,18 @@ def shardings_by_name(tree: Any, rules: Mapping[str, Any], default: Any = AUTO) 
         patterns = {re.compile(text): sharding for text, sharding in rules.items()}
     except re.error as error:
         raise ShardingError(f"The rule {error.pattern!r} is no regular expression: {error}. Correct it.") from None
-    paths = [
-        jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree_util.tree_leaves_with_path(tree)
-    ]
+    leaves, structure = jax.tree.flatten_with_path(tree)
+    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
     for pattern in patterns:
         if not any(map(pattern.search, paths)):
             raise ShardingError(
                 f'The rule "{pattern.pattern}" matches no leaf. Their paths are like {", ".join(paths[:4])}.'
             )
-    found = [next((s for pattern, s in patterns.items() if pattern.search(path)), default) for path in paths]
-    return jax.tree.unflatten(jax.tree.structure(tree), found)
+
+    def sharding_at(path: str) -> object:
+        for pattern, sharding in patterns.items():
+            if pattern.search(path):
+                return sharding
+        return default
+
+    return jax.tree.unflatten(structure, map(sharding_at, paths))

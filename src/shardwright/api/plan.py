@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,11 +11,13 @@ import jax
 import numpy as np
 
 from shardwright.api.advice import advise
+from shardwright.api.boundary import PyTree
 from shardwright.api.caller import Caller
-from shardwright.api.expect import failures
+from shardwright.api.expect import describe_failures
 from shardwright.api.planned import Planned
-from shardwright.api.stored import Stored, packed, unpacked
+from shardwright.api.stored import Stored, pack_plan, unpacked
 from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Type
 from shardwright.core.ir.types import DTYPES
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh
@@ -23,56 +25,73 @@ from shardwright.core.system import files
 from shardwright.jax_runtime.arrays import raw
 from shardwright.jax_runtime.convention import Holding
 from shardwright.jax_runtime.embed import Runner, as_named
-from shardwright.jax_runtime.uneven import is_uneven
+from shardwright.jax_runtime.uneven import UnevenArray, is_uneven
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
 
 
 class Plan:
-    """Made by `sw.partition`, `sw.jit(...).plan`, `sw.search` and `sw.load`."""
+    """How a program is split over a mesh: the program that each device runs, what that costs, and why.
+
+    `sw.jit(...).plan`, `sw.partition`, `sw.search` and `sw.load` make plans. Only `run` needs the devices.
+    """
 
     def __init__(self, body: Planned | Stored, caller: Caller, again: Callable[[], Planned] | None = None) -> None:
         """A plan from the cache can be planned `again`, for what a file does not keep."""
-        self._body, self._caller, self._again, self._settings = body, caller, again, body.settings
+        self._body = body
+        self._caller = caller
+        self._again = again
+        self._settings = body.settings
 
     @property
     def mesh(self) -> Mesh:
+        """The mesh that the plan is for."""
         return self._settings.mesh
 
     @property
     def platform(self) -> str:
+        """What the program is lowered for, such as "cpu", "cuda" or "tpu"."""
         return self._settings.platform
 
     @property
-    def in_shardings(self) -> Any:
-        """Shaped like the tuple of arguments. Leaves are `NamedSharding`s, or `sw.Sharding`s where JAX has none."""
-        return self._boundary(self._body)[0]
+    def in_shardings(self) -> PyTree:
+        """How the arguments are split, in a tree like the tuple of them.
+
+        Leaves are `NamedSharding`s, or `sw.Sharding`s where JAX has none.
+        """
+        ins, _ = self._boundary(self._body)
+        return ins
 
     @property
-    def out_shardings(self) -> Any:
-        """As `in_shardings`, shaped like the result."""
-        return self._boundary(self._body)[1]
+    def out_shardings(self) -> PyTree:
+        """How the result is split, in a tree like it. Leaves are as in `in_shardings`."""
+        _, outs = self._boundary(self._body)
+        return outs
 
-    def _boundary(self, body: Planned | Stored) -> tuple[Any, Any]:
-        convention = self._caller.convention
-        ins = [self._shown(port, convention.ins.get(i, Holding())) for i, port in enumerate(body.ins)]
-        outs = [self._shown(port, convention.outs.get(i, Holding())) for i, port in enumerate(body.outs)]
-        return self._caller.in_tree(ins[len(self._caller.constants) :]), self._caller.out_tree(outs)
+    def _boundary(self, body: Planned | Stored) -> tuple[PyTree, PyTree]:
+        """The in and out shardings of this plan, or of another for the same function, as users see them."""
+        caller = self._caller
+        ins = self._user_shardings(body.ins, caller.convention.ins)
+        outs = self._user_shardings(body.outs, caller.convention.outs)
+        return caller.in_tree(ins[len(caller.constants) :]), caller.out_tree(outs)
 
-    def _shown(self, port: Port, holding: Holding) -> Any:
-        return as_named(port, holding, self._settings.shown_mesh) or port.sharding
+    def _user_shardings(self, ports: Sequence[Port], holdings: Mapping[int, Holding]) -> list[object]:
+        mesh = self._settings.shown_mesh
+        return [as_named(port, holdings.get(i, Holding()), mesh) or port.sharding for i, port in enumerate(ports)]
 
     @property
     def cost(self) -> Cost:
+        """The modelled time, traffic and memory of one call."""
         return self._body.cost
 
     @property
     def collectives(self) -> list[Collective]:
-        """In the program's order. Of a conditional's branches, only the costliest is listed."""
+        """All communication, in the program's order. Of a conditional's branches, only the costliest is listed."""
         return self._body.collectives
 
     @property
     def fallbacks(self) -> list[Fallback]:
+        """The ops that have no sharding rule, and so are not split."""
         return list(self._body.fallbacks)
 
     @property
@@ -108,14 +127,14 @@ class Plan:
         return explain.explain(self._heading(), self.collectives, self._body.alive, self.fallbacks, advised, rows)
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML file that needs no network."""
+        """Write the plan as one HTML page, with its tiles, collectives, memory and source. It needs no network."""
         files.write(path, self._page().encode(errors="replace"))
 
     def _page(self) -> str:
-        return page.page(self._heading(), self.mesh, self.collectives, self.fallbacks, self._body.details)
+        return page.render(self._heading(), self.mesh, self.collectives, self.fallbacks, self._body.details)
 
     def _repr_html_(self) -> str:
-        return page.framed(self._page())
+        return page.in_iframe(self._page())
 
     def expect(
         self,
@@ -127,51 +146,63 @@ class Plan:
     ) -> None:
         """Raise an `AssertionError` that shows the offenders, unless the plan keeps to these upper limits.
 
+        `bytes` limits what a device receives and `memory` what it holds, each as a number or as text such as "2GiB".
+        `collectives` limits how many run.
         `never` names kinds of collective, as in "all_to_all", "all_gather over model" or "any over data".
         """
-        if found := list(failures(self._body, bytes, memory, collectives, never)):
-            raise AssertionError("\n".join(found))
+        lines = list(describe_failures(self._body, bytes, memory, collectives, never))
+        if lines:
+            raise AssertionError("\n".join(lines))
 
     def stablehlo(self) -> str:
-        """The module that every device runs. Its arguments and results are tiles."""
-        return self._body.text(True)
+        """The text of the module that every device runs. Its arguments and results are one device's parts."""
+        return self._body.text(alone=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `sw.load`, whole or not at all. It holds the arrays that the function closed over."""
-        files.write(path, packed(self._body, self._caller))
+        files.write(path, pack_plan(self._body, self._caller))
 
     @property
     def _runner(self) -> Runner:
         """Threads that ask together get the same one, and so compile once."""
         return vars(self).get("_shared") or vars(self).setdefault("_shared", self._runner_on(self._settings.devices))
 
-    def _runner_on(self, devices: Any) -> Runner:
-        body, convention = self._body, self._caller.convention
-        text, unused = partial(body.text, False), () if convention.keep_unused else body.unused
+    def _runner_on(self, devices: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> Runner:
+        body = self._body
+        convention = self._caller.convention
+        text = partial(body.text, alone=False)
+        unused = () if convention.keep_unused else body.unused
         return Runner(body.name, text, devices, self.platform, body.ins, body.outs, body.donated, convention, unused)
 
-    def run(self, *arrays: Any) -> list[Any]:
+    def run(self, *arrays: Any) -> list[jax.Array | UnevenArray]:
         """Run on whole arrays, one for each leaf of the arguments. Returns the leaves of the result."""
-        ports, given = self._body.ins[len(self._caller.constants) :], raw(arrays)
+        constants = self._caller.constants
+        ports = self._body.ins[len(constants) :]
+        given = raw(arrays)
         if len(given) != len(ports):
             raise ShardingError(f"The plan takes {len(ports)} arrays and got {len(given)}. Pass each leaf, in order.")
-        for i, (array, (type, _)) in enumerate(zip(given, ports, strict=True)):
-            dtype = array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype
-            if type.is_tensor and jax.dtypes.canonicalize_dtype(DTYPES[type.dtype]) != DTYPES[type.dtype]:
-                raise ShardingError(
-                    f'Argument {i} is {type}. Call jax.config.update("jax_enable_x64", True) to pass it.'
-                )
-            if np.shape(array) != type.shape or jax.dtypes.canonicalize_dtype(dtype) != DTYPES.get(type.dtype, dtype):
-                raise ShardingError(
-                    f"Argument {i} is {dtype}{list(np.shape(array))}, but the plan is for {type}. Plan again for it."
-                )
-        given = [*raw(self._caller.constants), *given]
-        traced = any(isinstance(x._held if is_uneven(x) else x, jax.core.Tracer) for x in given)
-        return list(self._runner.run(self._runner.place(given), traced))
+        for i, (array, port) in enumerate(zip(given, ports, strict=True)):
+            _check_argument(i, array, port.type)
+        given = [*raw(constants), *given]
+        is_traced = any(isinstance(x._held if is_uneven(x) else x, jax.core.Tracer) for x in given)
+        return list(self._runner.run(self._runner.place(given), is_traced))
 
     def __repr__(self) -> str:
         moved = f"{len(self.collectives)} collectives, {self.cost.bytes:,.0f} bytes"
         return f"Plan({self.mesh}: {moved}, {self.cost.seconds * 1e3:.3g} ms modelled)"
+
+
+def _check_argument(position: int, array: jax.typing.ArrayLike, type: Type) -> None:
+    dtype = array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype
+    if type.is_tensor and jax.dtypes.canonicalize_dtype(DTYPES[type.dtype]) != DTYPES[type.dtype]:
+        raise ShardingError(
+            f'Argument {position} is {type}. Call jax.config.update("jax_enable_x64", True) to pass it.'
+        )
+    shape = np.shape(array)
+    if shape != type.shape or jax.dtypes.canonicalize_dtype(dtype) != DTYPES.get(type.dtype, dtype):
+        raise ShardingError(
+            f"Argument {position} is {dtype}{list(shape)}, but the plan is for {type}. Plan again for it."
+        )
 
 
 def load(path: str | os.PathLike[str], *, mesh: jax.sharding.Mesh | None = None) -> Plan:
@@ -179,4 +210,6 @@ def load(path: str | os.PathLike[str], *, mesh: jax.sharding.Mesh | None = None)
 
     A plan is a program: load only files that you would run.
     """
-    return Plan(*unpacked(files.read(os.fspath(path)), os.fspath(path), mesh))
+    name = os.fspath(path)
+    stored, caller = unpacked(files.read(name), name, mesh)
+    return Plan(stored, caller)

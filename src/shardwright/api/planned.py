@@ -48,21 +48,34 @@ class Planned(Analysis):
 
 
 class DoesNotFit(ShardingError):
-    """`closest` is the plan with the least peak."""
+    """No plan was found that keeps to the memory limit. The message lists what takes the room.
 
-    def __init__(self, closest: Planned) -> None:
-        self.closest = closest
-        self.peak = closest.compilation.peak_memory
-        limit = closest.settings.options.memory_limit or 0
-        rows = "\n".join(held_rows(closest.alive, 6))
-        super().__init__(
-            f"No plan was found that fits in {size(limit)} a device. The least peak found is {size(self.peak)}, and "
-            f"the largest values alive at that point are:\n\n{rows}\n\n"
-            "Raise memory_limit, add devices, leave more shardings to sw.AUTO, donate arguments, or use jax.checkpoint."
-        )
+    Attributes:
+        peak: the bytes that a device would hold at most, under the plan that came closest.
+    """
+
+    _closest: Planned | None = None  # That plan. It is not pickled.
+
+    def __init__(self, message: str, peak: float) -> None:
+        super().__init__(message)
+        self.peak = peak
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ShardingError, self.args
+        return DoesNotFit, (str(self), self.peak)
+
+
+def _does_not_fit(closest: Planned) -> DoesNotFit:
+    peak = closest.compilation.peak_memory
+    limit = closest.settings.options.memory_limit or 0
+    rows = "\n".join(held_rows(closest.alive, 6))
+    error = DoesNotFit(
+        f"No plan was found that fits in {size(limit)} a device. The least peak found is {size(peak)}, and "
+        f"the largest values alive at that point are:\n\n{rows}\n\n"
+        "Raise memory_limit, add devices, leave more shardings to sw.AUTO, donate arguments, or use jax.checkpoint.",
+        peak,
+    )
+    error._closest = closest
+    return error
 
 
 def plan_job(job: Job, settings: Settings, caller: Caller, warns: bool = False) -> Planned:
@@ -72,7 +85,7 @@ def plan_job(job: Job, settings: Settings, caller: Caller, warns: bool = False) 
         try:
             compilation = compile_job(job, _Observer(show_progress, name, settings.strict if warns else None))
         except OverLimit as error:
-            raise DoesNotFit(Planned(error.closest, settings, caller)) from None
+            raise _does_not_fit(Planned(error.closest, settings, caller)) from None
     planned = Planned(compilation, settings, caller)
     if job.options.debugging.dump_to:
         text = planned.text(alone=True)  # The lowerings dump themselves on the way.

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
 import jax
 
 from shardwright.api.agreement import difference
+from shardwright.api.boundary import MeshLike, PyTree
 from shardwright.api.jit import jit
 from shardwright.api.plan import Plan
 from shardwright.api.planned import Planned
 from shardwright.core.compile import Driver
 from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Op
 from shardwright.core.planner.decisions import Assignment
+from shardwright.core.rules import Option
 from shardwright.core.rules.options import all_options
 from shardwright.jax_runtime.kernels import with_rule
 from shardwright.stablehlo.rules import notation
@@ -23,9 +26,19 @@ from shardwright.stablehlo.rules.custom import USER_RULES, target_of
 _PALLAS = re.compile(r"tpu_custom_call|mosaic_gpu.*|.*\.triton")
 
 
+@overload
+def register_rule(target: str, rule: str, *, reduce: Iterable[str] = (), whole: Iterable[str] = ()) -> None: ...
+
+
+@overload
 def register_rule(
-    target: str | Callable[..., Any], rule: str, *, reduce: Iterable[str] = (), whole: Iterable[str] = ()
-) -> Any:
+    target: Callable[..., PyTree], rule: str, *, reduce: Iterable[str] = (), whole: Iterable[str] = ()
+) -> Callable[..., PyTree]: ...
+
+
+def register_rule(
+    target: str | Callable[..., PyTree], rule: str, *, reduce: Iterable[str] = (), whole: Iterable[str] = ()
+) -> Callable[..., PyTree] | None:
     """Say along which dimensions an op that Shardwright cannot see into may be split.
 
     Args:
@@ -45,29 +58,43 @@ def register_rule(
     return None
 
 
-def check_rule(function: Callable[..., Any], *args: Any, mesh: Any, tolerance: float | None = None) -> int:
-    """Run `function` under every option of each custom call in it, and compare with one device.
+def check_rule(function: Callable[..., PyTree], *args: Any, mesh: MeshLike, tolerance: float | None = None) -> int:
+    """Test the rules that `register_rule` gave to the custom calls in `function`.
 
-    Returns the number of options that were run. One that gives other values raises a `ShardingError`.
+    It runs `function(*args)` once for every way in which a rule lets its call be split over `mesh`, and returns how
+    many ways there were. One that gives other values than a single device raises a `ShardingError`. `tolerance` is as
+    in `check`.
     """
     planned = jit(function, mesh=mesh, method="propagate", strict=True).plan(*args)._planned
+    settings = planned.settings
     driver = Driver(planned.compilation.job)
     usual = driver.assign().options
-    want = jax.tree.leaves(jax.jit(function)(*args))
+    expected = jax.tree.leaves(jax.jit(function)(*args))
+
+    def error_with(position: int, option: Option) -> float:
+        options = list(usual)
+        options[position] = option
+        forced = Planned(driver.finish(Assignment(options)), settings, planned.caller)
+        results = Plan(forced, planned.caller).run(*jax.tree.leaves(args))
+        return max(difference(got, want, tolerance) or 0 for got, want in zip(results, expected, strict=True))
+
     count = 0
-    for s, site in enumerate(driver.graph.sites):
+    for position, site in enumerate(driver.graph.sites):
         if site.op.name != "stablehlo.custom_call":
             continue
-        for option in all_options(site.kind.op, site.kind.rules[0], planned.settings.mesh, planned.settings.mesh.axes):
+        for option in all_options(site.kind.op, site.kind.rules[0], settings.mesh, settings.mesh.axes):
             count += 1
-            forced = driver.finish(Assignment([*usual[:s], option, *usual[s + 1 :]]))
-            got = Plan(Planned(forced, planned.settings, planned.caller), planned.caller).run(*jax.tree.leaves(args))
-            if error := max(difference(*pair, tolerance) or 0 for pair in zip(got, want, strict=True)):
-                operands, results = (" and ".join(f'"{s}"' for s in side) for side in option[2:])
-                raise ShardingError(
-                    f"{site.op.location()}: the rule of {target_of(site.op)} lets it take {operands} and give "
-                    f"{results}, but then a result is off by {error:.2g} of its largest value. Keep that factor whole."
-                )
+            if error := error_with(position, option):
+                raise _wrong_rule(site.op, option, error)
     if not count:
         raise ShardingError("The function has no custom call with a rule. Call what register_rule returned.")
     return count
+
+
+def _wrong_rule(op: Op, option: Option, error: float) -> ShardingError:
+    operands = " and ".join(f'"{sharding}"' for sharding in option.operands)
+    results = " and ".join(f'"{sharding}"' for sharding in option.results)
+    return ShardingError(
+        f"{op.location()}: the rule of {target_of(op)} lets it take {operands} and give {results}, but then a result "
+        f"is off by {error:.2g} of its largest value. Keep that factor whole."
+    )

@@ -1,4 +1,8 @@
-"""A plan as the bytes of a file, and back."""
+"""A plan as the bytes of a file, and back.
+
+The file's parts are a head of JSON, the per-device module as portable StableHLO, and each closed-over array. The head
+has most records as lists, so the order of their fields is part of the format.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,16 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from shardwright.api import container
+from shardwright.api.boundary import PyTree
 from shardwright.api.caller import Caller
 from shardwright.api.planned import Planned
 from shardwright.api.settings import Settings
@@ -26,7 +32,7 @@ from shardwright.core.target.hardware import Hardware
 from shardwright.jax_runtime.arrays import raw
 from shardwright.jax_runtime.convention import Convention, Holding
 from shardwright.jax_runtime.portable import portable
-from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, Tensor
+from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, MemoryPoint, SourceLine, Tensor
 from shardwright.stablehlo.reader.parse import parse
 
 
@@ -43,7 +49,7 @@ class Stored:
     collectives: list[Collective]
     fallbacks: list[Fallback]
     details: Details
-    artifact: bytes
+    artifact: bytes  # the per-device module, as portable StableHLO
     unused: list[int]
 
     @property
@@ -54,31 +60,17 @@ class Stored:
         return str(parse(self.artifact, self.name).operation.get_asm(enable_debug_info=True))
 
 
-def _shape(tree: Any) -> Any:
-    """A pytree as JSON. A leaf is its number. Classes cannot be kept, so other nodes become tuples."""
-    if tree is None or isinstance(tree, int):
-        return tree
-    if isinstance(tree, dict) and all(type(key) in (str, int) for key in tree):
-        return {"dict": [[key, _shape(value)] for key, value in tree.items()]}
-    children = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree)
-    return {"list" if isinstance(tree, list) else "tuple": list(map(_shape, children))}
+def pack_plan(body: Planned | Stored, caller: Caller, for_older: bool = True) -> bytes:
+    """`for_older` is whether older versions of JAX should be able to read the module."""
+    text = body.text(alone=True)
+    _check_can_be_saved(caller)
+    head = json.dumps(_encode_head(body, caller), default=float).encode()
+    constants = [np.asarray(constant).tobytes() for constant in raw(caller.constants)]
+    return container.pack([head, portable(text, for_older), *constants])
 
 
-def _tree(shape: Any) -> Callable[[list[Any]], Any]:
-    def filled(node: Any, leaves: list[Any]) -> Any:
-        if not isinstance(node, dict):
-            return None if node is None else leaves[node]
-        if "dict" in node:
-            return {key: filled(value, leaves) for key, value in node["dict"]}
-        return (list if "list" in node else tuple)(filled(child, leaves) for child in next(iter(node.values())))
-
-    return lambda leaves: filled(shape, leaves)
-
-
-def packed(body: Planned | Stored, caller: Caller, for_older: bool = True) -> bytes:
-    settings, text, count = body.settings, body.text(True), len(body.ins) - len(caller.constants)
-    convention = caller.convention
-    if convention.callbacks:
+def _check_can_be_saved(caller: Caller) -> None:
+    if caller.convention.callbacks:
         raise ShardingError(
             "The plan has a host callback, such as jax.debug.print, which lives in this process. Drop it."
         )
@@ -86,75 +78,142 @@ def packed(body: Planned | Stored, caller: Caller, for_older: bool = True) -> by
         raise ShardingError("The function closes over a traced value. Plan and save it outside any transformation.")
     if any(isinstance(constant, jax.Ref) for constant in caller.constants):
         raise ShardingError("The function closes over a ref, which lives in this process. Pass the ref as an argument.")
-    facts = {
+
+
+def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
+    settings = body.settings
+    convention = caller.convention
+    in_tree = caller.in_tree(list(range(len(body.ins) - len(caller.constants))))
+    out_tree = caller.out_tree(list(range(len(body.outs))))
+    return {
         "name": body.name,
         "mesh": str(settings.mesh),
         "platform": settings.platform,
         "hardware": asdict(settings.options.machine.hardware),
         "memory_limit": settings.options.memory_limit,
         "method": settings.method,
-        "arguments": [[name, *type[:2], str(s)] for name, (type, s) in zip(caller.arguments, body.ins, strict=True)],
-        "results": [[name, *type[:2], str(s)] for name, (type, s) in zip(caller.results, body.outs, strict=True)],
-        "trees": [_shape(caller.in_tree(list(range(count)))), _shape(caller.out_tree(list(range(len(body.outs)))))],
+        "arguments": _encode_ports(caller.arguments, body.ins),
+        "results": _encode_ports(caller.results, body.outs),
+        "trees": [_encode_tree(in_tree), _encode_tree(out_tree)],
         "donated": body.donated,
         "unused": [] if convention.keep_unused else body.unused,
-        "memory_kinds": [[[i, held.memory] for i, held in side.items()] for side in (convention.ins, convention.outs)],
+        "memory_kinds": [_encode_memories(convention.ins), _encode_memories(convention.outs)],
         "compiler_options": dict(convention.compiler_options),
         "cost": asdict(body.cost),
         "collectives": list(map(astuple, body.collectives)),
         "fallbacks": list(map(astuple, body.fallbacks)),
         "details": body.details,
     }
-    constants = [np.asarray(constant).tobytes() for constant in raw(caller.constants)]
-    return container.pack([json.dumps(facts, default=float).encode(), portable(text, for_older), *constants])
 
 
-def unpacked(content: bytes, name: str, devices: Any = None) -> tuple[Stored, Caller]:
+def _encode_ports(names: Sequence[str], ports: Sequence[Port]) -> list[object]:
+    pairs = zip(names, ports, strict=True)
+    return [[name, port.type.shape, port.type.dtype, str(port.sharding)] for name, port in pairs]
+
+
+def _encode_memories(holdings: Mapping[int, Holding]) -> list[object]:
+    return [[position, holding.memory] for position, holding in holdings.items()]
+
+
+def _encode_tree(tree: PyTree) -> object:
+    """A leaf is its number. Classes cannot be kept, so nodes other than dicts and lists become tuples."""
+    if tree is None or isinstance(tree, int):
+        return tree
+    if isinstance(tree, dict) and all(type(key) in (str, int) for key in tree):
+        return {"dict": [[key, _encode_tree(value)] for key, value in tree.items()]}
+    children = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree)
+    return {"list" if isinstance(tree, list) else "tuple": list(map(_encode_tree, children))}
+
+
+def unpacked(content: bytes, name: str, devices: object = None) -> tuple[Stored, Caller]:
+    """Read the file `name`. `devices` is the mesh to run on, if one is given."""
     try:
-        head, artifact, *arrays = container.unpack(content, name)
-        facts = json.loads(head)
-        mesh = Mesh.parse(facts["mesh"])
-        if devices is not None and ((given := Mesh.of(devices)).names, given.sizes) != (mesh.names, mesh.sizes):
-            raise ShardingError(
-                f"{name} is a plan for {mesh.size} devices as {Mesh(mesh.names, mesh.sizes)}, and the mesh has "
-                f"{given.size} as {Mesh(given.names, given.sizes)}. Give a mesh with the plan's axes, or plan again."
-            )
-        return _from_facts(facts, mesh if devices is None else devices, artifact, arrays)
+        head_json, artifact, *arrays = container.unpack(content, name)
+        head = json.loads(head_json)
+        mesh = Mesh.parse(head["mesh"])
+        if devices is not None:
+            _check_same_axes(name, mesh, Mesh.of(devices))
+        stored = _decode_plan(head, mesh if devices is None else devices, artifact)
+        return stored, _decode_caller(head, stored.ins, arrays)
     except ShardingError:
         raise
     except (ValueError, LookupError, TypeError, RecursionError, struct.error, zlib.error) as error:
         raise ShardingError(f"{name} has been altered: its parts do not fit together. Save it again.") from error
 
 
-def _hardware(fields: dict[str, Any]) -> Hardware:
-    """A file may hold any value for `overlap`, and its plan was made for that value's truth."""
-    return Hardware.of(fields | {"overlap": bool(fields["overlap"])})
+def _check_same_axes(name: str, own: Mesh, given: Mesh) -> None:
+    if given.names != own.names or given.sizes != own.sizes:
+        raise ShardingError(
+            f"{name} is a plan for {own.size} devices as {Mesh(own.names, own.sizes)}, and the mesh has "
+            f"{given.size} as {Mesh(given.names, given.sizes)}. Give a mesh with the plan's axes, or plan again."
+        )
 
 
-def _from_facts(facts: dict[str, Any], mesh: Any, artifact: bytes, arrays: list[bytes]) -> tuple[Stored, Caller]:
-    limit, hardware = facts["memory_limit"] or math.inf, _hardware(facts["hardware"])
-    settings = Settings(mesh, hardware, facts["platform"], limit, facts["method"])
-    ins, outs = (
-        [Port(Type(tuple(shape), dtype), Sharding.parse(text, settings.mesh)) for _, shape, dtype, text in facts[side]]
-        for side in ("arguments", "results")
+def _decode_plan(head: dict[str, Any], mesh: object, artifact: bytes) -> Stored:
+    # A file may hold any value for `overlap`, and its plan was made for that value's truth.
+    hardware = Hardware.of(head["hardware"] | {"overlap": bool(head["hardware"]["overlap"])})
+    settings = Settings(mesh, hardware, head["platform"], head["memory_limit"] or math.inf, head["method"])
+    return Stored(
+        name=head["name"],
+        settings=settings,
+        ins=_decode_ports(head["arguments"], settings.mesh),
+        outs=_decode_ports(head["results"], settings.mesh),
+        donated=head["donated"],
+        cost=Cost(**head["cost"]),
+        collectives=[
+            Collective(kind, tuple(axes), received, seconds, trips, Source(*source), reason)
+            for kind, axes, received, seconds, trips, source, reason in head["collectives"]
+        ],
+        fallbacks=[Fallback(op, Source(*source)) for op, source in head["fallbacks"]],
+        details=_decode_details(head["details"]),
+        artifact=artifact,
+        unused=head.get("unused", []),
     )
-    alive, tensors, *rest = facts["details"]
-    body = Stored(
-        facts["name"],
-        settings,
-        ins,
-        outs,
-        facts["donated"],
-        Cost(**facts["cost"]),
-        [Collective(k, tuple(axes), b, s, n, Source(*at), why) for k, axes, b, s, n, at, why in facts["collectives"]],
-        [Fallback(op, Source(*at)) for op, at in facts["fallbacks"]],
-        Details([Held(*row) for row in alive], [Tensor(*row) for row in tensors], *rest),
-        artifact,
-        facts.get("unused", []),
+
+
+def _decode_ports(rows: list[Any], mesh: Mesh) -> list[Port]:
+    return [Port(Type(tuple(shape), dtype), Sharding.parse(sharding, mesh)) for _, shape, dtype, sharding in rows]
+
+
+def _decode_details(fields: list[Any]) -> Details:
+    alive, tensors, moved, times, curve, lines = fields
+    return Details(
+        alive=[Held(*row) for row in alive],
+        tensors=[Tensor(*row) for row in tensors],
+        moved=moved,
+        times=times,
+        curve=[MemoryPoint(*row) for row in curve],
+        lines=[SourceLine(*row) for row in lines],
     )
-    constants = [np.frombuffer(a, DTYPES[t.dtype]).reshape(t.shape) for a, (t, _) in zip(arrays, ins, strict=False)]
-    arguments, results = ([row[0] for row in facts[side]] for side in ("arguments", "results"))
-    held_in, held_out = ({i: Holding(memory) for i, memory in side} for side in facts.get("memory_kinds", [[], []]))
-    convention = Convention(held_in, held_out, compiler_options=facts.get("compiler_options", {}))
-    in_tree, out_tree = map(_tree, facts["trees"])
-    return body, Caller(arguments, results, constants, in_tree, out_tree, convention=convention)
+
+
+def _decode_caller(head: dict[str, Any], ins: Sequence[Port], arrays: Sequence[bytes]) -> Caller:
+    constants = []
+    for data, port in zip(arrays, ins, strict=False):
+        constants.append(np.frombuffer(data, DTYPES[port.type.dtype]).reshape(port.type.shape))
+    in_memories, out_memories = head.get("memory_kinds", [[], []])
+    in_tree, out_tree = head["trees"]
+    return Caller(
+        arguments=[name for name, *_ in head["arguments"]],
+        results=[name for name, *_ in head["results"]],
+        constants=constants,
+        in_tree=partial(_decode_tree, in_tree),
+        out_tree=partial(_decode_tree, out_tree),
+        convention=Convention(
+            ins={position: Holding(memory) for position, memory in in_memories},
+            outs={position: Holding(memory) for position, memory in out_memories},
+            compiler_options=head.get("compiler_options", {}),
+        ),
+    )
+
+
+def _decode_tree(node: int | dict[str, Any] | None, leaves: list[object]) -> PyTree:
+    if node is None:
+        return None
+    if not isinstance(node, dict):
+        return leaves[node]
+    if "dict" in node:
+        return {key: _decode_tree(value, leaves) for key, value in node["dict"]}
+    if "list" in node:
+        return [_decode_tree(child, leaves) for child in node["list"]]
+    return tuple(_decode_tree(child, leaves) for child in node["tuple"])

@@ -1,78 +1,125 @@
-"""A call as a JAX primitive. `grad`, `vmap` and `checkify` transform its function, which is then partitioned."""
+"""A call as a JAX primitive, so that `grad`, `vmap` and `checkify` can be applied to what `sw.jit` returns.
+
+No rule transforms a per-device program. Each transforms the call's one-device function, and binds the outcome as a
+*derived* call with a plan of its own. A derived call is made once, and is kept by the call that it came from.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax import Array
+from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardwright.api.boundary import AUTO, spec_of, type_spec
-from shardwright.api.call import NESTED, Call, Given, Later, memory_said
+from shardwright.api.boundary import AUTO, Entry, PyTree, PyTreeDef, spec_entries, type_spec
+from shardwright.api.call import NESTED_LOWERINGS, Call
 from shardwright.api.caller import Caller
-from shardwright.api.nested import constrained
-from shardwright.core.sharding import Constraint
+from shardwright.api.nested import constrain
+from shardwright.api.signature import Deferred, Leaf, requested_memory
+from shardwright.core.sharding import Constraint, Sharding
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import memory_of, space_of
 from shardwright.jax_runtime.convention import Holding
 from shardwright.jax_runtime.trace import retyped, shape_of
 
-_call = Primitive("shardwright_call")
-_call.multiple_results = True
+T = TypeVar("T")
+
+call_p = Primitive("shardwright_call")
+call_p.multiple_results = True
 
 
-def bind(call: Call, arrays: Sequence[Any]) -> list[Any]:
+def bind(call: Call, arrays: Sequence[Array]) -> list[Array]:
+    """Apply the primitive to all of the call's arguments, its constants first."""
     if call.is_explicit:  # Types must match those of the cotangents, which come back in the plan's shardings.
-        arrays = [jax.sharding.reshard(x, _named(call, 0, i)) for i, x in enumerate(arrays)]
+        specs = [_planned_spec(call, leaf, call.argument_sharding(i)) for i, leaf in enumerate(call.arguments)]
+        shardings = [NamedSharding(call.settings.devices, spec) for spec in specs]
+        arrays = list(map(jax.sharding.reshard, arrays, shardings))
+    return call_p.bind(*arrays, call=call, anchor=_anchor(call))
+
+
+def _anchor(call: Call) -> Jaxpr:
+    """A jaxpr that only names the mesh. No rule reads it.
+
+    An outer `jax.jit` finds its devices by looking for shardings in every jaxpr, those among parameters too.
+    """
     if "anchor" not in call.derived:
-        # An outer `jax.jit` finds its devices by looking for shardings in every jaxpr, those among parameters too.
         mesh = call.settings.shown_mesh
-        whole: Any = NamedSharding(mesh, PartitionSpec()) if isinstance(mesh, jax.sharding.Mesh) else None
+        whole: PyTree = NamedSharding(mesh, PartitionSpec()) if isinstance(mesh, jax.sharding.Mesh) else None
         call.derived["anchor"] = jax.make_jaxpr(jax.jit(lambda: 0, out_shardings=whole))().jaxpr
-    return _call.bind(*arrays, call=call, anchor=call.derived["anchor"])
+    return call.derived["anchor"]
 
 
-def _named(call: Call, side: int, position: int) -> NamedSharding:
-    """The plan's sharding, as part of a type."""
-    shape, reduced = (call.shapes, call.results)[side][position].shape, call.holdings[side][position].reduced
-    spec = type_spec(Later(call, side, position).sharding(), shape, call.settings.abstract_mesh, reduced=reduced)
-    return NamedSharding(call.settings.devices if side == 0 else call.settings.abstract_mesh, spec)
+def _planned_spec(call: Call, leaf: Leaf, sharding: Sharding) -> PartitionSpec:
+    """The sharding that the plan gives to a leaf, as part of a type."""
+    return type_spec(sharding, leaf.shape.shape, call.settings.abstract_mesh, reduced=leaf.holding.reduced)
 
 
-def _results(*_: Any, call: Call, anchor: Any) -> tuple[list[Any], set[Any]]:
-    avals = [
-        jax.core.ShapedArray(s.shape, s.dtype, weak_type=s.weak_type, memory_space=space_of(holding.memory))
-        for s, holding in zip(call.results, call.holdings[1], strict=True)
-    ]
-    if call.is_explicit:
-        avals = [aval.update(sharding=_named(call, 1, i)) for i, aval in enumerate(avals)]
+# Evaluation and lowering
+
+
+def _evaluate(*arrays: Array, call: Call, anchor: Jaxpr) -> list[Array]:
+    """Under a transformation, no argument is consumed."""
+    return call.run(arrays, inline=bool(call.donated))
+
+
+def _abstract_eval(*_: object, call: Call, anchor: Jaxpr) -> tuple[list[jax.core.ShapedArray], object]:
+    avals = []
+    for i, leaf in enumerate(call.results):
+        shape = leaf.shape
+        space = space_of(leaf.holding.memory)
+        aval = jax.core.ShapedArray(shape.shape, shape.dtype, weak_type=shape.weak_type, memory_space=space)
+        if call.is_explicit:
+            spec = _planned_spec(call, leaf, call.result_sharding(i))
+            aval = aval.update(sharding=NamedSharding(call.settings.abstract_mesh, spec))
+        avals.append(aval)
     return avals, private.outer_effects(call.staged.traced)
 
 
-def _inside_another(*arrays: Any, call: Call, anchor: Any) -> list[Any]:
-    """For a call that was traced outside, as that of a pullback may be."""
-    kept = partial(constrained, settings=call.settings)
-    return list(map(kept, call.staged.function(*map(kept, arrays, call.promises(0))), call.promises(1)))
+def _inside_jax_jit(*arrays: Array, call: Call, anchor: Jaxpr) -> list[Array]:
+    call.refuse_compiler_options()
+    return _evaluate(*arrays, call=call, anchor=anchor)
+
+
+def _inside_sw_jit(*arrays: Array, call: Call, anchor: Jaxpr) -> list[Array]:
+    """For a call that was traced outside, as that of a pullback may be. The outer planner sees through it."""
+    keep_promise = partial(constrain, settings=call.settings)
+    results = call.staged.function(*map(keep_promise, arrays, call.promises(call.arguments)))
+    return list(map(keep_promise, results, call.promises(call.results)))
+
+
+# Derived calls
+
+
+class _Operand(NamedTuple):
+    """An argument of a derived call."""
+
+    like: object  # an array or a shape
+    sharding: object  # as it would stand in `in_shardings`, or a `Deferred`
+    name: str
+
+    def renamed(self, prefix: str) -> _Operand:
+        return self._replace(name=f"{prefix} {self.name}")
 
 
 def _derive(
-    call: Call, how: str, function: Callable[..., Any], arrays: Sequence[Any], ins: Sequence[Any], outs: Any, names: Any
+    call: Call, prefix: str, function: Callable[..., PyTree], operands: Sequence[_Operand], out_shardings: PyTree
 ) -> Call:
-    function.__name__ = f"{how}_{call.staged.function.__name__}"
-    given = [
-        Given(shape_of(array), (sharding, "in_shardings", ()), Holding(memory_said(sharding) or memory_of(array)))
-        for array, sharding in zip(arrays, ins, strict=True)
-    ]
-    caller = Caller(names, (), home=call.caller.home)
-    return Call(function, given, outs, call.settings, caller, typed_first=call.staged.is_typed)
+    function.__name__ = f"{prefix}_{call.staged.function.__name__}"
+    leaves = []
+    for like, sharding, _ in operands:
+        holding = Holding(requested_memory(sharding) or memory_of(like))
+        leaves.append(Leaf(shape_of(like), Entry(sharding, "in_shardings"), holding))
+    caller = Caller([operand.name for operand in operands], (), home=call.caller.home)
+    return Call(function, leaves, out_shardings, call.settings, caller, typed_first=call.staged.is_typed)
 
 
-def _derived(call: Call, key: Hashable, make: Callable[[], Any]) -> Any:
+def _cached(call: Call, key: Hashable, make: Callable[[], T]) -> T:
     """A transformation may run rules of the user's, so it depends on the context as a trace does."""
     key = key, private.trace_context()
     if key not in call.derived:
@@ -80,144 +127,199 @@ def _derived(call: Call, key: Hashable, make: Callable[[], Any]) -> Any:
     return call.derived[key]
 
 
-def _apply(call: Call, arrays: Sequence[Any]) -> list[Any]:
-    return bind(call, [*call.constants, *arrays])
+def _apply(derived: Call, arrays: Sequence[Array]) -> list[Array]:
+    return bind(derived, [*derived.constants, *arrays])
 
 
-def _given(call: Call, side: int) -> list[Any]:
-    """Under explicit axes, the types of a call's results have settled what its promises left open."""
-    return [Later(call, side, i) if call.is_explicit else entry[0] for i, entry in enumerate(call.entries[side])]
+def _pick(items: Sequence[T], positions: Sequence[int]) -> list[T]:
+    return [items[i] for i in positions]
 
 
-def _linearized(call: Call, moving: tuple[int, ...]) -> tuple[Call, list[int], Call, list[int]]:
-    """The call that also gives residuals; for each residual its place among that call's arguments and results; the call
-    from residuals and tangents to tangents; and the results that have tangents."""
-    smooth = [i for i, shape in enumerate(call.results) if jnp.issubdtype(shape.dtype, jnp.inexact)]
-    trees, places, types = list[Any](), list[int](), list[Any]()
+def _as_given(leaves: Sequence[Leaf]) -> list[object]:
+    return [leaf.entry.given for leaf in leaves]
 
-    def forward(*arrays: Any) -> tuple[list[Any], list[Any]]:
-        def of_moving(*values: Any) -> tuple[list[Any], list[Any]]:
-            changed = dict(zip(moving, values, strict=True))
+
+def _as_planned(leaves: Sequence[Leaf], sharding_at: Callable[[int], Sharding]) -> list[object]:
+    return [Deferred(partial(sharding_at, i), leaf.holding.memory) for i, leaf in enumerate(leaves)]
+
+
+def _inherited_shardings(call: Call) -> tuple[list[object], list[object]]:
+    """The in and out shardings for a derived call that stands in for `call`.
+
+    Under explicit axes, the types of a call's results have settled what its promises left open.
+    """
+    if call.is_explicit:
+        return _as_planned(call.arguments, call.argument_sharding), _as_planned(call.results, call.result_sharding)
+    return _as_given(call.arguments), _as_given(call.results)
+
+
+def _operands(leaves: Sequence[Leaf], shardings: Sequence[object], names: Sequence[str]) -> list[_Operand]:
+    return list(map(_Operand, [leaf.shape for leaf in leaves], shardings, names))
+
+
+# Differentiation
+
+
+class _Linearization(NamedTuple):
+    """A call's JVP as two calls, so that reverse mode need only transpose the second."""
+
+    forward: Call  # from the arguments to the results, and then the residuals that are neither
+    linear: Call  # from the residuals, and then the arguments' tangents, to the results' tangents
+    residuals: list[int]  # the position of each among the arguments of the call and the results of `forward`
+    differentiable: list[int]  # the results that have tangents
+
+
+class _TracedResiduals(NamedTuple):
+    """What tracing the forward call finds out."""
+
+    tree: PyTreeDef  # of the linear function that `jax.linearize` gives. Its leaves are the residuals
+    positions: list[int]  # as `_Linearization.residuals`
+    types: list[jax.core.ShapedArray]  # of the residuals, and then of the tangents
+
+
+def _derive_forward(call: Call, perturbed: Sequence[int], differentiable: list[int]) -> tuple[Call, _TracedResiduals]:
+    traces: list[_TracedResiduals] = []
+
+    def forward(*arrays: Array) -> tuple[list[Array], list[Array]]:
+        def of_perturbed(*values: Array) -> tuple[list[Array], list[Array]]:
+            changed = dict(zip(perturbed, values, strict=True))
             results = call.staged.function(*(changed.get(i, x) for i, x in enumerate(arrays)))
-            return [results[i] for i in smooth], results
+            return _pick(results, differentiable), results
 
-        _, linear, results = jax.linearize(of_moving, *(arrays[i] for i in moving), has_aux=True)
+        _, linear, results = jax.linearize(of_perturbed, *_pick(arrays, perturbed), has_aux=True)
         residuals, tree = jax.tree.flatten(linear)
-        known = {id(x): i for i, x in enumerate((*arrays, *results))}  # These are not handed out a second time.
+        # A residual that is an argument or a result is not handed out a second time.
+        known = {id(x) for x in (*arrays, *results)}
         fresh = [x for x in residuals if id(x) not in known]
-        known |= {id(x): i for i, x in enumerate(fresh, len(arrays) + len(results))}
-        trees[:], places[:] = [tree], [known[id(x)] for x in residuals]
-        types[:] = [*map(jax.typeof, residuals), *(jax.typeof(arrays[i]).to_tangent_aval() for i in moving)]
+        position_of = {id(x): i for i, x in enumerate((*arrays, *results, *fresh))}
+        types = [jax.typeof(x) for x in residuals] + [jax.typeof(arrays[i]).to_tangent_aval() for i in perturbed]
+        traces.append(_TracedResiduals(tree, [position_of[id(x)] for x in residuals], types))
         return results, fresh
 
-    first = _derive(
-        call, "forward", forward, call.shapes, _given(call, 0), (_given(call, 1), AUTO), call.caller.arguments
-    )
-    own = [Later(first, 0, len(first.constants) + i) for i in range(len(call.shapes))]
-    ports = own + [Later(first, 1, i) for i in range(len(first.results))]
-    names = [*call.caller.arguments, *call.caller.results, *["a residual"] * len(first.results)]
-    ins = [ports[i] for i in (*places, *moving)]
-    titles = [names[i] for i in places] + [f"the tangent of {names[i]}" for i in moving]
-
-    def linear(*arrays: Any) -> list[Any]:
-        inputs = list(map(retyped, arrays, types))
-        return trees[0].unflatten(inputs[: len(places)])(*inputs[len(places) :])
-
-    shapes, outs = [*call.shapes, *first.results], [ports[len(own) + i] for i in smooth]
-    second = _derive(call, "linear", linear, [shapes[i] for i in (*places, *moving)], ins, outs, titles)
-    return first, places, second, smooth
+    ins, outs = _inherited_shardings(call)
+    derived = _derive(call, "forward", forward, _operands(call.arguments, ins, call.caller.arguments), (outs, AUTO))
+    return derived, traces[-1]  # On explicit axes a first attempt at tracing may have been given up.
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], call: Call, anchor: Any) -> tuple[list[Any], list[Any]]:
-    moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    first, places, second, smooth = _derived(call, ("jvp", moving), partial(_linearized, call, moving))
-    values = [*primals, *_apply(first, primals)]
-    pushed = dict(
-        zip(smooth, _apply(second, [*(values[i] for i in places), *(tangents[i] for i in moving)]), strict=True)
-    )
-    results = values[len(primals) :][: len(call.results)]
+def _linearize(call: Call, perturbed: Sequence[int]) -> _Linearization:
+    """`perturbed` are the arguments whose tangents are not zero."""
+    differentiable = [i for i, shape in enumerate(call.result_shapes) if jnp.issubdtype(shape.dtype, jnp.inexact)]
+    forward, residuals = _derive_forward(call, perturbed, differentiable)
+
+    def linear(*arrays: Array) -> list[Array]:
+        inputs = list(map(retyped, arrays, residuals.types))
+        count = len(residuals.positions)
+        return residuals.tree.unflatten(inputs[:count])(*inputs[count:])
+
+    # A residual lies as the forward plan leaves it, and a tangent lies as its primal does.
+    ins = _as_planned(forward.arguments, forward.argument_sharding)[len(forward.constants) :]
+    outs = _as_planned(forward.results, forward.result_sharding)
+    result_names = [*call.caller.results, *["a residual"] * (len(forward.results) - len(call.results))]
+    primals = _operands(call.arguments, ins, call.caller.arguments) + _operands(forward.results, outs, result_names)
+    operands = _pick(primals, residuals.positions) + [primals[i].renamed("the tangent of") for i in perturbed]
+    derived = _derive(call, "linear", linear, operands, _pick(outs, differentiable))
+    return _Linearization(forward, derived, residuals.positions, differentiable)
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], call: Call, anchor: Jaxpr
+) -> tuple[list[Array], list[Array | ad.Zero]]:
+    perturbed = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    parts = _cached(call, ("jvp", perturbed), partial(_linearize, call, perturbed))
+    outputs = _apply(parts.forward, primals)
+    residuals = _pick([*primals, *outputs], parts.residuals)
+    pushed = _apply(parts.linear, residuals + _pick(tangents, perturbed))
+    results = outputs[: len(call.results)]
+    nonzero = dict(zip(parts.differentiable, pushed, strict=True))
     return results, [
-        pushed[i] if i in pushed else ad.Zero(jax.typeof(x).to_tangent_aval()) for i, x in enumerate(results)
+        nonzero[i] if i in nonzero else ad.Zero(jax.typeof(x).to_tangent_aval()) for i, x in enumerate(results)
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, anchor: Any) -> list[Any]:
+def _derive_backward(call: Call, linear: Sequence[int], fixed: Sequence[int], used: Sequence[int]) -> Call:
+    """From the `fixed` arguments and the cotangents of the `used` results to those of the `linear` arguments."""
+    jaxpr = call.staged.traced.jaxpr
+
+    def backward(*values: Array) -> list[Array]:
+        known = dict(zip(fixed, values, strict=False))
+
+        def of_linear(*unknown: Array) -> list[Array]:
+            arguments = known | dict(zip(linear, unknown, strict=True))
+            return _pick(call.staged.function(*(arguments[i] for i in range(len(arguments)))), used)
+
+        linear_types = [jaxpr.in_avals[i - len(call.arguments)] for i in linear]
+        cotangent_types = [jaxpr.out_avals[i].to_ct_aval() for i in used]
+        pull_back = jax.linear_transpose(of_linear, *linear_types)
+        return list(pull_back(list(map(retyped, values[len(fixed) :], cotangent_types))))
+
+    # A cotangent lies as its primal was promised to.
+    arguments = _operands(call.arguments, _as_given(call.arguments), call.caller.arguments)
+    results = _operands(call.results, _as_given(call.results), call.caller.results)
+    operands = _pick(arguments, fixed) + [results[i].renamed("the cotangent of") for i in used]
+    return _derive(call, "backward", backward, operands, [arguments[i].sharding for i in linear])
+
+
+def _transpose(cotangents: Sequence[Array], *arrays: Array, call: Call, anchor: Jaxpr) -> list[Array | None]:
     linear = tuple(i for i, x in enumerate(arrays) if ad.is_undefined_primal(x))
+    fixed = tuple(i for i, x in enumerate(arrays) if not ad.is_undefined_primal(x))
     used = tuple(i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero))
-    fixed = [i for i in range(len(arrays)) if i not in linear]
-
-    def backward(*values: Any) -> Any:
-        def of_linear(*unknown: Any) -> list[Any]:
-            every = dict(zip((*linear, *fixed), (*unknown, *values), strict=False))
-            results = call.staged.function(*(every[i] for i in range(len(every))))
-            return [results[i] for i in used]
-
-        shapes = [call.staged.traced.jaxpr.in_avals[i - len(call.shapes)] for i in linear]
-        types = [call.staged.traced.jaxpr.out_avals[i].to_ct_aval() for i in used]
-        return list(jax.linear_transpose(of_linear, *shapes)(list(map(retyped, values[len(fixed) :], types))))
-
-    def transposed() -> Call:
-        ins, outs, names = *([entry[0] for entry in side] for side in call.entries), call.caller.arguments
-        given = [ins[i] for i in fixed] + [outs[i] for i in used]
-        shapes = [call.shapes[i] for i in fixed] + [call.results[i] for i in used]
-        titles = [names[i] for i in fixed] + [f"the cotangent of {call.caller.results[i]}" for i in used]
-        return _derive(call, "backward", backward, shapes, given, [ins[i] for i in linear], titles)
-
-    derived = _derived(call, ("transpose", linear, used), transposed)
-    pulled = _apply(derived, [*(arrays[i] for i in fixed), *(cotangents[i] for i in used)])
-    return [dict(zip(linear, pulled, strict=True)).get(i) for i in range(len(arrays))]
+    backward = _cached(call, ("transpose", linear, used), partial(_derive_backward, call, linear, fixed, used))
+    pulled = dict(zip(linear, _apply(backward, _pick(arrays, fixed) + _pick(cotangents, used)), strict=True))
+    return [pulled.get(i) for i in range(len(arrays))]
 
 
-def _batched(arrays: Sequence[Any], dims: Sequence[int | None], call: Call, anchor: Any) -> tuple[list[Any], list[int]]:
+# vmap and checkify
+
+
+def _batched_spec(promise: Constraint, dim: int | None) -> PartitionSpec:
     """The planner may split the new dimension."""
+    entries = spec_entries(promise, AUTO)
+    if dim is not None:
+        entries.insert(dim, AUTO)
+    return PartitionSpec(*entries)
 
-    def wider(promise: Constraint, dim: int | None) -> Any:
-        spec = spec_of(promise, AUTO)
-        return PartitionSpec(*(spec if dim is None else [*spec[:dim], AUTO, *spec[dim:]]))
 
-    def mapped(*values: Any) -> list[Any]:
+def _batch(
+    arrays: Sequence[Array], dims: Sequence[int | None], call: Call, anchor: Jaxpr
+) -> tuple[list[Array], list[int]]:
+    def mapped(*values: Array) -> list[Array]:
         return jax.vmap(call.staged.function, tuple(dims))(*values)
 
     def derive() -> Call:
-        ins, outs = list(map(wider, call.promises(0), dims)), [wider(promise, 0) for promise in call.promises(1)]
-        return _derive(call, "mapped", mapped, arrays, ins, outs, call.caller.arguments)
+        ins = list(map(_batched_spec, call.promises(call.arguments), dims))
+        outs = [_batched_spec(promise, 0) for promise in call.promises(call.results)]
+        return _derive(call, "mapped", mapped, list(map(_Operand, arrays, ins, call.caller.arguments)), outs)
 
-    return _apply(_derived(call, ("vmap", *dims, *map(jnp.shape, arrays)), derive), arrays), [0] * len(call.results)
+    derived = _cached(call, ("vmap", *dims, *map(jnp.shape, arrays)), derive)
+    return _apply(derived, arrays), [0] * len(call.results)
 
 
-def _checked(add_checks: Callable[..., Any], key: Hashable, error: Any, *arrays: Any, call: Call, anchor: Any) -> Any:
-    """The error so far goes in beside the arguments, and comes out beside the results."""
-    so_far, tree = jax.tree.flatten(error)
+def _checkify(
+    add_checks: Callable[..., PyTree], key: Hashable, error: PyTree, *arrays: Array, call: Call, anchor: Jaxpr
+) -> PyTree:
+    """The error so far goes in before the arguments, and comes out before the results. It is never split."""
+    error_leaves, error_tree = jax.tree.flatten(error)
+    count = len(error_leaves)
 
-    def checked(*values: Any) -> Any:
-        jaxpr, count = call.staged.traced.jaxpr, len(so_far)
-        operands = map(retyped, values[count:], jaxpr.in_avals)
-        return add_checks(jaxpr, tree.unflatten(values[:count]), *operands)
+    def checked(*values: Array) -> PyTree:
+        jaxpr = call.staged.traced.jaxpr
+        return add_checks(jaxpr, error_tree.unflatten(values[:count]), *map(retyped, values[count:], jaxpr.in_avals))
 
     def derive() -> Call:
-        ins = [PartitionSpec()] * len(so_far) + _given(call, 0)
-        titles = ["the error so far"] * len(so_far) + list(call.caller.arguments)
-        return _derive(call, "checked", checked, [*so_far, *arrays], ins, (PartitionSpec(), _given(call, 1)), titles)
+        ins, outs = _inherited_shardings(call)
+        operands = [_Operand(leaf, PartitionSpec(), "the error so far") for leaf in error_leaves]
+        operands += map(_Operand, arrays, ins, call.caller.arguments)
+        return _derive(call, "checked", checked, operands, (PartitionSpec(), outs))
 
-    derived = _derived(call, ("checkify", key, tree, *map(shape_of, so_far)), derive)
-    return derived.out_tree.unflatten(_apply(derived, [*so_far, *arrays]))
-
-
-def _run(*arrays: Any, call: Call, anchor: Any) -> list[Any]:
-    return call.run(arrays, donates=not call.donated)
+    derived = _cached(call, ("checkify", key, error_tree, *map(shape_of, error_leaves)), derive)
+    return derived.out_tree.unflatten(_apply(derived, [*error_leaves, *arrays]))
 
 
-def _inside_jax_jit(*arrays: Any, call: Call, anchor: Any) -> list[Any]:
-    if call.settings.compiler_options:
-        raise call.settings.nested_options(call.original.__name__)
-    return _run(*arrays, call=call, anchor=anchor)
-
-
-_call.def_impl(_run)
-_call.def_effectful_abstract_eval(_results)
-mlir.register_lowering(_call, mlir.lower_fun(_inside_jax_jit))
-ad.primitive_jvps[_call] = _jvp
-ad.primitive_transposes[_call] = _transpose
-batching.primitive_batchers[_call] = _batched
-private.on_checkify(_call, _checked)
-NESTED.append((_call, mlir.lower_fun(_inside_another)))
+call_p.def_impl(_evaluate)
+call_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(call_p, mlir.lower_fun(_inside_jax_jit))
+NESTED_LOWERINGS.append((call_p, mlir.lower_fun(_inside_sw_jit)))
+ad.primitive_jvps[call_p] = _jvp
+ad.primitive_transposes[call_p] = _transpose
+batching.primitive_batchers[call_p] = _batch
+private.on_checkify(call_p, _checkify)

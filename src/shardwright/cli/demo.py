@@ -25,7 +25,7 @@ class Demo:
         self.mesh = Mesh(np.array(jax.devices()).reshape(tuple(AXES.values())), tuple(AXES))
         state = MODEL.specs("data", "model")
         self.boundary = {"in_shardings": (state, state, P("data")), "out_shardings": (state, state, P())}
-        self.step = sw.jit(MODEL.step, mesh=self.mesh, **self.boundary)  # type: ignore[arg-type]
+        self.step = sw.jit(MODEL.step, mesh=self.mesh, **self.boundary)  # type: ignore[call-overload]
 
     @cached_property
     def start(self) -> tuple[object, object, np.ndarray]:

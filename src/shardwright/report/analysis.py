@@ -12,9 +12,19 @@ from shardwright.core.compile import Compilation
 from shardwright.core.cost.memory import LiveBuffer
 from shardwright.core.ir import Op, Type
 from shardwright.core.partitioner.cause import cause_of
-from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, Tensor, pattern
-from shardwright.report.names import BoundaryNames, title
-from shardwright.report.reasons import Reasons, place
+from shardwright.report.facts import (
+    Collective,
+    Cost,
+    Details,
+    Fallback,
+    Held,
+    MemoryPoint,
+    SourceLine,
+    Tensor,
+    layer_pattern,
+)
+from shardwright.report.names import BoundaryNames, file_and_line, op_title
+from shardwright.report.reasons import Reasons
 
 _CURVE_POINTS = 600  # about as many as the page has room to draw
 _HELD_ROWS = 40  # that a plan file keeps
@@ -63,7 +73,7 @@ class Analysis:
                 seconds=event.seconds,
                 trips=event.trips,
                 source=self.reasons.source(cause_of(event.op)),
-                reason=self.reasons(cause_of(event.op)),
+                reason=self.reasons.explain(cause_of(event.op)),
             )
             for event, transfer in self._timeline.collectives
         ]
@@ -75,7 +85,7 @@ class Analysis:
         groups: dict[tuple[str, Type], list[str]] = defaultdict(list)
         for buffer in self._timeline.memory.alive:
             name = argument_names.get(buffer.value) or self._name_of(buffer)
-            groups[pattern(name), buffer.value.type].append(name)
+            groups[layer_pattern(name), buffer.value.type].append(name)
         rows = []
         for (shared_name, type), names in groups.items():
             what = f"{len(names)} x {type}: {shared_name}" if len(names) > 1 else f"{type}: {names[0]}"
@@ -88,7 +98,7 @@ class Analysis:
         if cause.reshard:
             name_without_type = self.reasons.name(cause.reshard.value).rpartition(" (")[0]
             return f"a resharded copy of {name_without_type}"
-        return f"the {title(cause.op or buffer.op)} at {place(self.reasons.source(cause))}"
+        return f"the {op_title(cause.op or buffer.op)} at {file_and_line(self.reasons.source(cause))}"
 
     @cached_property
     def details(self) -> Details:
@@ -102,7 +112,7 @@ class Analysis:
         numbers: dict[tuple[str, ...], int] = {}
 
         def number(name: str, *type_and_shardings: object) -> int:
-            return numbers.setdefault((pattern(name), *map(str, type_and_shardings)), len(numbers))
+            return numbers.setdefault((layer_pattern(name), *map(str, type_and_shardings)), len(numbers))
 
         names = [*self._names.arguments, *self._names.results]
         for name, port in zip(names, self._compilation.arguments + self._compilation.results, strict=True):
@@ -117,19 +127,19 @@ class Analysis:
                 moved.append(-1)
         return [Tensor(name, type, shardings) for name, type, *shardings in numbers], moved
 
-    def _curve(self) -> list[tuple[float, str, int]]:
-        """The program in equal stretches: the most bytes held in each, with the file and the line of that op."""
+    def _curve(self) -> list[MemoryPoint]:
+        """A point for each of equal stretches of the program."""
         ops = self._compilation.program.body.ops
         held = self._timeline.memory.curve
         points = []
         for stretch in np.array_split(np.arange(len(ops)), min(len(ops), _CURVE_POINTS)) if ops else []:
             position = max(stretch.tolist(), key=held.__getitem__)
             source = self.reasons.source(cause_of(ops[position]))
-            points.append((held[position], source.file, source.line))
+            points.append(MemoryPoint(held[position], source.file, source.line))
         return points
 
-    def _lines(self) -> list[tuple[str, int, str, float]]:
-        """The file, number, text and seconds of compute of each line that has an op, and of the lines near those."""
+    def _lines(self) -> list[SourceLine]:
+        """Each line that has an op, and the lines near those."""
         computing: dict[tuple[str, int], float] = defaultdict(float)
         for event in self._timeline.events:
             source = self.reasons.source(cause_of(event.op))
@@ -140,5 +150,5 @@ class Analysis:
         for file, line in sorted(shown):
             text = linecache.getline(file, line)
             if text or (file, line) in computing:
-                lines.append((file, line, text.rstrip()[:_LINE_LENGTH], computing.get((file, line), 0.0)))
+                lines.append(SourceLine(file, line, text.rstrip()[:_LINE_LENGTH], computing.get((file, line), 0.0)))
         return lines

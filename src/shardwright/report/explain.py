@@ -5,12 +5,13 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from shardwright.report.facts import Advice, Collective, Cost, Fallback, Held, folded, pattern
-from shardwright.report.reasons import place
+from shardwright.report.facts import Advice, Collective, Cost, Fallback, Held, group_by_layer
+from shardwright.report.names import file_and_line
 from shardwright.report.tables import printable, table
 from shardwright.report.units import duration, size
 
 _WIDTH = 118
+_ADVICE_ROWS = 3
 
 
 class Text(str):
@@ -20,43 +21,39 @@ class Text(str):
         return str(self)
 
 
-def _wrapped(text: str, indent: int, first: str = "") -> str:
+def _wrap(text: str, indent: int, bullet: str = "") -> str:
     pad = " " * indent
     return textwrap.fill(
-        printable(text), _WIDTH, initial_indent=first or pad, subsequent_indent=pad, break_on_hyphens=False
+        printable(text), _WIDTH, initial_indent=bullet or pad, subsequent_indent=pad, break_on_hyphens=False
     )
 
 
 def totals(cost: Cost, collectives: Sequence[Collective], limit: float | None) -> list[str]:
-    talking, count = sum(c.seconds for c in collectives), sum(c.trips for c in collectives)
-    gap = "" if cost.gap is None else f" The search ended within {cost.gap:.1%} of its lower bound."
-    return [
-        f"Modelled time {duration(cost.seconds)}, of which {duration(talking)} in {count:,} collectives.{gap}",
-        f"Each device receives {size(cost.bytes)}, and holds {size(cost.peak_memory)} at the peak"
-        + (f" (limit {size(limit)})." if limit else "."),
-    ]
+    """A line on time, and one on traffic and memory."""
+    communicating = sum(collective.seconds for collective in collectives)
+    count = sum(collective.trips for collective in collectives)
+    time = f"Modelled time {duration(cost.seconds)}, of which {duration(communicating)} in {count:,} collectives."
+    if cost.gap is not None:
+        time += f" The search ended within {cost.gap:.1%} of its lower bound."
+    memory = f"Each device receives {size(cost.bytes)}, and holds {size(cost.peak_memory)} at the peak"
+    if limit:
+        memory += f" (limit {size(limit)})"
+    return [time, f"{memory}."]
 
 
-def collective_rows(collectives: list[Collective], rows: int) -> list[str]:
+def collective_rows(collectives: Sequence[Collective], rows: int) -> list[str]:
     """The costliest, each with its reason. Those of repeated layers share a row."""
-    groups = [[collectives[i] for i in group] for group in folded(collectives)]
+    groups = group_by_layer(collectives)
+    shown = [group.total for group in groups[:rows]]
     cells = [
-        (
-            duration(sum(c.seconds for c in g)),
-            size(sum(c.bytes for c in g)),
-            sum(c.trips for c in g),
-            g[0].kind,
-            "*".join(g[0].axes),
-            place(g[0].source),
-        )
-        for g in groups[:rows]
+        (duration(c.seconds), size(c.bytes), c.trips, c.kind, "*".join(c.axes), file_and_line(c.source)) for c in shown
     ]
     head, *body = table(["time>", "bytes>", "count>", "collective", "over", "at"], cells).split("\n")
     lines = [f"  {head}"]
-    for line, group in zip(body, groups, strict=False):
-        reasons = {c.reason for c in group}
-        lines += [f"  {line}", _wrapped(pattern(group[0].reason) if len(reasons) > 1 else group[0].reason, 6)]
-    if rest := [c for group in groups[rows:] for c in group]:
+    for line, collective in zip(body, shown, strict=True):
+        lines += [f"  {line}", _wrap(collective.reason, 6)]
+    rest = [collectives[i] for group in groups[rows:] for i in group.positions]
+    if rest:
         spent = f"{duration(sum(c.seconds for c in rest))} and {size(sum(c.bytes for c in rest))}"
         lines.append(f"  and {sum(c.trips for c in rest):,} more, with {spent}")
     return lines
@@ -66,23 +63,43 @@ def held_rows(alive: Sequence[Held], rows: int) -> list[str]:
     return [f"  {size(held.bytes):>8}  {printable(held.what)}" for held in alive[:rows]]
 
 
+def _fallback_section(fallbacks: Sequence[Fallback], rows: int) -> list[str]:
+    distinct = list(dict.fromkeys(f"{fallback.op} at {file_and_line(fallback.source)}" for fallback in fallbacks))
+    lines = ["Fallbacks: every device runs all of these"]
+    lines += [_wrap(text, 2) for text in distinct[:rows]]
+    if len(distinct) > rows:
+        lines.append(f"  and {len(distinct) - rows} more")
+    return lines
+
+
+def _advice_section(advice: Sequence[Advice]) -> list[str]:
+    if not advice:
+        return ["No advice: no single change that was tried saves 1%."]
+    lines = ["Advice"]
+    for item in advice[:_ADVICE_ROWS]:
+        saving = duration(item.seconds)
+        if item.bytes > 0:
+            saving += f" and {size(item.bytes)}"
+        lines.append(_wrap(f"To save {saving}, {item.text}.", 4, bullet="  - "))
+    return lines
+
+
 def explain(
     heading: Sequence[str],
-    collectives: list[Collective],
+    collectives: Sequence[Collective],
     alive: Sequence[Held],
     fallbacks: Sequence[Fallback],
     advice: Sequence[Advice] | None,
     rows: int,
 ) -> Text:
-    lines = [*map(printable, heading), ""]
-    lines += ["Costliest collectives", *collective_rows(collectives, rows)] if collectives else ["Nothing moves."]
-    lines += ["", "Alive at the memory peak", *held_rows(alive, max(rows - 2, 1))]
-    if distinct := list(dict.fromkeys(f"{f.op} at {place(f.source)}" for f in fallbacks)):
-        lines += ["", "Fallbacks: every device runs all of these", *(_wrapped(text, 2) for text in distinct[:rows])]
-        lines += [f"  and {len(distinct) - rows} more"] * (len(distinct) > rows)
+    """`advice` is None if none was looked for."""
+    sections = [
+        list(map(printable, heading)),
+        ["Costliest collectives", *collective_rows(collectives, rows)] if collectives else ["Nothing moves."],
+        ["Alive at the memory peak", *held_rows(alive, max(rows - 2, 1))],
+    ]
+    if fallbacks:
+        sections.append(_fallback_section(fallbacks, rows))
     if advice is not None:
-        lines += ["", "Advice" if advice else "No advice: no single change that was tried saves 1%."]
-        for item in advice[:3]:
-            moved = f" and {size(item.bytes)}" if item.bytes > 0 else ""
-            lines.append(_wrapped(f"To save {duration(item.seconds)}{moved}, {item.text}.", 4, "  - "))
-    return Text("\n".join(lines))
+        sections.append(_advice_section(advice))
+    return Text("\n\n".join("\n".join(section) for section in sections))

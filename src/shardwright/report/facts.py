@@ -1,8 +1,13 @@
-"""What is known of a plan, as plain values. They are what users see, and what a plan file keeps."""
+"""What is known of a plan, as plain values. They are what users see, and what a plan file keeps.
+
+A file keeps most of them as lists, so the order of their fields must not change.
+"""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,10 +16,15 @@ from shardwright.core.ir import Source
 
 @dataclass(frozen=True)
 class Cost:
-    """One call on the busiest device. `seconds` and `peak_memory` are modelled; `bytes` are those that it receives.
+    """What one call of a plan costs the busiest device, by Shardwright's model of the hardware.
 
-    `gap` is the share of its cost by which the search may have missed the best plan, by the solver's lower bound. It is
-    None after propagation.
+    Attributes:
+        seconds: the time of the call.
+        bytes: what the device receives from others.
+        flops: its floating-point operations.
+        peak_memory: the most bytes that it holds at once.
+        gap: the share of its cost by which the search may have missed the best plan, by the solver's lower bound. It is
+            None after propagation.
     """
 
     seconds: float
@@ -26,7 +36,17 @@ class Cost:
 
 @dataclass(frozen=True)
 class Collective:
-    """`bytes` and the modelled `seconds` are those of the busiest device, over all `trips`."""
+    """One communication among devices in a plan.
+
+    Attributes:
+        kind: such as "all_gather", "all_reduce" or "permute".
+        axes: the mesh axes along which devices communicate.
+        bytes: what the busiest device receives, over all trips.
+        seconds: its modelled time, over all trips.
+        trips: how often it runs in one call. That is more than once inside a loop.
+        source: the line of your code that it serves.
+        reason: why it is there, as a sentence.
+    """
 
     kind: str
     axes: tuple[str, ...]
@@ -39,7 +59,12 @@ class Collective:
 
 @dataclass(frozen=True)
 class Fallback:
-    """An op without a rule. Every device gathers its operands and runs all of it."""
+    """An op without a sharding rule. Every device gathers its operands and runs all of it.
+
+    Attributes:
+        op: its name. `sw.register_rule` can give a rule to a custom call.
+        source: the line of your code that it comes from.
+    """
 
     op: str
     source: Source
@@ -50,9 +75,14 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Advice:
-    """One change, with the modelled `seconds` and the `bytes` that planning again saved.
+    """One change that made a plan quicker when it was planned again. `Plan.advice` returns these.
 
-    To follow it, drop the constraint at `source`; or, if that is None, plan with these shardings.
+    Attributes:
+        text: the change, in words.
+        seconds: the modelled time that it saves.
+        bytes: how much less each device receives.
+        source: the line of the sharding constraint to drop. If it is None, plan with the shardings below.
+        in_shardings, out_shardings: those of the quicker plan.
     """
 
     text: str
@@ -64,6 +94,8 @@ class Advice:
 
 
 class Held(NamedTuple):
+    """A value that is alive at the memory peak, or the like values of repeated layers."""
+
     bytes: float
     what: str
 
@@ -76,32 +108,75 @@ class Tensor(NamedTuple):
     shardings: list[str]
 
 
-class Details(NamedTuple):
-    """`moved` and `times` have an entry for each collective: its tensor or -1, and its share of the way along `curve`.
+class MemoryPoint(NamedTuple):
+    """The most bytes held in one stretch of the program, and the line of the op at which they are."""
 
-    `curve` has points of bytes, file and line. `lines` has a file, a line, its text and its seconds of compute.
-    """
+    bytes: float
+    file: str
+    line: int
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    text: str
+    seconds: float  # of compute
+
+
+class Details(NamedTuple):
+    """What the HTML page shows, beyond the collectives themselves."""
 
     alive: list[Held]
     tensors: list[Tensor]
-    moved: list[int]
-    times: list[float]
-    curve: list[tuple[float, str, int]]
-    lines: list[tuple[str, int, str, float]]
+    moved: list[int]  # for each collective, the position of its tensor in `tensors`, or -1
+    times: list[float]  # for each collective, its share of the way along `curve`
+    curve: list[MemoryPoint]
+    lines: list[SourceLine]
 
 
-def pattern(text: str) -> str:
+_LAYER_NUMBER = re.compile(
+    r"""
+    (?<=\[) (?<![a-z]\d\[) (?<![a-z]\d\d\[) \d+ (?=\])   # an index, but not the size in a type such as f32[8]
+    | (?<=[_."]) \d+ (?=[".])                            # the end of a name
+    """,
+    re.VERBOSE,
+)
+
+
+def layer_pattern(text: str) -> str:
     """What the names of repeated layers share.
 
-    >>> pattern('w["layers"][3]["up"] (f32[8]) and w["layer_12"].bias')
+    >>> layer_pattern('w["layers"][3]["up"] (f32[8]) and w["layer_12"].bias')
     'w["layers"][*]["up"] (f32[8]) and w["layer_*"].bias'
     """
-    return re.sub(r"(?<=\[)(?<![a-z]\d\[)(?<![a-z]\d\d\[)\d+(?=\])|(?<=[_.\"])\d+(?=[\".])", "*", text)
+    return _LAYER_NUMBER.sub("*", text)
 
 
-def folded(collectives: list[Collective]) -> list[list[int]]:
-    """The collectives that differ only in their layer, as lists of positions, the costliest first."""
-    groups: dict[tuple[object, ...], list[int]] = {}
+class CollectiveGroup(NamedTuple):
+    """Collectives that differ only in their layer."""
+
+    total: Collective  # one that stands for them all, with their sums
+    positions: list[int]
+
+
+def group_by_layer(collectives: Sequence[Collective]) -> list[CollectiveGroup]:
+    """The costliest first."""
+    alike: dict[Hashable, list[int]] = defaultdict(list)
     for i, c in enumerate(collectives):
-        groups.setdefault((c.kind, c.axes, c.source[:2], pattern(c.reason)), []).append(i)
-    return sorted(groups.values(), key=lambda group: -sum(collectives[i].seconds for i in group))
+        alike[c.kind, c.axes, c.source.file, c.source.line, layer_pattern(c.reason)].append(i)
+    groups = [CollectiveGroup(_total([collectives[i] for i in positions]), positions) for positions in alike.values()]
+    return sorted(groups, key=lambda group: -group.total.seconds)
+
+
+def _total(members: Sequence[Collective]) -> Collective:
+    first = members[0]
+    has_one_reason = all(member.reason == first.reason for member in members)
+    return Collective(
+        kind=first.kind,
+        axes=first.axes,
+        bytes=sum(member.bytes for member in members),
+        seconds=sum(member.seconds for member in members),
+        trips=sum(member.trips for member in members),
+        source=first.source,
+        reason=first.reason if has_one_reason else layer_pattern(first.reason),
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,10 +36,20 @@ class BoundaryNames(NamedTuple):
     home: Source
 
 
-def title(op: Op) -> str:
-    name = op.name.partition(".")[2]
-    if name == "custom_call" and CALLBACK in op.attr("call_target_name"):
-        return "host callback"
+def op_title(op: Op) -> str:
+    """What kind of op it is, in a user's words."""
+    _, _, name = op.name.partition(".")
     if name == "custom_call":
-        return f"custom call {op.attr('call_target_name')}"
-    return "sharding constraint" if op.attr("constraint") else _TITLES.get(name, name.replace("_", " "))
+        target = op.attr("call_target_name")
+        return "host callback" if CALLBACK in target else f"custom call {target}"
+    if op.attr("constraint"):
+        return "sharding constraint"
+    return _TITLES.get(name, name.replace("_", " "))
+
+
+def file_and_line(source: Source) -> str:
+    """
+    >>> file_and_line(Source("models/llama.py", 12, "attention"))
+    'llama.py:12'
+    """
+    return f"{os.path.basename(source.file)}:{source.line}" if source.file else str(source)

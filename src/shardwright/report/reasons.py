@@ -1,8 +1,10 @@
-"""Say, in the user's terms, why the partitioner wrote a collective."""
+"""Say, in the user's terms, why the partitioner wrote a collective.
+
+A collective is part of a reshard, which takes a value from one sharding to another, or of an op's own local program.
+"""
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -10,186 +12,237 @@ from shardwright.core.compile import Compilation
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op, Source, Value
 from shardwright.core.ir.loops import READS_SLICE, SCANNED, Scan
-from shardwright.core.partitioner.cause import Cause, Purpose
+from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
 from shardwright.core.reshard.route import find_route
 from shardwright.core.rules import Option, Window, loops_of
 from shardwright.core.rules.local import local_program
 from shardwright.core.rules.options import closest_option
 from shardwright.core.sharding import Axes, Sharding
-from shardwright.report.names import BoundaryNames, title
+from shardwright.report.names import BoundaryNames, file_and_line, op_title
 from shardwright.report.units import size
 
-_ALTERED = {"transpose": "transposed", "reshape": "reshaped", "convert": "converted", "broadcast_in_dim": "broadcast"}
+# The ops whose result only shows the elements of their operand in another way, each with a word for that way.
+_RELABELLINGS = {
+    "transpose": "transposed",
+    "reshape": "reshaped",
+    "convert": "converted",
+    "broadcast_in_dim": "broadcast",
+}
 
 
-def place(source: Source) -> str:
-    return f"{os.path.basename(source.file)}:{source.line}" if source.file else str(source)
-
-
-def _over(axes: Axes) -> str:
+def _axes_text(axes: Axes) -> str:
     return "*".join(map(str, axes))
 
 
-def _dimension(d: int, rank: int) -> str:
-    return ("its rows", "its columns")[d] if rank == 2 else "its elements" if rank == 1 else f"dimension {d}"
+def _dimension_name(d: int, rank: int) -> str:
+    if rank == 1:
+        return "its elements"
+    if rank == 2:
+        return "its columns" if d else "its rows"
+    return f"dimension {d}"
 
 
-def lies(sharding: Sharding) -> str:
+def _describe_dimension(sharding: Sharding, d: int) -> str:
+    axes = sharding.dims[d]
+    state = f"split over {_axes_text(axes)}" if axes else "whole"
+    return f"{_dimension_name(d, len(sharding.dims))} {state}"
+
+
+def _describe_sharding(sharding: Sharding) -> str:
     """
-    >>> lies(Sharding.parse("x, _; sum y", "x=2, y=2"))
+    >>> _describe_sharding(Sharding.parse("x, _; sum y", "x=2, y=2"))
     'with its rows split over x and as a partial sum over y'
     """
-    rank = len(sharding.dims)
-    splits = [f"{_dimension(d, rank)} split over {_over(axes)}" for d, axes in enumerate(sharding.dims) if axes]
-    parts = [f"with {', '.join(splits)}"] * bool(splits)
-    parts += [f"as a partial {sharding.reduction} over {_over(sharding.partial)}"] * bool(sharding.partial)
+    parts = []
+    splits = [_describe_dimension(sharding, d) for d, axes in enumerate(sharding.dims) if axes]
+    if splits:
+        parts.append(f"with {', '.join(splits)}")
+    if sharding.partial:
+        parts.append(f"as a partial {sharding.reduction} over {_axes_text(sharding.partial)}")
     return " and ".join(parts) or "whole"
 
 
-def _changes(source: Sharding, target: Sharding) -> str:
-    parts = [f"the finished {source.reduction}"] * (not set(source.partial) <= set(target.partial))
-    for d, (old, new) in enumerate(zip(source.dims, target.dims, strict=True)):
+def _describe_change(source: Sharding, destination: Sharding) -> str:
+    """
+    >>> _describe_change(Sharding.parse("x, _; sum y", "x=2, y=2"), Sharding.parse("_, _", "x=2, y=2"))
+    'the finished sum and its rows whole'
+    """
+    parts = []
+    if not set(source.partial) <= set(destination.partial):
+        parts.append(f"the finished {source.reduction}")
+    for d, (old, new) in enumerate(zip(source.dims, destination.dims, strict=True)):
         if old != new:
-            parts.append(f"{_dimension(d, len(source.dims))} {f'split over {_over(new)}' if new else 'whole'}")
-    return " and ".join(parts) or f"it {lies(target)}"
+            parts.append(_describe_dimension(destination, d))
+    return " and ".join(parts) or f"it {_describe_sharding(destination)}"
 
 
 class Reasons:
-    """Call it with the cause of a collective."""
+    """Names, lines and sentences for the values and the collectives of one compilation."""
 
     def __init__(self, compilation: Compilation, names: BoundaryNames) -> None:
-        self.graph = compilation.graph
-        self.decisions = compilation.decisions
-        self.machine = compilation.job.options.machine
-        self.builder = compilation.job.dialect.builder(self.machine)
-        self.names = dict(zip(self.graph.body.args, names.arguments, strict=True))
-        self.results = names.results
-        self.home = names.home
-        self.fallbacks = set(self.graph.fallbacks)
-        scans = [Scan.of(op) for op in self.graph.body.walk() if op.name == "sw.scan"]
-        self._slices = {output.carry.result: output.slice for scan in scans for output in scan.outputs}
+        self._graph = compilation.graph
+        self._decisions = compilation.decisions
+        self._machine = compilation.job.options.machine
+        self._builder = compilation.job.dialect.builder(self._machine)
+        self._names = names
+        self._argument_names = dict(zip(self._graph.body.args, names.arguments, strict=True))
+        self._fallbacks = set(self._graph.fallbacks)
+        scans = [Scan.of(op) for op in self._graph.body.walk() if op.name == "sw.scan"]
+        self._stacked_from = {output.carry.result: output.slice for scan in scans for output in scan.outputs}
         self._sources: dict[Op, Source] = {}
-        self._instead: dict[Hashable, str] = {}
+        self._alternatives: dict[Hashable, str] = {}
 
-    def _maker(self, value: Value) -> Op:
-        return self.graph.producer(value).op
+    def origin(self, value: Value) -> tuple[Value, list[str]]:
+        """The value that this one only relabels, and what was done to it since."""
+        steps: list[str] = []
+        while value not in self._argument_names:
+            inner, how = self._relabelled(value)
+            if inner is None or inner not in self._graph.definitions:
+                break
+            value = inner
+            if how:
+                steps.insert(0, how)
+        return value, list(dict.fromkeys(steps))
 
-    def line(self, op: Op) -> Source:
+    def name(self, value: Value) -> str:
+        """Such as `w (transposed, f32[8,4])`."""
+        origin, steps = self.origin(value)
+        name = self._argument_names.get(origin) or f"the result of {self._describe_op(self._producer(origin))}"
+        return f"{name} ({', '.join([*steps, str(value.type)])})"
+
+    def source(self, cause: Cause) -> Source:
+        """The line of the op that uses the value, or else the line that made it. For a store, the other way round."""
+        reshard = cause.reshard
+        producers = []
+        if reshard and reshard.value not in self._argument_names:
+            origin, _ = self.origin(reshard.value)
+            producers = [self._producer(reshard.value), self._producer(origin)]
+        is_store = reshard and reshard.purpose is Purpose.STORE
+        for op in [*producers, cause.op] if is_store else [cause.op, *producers]:
+            if op and self._source_of(op).file:
+                return self._source_of(op)
+        return self._names.home
+
+    def explain(self, cause: Cause) -> str:
+        """Why the collective with this cause is there."""
+        if cause.reshard:
+            reason = self._explain_reshard(cause.reshard, cause.op)
+        else:
+            assert cause.op
+            reason = self._explain_local(cause.op)
+        if cause.merged > 1:
+            return f"{cause.merged} small ones travel as one. Of the largest: {reason}"
+        return reason
+
+    def _producer(self, value: Value) -> Op:
+        return self._graph.producer(value).op
+
+    def _source_of(self, op: Op) -> Source:
         if op not in self._sources:
             self._sources[op] = op.location()
         return self._sources[op]
 
-    def at(self, op: Op) -> str:
-        line = self.line(op)
-        return f"the {'backward ' * ('transpose(jvp' in line.scope)}{title(op)} at {place(line)}"
-
-    def origin(self, value: Value) -> tuple[Value, list[str]]:
-        """The value that this one only relabels, and what was done to it since."""
-        done: list[str] = []
-        while value not in self.names:
-            inner, how = self._relabelled(value)
-            if inner is None or inner not in self.graph.definitions:
-                break
-            value = inner
-            done = [how, *done] if how else done
-        return value, list(dict.fromkeys(done))
+    def _describe_op(self, op: Op) -> str:
+        source = self._source_of(op)
+        direction = "backward " if "transpose(jvp" in source.scope else ""
+        return f"the {direction}{op_title(op)} at {file_and_line(source)}"
 
     def _relabelled(self, value: Value) -> tuple[Value | None, str]:
         """The value whose elements this one shows, if there is one, and a word for how."""
-        if value in self._slices:
-            return self._slices[value], "stacked"
-        op = self._maker(value)
+        if value in self._stacked_from:
+            return self._stacked_from[value], "stacked"
+        op = self._producer(value)
         if op.attr(SCANNED) == READS_SLICE:
             return op.operands[0], "sliced"
         if op.name == "sw.copy" and len(op.operands) == 1 and not op.attr("constraint"):
             return op.operands[0], ""
-        how = _ALTERED.get(op.name.removeprefix("stablehlo."))
+        how = _RELABELLINGS.get(op.name.removeprefix("stablehlo."))
         return (op.operands[0], how) if how else (None, "")
 
-    def name(self, value: Value) -> str:
-        root, done = self.origin(value)
-        name = self.names.get(root) or f"the result of {self.at(self._maker(root))}"
-        return f"{name} ({', '.join([*done, str(value.type)])})"
+    def _describe_start(self, reshard: Reshard) -> str:
+        if reshard.source != self._decisions.shardings[reshard.value]:
+            verb = "is held"
+        elif reshard.value in self._argument_names:
+            verb = "arrives"
+        else:
+            verb = "comes"
+        return f"{self.name(reshard.value)} {verb} {_describe_sharding(reshard.source)}"
 
-    def source(self, cause: Cause) -> Source:
-        """The user's line, or else the line that made the value."""
-        reshard = cause.reshard
-        ops = [cause.op] if cause.op and not (reshard and reshard.purpose is Purpose.STORE) else []
-        if reshard and reshard.value not in self.names:
-            ops += [self._maker(reshard.value), self._maker(self.origin(reshard.value)[0])]
-        return next((found for op in [*ops, cause.op] if op and (found := self.line(op)).file), self.home)
-
-    def __call__(self, cause: Cause) -> str:
-        return f"{cause.merged} small ones travel as one. Of the largest: " * (cause.merged > 1) + self._single(cause)
-
-    def _single(self, cause: Cause) -> str:
-        op = cause.op
-        if cause.reshard is None:
-            assert op
-            return self._local(op)
-        value, source, target, purpose, index, is_shared, _ = cause.reshard
-        verb = "is held" if source != self.decisions.shardings[value] else "arrives" if value in self.names else "comes"
-        first, changes = f"{self.name(value)} {verb} {lies(source)}", _changes(source, target)
-        if purpose is Purpose.STORE:
-            return f"{first}, and to fit the memory limit it waits for its next use {lies(target)}"
-        user = self.at(op) if op else self.results[index]
-        if is_shared:
-            return f"{first}; a copy {lies(target)} serves its users, {user} first"
+    def _explain_reshard(self, reshard: Reshard, op: Op | None) -> str:
+        """`op` uses the resharded value. It is None for a result of the program."""
+        start = self._describe_start(reshard)
+        end = _describe_sharding(reshard.destination)
+        if reshard.purpose is Purpose.STORE:
+            return f"{start}, and to fit the memory limit it waits for its next use {end}"
+        user = self._describe_op(op) if op else self._names.results[reshard.position]
+        if reshard.is_shared:
+            return f"{start}; a copy {end} serves its users, {user} first"
+        change = _describe_change(reshard.source, reshard.destination)
         if op is None:
-            return f"{first}, and it leaves as {user}, which has {changes}"
-        if purpose is Purpose.RETURN or op not in self.decisions.options:
-            return f"{first}, and {user} passes it on with {changes}"
-        if op in self.fallbacks:
-            return f"{first}, and {user} has no sharding rule, so it needs {changes}"
+            return f"{start}, and it leaves as {user}, which has {change}"
+        if reshard.purpose is Purpose.RETURN or op not in self._decisions.options:
+            return f"{start}, and {user} passes it on with {change}"
+        if op in self._fallbacks:
+            return f"{start}, and {user} has no sharding rule, so it needs {change}"
         if op.attr("constraint") or op.name == "sdy.manual_computation":
-            return f"{first}, and {user} asks for {changes}"
-        return f"{first}, and {user} needs {changes}{self._otherwise(op, index, source)}"
+            return f"{start}, and {user} asks for {change}"
+        key = id(self._decisions.options[op]), reshard.position, reshard.source  # Repeated layers share an option.
+        if key not in self._alternatives:
+            self._alternatives[key] = self._describe_alternative(op, reshard.position, reshard.source)
+        return f"{start}, and {user} needs {change}{self._alternatives[key]}"
 
-    def _otherwise(self, op: Op, index: int, source: Sharding) -> str:
-        """What it would take to run `op` on the operand as it is, with all around it unchanged."""
-        option = self.decisions.options[op]
-        if (key := (id(option), index, source)) not in self._instead:
-            self._instead[key] = "" if source.partial else self._compared(op, option, index, source)
-        return self._instead[key]
-
-    def _compared(self, op: Op, option: Option, index: int, source: Sharding) -> str:
-        rule, like = option.rule, self.graph.producer(op.results[0]).kind.op if op.results else op
-        hints = zip((*rule.operands, *rule.results), option.operands + option.results, strict=True)
-        other = closest_option(like, rule, source.mesh, [(rule.operands[index], source), *hints])
-        if not other or other.operands[index] != source:
+    def _describe_alternative(self, op: Op, position: int, source: Sharding) -> str:
+        """A clause on what it would take to run `op` on one operand as it is, with all around it unchanged."""
+        if source.partial:
             return ""
-        moved: dict[str, float] = defaultdict(float)
-        ends = [*zip(op.operands, option.operands, other.operands, strict=True)]
-        ends += zip(op.results, other.results, option.results, strict=True)
-        for i, (value, old, new) in enumerate(ends):
-            for step in (
-                find_route(value.type, old, new, self.machine).steps
-                if i != index and value in self.decisions.shardings
-                else ()
-            ):
-                moved[step.kind] += step.bytes
+        chosen = self._decisions.options[op]
+        rule = chosen.rule
+        representative = (
+            self._graph.producer(op.results[0]).kind.op if op.results else op
+        )  # which the rule was made for
+        hints = [(rule.operands[position], source)]
+        hints += zip((*rule.operands, *rule.results), chosen.shardings, strict=True)
+        other = closest_option(representative, rule, source.mesh, hints)
+        if not other or other.operands[position] != source:
+            return ""
+        moved = self._reshard_bytes(op, position, chosen, other)
         if other.moves:
-            local = local_program(self.builder, like, other)
-            for event, transfer in estimate(local, self.machine.hardware).collectives:
+            local = local_program(self._builder, representative, other)
+            for event, transfer in estimate(local, self._machine.hardware).collectives:
                 moved[transfer.kind] += event.received_bytes
         costs = [f"{kind.replace('_', '-')} {size(amount)}" for kind, amount in sorted(moved.items()) if amount]
-        devices = [option.devices, other.devices]
-        costs += [f"give each device {devices[0] / devices[1]:.3g} times the work"] * (devices[0] > devices[1])
-        contracts = any(axes and loop.reduction and not option.axes[loop] for loop, axes in other.axes.items())
-        how = "splitting the contraction" if contracts and rule.flops else "leaving it as it is"
-        return f"; {how} instead would {' and '.join(costs)}" if costs else ""
+        if chosen.devices > other.devices:
+            costs.append(f"give each device {chosen.devices / other.devices:.3g} times the work")
+        if not costs:
+            return ""
+        splits_reduction = any(axes and loop.reduction and not chosen.axes[loop] for loop, axes in other.axes.items())
+        how = "splitting the contraction" if splits_reduction and rule.flops else "leaving it as it is"
+        return f"; {how} instead would {' and '.join(costs)}"
 
-    def _local(self, op: Op) -> str:
-        option = self.decisions.options.get(op)
+    def _reshard_bytes(self, op: Op, skipped: int, chosen: Option, other: Option) -> dict[str, float]:
+        """By kind of collective: what it takes to run `op` under `other`, among values that lie as for `chosen`."""
+        reshards = list(zip(op.operands, chosen.operands, other.operands, strict=True))
+        del reshards[skipped]
+        reshards += zip(op.results, other.results, chosen.results, strict=True)
+        moved: dict[str, float] = defaultdict(float)
+        for value, old, new in reshards:
+            if value in self._decisions.shardings:
+                for step in find_route(value.type, old, new, self._machine).steps:
+                    moved[step.kind] += step.bytes
+        return moved
+
+    def _explain_local(self, op: Op) -> str:
+        option = self._decisions.options.get(op)
+        the_op = self._describe_op(op)
         if option is None or op.name == "sdy.manual_computation" or op.attr("sw.hosted"):
-            return f"it is written in {self.at(op)}"
+            return f"it is written in {the_op}"
         if option.rule.overlaps:
-            return f"{self.at(op)} runs as a {option.rule.strategy}, to hide the transfer behind its compute"
-        for value, tensor, sharding in zip(op.operands, option.rule.operands, option.operands, strict=True):
-            for d, (index, axes) in enumerate(zip(tensor, sharding.dims, strict=True)):
+            return f"{the_op} runs as a {option.rule.strategy}, to hide the transfer behind its compute"
+        for value, indices, sharding in zip(op.operands, option.rule.operands, option.operands, strict=True):
+            for d, (index, axes) in enumerate(zip(indices, sharding.dims, strict=True)):
                 if axes and any(loop.moves and option.axes.get(loop) for loop in loops_of(index)):
-                    name = self.name(value) if value in self.decisions.shardings else f"a constant ({value.type})"
+                    name = self.name(value) if value in self._decisions.shardings else f"a constant ({value.type})"
                     need = "needs elements from beyond each tile" if isinstance(index, Window) else "works along it"
-                    return f"{name} has {_dimension(d, value.rank)} split over {_over(axes)}, and {self.at(op)} {need}"
-        made = lies(option.results[0]) if option.results else "once"
-        return f"{self.at(op)} gives its result {made}, and its devices must exchange parts of it to agree"
+                    return f"{name} has {_describe_dimension(sharding, d)}, and {the_op} {need}"
+        result = _describe_sharding(option.results[0]) if option.results else "once"
+        return f"{the_op} gives its result {result}, and its devices must exchange parts of it to agree"

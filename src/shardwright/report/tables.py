@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: object) -> str:
+    """With control characters escaped as Python would write them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
@@ -16,7 +17,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     op          bytes
     all_gather     12
     """
-    lines = [[heading.rstrip(">") for heading in headings], *([printable(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.rjust if heading.endswith(">") else str.ljust for heading in headings]
-    return "\n".join("  ".join(p(c, w) for p, c, w in zip(pads, line, widths, strict=True)).rstrip() for line in lines)
+    lines = [[heading.rstrip(">") for heading in headings]]
+    lines += [list(map(printable, row)) for row in rows]
+    columns = []
+    for heading, cells in zip(headings, zip(*lines, strict=True), strict=True):
+        width = max(map(len, cells))
+        pad = str.rjust if heading.endswith(">") else str.ljust
+        columns.append([pad(cell, width) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))

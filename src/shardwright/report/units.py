@@ -6,18 +6,28 @@
 
 import re
 
+_BYTE_UNITS = {"TB": 1e12, "GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}
+_TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6}
+_SIZE = re.compile(r"\s*(?P<number>inf|\d+\.?\d*(?:e\d{1,2})?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*")
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
-def _scaled(number: float, units: list[tuple[float, str]]) -> str:
-    scale, unit = next((pair for pair in units if abs(number) >= pair[0] * 0.9995), units[-1])
-    return f"{number / scale:.3g} {unit}" if abs(number / scale) < 999.5 else f"{number / scale:,.0f} {unit}"
+
+def _with_unit(number: float, units: dict[str, float]) -> str:
+    """To three digits, in the largest unit of which it rounds to one or more."""
+    fitting = [unit for unit, scale in units.items() if abs(number) >= scale * 0.9995]
+    unit = fitting[0] if fitting else list(units)[-1]
+    scaled = number / units[unit]
+    if abs(scaled) < 999.5:  # From there on, three digits would need an exponent.
+        return f"{scaled:.3g} {unit}"
+    return f"{scaled:,.0f} {unit}"
 
 
 def size(count: float) -> str:
-    return _scaled(count, [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")])
+    return _with_unit(count, _BYTE_UNITS)
 
 
 def duration(seconds: float) -> str:
-    return _scaled(seconds, [(1, "s"), (1e-3, "ms"), (1e-6, "us")])
+    return _with_unit(seconds, _TIME_UNITS)
 
 
 def parse_size(text: str) -> float | None:
@@ -26,5 +36,8 @@ def parse_size(text: str) -> float | None:
     >>> parse_size("1.5 GB"), parse_size("2KiB"), parse_size("much")
     (1500000000.0, 2048.0, None)
     """
-    found = re.fullmatch(r"\s*(inf|\d+\.?\d*(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else None
+    match = _SIZE.fullmatch(text.lower())
+    if not match:
+        return None
+    base = 1024 if match["binary"] else 1000
+    return float(match["number"]) * base ** _POWERS[match["prefix"]]
