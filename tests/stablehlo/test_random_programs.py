@@ -46,7 +46,7 @@ def test_they_find_ops_that_are_merged_by_their_first_result():
     def careless(name, attrs, operands, results):
         return name, attrs, operands, results[0].type
 
-    with mock.patch.object(sys.modules["shardwright.stablehlo.rewrites.inline"], "_key", careless):
+    with mock.patch.object(sys.modules["shardwright.stablehlo.rewrites.inline"], "_merge_key", careless):
         assert first_to_fail(range(300))
 
 

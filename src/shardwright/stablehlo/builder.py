@@ -9,11 +9,12 @@ f32[3,2] 1
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Self
 
 from shardwright.core.ir import Builder, Dense, Op, Region, Scalar, Type, Value
 from shardwright.core.ir.types import replaced
 
+# The op of each kind of reduction.
 COMBINERS = {
     "sum": "add",
     "product": "multiply",
@@ -23,6 +24,7 @@ COMBINERS = {
     "or": "or",
     "xor": "xor",
 }
+_ON_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
 # Where a number may stand for a value, it is repeated to the shape and type of the value beside it.
 Operand = Value | Scalar
@@ -33,38 +35,43 @@ class StableHloBuilder(Builder):
         """A StableHLO op with one result, unless `name` has another dialect."""
         return self.emit(name if "." in name else f"stablehlo.{name}", operands, (type,), tuple(attrs.items()))[0]
 
-    def literal(self, dense: Dense) -> Value:
-        known = dense.values[0] if dense.values and len(dense.values) == 1 else None
-        return self.once(
-            dense, lambda: self._knowing("stablehlo.constant", (), Value(dense.type, known), ("value", dense))
-        )
+    # Constants. Each is written once, however often it is asked for.
 
-    def _knowing(self, name: str, operands: tuple[Value, ...], result: Value, attr: tuple[str, Any]) -> Value:
-        self.ops.append(Op(name, operands, (result,), (attr,), (), self.location))
-        return result
+    def literal(self, dense: Dense) -> Value:
+        def emit() -> Value:
+            known = dense.values[0] if dense.values and len(dense.values) == 1 else None
+            result = Value(dense.type, known)
+            self.ops.append(Op("stablehlo.constant", (), (result,), (("value", dense),), (), self.location))
+            return result
+
+        return self.once(dense, emit)
 
     def full(self, value: Operand, type: Type) -> Value:
-        """A tensor of `type` that repeats a number or a value of rank 0."""
+        """A tensor of `type` that repeats a number or a value of rank 0. Any other value stays as it is."""
         if isinstance(value, Value):
-            return self.broadcast(self.convert(value, type.dtype), type.shape, ()) if value.rank == 0 else value
-        element = self.literal(Dense.splat(value, Type((), type.dtype) if type.shape else type))
-        return self.once((element, type), lambda: self.full(element, type)) if type.shape else element
+            return value if value.rank else self.broadcast(self.convert(value, type.dtype), type.shape, ())
+        if not type.shape:
+            return self.literal(Dense.splat(value, type))
+        element = self.literal(Dense.splat(value, Type((), type.dtype)))
+        return self.once((element, type), lambda: self.full(element, type))
 
     def iota(self, shape: Sequence[int], dim: int, dtype: str = "i32") -> Value:
         type = Type(tuple(shape), dtype)
         return self.once(("iota", type, dim), lambda: self.op("iota", (), type, iota_dimension=dim))
 
-    def _alike(self, x: Value, y: Operand) -> tuple[Value, Value]:
+    # Elementwise ops.
+
+    def _promote(self, x: Value, y: Operand) -> tuple[Value, Value]:
         """Both as values of one type. That is the type of `x`, unless an index would wrap in it."""
-        if x.dtype == "i32" and (y.dtype == "i64" if isinstance(y, Value) else not -(1 << 31) <= y < 1 << 31):
+        if x.dtype == "i32" and _needs_64_bits(y):
             x = self.convert(x, "i64")
-        if isinstance(y, Value) and (x.dtype, y.dtype) == ("i64", "i32"):
+        elif x.dtype == "i64" and isinstance(y, Value) and y.dtype == "i32":
             y = self.convert(y, "i64")
         return x, self.full(y, x.type)
 
     def binary(self, name: str, x: Value, y: Operand) -> Value:
-        operands = self._alike(x, y)
-        return self.op(name, operands, operands[0].type)
+        x, y = self._promote(x, y)
+        return self.op(name, (x, y), x.type)
 
     def add(self, x: Value, y: Operand) -> Value:
         return x if y == 0 else self.binary("add", x, y)
@@ -79,8 +86,9 @@ class StableHloBuilder(Builder):
         return self.binary("minimum", self.binary("maximum", x, low), high)
 
     def compare(self, x: Value, direction: str, y: Operand) -> Value:
-        how = f"#stablehlo<comparison_direction {direction}>"
-        return self.op("compare", self._alike(x, y), Type(x.shape, "i1"), comparison_direction=how)
+        """`direction` is EQ, NE, LT, LE, GT or GE."""
+        attribute = f"#stablehlo<comparison_direction {direction}>"
+        return self.op("compare", self._promote(x, y), Type(x.shape, "i1"), comparison_direction=attribute)
 
     def within(self, x: Value, low: Operand, high: Operand) -> Value:
         """Where low <= x < high."""
@@ -100,12 +108,17 @@ class StableHloBuilder(Builder):
         """The same bits, as elements of another type that is as wide."""
         return x if x.dtype == dtype else self.op("bitcast_convert", (x,), x.type.with_dtype(dtype))
 
+    # Ops that move elements.
+
     def broadcast(self, x: Value, shape: Sequence[int], dims: Iterable[int]) -> Value:
+        """`dims` says where in `shape` each dimension of `x` goes."""
         dims = tuple(dims)
         if x.shape == tuple(shape) and dims == tuple(range(x.rank)):
             return x
         result = Value(x.type.with_shape(shape), x.known)
-        return self._knowing("stablehlo.broadcast_in_dim", (x,), result, ("broadcast_dimensions", dims))
+        attrs = (("broadcast_dimensions", dims),)
+        self.ops.append(Op("stablehlo.broadcast_in_dim", (x,), (result,), attrs, (), self.location))
+        return result
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         type = x.type.with_shape(shape)
@@ -113,14 +126,16 @@ class StableHloBuilder(Builder):
 
     def transpose(self, x: Value, order: Iterable[int]) -> Value:
         order = tuple(order)
-        type, moved = x.type.with_shape(x.shape[d] for d in order), [d for d in order if x.shape[d] != 1]
-        if moved == sorted(moved):
+        type = x.type.with_shape(x.shape[dim] for dim in order)
+        long_dims = [dim for dim in order if x.shape[dim] != 1]
+        if long_dims == sorted(long_dims):
             return self.reshape(x, type.shape)
         return self.op("transpose", (x,), type, permutation=order)
 
-    def move_dim(self, x: Value, source: int, target: int) -> Value:
-        order = [d for d in range(x.rank) if d != source]
-        return self.transpose(x, [*order[:target], source, *order[target:]])
+    def move_dim(self, x: Value, source: int, destination: int) -> Value:
+        order = [dim for dim in range(x.rank) if dim != source]
+        order.insert(destination, source)
+        return self.transpose(x, order)
 
     def pieces_first(self, x: Value, dim: int, pieces: int) -> Value:
         """Cut a dimension into equal pieces, and stack them along a new first dimension."""
@@ -132,14 +147,17 @@ class StableHloBuilder(Builder):
 
     def concatenate(self, parts: Sequence[Value], dim: int) -> Value:
         parts = [part for part in parts if part.shape[dim]] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
         type = parts[0].type.with_dim(dim, sum(part.shape[dim] for part in parts))
-        return parts[0] if len(parts) == 1 else self.op("concatenate", parts, type, dimension=dim)
+        return self.op("concatenate", parts, type, dimension=dim)
 
     def slice(self, x: Value, dim: int, start: int, stop: int, step: int = 1) -> Value:
         type = x.type.with_dim(dim, len(range(start, stop, step)))
         if type == x.type:
             return x
-        starts, limits = replaced([0] * x.rank, dim, start), replaced(x.shape, dim, stop)
+        starts = replaced([0] * x.rank, dim, start)
+        limits = replaced(x.shape, dim, stop)
         strides = replaced([1] * x.rank, dim, step)
         return self.op("slice", (x,), type, start_indices=starts, limit_indices=limits, strides=strides)
 
@@ -147,9 +165,15 @@ class StableHloBuilder(Builder):
         size = low + high + x.shape[dim] + between * max(x.shape[dim] - 1, 0)
         if low == high == 0 and size == x.shape[dim]:
             return x
-        lows, highs, betweens = (replaced([0] * x.rank, dim, amount) for amount in (low, high, between))
-        operands, type = (x, self.full(fill, Type((), x.dtype))), x.type.with_dim(dim, size)
-        return self.op("pad", operands, type, edge_padding_low=lows, edge_padding_high=highs, interior_padding=betweens)
+        zeros = [0] * x.rank
+        return self.op(
+            "pad",
+            (x, self.full(fill, Type((), x.dtype))),
+            x.type.with_dim(dim, size),
+            edge_padding_low=replaced(zeros, dim, low),
+            edge_padding_high=replaced(zeros, dim, high),
+            interior_padding=replaced(zeros, dim, between),
+        )
 
     def resize(self, x: Value, dim: int, size: int) -> Value:
         """Cut a dimension short, or pad it at the end."""
@@ -159,7 +183,7 @@ class StableHloBuilder(Builder):
         """Dimensions that `starts` leaves out start at 0."""
         if tuple(shape) == x.shape:
             return x
-        operands = (x, *self._starts(starts, x.rank))
+        operands = (x, *self._start_indices(starts, x.rank))
         return self.op("dynamic_slice", operands, x.type.with_shape(shape), slice_sizes=tuple(shape))
 
     def window(self, x: Value, dim: int, start: Value | int, size: int) -> Value:
@@ -171,16 +195,20 @@ class StableHloBuilder(Builder):
     def dynamic_update(self, x: Value, update: Value, starts: dict[int, Value]) -> Value:
         if update.shape == x.shape:
             return update
-        return self.op("dynamic_update_slice", (x, update, *self._starts(starts, x.rank)), x.type)
+        return self.op("dynamic_update_slice", (x, update, *self._start_indices(starts, x.rank)), x.type)
 
-    def _starts(self, starts: dict[int, Value], rank: int) -> list[Value]:
+    def _start_indices(self, starts: dict[int, Value], rank: int) -> list[Value]:
+        """One for each dimension, all of one type."""
         dtype = "i64" if any(start.dtype == "i64" for start in starts.values()) else "i32"
         return [self.convert(starts[d], dtype) if d in starts else self.full(0, Type((), dtype)) for d in range(rank)]
 
+    # Ops with regions.
+
     def combiner(self, reduction: str, dtype: str) -> Region:
+        """The region that reduces two elements to one."""
         name = COMBINERS[reduction]
         if dtype == "i1":
-            name = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}.get(name, name)
+            name = _ON_BOOLEANS.get(name, name)
         return self.region([Type((), dtype)] * 2, lambda b, x, y: [b.binary(name, x, y)])
 
     def reduce(
@@ -196,3 +224,9 @@ class StableHloBuilder(Builder):
             return tuple(branches[0](self))
         regions = [self.region((), branch) for branch in branches]
         return self.emit("sw.case", (index,), [value.type for value in regions[0].returns], (), regions)
+
+
+def _needs_64_bits(index: Operand) -> bool:
+    if isinstance(index, Value):
+        return index.dtype == "i64"
+    return not -(1 << 31) <= index < 1 << 31

@@ -1,15 +1,17 @@
 """The collectives and the index arithmetic that StableHLO's rules write their local programs with.
 
 Besides the collectives of `core.ir.collectives` it adds `sw.axis_index`, which is the number of a device's tile.
+The *members* of a collective are the devices that differ only along its `axes`. Without axes it does nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Self, TypeVar
 
 from shardwright.core import rules
-from shardwright.core.ir import Dense, Type, Value
+from shardwright.core.ir import Dense, Scalar, Type, Value
 from shardwright.core.ir.collectives import KINDS
 from shardwright.core.ir.types import bits, identity, is_complex, is_float, is_integer
 from shardwright.core.rules.builder import TileBuilder
@@ -29,20 +31,24 @@ Kind = TypeVar("Kind", bound=Hashable)
 class DeviceBuilder(StableHloBuilder, TileBuilder):
     """`StableHloTileBuilder` completes it with what is built from these methods."""
 
+    # What differs from device to device.
+
     def axis_index(self, axes: Axes) -> Value:
         """Which of the `count(axes)` tiles this device holds."""
         return self.once(("index", axes), lambda: self.op("sw.axis_index", (), INDEX, axes=merge_axes(axes)))
 
     def offset(self, axes: Axes, step: int) -> Value:
         """This device's tile number times `step`."""
-        dtype = "i32" if step * count(axes) < 1 << 30 else "i64"
-        return self.once(
-            ("offset", axes, step), lambda: self.multiply(self.convert(self.axis_index(axes), dtype), step)
-        )
+        dtype = _index_dtype(step * count(axes))
+
+        def emit() -> Value:
+            return self.multiply(self.convert(self.axis_index(axes), dtype), step)
+
+        return self.once(("offset", axes, step), emit)
 
     def positions(self, axes: Axes, size: int, step: int | None = None) -> Value:
         """The global index of each element of a tile of `size`. Tiles start `step` apart, by default `size`."""
-        inside = self.iota((size,), 0, "i32" if size < 1 << 30 else "i64")
+        inside = self.iota((size,), 0, _index_dtype(size))
         if not axes:
             return inside
         offset = self.offset(axes, size if step is None else step)
@@ -52,8 +58,9 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
         """The entry for this device's tile, as a number if all agree. Tiles without an entry get any of them."""
         if len(set(table.values())) == 1:
             return next(iter(table.values()))
-        entries = [table.get(tile, min(table.values())) for tile in range(count(axes))]
-        literal = self.literal(Dense.ints(entries, "i32" if max(map(abs, entries)) < 1 << 30 else "i64"))
+        default = min(table.values())
+        entries = [table.get(tile, default) for tile in range(count(axes))]
+        literal = self.literal(Dense.ints(entries, _index_dtype(max(map(abs, entries)))))
         return self.reshape(self.window(literal, 0, self.axis_index(axes), 1), ())
 
     def by_tile(
@@ -64,21 +71,27 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
         index = self.lookup(axes, {tile: distinct.index(kind) for tile, kind in enumerate(kinds)})
         if isinstance(index, int):
             return tuple(body(self, distinct[0]))
-        return self.case(index, [lambda b, kind=kind: body(b, kind) for kind in distinct])  # type: ignore[misc]
+
+        def branch(kind: Kind, b: Self) -> Iterable[Value]:
+            return body(b, kind)
+
+        return self.case(index, [partial(branch, kind) for kind in distinct])
 
     def mask_padding(self, x: Value, dim: int, axes: Axes, size: int, fill: Operand) -> Value:
         """Put `fill` where a dimension of global `size` has ended."""
         if x.shape[dim] * count(axes) == size:
             return x
-        return self.select_along(dim, self.compare(self.positions(axes, x.shape[dim]), "LT", size), x, fill)
+        is_real = self.compare(self.positions(axes, x.shape[dim]), "LT", size)
+        return self.select_along(dim, is_real, x, fill)
 
     def count_once(self, x: Value, axes: Axes, reduction: str) -> Value:
         """Make a value that is the same along `axes` partial over them."""
-        if not axes or reduction in ("max", "min", "and", "or"):
+        if not axes or reduction in ("max", "min", "and", "or"):  # These do not mind a term that repeats.
             return x
-        neutral = identity(reduction, x.dtype)
-        assert neutral is not None
-        return self.select(self.compare(self.axis_index(axes), "EQ", 0), x, neutral)
+        is_first = self.compare(self.axis_index(axes), "EQ", 0)
+        return self.select(is_first, x, _neutral(reduction, x.dtype))
+
+    # Collectives that only move elements.
 
     def all_gather(self, x: Value, axes: Axes, dim: int) -> Value:
         return self._move("sw.all_gather", x, x.type.with_dim(dim, x.shape[dim] * count(axes)), axes, dim=dim)
@@ -88,12 +101,15 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
         return self.all_gather(self.reshape(x, (1, *x.shape)), axes, 0)
 
     def all_to_all(self, x: Value, axes: Axes, split: int, concat: int) -> Value:
-        piece = x.type.with_dim(split, x.shape[split] // count(axes))
-        type = piece.with_dim(concat, piece.shape[concat] * count(axes))
+        """Cut dimension `split` into a piece for each member, and join those that arrive along `concat`."""
+        members = count(axes)
+        piece = x.type.with_dim(split, x.shape[split] // members)
+        type = piece.with_dim(concat, piece.shape[concat] * members)
         if 1 not in piece.shape or x.rank == 1 or not self.target.needs(Workaround.FLAT_ALL_TO_ALL):
             return self._move("sw.all_to_all", x, type, axes, split=split, concat=concat)
-        flat = self.all_to_all(self.reshape(self.pieces_first(x, split, count(axes)), (x.type.size,)), axes, 0, 0)
-        return self.reshape(self.move_dim(self.reshape(flat, (count(axes), *piece.shape)), 0, concat), type.shape)
+        flat = self.reshape(self.pieces_first(x, split, members), (x.type.size,))
+        arrived = self.reshape(self.all_to_all(flat, axes, 0, 0), (members, *piece.shape))
+        return self.reshape(self.move_dim(arrived, 0, concat), type.shape)
 
     def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]], **attrs: object) -> Value:
         """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""
@@ -106,7 +122,10 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
             return self.op(name, (x,), type, axes=merge_axes(axes), **attrs)
         # XLA packs narrower elements, and its collectives cut only at whole bytes.
         wide = self.convert(x, "f16" if is_float(x.dtype) else "i8")
-        return self.convert(self._move(name, wide, Type(type.shape, wide.dtype), axes, **attrs), x.dtype)
+        moved = self._move(name, wide, Type(type.shape, wide.dtype), axes, **attrs)
+        return self.convert(moved, x.dtype)
+
+    # Collectives that reduce.
 
     def all_reduce(self, x: Value, axes: Axes, reduction: str) -> Value:
         return self._combine(x, axes, reduction, None)
@@ -115,39 +134,44 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
         return self._combine(x, axes, reduction, dim)
 
     def _combine(self, x: Value, axes: Axes, reduction: str, dim: int | None) -> Value:
-        dtype, n = x.dtype, count(axes)
+        """A reduce-scatter along `dim`, or an all-reduce if that is None."""
         if not axes:
             return x
         if reduction == OWNER:
             return self._from_owners(x, axes, dim)
-        if is_float(dtype) and bits(dtype) >= 16 and reduction in ("max", "min"):
-            # The back ends' collectives lose a NaN in a maximum. Integers in the same order do not.
-            ordered = self._ordered(self.bitcast(x, f"i{bits(dtype)}"))
-            keys = self.select(self.compare(x, "EQ", x), ordered, _nan_key(reduction, ordered.dtype))
-            best = self._ordered(self._combine(keys, axes, reduction, dim))
-            return self.bitcast(best, dtype)
-        bitwise = is_integer(dtype) and reduction in ("and", "or")
-        narrow = bits(dtype) < (16 if is_float(dtype) else 8)
-        if bitwise or narrow or reduction == "xor" or (is_complex(dtype) and reduction != "sum"):
-            # The back ends' collectives have no such reduction: move the terms and reduce them here.
-            if dim is None:
-                terms = self.stack(x, axes)
-            else:
-                terms = self.all_to_all(self.pieces_first(x, dim, n), axes, 0, 0)
-            return self.reduce_with(terms, (0,), reduction)
+        if is_float(x.dtype) and bits(x.dtype) >= 16 and reduction in ("max", "min"):
+            return self._extremum_with_nans(x, axes, reduction, dim)
+        if not _has_collective(reduction, x.dtype):
+            return self._move_and_reduce(x, axes, reduction, dim)
         if dim is None:
             return self.op("sw.all_reduce", (x,), x.type, axes=merge_axes(axes), reduction=reduction)
-        type = x.type.with_dim(dim, x.shape[dim] // n)
+        type = x.type.with_dim(dim, x.shape[dim] // count(axes))
         return self.op("sw.reduce_scatter", (x,), type, axes=merge_axes(axes), reduction=reduction, dim=dim)
 
+    def _move_and_reduce(self, x: Value, axes: Axes, reduction: str, dim: int | None) -> Value:
+        if dim is None:
+            terms = self.stack(x, axes)
+        else:
+            terms = self.all_to_all(self.pieces_first(x, dim, count(axes)), axes, 0, 0)
+        return self.reduce_with(terms, (0,), reduction)
+
+    def _extremum_with_nans(self, x: Value, axes: Axes, reduction: str, dim: int | None) -> Value:
+        """The back ends' collectives lose a NaN in a maximum. Integers in the same order do not."""
+        keys = self._flip_negatives(self.bitcast(x, f"i{bits(x.dtype)}"))
+        keys = self.select(self.compare(x, "EQ", x), keys, _nan_key(reduction, keys.dtype))
+        best = self._combine(keys, axes, reduction, dim)
+        return self.bitcast(self._flip_negatives(best), x.dtype)
+
+    def _flip_negatives(self, pattern: Value) -> Value:
+        """Between a float's bits and an integer that sorts as the float does. It is its own inverse."""
+        all_but_sign = (1 << (bits(pattern.dtype) - 1)) - 1
+        flipped = self.binary("xor", pattern, all_but_sign)
+        return self.select(self.compare(pattern, "LT", 0), flipped, pattern)
+
     def _from_owners(self, x: Value, axes: Axes, dim: int | None) -> Value:
-        """Integers are added exactly, and with a single term that is not zero nothing is carried."""
+        """The reduction OWNER, as a sum of integers. That is exact, and with a single term nothing is carried."""
         if is_complex(x.dtype):
-            part_type = Type(x.shape, x.dtype.removeprefix("complex<").removesuffix(">"))
-            parts = [self.reshape(self.op(name, (x,), part_type), (*x.shape, 1)) for name in ("real", "imag")]
-            both = self._from_owners(self.concatenate(parts, x.rank), axes, dim)
-            parts = [self.reshape(self.slice(both, x.rank, i, i + 1), both.shape[:-1]) for i in range(2)]
-            return self.op("complex", parts, Type(both.shape[:-1], x.dtype))
+            return self._complex_from_owners(x, axes, dim)
         if not is_float(x.dtype):
             return self._combine(x, axes, "sum", dim)
         pieces = count(axes) if dim == x.rank - 1 else 1
@@ -158,24 +182,47 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
             words = self._combine(words, axes, "sum", dim)
             pairs = self.op("bitcast_convert", (words,), Type((*words.shape, 2), x.dtype))
             return self.reshape(pairs, (*words.shape[:-1], 2 * words.shape[-1]))
-        return self.bitcast(self._combine(self.bitcast(x, f"ui{bits(x.dtype)}"), axes, "sum", dim), x.dtype)
+        patterns = self.bitcast(x, f"ui{bits(x.dtype)}")
+        return self.bitcast(self._combine(patterns, axes, "sum", dim), x.dtype)
 
-    def _ordered(self, pattern: Value) -> Value:
-        """Between a float's bits and an integer that sorts as the float does. It is its own inverse."""
-        flipped = self.binary("xor", pattern, (1 << bits(pattern.dtype) - 1) - 1)
-        return self.select(self.compare(pattern, "LT", 0), flipped, pattern)
+    def _complex_from_owners(self, x: Value, axes: Axes, dim: int | None) -> Value:
+        """The real and imaginary parts travel together, along a new last dimension."""
+        part_type = Type(x.shape, x.dtype.removeprefix("complex<").removesuffix(">"))
+        parts = [self.reshape(self.op(name, (x,), part_type), (*x.shape, 1)) for name in ("real", "imag")]
+        both = self._from_owners(self.concatenate(parts, x.rank), axes, dim)
+        shape = both.shape[:-1]
+        parts = [self.reshape(self.slice(both, x.rank, i, i + 1), shape) for i in range(2)]
+        return self.op("complex", parts, Type(shape, x.dtype))
 
     def reduce_with(self, x: Value, dims: Iterable[int], reduction: str) -> Value:
-        neutral = identity(reduction, x.dtype)
-        assert neutral is not None
-        return self.reduce([x], [self.full(neutral, Type((), x.dtype))], dims, self.combiner(reduction, x.dtype))[0]
+        """Reduce `dims` of this device's tile alone."""
+        init = self.full(_neutral(reduction, x.dtype), Type((), x.dtype))
+        return self.reduce([x], [init], dims, self.combiner(reduction, x.dtype))[0]
 
 
 # What the `local` function of a StableHLO rule gets.
 Local = rules.Local[DeviceBuilder]
 
 
+def _index_dtype(largest: int) -> str:
+    """With room to spare, so that the sum of two such indices fits too."""
+    return "i32" if largest < 1 << 30 else "i64"
+
+
+def _neutral(reduction: str, dtype: str) -> Scalar:
+    neutral = identity(reduction, dtype)
+    assert neutral is not None
+    return neutral
+
+
+def _has_collective(reduction: str, dtype: str) -> bool:
+    """Whether the back ends' own collectives can reduce elements of this type in this way."""
+    is_bitwise = reduction == "xor" or (is_integer(dtype) and reduction in ("and", "or"))
+    is_narrow = bits(dtype) < (16 if is_float(dtype) else 8)
+    return not is_bitwise and not is_narrow and (reduction == "sum" or not is_complex(dtype))
+
+
 def _nan_key(reduction: str, dtype: str) -> int:
     """The integer that wins `reduction`. Read as a float, it is a NaN."""
-    top = 1 << bits(dtype) - 1
+    top = 1 << (bits(dtype) - 1)
     return top - 1 if reduction == "max" else -top

@@ -8,12 +8,12 @@ import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.job import Dialect
 from shardwright.core.passes import Pass
 from shardwright.core.target import Target
-from shardwright.stablehlo.lowering.keep_nan_bits import with_bits_kept
-from shardwright.stablehlo.lowering.outline_marked_calls import outlined
+from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
+from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls
 from shardwright.stablehlo.lowering.scans import lower_scans
 from shardwright.stablehlo.rewrites.compose_views import compose_views
 from shardwright.stablehlo.rewrites.inline import inline
-from shardwright.stablehlo.rewrites.order_callbacks import in_turn
+from shardwright.stablehlo.rewrites.order_callbacks import order_callbacks
 from shardwright.stablehlo.rewrites.prune import prune
 from shardwright.stablehlo.rewrites.scans import raise_scans
 from shardwright.stablehlo.rewrites.share_halos import share_halos
@@ -22,6 +22,7 @@ from shardwright.stablehlo.rewrites.split_weights import split_weights
 from shardwright.stablehlo.targets import Workaround
 from shardwright.stablehlo.tile_builder import StableHloTileBuilder
 
+# The passes before the search, from `stablehlo.rewrites`. `lowerings` has those after it.
 REWRITES = (
     Pass("inline", inline),
     Pass.on_main("simplify", simplify),
@@ -30,15 +31,15 @@ REWRITES = (
     Pass.on_main("compose-views", compose_views),
     Pass.on_main("raise-scans", raise_scans),
     Pass.on_main("prune", prune),
-    Pass.on_main("order-callbacks", in_turn),
+    Pass.on_main("order-callbacks", order_callbacks),
 )
 
 
 def lowerings(target: Target) -> Sequence[Pass]:
     passes = [Pass.on_main("lower-scans", lower_scans)]
     if target.needs(Workaround.MOVE_NARROW_FLOATS_AS_BITS):
-        passes.append(Pass.on_main("keep-nan-bits", with_bits_kept))
-    passes.append(Pass("outline-marked-calls", outlined))
+        passes.append(Pass.on_main("keep-nan-bits", keep_nan_bits))
+    passes.append(Pass("outline-marked-calls", outline_marked_calls))
     return passes
 
 

@@ -10,36 +10,39 @@ from collections.abc import Iterable
 
 from shardwright.core.cost.host_memory import ON_HOST
 from shardwright.core.ir.attributes import Attrs
-from shardwright.core.ir.program import CONTROL_FLOW, Op, Region
+from shardwright.core.ir.program import Op
 
 FRONTEND = "mhlo.frontend_attributes"
 CALLS = "sw.calls"  # the attributes of each marked call around the op, the outermost first
 
-_OWN_BUSINESS = {"sw.copy", "sw.place", "stablehlo.constant", "sdy.constant"}
+_NEVER_MARKED = {"sw.copy", "sw.place", "stablehlo.constant", "sdy.constant"}
 
 
 def marks_of(op: Op) -> Attrs:
-    """The frontend attributes of a custom call are parameters of that call alone."""
-    is_foreign = op.name == "stablehlo.custom_call" and not op.attr("sw.hosted")
-    return tuple([(key, value) for key, value in op.attrs if key == CALLS or (key == FRONTEND and not is_foreign)])
+    """Its attributes that are marks. The frontend attributes of a custom call are parameters of that call alone."""
+    has_parameters = op.name == "stablehlo.custom_call" and not op.attr("sw.hosted")
+    keys = (CALLS,) if has_parameters else (CALLS, FRONTEND)
+    return tuple([(key, value) for key, value in op.attrs if key in keys])
 
 
 def marked(ops: Iterable[Op], marks: Attrs) -> list[Op]:
     """`ops`, as parts of an op that had `marks`."""
-    return [_marked(op, dict(marks)) for op in ops] if marks else list(ops)
+    if not marks:
+        return list(ops)
+    by_key = dict(marks)
+    return [_mark(op, by_key.get(FRONTEND), by_key.get(CALLS, ())) for op in ops]
 
 
-def _marked(op: Op, marks: dict[str, tuple[Attrs, ...]]) -> Op:
-    if op.name in _OWN_BUSINESS:
+def _mark(op: Op, frontend: str | None, outer_calls: tuple[Attrs, ...]) -> Op:
+    if op.name in _NEVER_MARKED:
         return op
-    around, own = marks.get(CALLS, ()), op.attr(CALLS, ())
-    calls = own if own[: len(around)] == around else around + own
-    changes = {FRONTEND: op.attr(FRONTEND) or marks.get(FRONTEND), CALLS: calls or None}
-    attrs = op.attrs_with(**changes, **{ON_HOST: any(map(_is_host_call, calls)) or None})
-    regions = op.regions
-    if around and op.name in CONTROL_FLOW:
-        regions = tuple(Region(r.args, tuple(marked(r.ops, ((CALLS, around),))), r.returns) for r in regions)
-    return Op(op.name, op.operands, op.results, attrs, regions, op.location)
+    calls = op.attr(CALLS, ())
+    if calls[: len(outer_calls)] != outer_calls:
+        calls = outer_calls + calls
+    if outer_calls:
+        op = op.map_control_flow(lambda region: region.with_ops(marked(region.ops, ((CALLS, outer_calls),))))
+    is_on_host = any(map(_is_host_call, calls))
+    return op.with_attrs({FRONTEND: op.attr(FRONTEND) or frontend, CALLS: calls or None, ON_HOST: is_on_host or None})
 
 
 def _is_host_call(attrs: Attrs) -> bool:

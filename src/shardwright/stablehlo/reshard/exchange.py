@@ -1,6 +1,7 @@
 """Give each device the interval of a dimension that it needs, from the tiles that the devices hold.
 
-Only elements that change owner move. They go straight to their new owner, in rounds of one permute each.
+Only elements that change owner move. They go straight to their new owner, in *rounds* of one permute each. What a
+device gets in a round is a *piece*, and its interval is then put together from its pieces.
 
 >>> halo = schedule(Line.padded(16, 1, 1), tiles=4, held=4, need=Need(step=4, length=6))
 >>> [(round.size, round.pairs) for round in halo.rounds]
@@ -20,6 +21,7 @@ from shardwright.core.sharding.view import Line, Run, shared
 from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import INDEX, DeviceBuilder
 
+# Putting an interval together from more slices than this takes too many ops, and the pieces are overlaid instead.
 _MAX_SLICES = 24
 
 
@@ -29,74 +31,6 @@ class Need(NamedTuple):
     step: int
     length: int
     shifts: tuple[int, ...] = ()
-
-
-class Transfer(NamedTuple):
-    """A run in the coordinates of the sender's tile and of the receiver's interval."""
-
-    sender: int
-    receiver: int
-    run: Run
-
-
-@dataclass
-class Round:
-    """Transfers with equal strides that have no sender or receiver in common. A local round sends nothing."""
-
-    local: bool
-    steps: tuple[int, int]
-    size: int
-    by_receiver: dict[int, Transfer] = field(default_factory=dict)
-    senders: set[int] = field(default_factory=set)
-    places: dict[int, int] = field(default_factory=dict)  # the longest transfer that lands at each offset
-
-    @property
-    def pairs(self) -> list[tuple[int, int]]:
-        return [] if self.local else sorted((t.sender, t.receiver) for t in self.by_receiver.values())
-
-
-class Schedule(NamedTuple):
-    rounds: list[Round]
-    gaps: bool
-
-
-@lru_cache(maxsize=4096)
-def schedule(line: Line, tiles: int, held: int | None, need: Need, send: bool = True) -> Schedule:
-    """`held` is the size of a source tile, or None if every device has the whole source."""
-    transfers, gaps = [], False
-    for receiver in range(tiles):
-        start = receiver * need.step + (need.shifts[receiver] if need.shifts else 0)
-        wanted = range(max(start, 0), min(start + need.length, line.size))
-        runs = [part for run in line.runs if (part := run.part(shared(run.at, wanted))).at]
-        gaps |= sum(len(run.at) for run in runs) < len(wanted)
-        for run in runs:
-            ends = sorted((run.source[0], run.source[-1]))
-            for sender in range(ends[0] // held, ends[1] // held + 1) if held and send else [receiver]:
-                base = sender * (held or 0)
-                at, source = run.part(shared(run.source, range(base, base + held))) if held else run
-                if at:
-                    transfers.append(Transfer(sender, receiver, Run(_shifted(at, -start), _shifted(source, -base))))
-    rounds: list[Round] = []
-    for transfer in sorted(transfers, key=lambda t: (-len(t.run.at), t.run.at[0], t.receiver)):
-        sender, receiver, (at, source) = transfer
-        steps = (at.step, source.step)
-        fitting = [
-            r
-            for r in rounds
-            if r.local == (sender == receiver) and (r.steps == steps or len(at) == 1)
-            if receiver not in r.by_receiver and sender not in r.senders
-        ]
-        if not fitting:
-            rounds.append(Round(sender == receiver, steps, len(at)))
-        chosen = max(fitting, key=lambda r: at[0] in r.places, default=rounds[-1])
-        chosen.by_receiver[receiver] = transfer
-        chosen.senders.add(sender)
-        chosen.places.setdefault(at[0], at[-1] - at[0] + 1)
-    return Schedule(rounds, gaps)
-
-
-def _shifted(values: range, by: int) -> range:
-    return range(values.start + by, values.stop + by, values.step)
 
 
 def exchange(
@@ -113,39 +47,32 @@ def exchange(
 
     Gaps of the line show `fill`. Without one, and before or past the line's ends, the result holds anything.
     """
-    rounds, gaps = schedule(line, count(axes), None if whole or not axes else x.shape[dim], need)
+    held = None if whole or not axes else x.shape[dim]
+    rounds, has_gaps = schedule(line, count(axes), held, need)
     blank = 0 if fill is None else fill
     if not rounds or not x.type.size:
         return b.full(blank, x.type.with_dim(dim, need.length))
-    pieces = [_piece(b, x, dim, axes, round, blank) for round in rounds]
-    places = sorted((at, size, i) for i, round in enumerate(rounds) for at, size in round.places.items())
-    if any(at + size > following for (at, size, _), (following, _, _) in pairwise(places)):
-        if not (stretches := _stretches(rounds, need.length)):
-            return _overlay(b, dim, axes, rounds, pieces, need.length, blank)
-        return b.concatenate(
-            [_chosen(b, dim, axes, pieces, *stretch, fill if gaps else None) for stretch in stretches], dim
-        )
-    # Every device finds each piece at the same place, as with halos.
-    ends = [at for at, _, _ in places[1:]] + [need.length]
-    parts = [
-        b.pad(b.slice(pieces[i], dim, 0, size), dim, 0 if n else at, end - at - size, fill=blank)
-        for n, ((at, size, i), end) in enumerate(zip(places, ends, strict=True))
-    ]
-    result = b.concatenate(parts, dim)
-    if fill is None or not gaps or all(_leaves_gaps_filled(round, count(axes), fill) for round in rounds):
+    gap_fill = fill if has_gaps else None
+    pieces = _Pieces(b, x, dim, axes, rounds, need.length, blank)
+    landings = _disjoint_landings(rounds)
+    if landings is None:
+        segments = _find_segments(rounds, need.length)
+        return pieces.select_segments(segments, gap_fill) if segments else pieces.overlay()
+    result = pieces.concatenate(landings)
+    if gap_fill is None or all(round.leaves_gaps_filled(count(axes), gap_fill) for round in rounds):
         return result
     positions = b.positions(axes, need.length, need.step)
     if need.shifts:
         positions = b.add(positions, b.lookup(axes, dict(enumerate(need.shifts))))
-    return b.select_along(dim, covers(b, line, positions), result, fill)
+    return b.select_along(dim, _is_covered(b, line, positions), result, gap_fill)
 
 
 def owned(b: DeviceBuilder, x: Value, dim: int, axes: Axes, line: Line) -> Value:
     """All of `line`, with zeros where this device does not hold the element: a partial sum over `axes`."""
-    rounds, _ = schedule(line, count(axes), x.shape[dim], Need(0, line.size), send=False)
+    rounds = schedule(line, count(axes), x.shape[dim], Need(0, line.size), send=False).rounds
     if not rounds:
         return b.full(0, x.type.with_dim(dim, line.size))
-    return _overlay(b, dim, axes, rounds, [_piece(b, x, dim, axes, r, 0) for r in rounds], line.size, 0)
+    return _Pieces(b, x, dim, axes, rounds, line.size, blank=0).overlay()
 
 
 def retile(b: DeviceBuilder, x: Value, dim: int, axes: Axes, size: int, tile: int) -> Value:
@@ -155,81 +82,259 @@ def retile(b: DeviceBuilder, x: Value, dim: int, axes: Axes, size: int, tile: in
     return exchange(b, x, dim, axes, Line.of(range(size)), Need(tile, tile))
 
 
-def covers(b: DeviceBuilder, line: Line, positions: Value) -> Value:
+# Who sends what to whom, and in which round.
+
+
+class Transfer(NamedTuple):
+    """`run.source` counts from the start of the sender's tile, and `run.at` from that of the receiver's interval."""
+
+    sender: int
+    receiver: int
+    run: Run
+
+
+@dataclass
+class Round:
+    """Transfers with equal strides that have no sender or receiver in common."""
+
+    is_local: bool  # Each device takes from its own tile, and nothing is sent.
+    at_step: int
+    source_step: int
+    size: int  # the elements of the longest transfer
+    by_receiver: dict[int, Transfer] = field(default_factory=dict)
+    senders: set[int] = field(default_factory=set)
+    spans: dict[int, int] = field(default_factory=dict)  # by the offset where transfers land, how far the longest spans
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        if self.is_local:
+            return []
+        return sorted((transfer.sender, transfer.receiver) for transfer in self.by_receiver.values())
+
+    def accepts(self, transfer: Transfer) -> bool:
+        sender, receiver, (at, source) = transfer
+        if receiver in self.by_receiver or sender in self.senders or self.is_local != (sender == receiver):
+            return False
+        return len(at) == 1 or (at.step, source.step) == (self.at_step, self.source_step)
+
+    def add(self, transfer: Transfer) -> None:
+        """Longer transfers must be added first."""
+        at = transfer.run.at
+        self.by_receiver[transfer.receiver] = transfer
+        self.senders.add(transfer.sender)
+        self.spans.setdefault(at[0], at[-1] - at[0] + 1)
+
+    def leaves_gaps_filled(self, tiles: int, fill: Operand) -> bool:
+        """Whether no device's piece has unwanted elements. A permute gives zeros to a device that is sent nothing."""
+        if len(self.spans) != 1 or any(len(transfer.run.at) != self.size for transfer in self.by_receiver.values()):
+            return False
+        return len(self.by_receiver) == tiles or (fill == 0 and not self.is_local)
+
+
+class Schedule(NamedTuple):
+    rounds: list[Round]
+    has_gaps: bool  # whether some device's interval includes a gap of the line
+
+
+@lru_cache(maxsize=4096)
+def schedule(line: Line, tiles: int, held: int | None, need: Need, send: bool = True) -> Schedule:
+    """`held` is the size of a source tile, or None if every device has the whole source.
+
+    Without `send`, a device gets only the part of its interval that it holds itself.
+    """
+    transfers = []
+    has_gaps = False
+    for receiver in range(tiles):
+        start = receiver * need.step + (need.shifts[receiver] if need.shifts else 0)
+        wanted = range(max(start, 0), min(start + need.length, line.size))
+        runs = [run.part(shared(run.at, wanted)) for run in line.runs]
+        has_gaps |= sum(len(run.at) for run in runs) < len(wanted)
+        for run in runs:
+            if run.at:
+                transfers += _split_by_sender(run.shifted(at=-start), receiver, held, send)
+    return Schedule(_pack_into_rounds(transfers), has_gaps)
+
+
+def _split_by_sender(run: Run, receiver: int, held: int | None, send: bool) -> list[Transfer]:
+    if not held:
+        return [Transfer(receiver, receiver, run)]
+    lowest, highest = sorted((run.source[0], run.source[-1]))
+    senders = range(lowest // held, highest // held + 1) if send else [receiver]
+    transfers = []
+    for sender in senders:
+        tile = range(sender * held, (sender + 1) * held)
+        part = run.part(shared(run.source, tile))
+        if part.at:
+            transfers.append(Transfer(sender, receiver, part.shifted(source=-tile.start)))
+    return transfers
+
+
+def _pack_into_rounds(transfers: list[Transfer]) -> list[Round]:
+    """Longest first, each into the first round that accepts it, but rather into one that lands at the same offset."""
+    rounds: list[Round] = []
+    for transfer in sorted(transfers, key=lambda t: (-len(t.run.at), t.run.at[0], t.receiver)):
+        at, source = transfer.run
+        candidates = [round for round in rounds if round.accepts(transfer)]
+        if candidates:
+            chosen = max(candidates, key=lambda round: at[0] in round.spans)
+        else:
+            chosen = Round(transfer.sender == transfer.receiver, at.step, source.step, len(at))
+            rounds.append(chosen)
+        chosen.add(transfer)
+    return rounds
+
+
+# Where the pieces lie in the intervals.
+
+
+class _Landing(NamedTuple):
+    """The piece of round number `round` covers `span` positions from `offset` on."""
+
+    offset: int
+    span: int
+    round: int
+
+
+def _disjoint_landings(rounds: list[Round]) -> list[_Landing] | None:
+    """The landings in order, if none overlap. Then all devices can put each piece in the same place, as with halos."""
+    landings = []
+    for number, round in enumerate(rounds):
+        landings += [_Landing(offset, span, number) for offset, span in round.spans.items()]
+    landings.sort()
+    overlap = any(first.offset + first.span > second.offset for first, second in pairwise(landings))
+    return None if overlap else landings
+
+
+class _PieceSlice(NamedTuple):
+    round: int
+    start: int  # in the piece of that round
+
+
+class _Segment(NamedTuple):
+    """A part of the interval in which no transfer starts or ends."""
+
+    size: int
+    by_receiver: dict[int, _PieceSlice]  # A device that is left out has a gap there.
+
+
+def _find_segments(rounds: list[Round], length: int) -> list[_Segment] | None:
+    """None unless they are few and cheaper than an overlay, as where only the devices at an edge differ."""
+    arrivals = []
+    cuts = {0, length}
+    for number, round in enumerate(rounds):
+        for receiver, transfer in round.by_receiver.items():
+            at = transfer.run.at
+            if len(at) > 1 and at.step > 1:
+                return None
+            arrivals.append((number, receiver, at))
+            cuts.update((at[0], at[-1] + 1))
+    if len(cuts) > _MAX_SLICES:
+        return None
+    segments = []
+    slice_sizes = []
+    for start, stop in pairwise(sorted(cuts)):
+        slices = {receiver: _PieceSlice(number, start - at[0]) for number, receiver, at in arrivals if start in at}
+        segments.append(_Segment(stop - start, slices))
+        slice_sizes += [stop - start for _ in set(slices.values())]
+    return segments if len(slice_sizes) <= _MAX_SLICES and sum(slice_sizes) <= len(rounds) * length else None
+
+
+class _Pieces:
+    """Making one emits the rounds. Each public method is a way to put the pieces together into `length` positions.
+
+    `blank` is what the positions get that no piece covers.
+    """
+
+    def __init__(
+        self, b: DeviceBuilder, x: Value, dim: int, axes: Axes, rounds: list[Round], length: int, blank: Operand
+    ) -> None:
+        self._b = b
+        self._dim = dim
+        self._axes = axes
+        self._rounds = rounds
+        self._length = length
+        self._blank = blank
+        self._type = x.type
+        self._pieces = [self._emit_round(x, round) for round in rounds]
+
+    def _emit_round(self, x: Value, round: Round) -> Value:
+        """This device's piece, spaced as it will lie. It may end in elements that are not wanted."""
+        b = self._b
+        dim = self._dim
+        starts = {transfer.sender: transfer.run.source[0] for transfer in round.by_receiver.values()}
+        if round.source_step < 0:
+            x = b.reverse(x, dim)
+            starts = {sender: x.shape[dim] - 1 - start for sender, start in starts.items()}
+        stride = abs(round.source_step)
+        span = (round.size - 1) * stride + 1
+        x = b.resize(x, dim, max(x.shape[dim], max(starts.values()) + span))
+        window = b.window(x, dim, b.lookup(self._axes, starts), span)
+        piece = b.slice(window, dim, 0, span, stride)
+        if not round.is_local:
+            piece = b.permute(piece, self._axes, round.pairs)
+        return b.pad(piece, dim, 0, 0, between=round.at_step - 1, fill=self._blank)
+
+    def concatenate(self, landings: list[_Landing]) -> Value:
+        """Side by side, each padded up to the next."""
+        b = self._b
+        ends = [landing.offset for landing in landings[1:]] + [self._length]
+        parts: list[Value] = []
+        for (offset, span, round), end in zip(landings, ends, strict=True):
+            piece = b.slice(self._pieces[round], self._dim, 0, span)
+            low = 0 if parts else offset
+            parts.append(b.pad(piece, self._dim, low, end - offset - span, fill=self._blank))
+        return b.concatenate(parts, self._dim)
+
+    def select_segments(self, segments: list[_Segment], gap_fill: Operand | None) -> Value:
+        """Segment by segment, each device selects its own among slices of the pieces."""
+        return self._b.concatenate([self._select_segment(segment, gap_fill) for segment in segments], self._dim)
+
+    def _select_segment(self, segment: _Segment, gap_fill: Operand | None) -> Value:
+        b = self._b
+        tiles = count(self._axes)
+        distinct = list(dict.fromkeys(segment.by_receiver.values()))
+        choices = [b.slice(self._pieces[round], self._dim, start, start + segment.size) for round, start in distinct]
+        choice_of = {receiver: distinct.index(own) for receiver, own in segment.by_receiver.items()}
+        if not choices or (gap_fill is not None and len(choice_of) < tiles):
+            choice_of = dict.fromkeys(range(tiles), len(choices)) | choice_of
+            type = self._type.with_dim(self._dim, segment.size)
+            choices.append(b.full(0 if gap_fill is None else gap_fill, type))
+        own_choice = b.lookup(self._axes, choice_of)
+        result = choices[0]
+        for number, choice in enumerate(choices[1:], 1):
+            result = b.select(b.compare(b.full(own_choice, INDEX), "EQ", number), choice, result)
+        return result
+
+    def overlay(self) -> Value:
+        """Each device shifts each piece to its place and masks it in, which takes a pass over the interval a round."""
+        b = self._b
+        dim = self._dim
+        axes = self._axes
+        length = self._length
+        result = b.full(self._blank, self._type.with_dim(dim, length))
+        for round, piece in zip(self._rounds, self._pieces, strict=True):
+            places = {receiver: transfer.run.at for receiver, transfer in round.by_receiver.items()}
+            low = max(round.spans)
+            high = max(length - min(round.spans) - piece.shape[dim], 0)
+            padded = b.pad(piece, dim, low, high)
+            placed = b.window(padded, dim, b.lookup(axes, {tile: low - at[0] for tile, at in places.items()}), length)
+            start = b.lookup(axes, {tile: at[0] for tile, at in places.items()})
+            stops = dict.fromkeys(range(count(axes)), 0) | {tile: at[-1] + 1 for tile, at in places.items()}
+            stop = b.lookup(axes, stops)
+            mask = _is_in_range(b, b.positions((), length), start, stop, round.at_step)
+            result = b.select_along(dim, mask, placed, result)
+        return result
+
+
+def _is_covered(b: DeviceBuilder, line: Line, positions: Value) -> Value:
     """Which of `positions` are no gap of `line`."""
-    masks = [_on(b, positions, run.at[0], run.at[-1] + 1, run.at.step) for run in line.runs]
+    masks = [_is_in_range(b, positions, run.at[0], run.at[-1] + 1, run.at.step) for run in line.runs]
     return reduce(lambda x, y: b.binary("or", x, y), masks) if masks else b.within(positions, 0, 0)
 
 
-def _on(b: DeviceBuilder, positions: Value, start: Operand, stop: Operand, step: int) -> Value:
+def _is_in_range(b: DeviceBuilder, positions: Value, start: Operand, stop: Operand, step: int) -> Value:
     mask = b.within(positions, start, stop)
     if step == 1:
         return mask
-    return b.binary("and", mask, b.compare(b.binary("remainder", b.subtract(positions, start), step), "EQ", 0))
-
-
-def _leaves_gaps_filled(round: Round, tiles: int, fill: Operand) -> bool:
-    uniform = len(round.places) == 1 and all(len(t.run.at) == round.size for t in round.by_receiver.values())
-    return uniform and (len(round.by_receiver) == tiles or (fill == 0 and not round.local))
-
-
-def _piece(b: DeviceBuilder, x: Value, dim: int, axes: Axes, round: Round, blank: Operand) -> Value:
-    """What this device gets in a round, spaced as it will lie. It may end in elements that are not wanted."""
-    at_step, source_step = round.steps
-    starts = {t.sender: t.run.source[0] for t in round.by_receiver.values()}
-    if source_step < 0:
-        x, starts = b.reverse(x, dim), {sender: x.shape[dim] - 1 - start for sender, start in starts.items()}
-    span = (round.size - 1) * abs(source_step) + 1
-    x = b.resize(x, dim, max(x.shape[dim], max(starts.values()) + span))
-    piece = b.slice(b.window(x, dim, b.lookup(axes, starts), span), dim, 0, span, abs(source_step))
-    return b.pad(piece if round.local else b.permute(piece, axes, round.pairs), dim, 0, 0, at_step - 1, blank)
-
-
-def _stretches(rounds: list[Round], length: int) -> list[tuple[int, dict[int, tuple[int, int]]]] | None:
-    """The interval, cut wherever a transfer ends: each stretch's size, and for each receiver the round that brings it
-    and where it starts in that round's piece. None unless they are few, as where only the devices at an edge differ.
-    """
-    spans = [(i, tile, t.run.at) for i, round in enumerate(rounds) for tile, t in round.by_receiver.items()]
-    cuts = sorted({0, length, *(end for _, _, at in spans for end in (at[0], at[-1] + 1))})
-    if len(cuts) > _MAX_SLICES or any(at[-1] - at[0] >= len(at) for _, _, at in spans):
-        return None
-    found = [(end - at, {t: (i, at - own[0]) for i, t, own in spans if at in own}) for at, end in pairwise(cuts)]
-    sizes = [size for size, sources in found for _ in set(sources.values())]
-    return found if len(sizes) <= _MAX_SLICES and sum(sizes) <= len(rounds) * length else None
-
-
-def _chosen(
-    b: DeviceBuilder,
-    dim: int,
-    axes: Axes,
-    pieces: list[Value],
-    size: int,
-    sources: dict[int, tuple[int, int]],
-    fill: Operand | None,
-) -> Value:
-    """One of `_stretches`."""
-    distinct = list(dict.fromkeys(sources.values()))
-    parts = [b.slice(pieces[i], dim, start, start + size) for i, start in distinct]
-    table = {tile: distinct.index(source) for tile, source in sources.items()}
-    if not parts or (fill is not None and len(sources) < count(axes)):
-        table = dict.fromkeys(range(count(axes)), len(parts)) | table
-        parts.append(b.full(0 if fill is None else fill, pieces[0].type.with_dim(dim, size)))
-    result, which = parts[0], b.lookup(axes, table)
-    for i, part in enumerate(parts[1:], 1):
-        result = b.select(b.compare(b.full(which, INDEX), "EQ", i), part, result)
-    return result
-
-
-def _overlay(
-    b: DeviceBuilder, dim: int, axes: Axes, rounds: list[Round], pieces: list[Value], length: int, blank: Operand
-) -> Value:
-    result = b.full(blank, pieces[0].type.with_dim(dim, length))
-    for round, piece in zip(rounds, pieces, strict=True):
-        spans = {receiver: transfer.run.at for receiver, transfer in round.by_receiver.items()}
-        low = max(round.places)
-        room = b.pad(piece, dim, low, max(length - min(round.places) - piece.shape[dim], 0))
-        placed = b.window(room, dim, b.lookup(axes, {tile: low - at[0] for tile, at in spans.items()}), length)
-        start = b.lookup(axes, {tile: at[0] for tile, at in spans.items()})
-        stop = b.lookup(axes, {tile: spans[tile][-1] + 1 if tile in spans else 0 for tile in range(count(axes))})
-        result = b.select_along(dim, _on(b, b.positions((), length), start, stop, round.steps[0]), placed, result)
-    return result
+    phase = b.binary("remainder", b.subtract(positions, start), step)
+    return b.binary("and", mask, b.compare(phase, "EQ", 0))

@@ -16,7 +16,7 @@ def fetch_window(b: DeviceBuilder, read: WindowRead) -> tuple[Value, Padding]:
     x = read.tile
     window = read.window
     view = window.view
-    axes = sum((read.axes.get(loop, ()) for loop, _ in window.terms), ())
+    axes = tuple(axis for loop, _ in window.terms for axis in read.axes.get(loop, ()))
     if not axes:
         if not view.is_identity(x.shape[read.dim]):
             x = exchange(b, x, read.dim, (), view, Need(0, view.size), read.fill)

@@ -1,4 +1,7 @@
-"""Compose chains of views, and fold them into the ops that read them, so that elements move once."""
+"""Compose chains of views, and let the ops that read a view absorb it, so that elements move once.
+
+An op that has absorbed a view reads the view's source instead, and has the view in its attribute `sw.views`.
+"""
 
 from __future__ import annotations
 
@@ -7,121 +10,162 @@ from collections.abc import Iterable
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
-from shardwright.core.ir.program import CONTROL_FLOW
-from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View
+from shardwright.core.sharding.view import MAX_RUNS, Line, View
 from shardwright.stablehlo.marks import marks_of
 from shardwright.stablehlo.rules.convolution import layouts
 from shardwright.stablehlo.rules.views import VIEWS, view_of
 
 _WINDOWED = {"stablehlo.convolution", "stablehlo.reduce_window", "stablehlo.select_and_scatter"}
+# The operand whose view an op can absorb. A concatenation can absorb that of each.
+_ABSORBING_OPERAND = {
+    "sw.view": 0,
+    "stablehlo.dynamic_slice": 0,
+    "stablehlo.dynamic_update_slice": 1,
+    **dict.fromkeys(_WINDOWED, 0),
+}
 
 
-def is_view(op: Op | None) -> bool:
+def compose_views(region: Region) -> Region:
+    ops = [op.map_control_flow(compose_views) if op.regions else op for op in region.ops]
+    ops, views = concatenations_to_views(ops)
+    region = region.with_ops(ops)
+    return _absorb_views(without_dead_ops(region)) if views else region
+
+
+def is_view(op: Op) -> bool:
     """One with marks does not count: it must stay an op of its own to keep them."""
-    return op is not None and op.name == "sw.view" and len(op.results) == 1 and not marks_of(op)
+    return op.name == "sw.view" and len(op.results) == 1 and not marks_of(op)
 
 
 def users_in(region: Region) -> dict[Value, list[Op]]:
-    """A use as a result, or from inside a loop or a branch, is listed too."""
+    """The users of each value. A use as a result, or from inside a loop or a branch, is listed too."""
     users = defaultdict(list)
     for op in (*region.ops, Op("return", region.returns, ())):
-        inner = [v for r in op.regions for v in r.captures()] if op.name in CONTROL_FLOW else ()
-        for value in (*op.operands, *inner):
+        for value in op.inputs if op.regions else op.operands:
             users[value].append(op)
     return users
 
 
-def with_joined(ops: Iterable[Op]) -> tuple[list[Op], dict[Value, Op]]:
-    """The ops, with each concatenation that is a view written as one; and the views, by their results."""
-    found, views = list(ops), dict[Value, Op]()
-    for i, op in enumerate(found):
+def _absorb_views(region: Region) -> Region:
+    users = users_in(region)
+    views: dict[Value, Op] = {}
+    pool_gradients: dict[Value, Op] = {}
+    ops = []
+    for op in region.ops:
+        if not views.keys().isdisjoint(op.operands):
+            for position, operand in enumerate(op.operands):
+                if operand in views and _is_worth_absorbing(users[operand]):
+                    op = _absorb(op, position, views[operand]) or op
+        if op.name == "stablehlo.select_and_scatter":
+            pool_gradients[op.result] = op
+        elif is_view(op):
+            (source,) = op.operands
+            crop = view_of(op, 0).corner if source in pool_gradients and len(users[source]) == 1 else None
+            if crop is None:
+                views[op.result] = op
+            else:  # This is the one view that its producer absorbs, and not its user.
+                op = pool_gradients[source].with_attrs({"sw.crop": crop}).with_results(op.results)
+        ops.append(op)
+    return region.with_ops(ops)
+
+
+def _is_worth_absorbing(users: list[Op]) -> bool:
+    """Each of several users would move the elements again. Those with windows exchange halos in any case."""
+    return len(users) == 1 or all(user.name in _WINDOWED for user in users)
+
+
+def _absorb(op: Op, position: int, producer: Op) -> Op | None:
+    """`op`, reading the operand at `position` straight from the source of the view that produces it."""
+    if op.name != "stablehlo.concatenate" and _ABSORBING_OPERAND.get(op.name) != position:
+        return None
+    (source,) = producer.operands
+    composed = view_of(op, position).after(view_of(producer, 0))
+    if composed is None or not _has_few_runs(composed) or not _rule_can_read(op, composed, source):
+        return None
+    views = list(op.attr(VIEWS) or [None] * len(op.operands))
+    views[position] = composed
+    operands = list(op.operands)
+    operands[position] = source
+    return op.with_operands(operands).with_attrs({VIEWS: tuple(views)})
+
+
+def _has_few_runs(view: View) -> bool:
+    return all(len(line.runs) <= MAX_RUNS for line in view.lines)
+
+
+def _rule_can_read(op: Op, view: View, source: Value) -> bool:
+    """Whether the rule of `op` can take this view of `source` as part of its own windows and padding."""
+    if op.name == "stablehlo.convolution":
+        input_dims, _, _ = layouts(op)
+        changed = {dim for dim, line in enumerate(view.lines) if not line.is_identity(source.shape[dim])}
+        return not view.fill and changed <= set(input_dims.spatial)
+    if op.name == "stablehlo.reduce_window":
+        extents = zip(op.attr("window_dimensions"), view.shape, strict=True)
+        spans_a_dim = any(extent == size > 1 for extent, size in extents)
+        init = op.operands[-1].known
+        return len(op.results) == 1 and not spans_a_dim and view.fill in (None, init)
+    return True
+
+
+def concatenations_to_views(ops: Iterable[Op]) -> tuple[list[Op], dict[Value, Op]]:
+    """The ops, with each concatenation that is a view written as one; and all views, by their results."""
+    rewritten = []
+    views: dict[Value, Op] = {}
+    for op in ops:
         if op.name == "stablehlo.concatenate" and not marks_of(op):
-            found[i] = op = _joined(op, views) or op
+            op = _concatenation_as_view(op, views) or op
         if is_view(op):
             views[op.result] = op
-    return found, views
+        rewritten.append(op)
+    return rewritten, views
 
 
-def compose_views(region: Region) -> Region:
-    ops, views = with_joined(
-        op.with_regions(map(compose_views, op.regions)) if op.name in CONTROL_FLOW else op for op in region.ops
-    )
-    if not views:
-        return Region(region.args, tuple(ops), region.returns)
-    region = without_dead_ops(Region(region.args, tuple(ops), region.returns))
-    users, ops, pools, views = users_in(region), list(region.ops), dict[Value, int](), {}
-    for i, op in enumerate(ops):
-        for k, operand in enumerate(op.operands):
-            if operand in views and (
-                len(users[operand]) == 1 or all(user.name in _WINDOWED for user in users[operand])
-            ):
-                op = _absorbed(op, k, views[operand]) or op
-        source = op.operands[0] if is_view(op) else None
-        if source in pools and len(users[source]) == 1 and (crop := view_of(op, 0).corner) is not None:
-            pool = ops[pools[source]]
-            op = Op(
-                pool.name, pool.operands, op.results, pool.attrs_with(**{"sw.crop": crop}), pool.regions, pool.location
-            )
-        elif is_view(op):
-            views[op.result] = op
-        elif op.name == "stablehlo.select_and_scatter":
-            pools[op.result] = i
-        ops[i] = op
-    return Region(region.args, tuple(ops), region.returns)
-
-
-def _small(view: View | None) -> View | None:
-    return view if view and all(len(line.runs) <= MAX_RUNS for line in view.lines) else None
-
-
-def _absorbed(op: Op, k: int, maker: Op) -> Op | None:
-    """`op`, reading operand `k` straight from the source of the view that makes it."""
-    source, name = maker.operands[0], op.name.removeprefix("stablehlo.")
-    takes = {"sw.view": 0, "dynamic_slice": 0, "dynamic_update_slice": 1, "concatenate": k}
-    if takes.get(name, 0 if op.name in _WINDOWED else None) != k:
-        return None
-    if not (view := _small(view_of(op, k).after(view_of(maker, 0)))):
-        return None
-    touched = {d for d, line in enumerate(view.lines) if not line.is_identity(source.shape[d])}
-    if name == "convolution" and (view.fill or not touched <= set(layouts(op)[0].spatial)):
-        return None
-    if name == "reduce_window":
-        init, wide = (
-            op.operands[-1].known,
-            any(e == n > 1 for e, n in zip(op.attr("window_dimensions"), view.shape, strict=True)),
-        )
-        if len(op.results) > 1 or wide or view.fill not in (None, init):
-            return None
-    views = list(op.attr(VIEWS) or [None] * len(op.operands))
-    views[k] = view
-    operands = (*op.operands[:k], source, *op.operands[k + 1 :])
-    return Op(op.name, operands, op.results, op.attrs_with(**{VIEWS: tuple(views)}), op.regions, op.location)
-
-
-def _joined(op: Op, views: dict[Value, Op]) -> Op | None:
+def _concatenation_as_view(op: Op, views: dict[Value, Op]) -> Op | None:
     """A concatenation of views of one tensor, and of constants, as one view: a roll, or padding that wraps round."""
-    dim, chains = op.attr("dimension"), []
-    for operand in op.operands:
-        chain = {operand: View.whole(operand.shape)}
-        while operand in views and (view := chain[operand].after(view_of(views[operand], 0))):
-            operand = views[operand].operands[0]
-            chain[operand] = view
-        chains.append(chain)
-    real = [chain for operand, chain in zip(op.operands, chains, strict=True) if operand.known is None]
-    source = next((value for value in (real[0] if real else ()) if all(value in chain for chain in real)), None)
-    if source is None:
+    found = _common_source([operand for operand in op.operands if operand.known is None], views)
+    if found is None:
         return None
-    fills = {v.known for v in op.operands} | {chain[source].fill for chain in real}
-    first, runs, offset = real[0][source], [], 0
-    for operand, chain in zip(op.operands, chains, strict=True):
-        if operand.known is None:
-            if chain[source].with_line(dim, first.lines[dim]).lines != first.lines:
-                return None
-            runs += [
-                Run(range(at.start + offset, at.stop + offset, at.step), src)
-                for at, src in chain[source].lines[dim].runs
-            ]
+    source, parts = found
+    fills = {operand.known for operand in op.operands} | {part.fill for part in parts.values()}
+    fills.discard(None)
+    if len(fills) > 1:
+        return None
+    dim = op.attr("dimension")
+    first = next(iter(parts.values()))
+    runs = []
+    offset = 0
+    for operand in op.operands:
+        if operand in parts:
+            part = parts[operand]
+            if part.with_line(dim, first.lines[dim]).lines != first.lines:
+                return None  # The parts differ in another dimension too.
+            runs += [run.shifted(at=offset) for run in part.lines[dim].runs]
         offset += operand.shape[dim]
-    fill, *others = fills - {None} or {None}
-    view = _small(View(first.with_line(dim, Line.make(offset, runs)).lines, fill))
-    return Op("sw.view", (source,), op.results, ((VIEWS, (view,)),), (), op.location) if view and not others else None
+    joined = View(first.lines, fills.pop() if fills else None).with_line(dim, Line.make(offset, runs))
+    if not _has_few_runs(joined):
+        return None
+    return Op("sw.view", (source,), op.results, ((VIEWS, (joined,)),), (), op.location)
+
+
+def _common_source(values: list[Value], views: dict[Value, Op]) -> tuple[Value, dict[Value, View]] | None:
+    """The nearest tensor of which all `values` are views, and each as a view of it."""
+    if not values:
+        return None
+    chains = {value: _sources_of(value, views) for value in values}
+    for source in chains[values[0]]:
+        if all(source in chain for chain in chains.values()):
+            return source, {value: chain[source] for value, chain in chains.items()}
+    return None
+
+
+def _sources_of(value: Value, views: dict[Value, Op]) -> dict[Value, View]:
+    """Each tensor of which `value` is a view, with that view. The nearest comes first, and is `value` itself."""
+    chain = {value: View.whole(value.shape)}
+    while value in views:
+        producer = views[value]
+        composed = chain[value].after(view_of(producer, 0))
+        if composed is None:
+            break
+        (value,) = producer.operands
+        chain[value] = composed
+    return chain

@@ -1,134 +1,199 @@
-"""Work out the index tensors that are made only of constants.
+"""Evaluate the index tensors of gathers and scatters, where they are made only of constants.
 
-An array here has the size 1 along a dimension in which its tensor is known to repeat.
+An array here has the size 1 along a dimension in which its tensor is known to repeat. None stands for a tensor that
+cannot be evaluated, or not cheaply, or not exactly as every back end would.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.core.ir import Op, Value
 from shardwright.core.ir.types import DTYPES, bits, is_float
 
-_MAX_DEPTH, _MAX_ELEMENTS = 32, 1 << 22
-_TYPES = {"i1", "f32", "f64", *(f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "maximum", "minimum", "abs", "sign")},
-    **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "not")},
-    "negate": np.negative,
-    "select": np.where,
-    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+Producers = Mapping[Value, Op]
+
+# These bound the time and the memory that one index tensor may cost while planning.
+_MAX_DEPTH = 32
+_MAX_ELEMENTS = 1 << 22
+# Back ends may disagree on a float by this share of it, which is some 30 units in the last place of an f32.
+_FLOAT_ERROR = 4e-6
+
+_NUMPY_DTYPES = {"i1", "f32", "f64", "i8", "i16", "i32", "i64", "ui8", "ui16", "ui32", "ui64"}
+_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": lambda x, y: (x - np.fmod(x, y)) // y,  # towards zero
     "remainder": np.fmod,
-    "divide": lambda x, y: (x - np.fmod(x, y)) // y,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "abs": np.abs,
+    "sign": np.sign,
+    "negate": np.negative,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.bitwise_not,
+    "select": np.where,
     "convert": lambda x: x,
 }
-_ORDERS = {
-    **{"EQ": np.equal, "LT": np.less, "LE": np.less_equal},
-    **{"NE": np.not_equal, "GT": np.greater, "GE": np.greater_equal},
+_COMPARISONS: dict[str, Callable[..., np.ndarray]] = {
+    "EQ": np.equal,
+    "NE": np.not_equal,
+    "LT": np.less,
+    "LE": np.less_equal,
+    "GT": np.greater,
+    "GE": np.greater_equal,
 }
 
 
-class Indices:
-    def __init__(self, makers: dict[Value, Op]) -> None:
-        self.makers, self._arrays = makers, dict[Value, np.ndarray | None]()
+class Component(NamedTuple):
+    """One component of all index vectors, which changes along at most one dimension of the index tensor."""
 
-    def maker(self, value: Value) -> tuple[str, Op]:
-        op = self.makers.get(value, Op("", (), ()))
-        return op.name.removeprefix("stablehlo."), op
+    dim: int | None
+    values: np.ndarray  # along that dimension; a single one if there is none
 
-    def part(self, value: Value, vector: int, j: int) -> Value | None:
-        """Component `j` of the index vectors, if they were concatenated from their components."""
-        name, op = self.maker(value)
-        if name == "concatenate" and op.attr("dimension") == vector and all(v.shape[vector] == 1 for v in op.operands):
-            return op.operands[j]
+
+class IndexVectors:
+    """The `tensor` of indices of a gather or a scatter. Its vectors lie along `vector_dim`."""
+
+    def __init__(self, tensor: Value, vector_dim: int, producers: Producers) -> None:
+        self._tensor = tensor
+        self._vector_dim = vector_dim
+        self._producers = producers
+        self._arrays: dict[Value, np.ndarray | None] = {}
+
+    def concatenated_part(self, position: int) -> Value | None:
+        """The component at `position`, if the vectors were concatenated from their components."""
+        if self._producer_name(self._tensor) != "concatenate":
+            return None
+        op = self._producers[self._tensor]
+        dim = op.attr("dimension")
+        if dim == self._vector_dim and all(part.shape[dim] == 1 for part in op.operands):
+            return op.operands[position]
         return None
 
-    def component(self, value: Value, vector: int, j: int) -> tuple[int | None, np.ndarray] | None:
-        """If component `j` of the index vectors changes along at most one dimension: that, and its values there."""
-        if (x := self._array(self.part(value, vector, j) or value, _MAX_DEPTH)) is None:
+    def component(self, position: int) -> Component | None:
+        """The component at `position`, if it is constant and changes along at most one dimension."""
+        array = self._evaluate(self.concatenated_part(position) or self._tensor, _MAX_DEPTH)
+        if array is None:
             return None
-        x = x.take([min(j, x.shape[vector] - 1)], vector) if vector < x.ndim else x
-        dims = [d for d, size in enumerate(x.shape) if size > 1]
-        values = (np.minimum(x, 1 << 62) if x.dtype == np.uint64 else x).ravel().astype(np.int64)
-        return (next(iter(dims), None), values) if len(dims) < 2 else None
+        if self._vector_dim < array.ndim:
+            array = array.take([min(position, array.shape[self._vector_dim] - 1)], self._vector_dim)
+        changing = [dim for dim, size in enumerate(array.shape) if size > 1]
+        if len(changing) > 1:
+            return None
+        if array.dtype == np.uint64:
+            array = np.minimum(array, 1 << 62)  # Still out of range, and not negative as an int64.
+        return Component(changing[0] if changing else None, array.ravel().astype(np.int64))
 
-    def _array(self, value: Value, depth: int) -> np.ndarray | None:
-        if not (depth and value.type.size and value.dtype in _TYPES):
+    def _producer_name(self, value: Value) -> str:
+        return self._producers[value].name.removeprefix("stablehlo.") if value in self._producers else ""
+
+    def _evaluate(self, value: Value, depth_left: int) -> np.ndarray | None:
+        if not depth_left or not value.type.size or value.dtype not in _NUMPY_DTYPES:
             return None
+        dtype = DTYPES[value.dtype]
         if value.known is not None:
-            return np.full((1,) * value.rank, value.known).astype(DTYPES[value.dtype])
+            return np.full((1,) * value.rank, value.known).astype(dtype)
         if value not in self._arrays:
-            (name, op), xs = self.maker(value), []
-            for operand in op.operands if name in _ELEMENTWISE or name in _OTHERS else ():
-                if (x := self._array(operand, depth - 1)) is None:
-                    return self._arrays.setdefault(value, None)
-                xs.append(x)
-            with np.errstate(all="ignore"):
-                made = self._made(name, op, xs) if xs or name in ("iota", "constant") else None
-            self._arrays[value] = None if made is None else np.asarray(made).astype(DTYPES[value.dtype], copy=False)
+            array = self._evaluate_producer(value, depth_left)
+            self._arrays[value] = None if array is None else np.asarray(array).astype(dtype, copy=False)
         return self._arrays[value]
 
-    def _made(self, name: str, op: Op, xs: list[np.ndarray]) -> Any:
-        if name in _LAYOUTS:
-            return _LAYOUTS[name](op, *xs)
-        if math.prod(np.broadcast_shapes(*(x.shape for x in xs))) > _MAX_ELEMENTS:
+    def _evaluate_producer(self, value: Value, depth_left: int) -> np.ndarray | None:
+        name = self._producer_name(value)
+        if name not in _SUPPORTED:
             return None
-        if any(is_float(v.dtype) for v in op.operands):
-            return self._rounded(name, op, xs)
-        if name == "compare":
-            return _ORDERS[re.findall("EQ|NE|[LG][TE]", op.attr("comparison_direction"))[0]](*xs)
-        if op.result.dtype == "i1" and name not in ("and", "or", "not", "select"):
+        op = self._producers[value]
+        arrays = []
+        for operand in op.operands:
+            array = self._evaluate(operand, depth_left - 1)
+            if array is None:
+                return None
+            arrays.append(array)
+        if name in _SHAPE_OPS:
+            return _SHAPE_OPS[name](op, *arrays)
+        if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > _MAX_ELEMENTS:
             return None
-        return None if name in ("divide", "remainder") and xs[1].min() < 1 else _ELEMENTWISE[name](*xs)
+        with np.errstate(all="ignore"):
+            if any(is_float(operand.dtype) for operand in op.operands):
+                return self._float_arithmetic(name, op, arrays)
+            return _integer_arithmetic(name, op, arrays)
 
-    def _rounded(self, name: str, op: Op, xs: list[np.ndarray]) -> Any:
+    def _float_arithmetic(self, name: str, op: Op, arrays: list[np.ndarray]) -> np.ndarray | None:
         """A back end may round floats otherwise, so they count only where that cannot change a whole number."""
-        x = xs[0]
-        if not all(own.min() >= 0 and own.max() < 1 << 31 for own in xs):
+        if not all(array.min() >= 0 and array.max() < 1 << 31 for array in arrays):
             return None
+        x = arrays[0]
         if name == "floor":
-            return np.floor(x) if (np.abs(x - np.rint(x)) > 4e-6 * x).all() else None
+            is_clear_of_whole_numbers = (np.abs(x - np.rint(x)) > _FLOAT_ERROR * x).all()
+            return np.floor(x) if is_clear_of_whole_numbers else None
         if name == "convert":
-            return x if self.maker(op.operands[0])[0] == "floor" and bits(op.result.dtype) >= 32 else None
-        return getattr(np, name)(*xs) if name in ("add", "multiply", "divide") else None
+            is_exact = self._producer_name(op.operands[0]) == "floor" and bits(op.result.dtype) >= 32
+            return x if is_exact else None
+        return getattr(np, name)(*arrays) if name in ("add", "multiply", "divide") else None
 
 
-def _iota(op: Op) -> Any:
-    shape = [size if d == op.attr("iota_dimension") else 1 for d, size in enumerate(op.result.shape)]
-    return np.arange(math.prod(shape)).reshape(shape) if math.prod(shape) <= _MAX_ELEMENTS else None
+def _integer_arithmetic(name: str, op: Op, arrays: list[np.ndarray]) -> np.ndarray | None:
+    if name == "compare":
+        direction = re.findall("EQ|NE|[LG][TE]", op.attr("comparison_direction"))[0]
+        return _COMPARISONS[direction](*arrays)
+    if op.result.dtype == "i1" and name not in ("and", "or", "not", "select"):
+        return None
+    if name in ("divide", "remainder") and arrays[1].min() < 1:
+        return None
+    return _ELEMENTWISE[name](*arrays)
 
 
-def _broadcast(op: Op, x: np.ndarray) -> Any:
-    dims = op.attr("broadcast_dimensions")
-    return np.expand_dims(x.transpose(np.argsort(dims)), tuple(d for d in range(op.result.rank) if d not in dims))
+def _constant(op: Op) -> np.ndarray | None:
+    literal = op.attr("value")
+    return literal.array() if literal.values else None
 
 
-def _reshape(op: Op, x: np.ndarray) -> Any:
-    old, new = op.operands[0].shape, op.result.shape
-    if [n for n in old if n > 1] == [n for n in new if n > 1]:
-        sizes = (own for own, n in zip(x.shape, old, strict=True) if n > 1)
-        return x.reshape([next(sizes) if n > 1 else 1 for n in new])
+def _iota(op: Op) -> np.ndarray | None:
+    shape = [size if dim == op.attr("iota_dimension") else 1 for dim, size in enumerate(op.result.shape)]
+    size = math.prod(shape)
+    return np.arange(size).reshape(shape) if size <= _MAX_ELEMENTS else None
+
+
+def _broadcast(op: Op, x: np.ndarray) -> np.ndarray:
+    kept = op.attr("broadcast_dimensions")
+    added = tuple(dim for dim in range(op.result.rank) if dim not in kept)
+    return np.expand_dims(x.transpose(np.argsort(kept)), added)
+
+
+def _reshape(op: Op, x: np.ndarray) -> np.ndarray | None:
+    old = op.operands[0].shape
+    new = op.result.shape
+    if [size for size in old if size > 1] == [size for size in new if size > 1]:
+        # Only dimensions of size 1 come or go, so those that repeat need not be written out.
+        stored = (own for own, size in zip(x.shape, old, strict=True) if size > 1)
+        return x.reshape([next(stored) if size > 1 else 1 for size in new])
     return np.broadcast_to(x, old).reshape(new) if op.result.type.size <= _MAX_ELEMENTS else None
 
 
-def _slice(op: Op, x: np.ndarray) -> Any:
-    cuts = map(slice, *map(op.attr, ("start_indices", "limit_indices", "strides")))
-    return x[(*(cut if size > 1 else slice(1) for cut, size in zip(cuts, x.shape, strict=True)), ...)]
+def _slice(op: Op, x: np.ndarray) -> np.ndarray:
+    cuts = map(slice, op.attr("start_indices"), op.attr("limit_indices"), op.attr("strides"))
+    return x[tuple(cut if size > 1 else slice(1) for cut, size in zip(cuts, x.shape, strict=True))]
 
 
-def _concatenate(op: Op, *xs: np.ndarray) -> Any:
+def _concatenate(op: Op, *arrays: np.ndarray) -> np.ndarray | None:
     if op.result.type.size > _MAX_ELEMENTS:
         return None
-    return np.concatenate(list(map(np.broadcast_to, xs, (v.shape for v in op.operands))), op.attr("dimension"))
+    parts = [np.broadcast_to(array, operand.shape) for array, operand in zip(arrays, op.operands, strict=True)]
+    return np.concatenate(parts, op.attr("dimension"))
 
 
-_LAYOUTS: dict[str, Callable[..., Any]] = {
-    "constant": lambda op: op.attr("value").array() if op.attr("value").values else None,
+# The ops that do no arithmetic. Each function takes the op, and an array for each operand.
+_SHAPE_OPS: dict[str, Callable[..., np.ndarray | None]] = {
+    "constant": _constant,
     "iota": _iota,
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
@@ -136,4 +201,4 @@ _LAYOUTS: dict[str, Callable[..., Any]] = {
     "slice": _slice,
     "concatenate": _concatenate,
 }
-_OTHERS = {*_LAYOUTS, "compare", "floor"}
+_SUPPORTED = {*_ELEMENTWISE, *_SHAPE_OPS, "compare", "floor"}

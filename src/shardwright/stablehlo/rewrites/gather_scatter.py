@@ -1,6 +1,7 @@
-"""Rewrite gathers and scatters whose indices are known, wholly or in part.
+"""The patterns of `simplify` for gathers and scatters whose indices are constants, wholly or in part.
 
-Each rewrite ends with the op that gives the result, or returns None to leave the op as it is.
+The *block* is the result of a gather, or the updates of a scatter. Where it is a view of the operand, as in `a[5:9]` or
+`a[::2, i // 2]`, no indices are needed at all.
 """
 
 from __future__ import annotations
@@ -11,104 +12,151 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.ir import Op, Type, Value
+from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View, shared
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.rewrites.constant_indices import Indices
+from shardwright.stablehlo.rewrites.constant_indices import IndexVectors, Producers
 from shardwright.stablehlo.rules.indexing import Indexing
 from shardwright.stablehlo.rules.regions import apply, is_elementwise, reduction_of
 from shardwright.stablehlo.rules.views import over, view
 
 # A scatter to less than this share of its operand is cheaper than a pass over all of it.
-_DENSE = 1 / 16
+_MIN_DENSE_SHARE = 1 / 16
 
 
-class _Lattice(NamedTuple):
-    """What the block shows of the operand, once its dimensions are in this order."""
+class _BlockView(NamedTuple):
+    """The block is this `view` of the operand, once its dimensions are in this `order`, but for those of size 1."""
 
     view: View
     order: list[int]
 
 
-def _lattice(dims: Indexing, indices: Indices) -> _Lattice | None:
-    """If each dimension is picked from on its own and by a simple pattern, as in `a[5:9]` or `a[::2, i // 2]`."""
-    if dims.batching or not (dims.block.type.size and dims.operand.type.size):
+def simplify_gather(b: StableHloBuilder, op: Op, producers: Producers) -> Value | None:
+    dims = Indexing(op)
+    indices = IndexVectors(dims.indices, dims.vector, producers)
+    found = _block_as_view(dims, indices)
+    if found is None:
+        return _iotas_to_batching_dims(b, op, dims, indices)
+    picked = view(b, dims.operand, found.view)
+    block = b.reshape(picked, [op.result.shape[dim] for dim in found.order])
+    return b.transpose(block, [found.order.index(dim) for dim in range(block.rank)])
+
+
+def simplify_scatter(b: StableHloBuilder, op: Op, producers: Producers) -> Value | None:
+    dims = Indexing(op)
+    indices = IndexVectors(dims.indices, dims.vector, producers)
+    (combine,) = op.regions
+    is_plain = len(op.results) == 1 and is_elementwise(combine) and combine.returns[0].dtype == dims.operand.dtype
+    found = _block_as_view(dims, indices) if is_plain else None
+    result = _scatter_through_view(b, dims, combine, found) if found else None
+    return result or _iotas_to_batching_dims(b, op, dims, indices)
+
+
+def _block_as_view(dims: Indexing, indices: IndexVectors) -> _BlockView | None:
+    """None unless each dimension of the operand is picked from on its own, and in a few runs."""
+    if dims.batching or not dims.block.type.size or not dims.operand.type.size:
         return None
-    lines, spanned = [Line.of(range(size)) for size in dims.sizes], dict(dims.window_of)
-    batch = dict(zip(dims.batch, (d for d in range(dims.block.rank) if d not in dims.window), strict=True))
-    for j, d in enumerate(dims.indexed):
-        if not (found := indices.component(dims.indices, dims.vector, j)):
+    lines = [Line.of(range(size)) for size in dims.sizes]
+    block_dim_of = dict(dims.window_of)  # by dimension of the operand
+    outside_window = [dim for dim in range(dims.block.rank) if dim not in dims.window]
+    unused_batch = dict(zip(dims.batch, outside_window, strict=True))  # the block's dimension, by that of the indices
+    for position, dim in enumerate(dims.indexed):
+        component = indices.component(position)
+        if component is None:
             return None
-        along, starts = found[0], found[1].clip(0, dims.operand.shape[d] - dims.sizes[d])
-        if not dims.gathers and (starts != found[1]).any():
-            return None
-        if along is None:
-            lines[d] = Line.of(range(int(starts[0]), int(starts[0]) + dims.sizes[d]))
-        elif along in batch and dims.sizes[d] == 1 and (line := Line.showing(starts)):
-            lines[d], spanned[d] = line, batch.pop(along)
+        size = dims.sizes[dim]
+        starts = component.values.clip(0, dims.operand.shape[dim] - size)
+        if not dims.gathers and (starts != component.values).any():
+            return None  # A gather clamps an index that is out of range, but a scatter drops it.
+        if component.dim is None:
+            start = int(starts[0])
+            lines[dim] = Line.of(range(start, start + size))
+        elif component.dim in unused_batch and size == 1 and (line := Line.from_indices(starts)):
+            lines[dim] = line
+            block_dim_of[dim] = unused_batch.pop(component.dim)
         else:
             return None
-    order = dict.fromkeys([*(spanned[d] for d in sorted(spanned)), *range(dims.block.rank)])
-    return _Lattice(View(tuple(lines)), list(order)) if all(dims.indices.shape[d] == 1 for d in batch) else None
-
-
-def _inverses(line: Line, size: int) -> list[Line]:
-    """Lines of `size` that together put each element back where it came from. In one, no two meet."""
-    layers: list[list[Run]] = []
-    for at, source in line.runs:
-        run = Run(source, at) if source.step > 0 else Run(source[::-1], at[::-1])
-        free = [layer for layer in layers if not any(shared(run.at, other.at) for other in layer)]
-        free[0].append(run) if free else layers.append([run])
-    return [Line.make(size, layer) for layer in layers]
-
-
-def gather(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
-    if not (lattice := _lattice(Indexing(op), indices)):
-        return _with_batching(b, op, indices)
-    block = b.reshape(view(b, op.operands[0], lattice.view), [op.result.shape[d] for d in lattice.order])
-    return b.transpose(block, [lattice.order.index(d) for d in range(block.rank)])
-
-
-def scatter(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
-    """One solid block is a slice and an update. Any other lattice is spread out to the operand's shape."""
-    dims, (combine,), result = Indexing(op), op.regions, op.operands[0]
-    plain = len(op.results) == 1 and is_elementwise(combine) and combine.returns[0].dtype == result.dtype
-    if not (lattice := _lattice(dims, indices) if plain else None):
-        return _with_batching(b, op, indices)
-    corner, layers = lattice.view.corner, list(map(_inverses, lattice.view.lines, result.shape))
-    # Layers meet in an order of their own, which only a reduction does not notice.
-    fits = math.prod(map(len, layers)) <= (MAX_RUNS if reduction_of(combine, [result]) else 1)
-    if corner is None and not (fits and dims.block.type.size >= _DENSE * result.type.size):
-        return _with_batching(b, op, indices)
-    block = b.reshape(b.transpose(dims.block, lattice.order), lattice.view.shape)
-    if corner is not None:
-        (new,) = apply(b, combine, [view(b, result, lattice.view), block])
-        return b.op("dynamic_update_slice", (result, new, *(b.full(i, Type((), "i64")) for i in corner)), result.type)
-    for lines in product(*layers):
-        result = over(b, apply(b, combine, [result, view(b, block, View(lines))])[0], lines, result)
-    return view(b, result, View.whole(result.shape)) if b.ops[-1].results != (result,) else result
-
-
-def _with_batching(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
-    """An index that only counts along a batch dimension, as in `x[arange(n), y]`, makes that a batching dimension."""
-    dims, found = Indexing(op), dict[int, int]()
-    for j, d in enumerate(dims.indexed):
-        own = indices.component(dims.indices, dims.vector, j) if d in dims.collapsed else None
-        along = own[0] if own and np.array_equal(own[1], np.arange(len(own[1]))) else None
-        free = along in dims.batch and along not in (*dims.indices_batching, *found.values())
-        if along is not None and free and dims.indices.shape[along] == dims.operand.shape[d]:
-            found[d] = along
-    kept = [j for j, d in enumerate(dims.indexed) if d not in found]
-    if not found or not kept:
+    if any(dims.indices.shape[dim] != 1 for dim in unused_batch):
         return None
-    whole = View.whole(dims.indices.shape)
-    parts = [
-        indices.part(dims.indices, dims.vector, j)
-        or view(b, dims.indices, whole.with_line(dims.vector, Line.of(range(j, j + 1))))
-        for j in kept
-    ]
-    pairs = sorted([*zip(dims.batching, dims.indices_batching, strict=True), *found.items()])
-    collapsed, indexed = [d for d in dims.collapsed if d not in found], [dims.indexed[j] for j in kept]
-    attrs = dims.attrs(dims.window, collapsed, [d for d, _ in pairs], [i for _, i in pairs], indexed, dims.vector)
-    operands = [*op.operands[: dims.at], b.concatenate(parts, dims.vector), *op.operands[dims.at + 1 :]]
-    return b.emit(op.name, operands, [v.type for v in op.results], op.attrs_with(**attrs), op.regions)[0]
+    order = [block_dim_of[dim] for dim in sorted(block_dim_of)]
+    order += [dim for dim in range(dims.block.rank) if dim not in order]
+    return _BlockView(View(tuple(lines)), order)
+
+
+def _scatter_through_view(b: StableHloBuilder, dims: Indexing, combine: Region, found: _BlockView) -> Value | None:
+    """A solid block becomes a slice and an update. Any other is spread out to the operand's shape, if that pays."""
+    result = dims.operand
+
+    def arranged_block() -> Value:
+        return b.reshape(b.transpose(dims.block, found.order), found.view.shape)
+
+    corner = found.view.corner
+    if corner is not None:
+        block = arranged_block()
+        (update,) = apply(b, combine, [view(b, result, found.view), block])
+        starts = [b.full(start, Type((), "i64")) for start in corner]
+        return b.op("dynamic_update_slice", (result, update, *starts), result.type)
+
+    inverses = list(map(_invert, found.view.lines, result.shape))
+    # The rounds combine their elements in an order of their own, which only a reduction does not notice.
+    max_rounds = MAX_RUNS if reduction_of(combine, [result]) else 1
+    if math.prod(map(len, inverses)) > max_rounds or dims.block.type.size < _MIN_DENSE_SHARE * result.type.size:
+        return None
+    block = arranged_block()
+    for lines in product(*inverses):
+        (combined,) = apply(b, combine, [result, view(b, block, View(lines))])
+        result = over(b, combined, lines, result)
+    if b.ops[-1].results != (result,):  # A pattern must end with the op that gives its result.
+        result = view(b, result, View.whole(result.shape))
+    return result
+
+
+def _invert(line: Line, size: int) -> list[Line]:
+    """Lines of `size` that together put each element back where it came from. In one, no two meet."""
+    groups: list[list[Run]] = []
+    for at, source in line.runs:
+        inverse = Run(source, at) if source.step > 0 else Run(source[::-1], at[::-1])
+        for group in groups:
+            if not any(shared(inverse.at, other.at) for other in group):
+                group.append(inverse)
+                break
+        else:
+            groups.append([inverse])
+    return [Line.make(size, group) for group in groups]
+
+
+def _iotas_to_batching_dims(b: StableHloBuilder, op: Op, dims: Indexing, indices: IndexVectors) -> Value | None:
+    """An index that only counts along a batch dimension, as in `x[arange(n), y]`, makes that a batching dimension."""
+    counted = _find_iotas(dims, indices)
+    kept = [position for position, dim in enumerate(dims.indexed) if dim not in counted]
+    if not counted or not kept:
+        return None
+    parts = []
+    for position in kept:
+        one_component = View.whole(dims.indices.shape).with_line(dims.vector, Line.of(range(position, position + 1)))
+        parts.append(indices.concatenated_part(position) or view(b, dims.indices, one_component))
+    operands = list(op.operands)
+    operands[dims.at] = b.concatenate(parts, dims.vector)
+
+    paired = dict(zip(dims.batching, dims.indices_batching, strict=True)) | counted
+    batching = sorted(paired)
+    indices_batching = [paired[dim] for dim in batching]
+    collapsed = [dim for dim in dims.collapsed if dim not in counted]
+    indexed = [dims.indexed[position] for position in kept]
+    attrs = dims.attrs(dims.window, collapsed, batching, indices_batching, indexed, dims.vector)
+    return b.emit(op.name, operands, [value.type for value in op.results], op.attrs_with(**attrs), op.regions)[0]
+
+
+def _find_iotas(dims: Indexing, indices: IndexVectors) -> dict[int, int]:
+    """For each dimension of the operand that an index counts through: the dimension of the indices along which."""
+    counted: dict[int, int] = {}
+    for position, dim in enumerate(dims.indexed):
+        component = indices.component(position) if dim in dims.collapsed else None
+        if component is None or component.dim is None:
+            continue
+        along = component.dim
+        is_free = along in dims.batch and along not in dims.indices_batching and along not in counted.values()
+        is_iota = np.array_equal(component.values, np.arange(len(component.values)))
+        if is_free and is_iota and dims.indices.shape[along] == dims.operand.shape[dim]:
+            counted[dim] = along
+    return counted

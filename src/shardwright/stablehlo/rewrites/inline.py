@@ -7,7 +7,8 @@ leaves its carries. Each value from around a loop enters it through a `sw.copy`,
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from shardwright.core.errors import ShardingError
@@ -18,177 +19,223 @@ from shardwright.core.ir.types import bits, is_integer
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import CALLS, FRONTEND, marked
 
-_REPEATS = {f"stablehlo.{name}" for name in ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")}
-_CALLS = {"func.call", "stablehlo.composite", "sdy.named_computation"}
-_NEVER_MERGED = {f"stablehlo.{name}" for name in ("custom_call", "rng", "create_token")} | {"sw.barrier"}
-_NEVER_MERGED |= {"sw.place"}  # A value is fetched from the host again so that the device need not keep it.
+Values = tuple[Value, ...]
+
+_CALLS_BY_NAME = {"func.call", "stablehlo.composite"}
+_CALLS = _CALLS_BY_NAME | {"sdy.named_computation"}
+_CONSTANTS = {"stablehlo.constant", "sdy.constant"}
+_REARRANGEMENTS = {f"stablehlo.{name}" for name in ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")}
+_MAY_BE_KNOWN = _CONSTANTS | _REARRANGEMENTS | {"stablehlo.convert"}
+_NEVER_MERGED = {
+    "stablehlo.custom_call",
+    "stablehlo.rng",
+    "stablehlo.create_token",
+    "sw.barrier",
+    "sw.place",  # A value is fetched from the host again so that the device need not keep it.
+}
 
 
 def inline(program: Program, per_device: bool = False) -> Program:
     """`per_device` says that the program is one `shard_map` of whole values, and inlines that too."""
     functions = dict(program.functions)
-    if (size := _size(program.body, functions, {})) > MAX_OPS:
+    size = _inlined_size(program.body, functions, {})
+    if size > MAX_OPS:
         raise ShardingError(
             f"With its calls inlined, the program has {size:,} ops; the limit is {MAX_OPS:,}. Use loops."
         )
     inliner = _Inliner(functions, _CALLS | {"sdy.manual_computation"} if per_device else _CALLS)
-    body = inliner.region(program.body, {}, {}, None)
-    return Program(body, program.name, tuple(inliner.kept.items()))
+    body = inliner.copy_region(program.body, {})
+    return Program(body, program.name, tuple(inliner.kept_functions.items()))
 
 
-def _callee(op: Op) -> str:
-    return symbols(op.attr("callee") or op.attr("decomposition"))[0]
-
-
-def _marks_of_call(op: Op) -> Attrs:
-    """What a call says to XLA, unless that is only to inline it."""
-    marks = tuple((key, value) for key, value in op.attrs if key in (FRONTEND, "mhlo.backend_config"))
-    return () if marks == ((FRONTEND, '{inlineable = "xla_early"}'),) else marks
-
-
-def _size(region: Region, functions: Mapping[str, Region], sizes: dict[str, int]) -> int:
+def _inlined_size(region: Region, functions: Mapping[str, Region], sizes: dict[str, int]) -> int:
+    """The number of ops. `sizes` remembers that of each function."""
     size = len(region.ops)
     for op in region.ops:
-        if op.name in ("func.call", "stablehlo.composite"):
-            if (callee := _callee(op)) not in sizes:
-                sizes[callee] = _size(functions[callee], functions, sizes)
+        if op.name in _CALLS_BY_NAME:
+            callee = _callee_name(op)
+            if callee not in sizes:
+                sizes[callee] = _inlined_size(functions[callee], functions, sizes)
             size += sizes[callee]
         elif op.regions:
-            size += sum(_size(inner, functions, sizes) for inner in op.regions)
+            size += sum(_inlined_size(inner, functions, sizes) for inner in op.regions)
     return size
 
 
-def _called(inner: Location, call: Location) -> Source:
-    """An op of a library's function has no line of the user's, so it takes that of the call."""
-    own, outer = inner(), call()
-    file, line, _ = own if own.file else outer
-    return Source(file, line, "/".join(filter(None, (outer.scope, own.scope))))
+@dataclass(slots=True)
+class _Scope:
+    """The state of copying one region. An inlined callee shares the `ops` of its caller."""
+
+    copies: dict[Value, Value]  # what stands for each value of the original
+    call_site: Location | None
+    ops: list[Op] = field(default_factory=list)
+    merged: dict[Hashable, Values] = field(default_factory=dict)  # the results of pure ops, by `_merge_key`
 
 
 class _Inliner:
+    """Each method that takes an op and its copied operands appends to the scope, and gives the copied results."""
+
     def __init__(self, functions: Mapping[str, Region], calls: set[str]) -> None:
-        self.functions, self.calls = functions, calls
-        self.kept: dict[str, Region] = {}
-        self.literals: dict[Value, Op] = {}
+        self.kept_functions: dict[str, Region] = {}  # those that custom calls name
+        self._functions = functions
+        self._calls = calls
+        self._constants: dict[Value, Op] = {}
 
-    def region(
-        self, region: Region, names: dict[Value, Value], made: dict[Hashable, tuple[Value, ...]], call: Location | None
-    ) -> Region:
-        """A copy, without the arguments that `names` binds already."""
-        args = tuple(names.setdefault(arg, Value(arg.type)) for arg in region.args if arg not in names)
-        ops: list[Op] = []
-        returns = self.run(region, names, ops, made, call)
-        return Region(args, tuple(ops), returns)
+    def copy_region(self, region: Region, bound: dict[Value, Value], call_site: Location | None = None) -> Region:
+        """A copy, in which `bound` stands for the captured values. Arguments that it has too are left out."""
+        args = {arg: Value(arg.type) for arg in region.args if arg not in bound}
+        scope = _Scope(bound | args, call_site)
+        returns = self._copy_ops(region, scope)
+        return Region(tuple(args.values()), tuple(scope.ops), returns)
 
-    def run(
-        self,
-        region: Region,
-        names: dict[Value, Value],
-        ops: list[Op],
-        made: dict[Hashable, tuple[Value, ...]],
-        call: Location | None,
-    ) -> tuple[Value, ...]:
+    def _copy_ops(self, region: Region, scope: _Scope) -> Values:
+        copies = scope.copies
+        call_site = scope.call_site
         for op in region.ops:
-            name, attrs, operands = op.name, op.attrs, tuple([names[v] for v in op.operands])
-            location = partial(_called, op.location, call) if call else op.location
-            if name == "stablehlo.composite" and op.attr("name") == '"chlo.top_k"':
-                name, attrs = (
-                    "chlo.top_k",
-                    (("k", int(re.findall(r"\bk = (\d+)", op.attr("composite_attributes"))[0])),),
-                )
-            if name in self.calls:
-                callee = op.regions[0] if op.regions else self.functions[_callee(op)]
-                bound, first = dict(zip(callee.args, operands, strict=True)), len(ops)
-                marks = _marks_of_call(op)
-                results = self.run(callee, bound, ops, {} if marks else made, location)
-                if marks:
-                    ops[first:] = marked(ops[first:], ((CALLS, (marks,)),))
+            if op.name == "stablehlo.composite" and op.attr("name") == '"chlo.top_k"':
+                op = _as_top_k(op)
+            name = op.name
+            operands = tuple([copies[value] for value in op.operands])
+            location = partial(_source_in_call, op.location, call_site) if call_site else op.location
+            if name in self._calls:
+                results = self._inline_call(op, operands, location, scope)
             elif name == "sw.while":
-                results = self.loop(op, operands, names, ops, call, location)
+                results = self._copy_while(op, operands, location, scope)
             elif name == "sw.copy" and not (op.attr("constraint") or op.attr("alike")):
                 results = operands
             elif op.regions or name in _NEVER_MERGED or not op.results or op.has_effects:
-                results = self.unique(op, operands, names, ops, call, location)
+                results = self._copy_unmerged(op, operands, location, scope)
             else:
-                name = "stablehlo.constant" if name == "sdy.constant" else name
-                key = _key(name, attrs, operands, op.results)
-                if not (results := made.get(key, ())):
-                    known = _known(name, op, operands)
-                    results = made[key] = tuple([Value(v.type, known) for v in op.results])
-                    ops.append(Op(name, operands, results, attrs, (), location))
-                    if name == "stablehlo.constant":
-                        self.literals[results[0]] = ops[-1]
-            names.update(zip(op.results, results, strict=True))
-        return tuple([names[v] for v in region.returns])
+                results = self._copy_or_merge(op, operands, location, scope)
+            if len(results) == 1:  # Nearly every op, and much quicker than `zip`.
+                copies[op.results[0]] = results[0]
+            else:
+                copies.update(zip(op.results, results, strict=True))
+        return tuple([copies[value] for value in region.returns])
 
-    def unique(
-        self,
-        op: Op,
-        operands: tuple[Value, ...],
-        names: dict[Value, Value],
-        ops: list[Op],
-        call: Location | None,
-        location: Location,
-    ) -> tuple[Value, ...]:
-        name, regions = op.name, []
+    def _inline_call(self, op: Op, operands: Values, location: Location, scope: _Scope) -> Values:
+        callee = op.regions[0] if op.regions else self._functions[_callee_name(op)]
+        arguments = dict(zip(callee.args, operands, strict=True))
+        marks = _marks_of_call(op)
+        if not marks:
+            return self._copy_ops(callee, _Scope(arguments, location, scope.ops, scope.merged))
+        # A marked call becomes a function again, so its ops are not merged with those around it.
+        apart = _Scope(arguments, location)
+        results = self._copy_ops(callee, apart)
+        scope.ops += marked(apart.ops, ((CALLS, (marks,)),))
+        return results
+
+    def _copy_or_merge(self, op: Op, operands: Values, location: Location, scope: _Scope) -> Values:
+        is_constant = op.name in _CONSTANTS
+        name = "stablehlo.constant" if is_constant else op.name
+        key = _merge_key(name, op.attrs, operands, op.results)
+        if earlier := scope.merged.get(key):
+            return earlier
+        known = _known_element(op, operands) if name in _MAY_BE_KNOWN else None
+        results = tuple([Value(value.type, known) for value in op.results])
+        copy = Op(name, operands, results, op.attrs, (), location)
+        scope.ops.append(copy)
+        scope.merged[key] = results
+        if is_constant:
+            self._constants[results[0]] = copy
+        return results
+
+    def _copy_unmerged(self, op: Op, operands: Values, location: Location, scope: _Scope) -> Values:
+        name = op.name
+        regions = []
         for region in op.regions:
-            outer = {value: names[value] for value in region.captures()}
-            inner = self.region(region, dict(outer), {}, call)
-            if outer and name != "stablehlo.if" and name not in CONTROL_FLOW:
-                if not all(value in self.literals for value in outer.values()):
-                    raise ShardingError(
-                        f"{location()}: the region of {name} uses a value from outside. Make it an operand."
-                    )
-                inner = Region(
-                    inner.args, (*dict.fromkeys(self.literals[v] for v in outer.values()), *inner.ops), inner.returns
-                )
-                inner = self.region(inner, {}, {}, None)
-            regions.append(inner)
+            captured = {value: scope.copies[value] for value in region.captures()}
+            copy = self.copy_region(region, captured, scope.call_site)
+            if captured and name != "stablehlo.if" and name not in CONTROL_FLOW:
+                copy = self._with_own_constants(copy, list(captured.values()), name, location)
+            regions.append(copy)
         if name == "stablehlo.if":
             b = StableHloBuilder()
-            name, operands, regions = "sw.case", (b.convert(operands[0], "i32"),), regions[::-1]
-            ops += b.ops
+            name = "sw.case"
+            operands = (b.convert(operands[0], "i32"),)
+            regions.reverse()  # False is branch 0.
+            scope.ops += b.ops
         for symbol in symbols(op.attr("called_computations", "")):
-            self.kept[symbol] = self.region(self.functions[symbol], {}, {}, None)
-        ops.append(Op(name, operands, tuple([Value(v.type) for v in op.results]), op.attrs, tuple(regions), location))
-        return ops[-1].results
+            self.kept_functions[symbol] = self.copy_region(self._functions[symbol], {})
+        results = tuple([Value(value.type) for value in op.results])
+        scope.ops.append(Op(name, operands, results, op.attrs, tuple(regions), location))
+        return results
 
-    def loop(
-        self,
-        op: Op,
-        inits: tuple[Value, ...],
-        names: dict[Value, Value],
-        ops: list[Op],
-        call: Location | None,
-        location: Location,
-    ) -> tuple[Value, ...]:
-        cond, body = op.regions
+    def _with_own_constants(self, region: Region, captured: list[Value], owner: str, location: Location) -> Region:
+        """Only control flow may capture values, so any other region gets copies of the constants that it uses."""
+        if not all(value in self._constants for value in captured):
+            raise ShardingError(f"{location()}: the region of {owner} uses a value from outside. Make it an operand.")
+        constants = dict.fromkeys(self._constants[value] for value in captured)
+        return self.copy_region(region.with_ops([*constants, *region.ops]), {})
+
+    def _copy_while(self, op: Op, inits: Values, location: Location, scope: _Scope) -> Values:
+        condition, body = op.regions
         carried = [i for i, arg in enumerate(body.args) if body.returns[i] is not arg]
-        outer = {value: names[value] for region in op.regions for value in region.captures()}
-        outer |= {region.args[i]: init for region in op.regions for i, init in enumerate(inits) if i not in carried}
-        copies = {v: Value(v.type) for v in outer.values() if v.known is None and v not in self.literals}
-        cond, body = (self.region(r, {k: copies.get(v, v) for k, v in outer.items()}, {}, call) for r in op.regions)
+        invariants = {value: scope.copies[value] for region in op.regions for value in region.captures()}
+        for region in op.regions:
+            invariants |= {region.args[i]: init for i, init in enumerate(inits) if i not in carried}
+        bound = self._enter_loop(invariants, location, scope)
+        condition = self.copy_region(condition, bound, scope.call_site)
+        body = self.copy_region(body, bound, scope.call_site)
         body = Region(body.args, body.ops, tuple(body.returns[i] for i in carried))
-        ops += [Op("sw.copy", (v,), (copy,), (), (), location) for v, copy in copies.items()]
-        operands, results = tuple(inits[i] for i in carried), {i: Value(inits[i].type) for i in carried}
-        ops.append(Op(op.name, operands, tuple(results.values()), op.attrs, (cond, body), location))
+        operands = tuple(inits[i] for i in carried)
+        results = {i: Value(inits[i].type) for i in carried}
+        scope.ops.append(Op(op.name, operands, tuple(results.values()), op.attrs, (condition, body), location))
         return tuple(results.get(i, init) for i, init in enumerate(inits))
 
+    def _enter_loop(self, invariants: dict[Value, Value], location: Location, scope: _Scope) -> dict[Value, Value]:
+        """`invariants`, with each value that is not a constant passed through a `sw.copy`."""
+        entered: dict[Value, Value] = {}
+        for value in dict.fromkeys(invariants.values()):
+            if value.known is None and value not in self._constants:
+                entered[value] = Value(value.type)
+                scope.ops.append(Op("sw.copy", (value,), (entered[value],), (), (), location))
+        return {original: entered.get(value, value) for original, value in invariants.items()}
 
-def _key(name: str, attrs: Attrs, operands: tuple[Value, ...], results: tuple[Value, ...]) -> Hashable:
+
+def _callee_name(call: Op) -> str:
+    return symbols(call.attr("callee") or call.attr("decomposition"))[0]
+
+
+def _marks_of_call(call: Op) -> Attrs:
+    """What a call says to XLA, unless that is only to inline it."""
+    marks = tuple([(key, value) for key, value in call.attrs if key in (FRONTEND, "mhlo.backend_config")])
+    return () if marks == ((FRONTEND, '{inlineable = "xla_early"}'),) else marks
+
+
+def _source_in_call(inner: Location, call_site: Location) -> Source:
+    """An op of a library's function has no line of the user's, so it takes that of the call."""
+    own = inner()
+    outer = call_site()
+    place = own if own.file else outer
+    return Source(place.file, place.line, "/".join(filter(None, (outer.scope, own.scope))))
+
+
+def _as_top_k(composite: Op) -> Op:
+    """The op that the composite stands for, which has a rule of its own."""
+    k = int(re.findall(r"\bk = (\d+)", composite.attr("composite_attributes"))[0])
+    return Op("chlo.top_k", composite.operands, composite.results, (("k", k),), (), composite.location)
+
+
+def _merge_key(name: str, attrs: Attrs, operands: Values, results: Values) -> Hashable:
     """Pure ops without regions compute the same if they have the same key."""
-    return name, attrs, operands, *[v.type for v in results]
+    if len(results) == 1:
+        return name, attrs, operands, results[0].type
+    return name, attrs, operands, *[value.type for value in results]
 
 
-def _known(name: str, op: Op, operands: Sequence[Value]) -> Scalar | None:
-    if name == "stablehlo.constant":
+def _known_element(op: Op, operands: Values) -> Scalar | None:
+    """The one number that the result repeats, if any, for an op of `_MAY_BE_KNOWN`."""
+    if op.name in _CONSTANTS:
         values = op.attr("value").values
         return values[0] if values and len(values) == 1 else None
-    if name in _REPEATS:
-        return operands[0].known
-    if name == "stablehlo.convert" and (known := operands[0].known) is not None:
-        source, target = operands[0].dtype, op.result.dtype
-        widens = is_integer(source) and target in ("i32", "i64") and abs(known) < 1 << 31
-        if source == target or widens or (known in (0, 1) and bits(target) >= 16):
-            return int(known) if is_integer(target) else known
-    return None
+    known = operands[0].known
+    if known is None or op.name in _REARRANGEMENTS:
+        return known
+    old = operands[0].dtype
+    new = op.result.dtype
+    fits_an_index = is_integer(old) and new in ("i32", "i64") and abs(known) < 1 << 31
+    is_exact = old == new or fits_an_index or (known in (0, 1) and bits(new) >= 16)
+    if not is_exact:
+        return None
+    return int(known) if is_integer(new) else known

@@ -1,121 +1,152 @@
-"""Rewrites of single ops into the forms that have rules."""
+"""Rewrite single ops into the forms that have rules. Most become views.
+
+A *pattern* appends the ops that replace one op, the last of which gives the result, and returns that result. Or it
+appends nothing and returns None, and the op stays as it is.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from shardwright.core.ir import Op, Region, Type, Value
-from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import marked, marks_of
-from shardwright.stablehlo.rewrites.constant_indices import Indices
-from shardwright.stablehlo.rewrites.gather_scatter import gather, scatter
+from shardwright.stablehlo.rewrites.constant_indices import Producers
+from shardwright.stablehlo.rewrites.gather_scatter import simplify_gather, simplify_scatter
 from shardwright.stablehlo.rules.convolution import layouts
 from shardwright.stablehlo.rules.views import over, view
 
 
-def simplify(region: Region, makers: dict[Value, Op] | None = None) -> Region:
-    b, makers = StableHloBuilder(), {} if makers is None else makers
+def simplify(region: Region) -> Region:
+    return _simplify(region, {})
+
+
+def _simplify(region: Region, producers: dict[Value, Op]) -> Region:
+    """`producers` collects the ops as they were before this pass, those around the region too."""
+    b = StableHloBuilder()
     for op in region.ops:
-        if op.name in CONTROL_FLOW:
-            op = op.with_regions(simplify(inner, makers) for inner in op.regions)
+        if op.regions:
+            op = op.map_control_flow(lambda inner: _simplify(inner, producers))
         for result in op.results:
-            makers[result] = op
-        b.location, first = op.location, len(b.ops)
-        if op.name in _REWRITES and _REWRITES[op.name](b, op, Indices(makers)):
-            last = b.ops[-1]
-            b.ops[-1] = Op(last.name, last.operands, op.results, last.attrs, last.regions, op.location)
-            b.ops[first:] = marked(b.ops[first:], marks_of(op))
-        else:
+            producers[result] = op
+        if op.name not in _PATTERNS or not _replace(b, op, producers):
             b.ops.append(op)
-    return Region(region.args, tuple(b.ops), region.returns)
+    return region.with_ops(b.ops)
 
 
-# Each ends with the op that gives the result, or returns None to leave the op as it is.
+def _replace(b: StableHloBuilder, op: Op, producers: Producers) -> bool:
+    """Whether the op's pattern applied. The replacement takes over the op's results and marks."""
+    first = len(b.ops)
+    b.location = op.location
+    if _PATTERNS[op.name](b, op, producers) is None:
+        return False
+    b.ops[-1] = b.ops[-1].with_results(op.results)
+    if marks := marks_of(op):
+        b.ops[first:] = marked(b.ops[first:], marks)
+    return True
 
 
-def _slice(b: StableHloBuilder, op: Op, _: Indices) -> Value:
-    bounds = map(op.attr, ("start_indices", "limit_indices", "strides"))
-    return view(b, op.operands[0], View(tuple(map(Line.of, map(range, *bounds)))))
+def _slice_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value:
+    ranges = map(range, op.attr("start_indices"), op.attr("limit_indices"), op.attr("strides"))
+    return view(b, op.operands[0], View.of(ranges))
 
 
-def _reverse(b: StableHloBuilder, op: Op, _: Indices) -> Value:
-    steps = [-1 if d in op.attr("dimensions") else 1 for d in range(op.result.rank)]
-    return view(
-        b, op.operands[0], View(tuple(Line.of(range(n)[::s]) for n, s in zip(op.result.shape, steps, strict=True)))
-    )
+def _reverse_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value:
+    (x,) = op.operands
+    return view(b, x, _reversed_view(x.shape, op.attr("dimensions")))
 
 
-def _pad(b: StableHloBuilder, op: Op, _: Indices) -> Value:
+def _reversed_view(shape: tuple[int, ...], dims: tuple[int, ...]) -> View:
+    return View.of(range(size)[::-1] if dim in dims else range(size) for dim, size in enumerate(shape))
+
+
+def _pad_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value:
     x, fill = op.operands
-    lines = tuple(
-        map(Line.padded, x.shape, *map(op.attr, ("edge_padding_low", "edge_padding_high", "interior_padding")))
-    )
-    if not View(lines).has_gaps:
-        return view(b, x, View(lines))
+    lows = op.attr("edge_padding_low")
+    highs = op.attr("edge_padding_high")
+    padded = View(tuple(map(Line.padded, x.shape, lows, highs, op.attr("interior_padding"))))
+    if not padded.has_gaps:
+        return view(b, x, padded)
     if fill.known is not None:
-        return view(b, x, View(lines, fill.known))
-    return over(b, view(b, x, View(lines)), lines, fill)
+        return view(b, x, View(padded.lines, fill.known))
+    return over(b, view(b, x, padded), padded.lines, fill)
 
 
-def _dynamic_slice(b: StableHloBuilder, op: Op, _: Indices) -> Value | None:
-    (x, *starts), lines = op.operands, []
+def _dynamic_slice_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value | None:
+    """If its starts are constants."""
+    x, *starts = op.operands
+    ranges = []
     for start, size, whole in zip(starts, op.result.shape, x.shape, strict=True):
         if start.known is None:
             return None
-        first = min(max(int(start.known), 0), whole - size)
-        lines.append(Line.of(range(first, first + size)))
-    return view(b, x, View(tuple(lines)))
+        clamped = min(max(int(start.known), 0), whole - size)
+        ranges.append(range(clamped, clamped + size))
+    return view(b, x, View.of(ranges))
 
 
-def _fft(b: StableHloBuilder, op: Op, _: Indices) -> Value:
+def _split_fft(b: StableHloBuilder, op: Op, _: Producers) -> Value:
     """One dimension at a time. An inverse runs in the opposite order, so that it starts where a transform ended."""
-    (x,), lengths, kind = op.operands, op.attr("fft_length"), op.attr("fft_type").split()[-1].rstrip(">")
-    dims = list(enumerate(lengths, x.rank - len(lengths)))
-    for dim, length in dims if kind.startswith("I") else reversed(dims):
-        last = dim == x.rank - 1
-        type = Type(x.shape[:-1] + op.result.shape[-1:], op.result.dtype) if last else x.type
-        x = b.op("sw.fft", (x,), type, kind=kind if last else kind.replace("R", ""), dimension=dim, length=length)
+    (x,) = op.operands
+    lengths = op.attr("fft_length")
+    kind = op.attr("fft_type").split()[-1].rstrip(">")  # FFT, IFFT, RFFT or IRFFT
+    steps = list(enumerate(lengths, x.rank - len(lengths)))
+    if not kind.startswith("I"):
+        steps.reverse()
+    for dim, length in steps:
+        if dim == x.rank - 1:  # Only the last dimension can be real on one side.
+            type = Type(x.shape[:-1] + op.result.shape[-1:], op.result.dtype)
+            x = b.op("sw.fft", (x,), type, kind=kind, dimension=dim, length=length)
+        else:
+            x = b.op("sw.fft", (x,), x.type, kind=kind.replace("R", ""), dimension=dim, length=length)
     return x
 
 
-def _convolution(b: StableHloBuilder, op: Op, _: Indices) -> Value | None:
-    (x, kernel), reversal = op.operands, op.attr("window_reversal")
+def _reverse_kernel(b: StableHloBuilder, op: Op, producers: Producers) -> Value | None:
+    """A convolution that reverses its window becomes one with a reversed kernel."""
+    x, kernel = op.operands
+    reversal = op.attr("window_reversal")
     if not isinstance(reversal, tuple) or not any(reversal):
         return None
-    seen = View.whole(kernel.shape)
-    for dim, backward in zip(layouts(op)[1].spatial, reversal, strict=True):
-        seen = seen.with_line(dim, Line.of(range(kernel.shape[dim])[:: -1 if backward else 1]))
-    return b.emit(op.name, (x, view(b, kernel, seen)), (op.result.type,), op.attrs_with(window_reversal=None))[0]
+    _, kernel_dims, _ = layouts(op)
+    dims = tuple(dim for dim, is_reversed in zip(kernel_dims.spatial, reversal, strict=True) if is_reversed)
+    kernel = view(b, kernel, _reversed_view(kernel.shape, dims))
+    return b.emit(op.name, (x, kernel), (op.result.type,), op.attrs_with(window_reversal=None))[0]
 
 
-def _reshape(b: StableHloBuilder, op: Op, indices: Indices) -> Value | None:
-    """A thin slice, repeated a few times, is how JAX pads with the edge's values."""
-    name, broadcast = indices.maker(op.operands[0])
-    if name != "broadcast_in_dim" or indices.maker(x := broadcast.operands[0])[0] != "slice":
+def _repeated_edge_to_view(b: StableHloBuilder, op: Op, producers: Producers) -> Value | None:
+    """`reshape(broadcast(slice))` that repeats a thin slice a few times is how JAX pads with the edge's values."""
+    broadcast = producers.get(op.operands[0])
+    if broadcast is None or broadcast.name != "stablehlo.broadcast_in_dim":
         return None
-    dims, shape = broadcast.attr("broadcast_dimensions"), op.result.shape
-    for dim, times in enumerate(shape if len(shape) == x.rank else ()):
-        repeats = dims == tuple(d + (d > dim) for d in range(x.rank)) and broadcast.result.shape == (
-            *x.shape[: dim + 1],
-            times,
-            *x.shape[dim + 1 :],
-        )
-        if repeats and 2 * times < MAX_RUNS and x.type == op.result.type.with_dim(dim, 1):
+    (edge,) = broadcast.operands
+    if edge not in producers or producers[edge].name != "stablehlo.slice" or edge.rank != op.result.rank:
+        return None
+    for dim, times in enumerate(op.result.shape):
+        is_thin = edge.type == op.result.type.with_dim(dim, 1)
+        # The runs of both edges and of what lies between them must fit one line.
+        if is_thin and 2 * times < MAX_RUNS and _inserts_dim(broadcast, dim + 1, times):
             line = Line.make(times, [Run(range(i, i + 1), range(1)) for i in range(times)])
-            return view(b, x, View.whole(x.shape).with_line(dim, line))
+            return view(b, edge, View.whole(edge.shape).with_line(dim, line))
     return None
 
 
-_REWRITES: dict[str, Callable[[StableHloBuilder, Op, Indices], Value | None]] = {
-    "stablehlo.slice": _slice,
-    "stablehlo.reverse": _reverse,
-    "stablehlo.pad": _pad,
-    "stablehlo.dynamic_slice": _dynamic_slice,
-    "stablehlo.fft": _fft,
-    "stablehlo.convolution": _convolution,
-    "stablehlo.scatter": scatter,
-    "stablehlo.gather": gather,
-    "stablehlo.reshape": _reshape,
+def _inserts_dim(broadcast: Op, position: int, size: int) -> bool:
+    """Whether all that it does is to add a dimension of `size` at `position`."""
+    shape = broadcast.operands[0].shape
+    others = tuple(dim for dim in range(len(shape) + 1) if dim != position)
+    expanded = (*shape[:position], size, *shape[position:])
+    return broadcast.attr("broadcast_dimensions") == others and broadcast.result.shape == expanded
+
+
+_PATTERNS: dict[str, Callable[[StableHloBuilder, Op, Producers], Value | None]] = {
+    "stablehlo.slice": _slice_to_view,
+    "stablehlo.reverse": _reverse_to_view,
+    "stablehlo.pad": _pad_to_view,
+    "stablehlo.dynamic_slice": _dynamic_slice_to_view,
+    "stablehlo.fft": _split_fft,
+    "stablehlo.convolution": _reverse_kernel,
+    "stablehlo.scatter": simplify_scatter,
+    "stablehlo.gather": simplify_gather,
+    "stablehlo.reshape": _repeated_edge_to_view,
 }
