@@ -16,6 +16,15 @@ from tests.support.simulate import simulate
 from tests.support.steps import FLOATS, patterns
 
 
+def each_option_alone(forced):
+    """The per-device program for each option of each op, with the first option for all others."""
+    for site, menu in enumerate(forced.menus):
+        for option in menu:
+            picks = [others[0] for others in forced.menus]
+            picks[site] = option
+            yield forced.partitioned(picks)
+
+
 def moves(x, i):
     return x[i], x[jnp.stack([i, 0, 15])], x[3:4], jnp.roll(x, 3, 0), jnp.concatenate([x[i][None], x[1:2]])
 
@@ -29,7 +38,8 @@ def test_moved_data_keeps_its_bits(dtype):
 
 
 def test_a_lookup_in_narrow_floats_moves_no_more_than_its_bytes():
-    table, ids = jax.ShapeDtypeStruct((4096, 64), "bfloat16"), jax.ShapeDtypeStruct((8,), "i4")
+    table = jax.ShapeDtypeStruct((4096, 64), "bfloat16")
+    ids = jax.ShapeDtypeStruct((8,), "i4")
     plan = split(lambda table, ids: table[ids], in_shardings=(P("x"), P()), out_shardings=P()).plan(table, ids)
     assert kinds(plan) == ["all_reduce"] and plan.cost.bytes == 2 * 7 / 8 * (8 * 64 * 2)
     assert "8x32xui32" in plan.stablehlo()
@@ -39,16 +49,17 @@ def test_data_beside_a_real_sum_keeps_its_bits():
     def beside(x, a):
         return jnp.concatenate([x, a.sum(0)])
 
-    x, a = patterns(64, dtype="float32", seed=0), np.ones((8, 4), "f4")
+    x = patterns(64, dtype="float32", seed=0)
+    a = np.ones((8, 4), "f4")
     forced = Forced(jax.jit(beside).lower(x, a).as_text(), as_planned=True, x=2)
-    for site, menu in enumerate(forced.menus):
-        for option in menu:
-            picks = [option if s == site else others[0] for s, others in enumerate(forced.menus)]
-            assert simulate(forced.partitioned(picks), [x, a], forced.mesh)[0][0][:64].tobytes() == x.tobytes()
+    for body in each_option_alone(forced):
+        (got,) = simulate(body, [x, a], forced.mesh)[0]
+        assert got[:64].tobytes() == x.tobytes()
 
 
 def test_zeros_of_two_signs_are_two_constants():
-    b, type = StableHloBuilder(), Type((2,), "f32")
+    b = StableHloBuilder()
+    type = Type((2,), "f32")
     assert b.full(0.0, type) is not b.full(-0.0, type) and b.full(-0.0, type).known is None
 
 
@@ -72,15 +83,12 @@ AT_SIZE = {
 def test_no_index_into_a_huge_dimension_is_narrowed(name):
     shapes = jax.ShapeDtypeStruct((HUGE,), "i1"), jax.ShapeDtypeStruct((4,), "i4")
     forced = Forced(jax.jit(AT_SIZE[name]).lower(*shapes).as_text(), x=8)
-    for site, menu in enumerate(forced.menus):
-        for option in menu:
-            picks = [option if s == site else others[0] for s, others in enumerate(forced.menus)]
-            ops = list(forced.partitioned(picks).walk())
-            branches = {op.operands[0] for op in ops if op.name == "sw.case"}
-            for op in ops:
-                narrow = [v for v in op.results if v.dtype == "i32" and v not in branches]
-                assert not (narrow and op.name == "stablehlo.convert" and op.operands[0].dtype == "i64")
-                assert all(abs(v.known or 0) < 1 << 31 and max(v.shape, default=0) < 1 << 31 for v in narrow)
+    for body in each_option_alone(forced):
+        branches = {op.operands[0] for op in body.walk() if op.name == "sw.case"}
+        for op in body.walk():
+            narrow = [v for v in op.results if v.dtype == "i32" and v not in branches]
+            assert not (narrow and op.name == "stablehlo.convert" and op.operands[0].dtype == "i64")
+            assert all(abs(v.known or 0) < 1 << 31 and max(v.shape, default=0) < 1 << 31 for v in narrow)
 
 
 @pytest.mark.parametrize("count", [13, 16])
@@ -94,8 +102,10 @@ def test_indices_are_promised_to_be_sorted_only_without_padding(count):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_ring_rounds_once(dtype):
-    a, w = normal(16, 256).astype(dtype), normal(256, 16, seed=1).astype(dtype)
-    forced, exact = Forced(jax.jit(jnp.matmul).lower(a, w).as_text(), x=8), a.astype("f8") @ w.astype("f8")
+    a = normal(16, 256).astype(dtype)
+    w = normal(256, 16, seed=1).astype(dtype)
+    forced = Forced(jax.jit(jnp.matmul).lower(a, w).as_text(), x=8)
+    exact = a.astype("f8") @ w.astype("f8")
     rings = [option for option in forced.menus[0] if option.rule.strategy]
     assert {option.rule.strategy for option in rings} == {"windowed all-gather", "windowed reduce-scatter"}
     for ring in rings:

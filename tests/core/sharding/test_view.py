@@ -25,14 +25,13 @@ def test_a_view_of_a_view_is_one_view():
         composed = Line.of(range(len(source)))
         for _ in range(3):
             line = random_line(rng, len(values))
-            values, composed = shown(line, values), line.after(composed)
+            values = shown(line, values)
+            composed = line.after(composed)
         assert shown(composed, source) == values
 
 
 def test_a_halo_wider_than_a_tile_takes_as_many_hops_as_it_needs():
-    rounds = schedule(Line.padded(16, 5, 0), 8, 2, Need(2, 7)).rounds
-    assert [(r.size, {to - sender for sender, to in r.pairs}) for r in rounds if not r.local] == [
-        (2, {2}),
-        (2, {1}),
-        (1, {3}),
-    ]
+    rounds = schedule(Line.padded(16, 5, 0), tiles=8, held=2, need=Need(step=2, length=7)).rounds
+    sent = [round for round in rounds if not round.is_local]
+    assert [round.size for round in sent] == [2, 2, 1]
+    assert [{receiver - sender for sender, receiver in round.pairs} for round in sent] == [{2}, {1}, {3}]

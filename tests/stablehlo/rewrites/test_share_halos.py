@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 from tests.support import checked, kinds, numbers
 
-GRID, TILED = {"x": 4, "y": 2}, P("x", "y")
+GRID = {"x": 4, "y": 2}
+TILED = P("x", "y")
 
 
 def cross(p, w=1):
@@ -21,7 +22,8 @@ def life(u):
 
 
 def fluxes(u):
-    down, right = (jnp.abs(jnp.diff(u, axis=d)) for d in (0, 1))
+    down = jnp.abs(jnp.diff(u, axis=0))
+    right = jnp.abs(jnp.diff(u, axis=1))
     return u + jnp.diff(jnp.pad(down, [(1, 1), (0, 0)]), axis=0) + jnp.diff(jnp.pad(right, [(0, 0), (1, 1)]), axis=1)
 
 
@@ -40,7 +42,8 @@ STENCILS = {
 @pytest.mark.parametrize("name", STENCILS)
 def test_a_stencil_moves_only_halos(name):
     plan = checked(STENCILS[name], numbers(256, 128), mesh=GRID, ins=TILED, outs=TILED)
-    width, exchanges = 3 if "wide" in name else 1, 2 if "black" in name else 1
+    width = 3 if "wide" in name else 1
+    exchanges = 2 if "black" in name else 1
     assert set(kinds(plan)) == {"permute"}
     assert plan.cost.bytes <= exchanges * 4 * width * (64 + 2 * width) * 4
 
@@ -51,31 +54,40 @@ def test_its_gradient_on_uneven_tiles(name):
 
 
 def test_upsampling_and_its_gradient_move_nothing():
-    def doubled(u):
-        return jax.vjp(lambda u: jax.image.resize(u, (128, 96), "nearest") ** 2, u)
+    def there_and_back(u):
+        upsampled, pull_back = jax.vjp(lambda u: jax.image.resize(u, (128, 96), "nearest") ** 2, u)
+        return pull_back(upsampled)
 
-    plan = checked(lambda u: (y := doubled(u))[1](y[0]), numbers(64, 32), mesh=GRID, ins=TILED, outs=TILED)
+    plan = checked(there_and_back, numbers(64, 32), mesh=GRID, ins=TILED, outs=TILED)
     assert kinds(plan) == []
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_evenly_spaced_indices(seed):
     """Some run out of range, wrap round or repeat, and must stay what they are."""
-    rng, u = random.Random(seed), numbers(9, 8, 3)
+    rng = random.Random(seed)
+    u = numbers(9, 8, 3)
 
-    def index(size):
-        start, step, count = rng.randint(-1, 3), rng.choice([1, 2, 3, -1, 0]), rng.randint(1, 4)
-        by, period = rng.choice([1, 1, 2, 3]), rng.choice([size, 3, 100])
-        return lambda: [
-            slice(start % size, None, step or 2),
-            start,
-            (start + step * jnp.arange(count * by) // by) % period,
-        ]
+    def draw_index(size):
+        """A function that makes an index of any kind, so that an array is traced with the program."""
+        start = rng.randint(-1, 3)
+        step = rng.choice([1, 2, 3, -1, 0])
+        count = rng.randint(1, 4)
+        repeats = rng.choice([1, 1, 2, 3])
+        period = rng.choice([size, 3, 100])
 
-    lists, picks = list(map(index, u.shape)), rng.sample([0, rng.choice([0, 1]), rng.choice([0, 2])], 3)
+        def make(kind):
+            if kind == "array":
+                return (start + step * jnp.arange(count * repeats) // repeats) % period
+            return start if kind == "number" else slice(start % size, None, step or 2)
+
+        return make
+
+    makers = [draw_index(size) for size in u.shape]
+    index_kinds = rng.sample(["slice", rng.choice(["slice", "number"]), rng.choice(["slice", "array"])], 3)
 
     def touch(u):
-        at = tuple(options()[pick] for options, pick in zip(lists, picks, strict=True))
+        at = tuple(make(kind) for make, kind in zip(makers, index_kinds, strict=True))
         block = u.at[at].get(mode="clip")
         return (
             block,
