@@ -8,7 +8,9 @@ import shardwright.mlir.shard.rules
 import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.rules.registry import REGISTRY
 
+# What users know our own ops as.
 ARRIVE_AS = {"sw.view": "slice, pad, reverse", "sw.fft": "fft", "sw.copy": "sharding constraints, optimization_barrier"}
+INTERNAL = {"sw.halos"}
 
 TEXT = """# Ops
 
@@ -37,17 +39,22 @@ an expansion. Any other op on tensors is a fallback.
 """
 
 
-def table(package):
-    names = defaultdict(list)
-    for name, maker in REGISTRY.items():
-        if maker.__module__.startswith(package) and name != "sw.halos":
-            names[maker].append(ARRIVE_AS.get(name, name.removeprefix("stablehlo.")))
-    rows = [(", ".join(ops), " ".join(inspect.getdoc(maker).split("\n\n")[0].split())) for maker, ops in names.items()]
-    return "\n".join(f"| {ops} | {text} |" for ops, text in sorted(rows))
+def table(*packages):
+    """A row for each rule function in these packages: its ops, and the first paragraph of its docstring."""
+    ops_of = defaultdict(list)
+    for name, function in REGISTRY.items():
+        if function.__module__.startswith(packages) and name not in INTERNAL:
+            ops_of[function].append(ARRIVE_AS.get(name, name.removeprefix("stablehlo.")))
+    rows = []
+    for function, ops in ops_of.items():
+        summary = inspect.getdoc(function).split("\n\n")[0]
+        rows.append((", ".join(ops), " ".join(summary.split())))
+    return "\n".join(f"| {ops} | {summary} |" for ops, summary in sorted(rows))
 
 
 def page():
-    return TEXT.format(table("shardwright.rules"), table("shardwright.grid"))
+    # The core's own ops are listed under StableHLO, where users meet them.
+    return TEXT.format(table("shardwright.stablehlo", "shardwright.core"), table("shardwright.mlir"))
 
 
 if __name__ == "__main__":
