@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from shardwright.core.ir.types import DTYPES, bits, is_float, is_integer
-from shardwright.stablehlo.rules.convolution import layouts
+from shardwright.stablehlo.rules.convolution import dimension_numbers_of
 from shardwright.stablehlo.rules.indexing import Indexing
 
 MEANINGS = {}
@@ -330,7 +330,7 @@ def dot(op, x, y):
 def convolution(op, x, kernel):
     if not (x.size and kernel.size and op.result.type.size):
         return np.zeros(op.result.shape, x.dtype)
-    orders = [(first, second, *spatial) for first, second, spatial in layouts(op)]
+    orders = [(first, second, *spatial) for first, second, spatial in dimension_numbers_of(op)]
     x, kernel = x.transpose(orders[0]), kernel.transpose(orders[1])  # batch, features; outputs, inputs
     kernel = np.flip(kernel, [2 + d for d, flipped in enumerate(op.attr("window_reversal") or ()) if flipped is True])
     windows = _windows(x, 0, op, kernel.shape[2:], ("window_strides", "lhs_dilation", "rhs_dilation"), lead=2)

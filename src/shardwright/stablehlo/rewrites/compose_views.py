@@ -12,7 +12,7 @@ from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.sharding.view import MAX_RUNS, Line, View
 from shardwright.stablehlo.marks import marks_of
-from shardwright.stablehlo.rules.convolution import layouts
+from shardwright.stablehlo.rules.convolution import dimension_numbers_of
 from shardwright.stablehlo.rules.views import VIEWS, view_of
 
 _WINDOWED = {"stablehlo.convolution", "stablehlo.reduce_window", "stablehlo.select_and_scatter"}
@@ -96,7 +96,7 @@ def _has_few_runs(view: View) -> bool:
 def _rule_can_read(op: Op, view: View, source: Value) -> bool:
     """Whether the rule of `op` can take this view of `source` as part of its own windows and padding."""
     if op.name == "stablehlo.convolution":
-        input_dims, _, _ = layouts(op)
+        input_dims, _, _ = dimension_numbers_of(op)
         changed = {dim for dim, line in enumerate(view.lines) if not line.is_identity(source.shape[dim])}
         return not view.fill and changed <= set(input_dims.spatial)
     if op.name == "stablehlo.reduce_window":

@@ -14,7 +14,7 @@ from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import marked, marks_of
 from shardwright.stablehlo.rewrites.constant_indices import Producers
 from shardwright.stablehlo.rewrites.gather_scatter import simplify_gather, simplify_scatter
-from shardwright.stablehlo.rules.convolution import layouts
+from shardwright.stablehlo.rules.convolution import dimension_numbers_of
 from shardwright.stablehlo.rules.views import over, view
 
 
@@ -108,7 +108,7 @@ def _reverse_kernel(b: StableHloBuilder, op: Op, producers: Producers) -> Value 
     reversal = op.attr("window_reversal")
     if not isinstance(reversal, tuple) or not any(reversal):
         return None
-    _, kernel_dims, _ = layouts(op)
+    _, kernel_dims, _ = dimension_numbers_of(op)
     dims = tuple(dim for dim, is_reversed in zip(kernel_dims.spatial, reversal, strict=True) if is_reversed)
     kernel = view(b, kernel, _reversed_view(kernel.shape, dims))
     return b.emit(op.name, (x, kernel), (op.result.type,), op.attrs_with(window_reversal=None))[0]

@@ -36,7 +36,7 @@ class DimensionNumbers(NamedTuple):
     result: DimensionRoles
 
 
-def layouts(op: Op) -> DimensionNumbers:
+def dimension_numbers_of(op: Op) -> DimensionNumbers:
     """The roles of the dimensions of a convolution's three tensors."""
     return _parse_dimension_numbers(op.attr("dimension_numbers"))
 
@@ -75,7 +75,7 @@ class _SpatialDim(NamedTuple):
 class _Convolution:
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.dims = layouts(op)
+        self.dims = dimension_numbers_of(op)
         self.feature_groups: int = op.attr("feature_group_count")
         self.batch_groups: int = op.attr("batch_group_count")
         self.groups = Loop(self.feature_groups * self.batch_groups)  # at most one of the two is above 1
