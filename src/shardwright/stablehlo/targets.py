@@ -35,7 +35,21 @@ class Workaround(Enum):
     """It widens bf16 and f8 for most ops that move data, and the way back replaces each NaN by one of its own."""
 
 
-CPU = Target(name="cpu", ordering=Ordering.DATA_DEPENDENCE, workarounds=frozenset(Workaround))
+CPU = Target(
+    name="cpu",
+    ordering=Ordering.DATA_DEPENDENCE,
+    workarounds=frozenset(
+        {
+            Workaround.FLAT_ALL_TO_ALL,
+            Workaround.FLAT_FFT,
+            Workaround.NO_NEGATIVE_CONVOLUTION_PADDING,
+            Workaround.PAD_BEFORE_FILTER_GRADIENT,
+            Workaround.POINTWISE_CONVOLUTION_ORDER,
+            Workaround.SINGLE_CONTRACTION,
+            Workaround.MOVE_NARROW_FLOATS_AS_BITS,
+        }
+    ),
+)
 GPU = Target(name="gpu")
 TPU = Target(name="tpu")
 
