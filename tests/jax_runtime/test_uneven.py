@@ -43,7 +43,7 @@ def test_what_a_tree_map_made_is_taken_by_the_next_call():
 
 def test_a_call_does_not_gather_it(monkeypatch):
     array, step = uneven(), split(jnp.negative, mesh=MESHES["auto"], in_shardings=None)
-    monkeypatch.setattr("shardwright.jax_runtime.uneven._on_devices", None)
+    monkeypatch.setattr("shardwright.jax_runtime.uneven._value_on_devices", None)
     assert_same(step(step(array)), X)
     compiled = step.lower(X).compile()
     assert isinstance(compiled(X), sw.UnevenArray) and "all-gather" not in compiled.as_text()

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from tests.support import SPLITTING, assert_same, checked, kinds, normal, numbers
+from tests.support import SLOW_LINKS, SPLITTING, assert_same, checked, kinds, normal, numbers
 
 X4, ROWS = {"x": 4}, P("x")
 
@@ -37,9 +37,11 @@ def test_a_roll_with_one_row_on_each_device():
 
 def test_a_roll_by_a_traced_amount_moves_about_two_tiles():
     x = numbers(64, 8)
+    layout = {"mesh": {"x": 8}, "in_shardings": (ROWS, P()), "out_shardings": ROWS}
+    roll = sw.jit(lambda x, n: jnp.roll(x, n, 0), **layout, hardware=SLOW_LINKS, strict=True)
     for shift in (0, 3, 17, -30, 64):
-        plan = checked(lambda x, n: jnp.roll(x, n, 0), x, np.int32(shift), mesh={"x": 8}, ins=(ROWS, P()), outs=ROWS)
-    assert plan.cost.bytes <= 2.1 * x.nbytes / 8
+        assert_same(roll(x, np.int32(shift)), np.roll(x, shift, 0))
+    assert roll.plan(x, np.int32(0)).cost.bytes <= 2.1 * x.nbytes / 8
 
 
 def test_a_concatenation_over_a_replicated_axis_is_not_doubled():
@@ -89,7 +91,7 @@ def test_an_unreduced_product_that_is_used_twice_is_reduced_once():
 
 
 @pytest.mark.parametrize("partitionable", [True, False])
-@pytest.mark.parametrize("devices", [1, 2, 8])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.sweep), 8])
 def test_random_numbers_do_not_depend_on_the_mesh(devices, partitionable):
     def draw(seed):
         return jax.random.normal(jax.random.key(seed), (16, 6))
@@ -132,14 +134,18 @@ def test_empty_arrays_and_empty_tiles():
     checked(fn, numbers(0, 3), numbers(2, 3), mesh=X4, ins=ROWS, outs=(ROWS, ROWS, P()), hardware=SPLITTING)
 
 
-@pytest.mark.parametrize("at", [(16, 2), (16, 0), (5, 1), (-1, 0)])
-def test_a_lone_update_out_of_range_is_dropped(at):
+def test_a_lone_update_out_of_range_is_dropped():
     def write(x, at, row):
-        numbers = lax.ScatterDimensionNumbers((0,), (0,), (0, 1))
-        return lax.scatter_min(lax.with_sharding_constraint(x, ROWS), at, row, numbers, mode="drop")
+        return lax.scatter_min(x, at, row, lax.ScatterDimensionNumbers((0,), (0,), (0, 1)), mode="drop")
 
-    args = normal(16, 12), np.array(at, np.int32), numbers(11)
-    assert kinds(checked(write, *args, mesh=X4, ins=P(), outs=ROWS, hardware=SPLITTING)) == []
+    def on_rows(x, at, row):
+        return write(lax.with_sharding_constraint(x, ROWS), at, row)
+
+    step = sw.jit(on_rows, mesh=X4, in_shardings=P(), out_shardings=ROWS, hardware=SPLITTING, strict=True)
+    for at in [(16, 2), (16, 0), (5, 1), (-1, 0)]:
+        args = normal(16, 12), np.array(at, np.int32), numbers(11)
+        assert_same(step(*args), write(*args))
+    assert kinds(step.plan(*args)) == []
 
 
 def test_the_same_rows_are_picked_from_an_interleaving():

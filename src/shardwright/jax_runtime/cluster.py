@@ -1,4 +1,7 @@
-"""Each process of a cluster plans alone. Before a program runs, they compare what they reached."""
+"""Each process of a cluster plans alone. Before a program runs, they compare what they reached.
+
+Different programs would hang or mix up their collectives, so they compare through the store of `jax.distributed`.
+"""
 
 from __future__ import annotations
 
@@ -11,30 +14,36 @@ import jax
 from shardwright.core.errors import ShardingError
 from shardwright.jax_runtime import private
 
-_WAIT_MS = 600_000
-_turns: Counter[tuple[int, ...]] = Counter()
+_TIMEOUT_MS = 600_000  # Another process may still be planning.
+# How many comparisons each set of processes has made. Each needs keys of its own in the store.
+_comparisons: Counter[tuple[int, ...]] = Counter()
 
 
-def agree(devices: jax.sharding.Mesh, name: str, text: str) -> None:
-    """Through the store of `jax.distributed`, since different programs would hang or mix up their collectives."""
+def check_same_plan(devices: jax.sharding.Mesh, name: str, text: str) -> None:
+    """Wait for the other processes of `devices`, and raise unless all have the same `text`, source lines apart."""
     processes = tuple(sorted({device.process_index for device in devices.devices.flat}))
     if len(processes) == 1:
         return
-    _turns[processes] += 1
-    client, me = private.cluster(), jax.process_index()
-    folder = f"shardwright/{hashlib.sha256(repr(processes).encode()).hexdigest()[:16]}/{_turns[processes]}"
-    mine = hashlib.sha256(re.sub(r" loc\(.*", "", text).encode(errors="replace")).hexdigest()[:16]
-    client.key_value_set(f"{folder}/{me}", mine)
+    _comparisons[processes] += 1
+    folder = f"shardwright/{_digest(repr(processes))}/{_comparisons[processes]}"
+    me = jax.process_index()
+    mine = _digest(re.sub(r" loc\(.*", "", text))
+    store = private.distributed_store()
+    store.key_value_set(f"{folder}/{me}", mine)
     try:
-        client.wait_at_barrier(folder, _WAIT_MS, list(processes))
+        store.wait_at_barrier(folder, _TIMEOUT_MS, list(processes))
     except jax.errors.JaxRuntimeError as error:
         raise ShardingError(
             f"Process {me} is about to run {name}, but not every process of its mesh got there. Check that none has "
             "stopped, and that all call the same functions in the same order."
         ) from error
-    theirs = {int(key.rpartition("/")[2]): value for key, value in client.key_value_dir_get(folder)}
-    if others := sorted(process for process, value in theirs.items() if value != mine):
+    differing = [int(key.rpartition("/")[2]) for key, digest in store.key_value_dir_get(folder) if digest != mine]
+    if differing:
         raise ShardingError(
-            f"Process {me} and process {others[0]} reached different plans for {name}. Give all the same code, "
+            f"Process {me} and process {min(differing)} reached different plans for {name}. Give all the same code, "
             "shapes, shardings, hardware and versions of Shardwright and JAX; or save one plan and load it everywhere."
         )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

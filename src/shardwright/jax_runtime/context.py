@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
 from shardwright.jax_runtime import private
 
@@ -20,15 +19,15 @@ def tracing_on(mesh: AbstractMesh) -> Iterator[None]:
     """The context in which the user's function is traced and lowered. A mesh that is set may have another size."""
     around = private.context_mesh()
     is_in_the_way = not (around.empty or around.size == mesh.size or private.is_tracing())
-    with jax.set_mesh(None) if is_in_the_way else nullcontext(), jax.sharding.use_abstract_mesh(mesh), inside_jit(True):
+    unset = jax.set_mesh(None) if is_in_the_way else nullcontext()
+    with unset, jax.sharding.use_abstract_mesh(mesh), inside_jit(True):
         yield
 
 
-def on_mesh(mesh: Any) -> AbstractContextManager[Any]:
+def on_mesh(mesh: Mesh | AbstractMesh) -> AbstractContextManager[object]:
     """JAX runs nothing on one mesh while another is set. This sets `mesh` in the place of any other."""
-    around = jax.sharding.get_abstract_mesh()
-    if around.empty:
+    if jax.sharding.get_abstract_mesh().empty:
         return nullcontext()
-    if isinstance(mesh, jax.sharding.Mesh) and not private.is_tracing():
+    if isinstance(mesh, Mesh) and not private.is_tracing():
         return nullcontext() if private.context_mesh() == mesh else jax.set_mesh(mesh)
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)

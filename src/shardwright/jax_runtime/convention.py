@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from shardwright.core.ir.program import DEVICE
-
-if TYPE_CHECKING:
-    from shardwright.jax_runtime.callbacks import Callback
+from shardwright.jax_runtime.callbacks import Callback
 
 
 class Holding(NamedTuple):
@@ -16,7 +14,7 @@ class Holding(NamedTuple):
 
     memory: str = DEVICE
     unreduced: bool = False  # whether its partial sums are those of JAX, and not of an `UnevenArray`
-    reduced: frozenset[str] = frozenset()
+    reduced: frozenset[str] = frozenset()  # the axes that its `PartitionSpec` marks so
 
 
 class Convention(NamedTuple):
@@ -28,12 +26,14 @@ class Convention(NamedTuple):
     callbacks: Sequence[Callback] = ()
     has_effects: bool = False
     keep_unused: bool = False
-    compiler_options: Mapping[str, Any] = {}
+    compiler_options: Mapping[str, object] = {}
 
     @property
     def from_host(self) -> list[int]:
+        """The arguments that come in the host's memory."""
         return [i for i, holding in self.ins.items() if holding.memory != DEVICE]
 
 
 def unusual(holdings: Sequence[Holding], first: int = 0) -> dict[int, Holding]:
+    """The holdings that are not the default, by their positions counted from `first`."""
     return {i: holding for i, holding in enumerate(holdings, first) if holding != Holding()}

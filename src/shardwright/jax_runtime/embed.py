@@ -5,8 +5,7 @@ XLA compiles and runs it, and has nothing left to partition.
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,11 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
-from jax.interpreters import ad, batching, mlir
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Type
@@ -26,87 +21,11 @@ from shardwright.core.ir.program import DEVICE
 from shardwright.core.ir.types import DTYPES
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Axes, Mesh, Sharding, cut_axes
-from shardwright.jax_runtime import private
-from shardwright.jax_runtime.arrays import lies_as, put, space_of
-from shardwright.jax_runtime.callbacks import attach
-from shardwright.jax_runtime.cluster import agree
+from shardwright.jax_runtime.arrays import has_sharding, put, space_of
 from shardwright.jax_runtime.context import on_mesh
 from shardwright.jax_runtime.convention import Convention, Holding
-from shardwright.jax_runtime.uneven import UnevenArray, is_uneven, padded, value_of
-
-_per_device = Primitive("shardwright")
-_per_device.multiple_results = True
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class _Module:
-    """The primitive's parameter. JAX's caches hold it, so it must not lead back to the plan or its function."""
-
-    name: str
-    text: str
-    platform: str
-    devices: Any
-    shardings: list[str]
-    results: list[Type]
-    convention: Convention
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-private.keep_weakly_in_caches(_Module)
-
-
-@_per_device.def_effectful_abstract_eval
-def _tiles(*_: Any, module: _Module) -> tuple[list[Any], set[Any]]:
-    convention, tiles = module.convention, []
-    for i, type in enumerate(module.results):
-        space = space_of(convention.outs.get(i, Holding()).memory)
-        tiles.append(
-            jax.core.ShapedArray(type.shape, DTYPES[type.dtype], weak_type=i in convention.weak, memory_space=space)
-        )
-    return tiles, private.callback_effects() if convention.has_effects else set()
-
-
-def _refuse(*_: Any, **__: Any) -> Any:
-    raise ShardingError(
-        "A plan that is run directly or exported, or whose boundary is uneven or partial, cannot be differentiated, "
-        "mapped or checked. Put grad, vmap or checkify inside the function that sw.jit gets."
-    )
-
-
-ad.primitive_jvps[_per_device] = batching.primitive_batchers[_per_device] = _refuse
-private.on_checkify(_per_device, _refuse)
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *tiles: ir.Value, module: _Module) -> Sequence[ir.Value]:
-    outer = ctx.module_context
-    if len(outer.platforms) > 1:
-        raise ShardingError(
-            f"A plan is for one platform, not for {', '.join(outer.platforms)}. Export each on its own."
-        )
-    if tuple(outer.platforms) != (module.platform,):
-        raise ShardingError(
-            f"The plan was made for {module.platform}, and some ops are lowered differently for {outer.platforms[0]}. "
-            f'Plan again with platform="{outer.platforms[0]}".'
-        )
-    text = module.text
-    if re.search('[@"]CustomSPMDPartitioning', text):
-        raise ShardingError(
-            "The module calls a custom_partitioning function, whose body is in Python. Give sw.jit the function."
-        )
-    if "lapack_" in text:
-        private.load_lapack()
-    if isinstance(module.devices, jax.sharding.Mesh):
-        agree(module.devices, module.name, f"{module.shardings}\n{text}")
-    earlier = len(outer.module.body.operations)
-    name = mlir.merge_mlir_modules(outer.module, module.name, ir.Module.parse(text), dst_symtab=outer.symbol_table)
-    if callbacks := module.convention.callbacks:
-        attach(ctx, [function.operation for function in list(outer.module.body.operations)[earlier:]], callbacks)
-    return func.CallOp(outer.symbol_table[name].type.results, name, list(tiles)).results
-
-
-mlir.register_lowering(_per_device, _lower)
+from shardwright.jax_runtime.primitive import EmbeddedModule, per_device_p
+from shardwright.jax_runtime.uneven import UnevenArray, is_uneven, pad_to_tiles, value_of
 
 
 def is_plain(type: Type, sharding: Sharding) -> bool:
@@ -114,13 +33,29 @@ def is_plain(type: Type, sharding: Sharding) -> bool:
     return not sharding.partial and sharding.is_even(type.shape)
 
 
-def as_named(port: Port, holding: Holding, mesh: Any) -> NamedSharding | None:
+def as_named(port: Port, holding: Holding, mesh: jax.sharding.Mesh | AbstractMesh) -> NamedSharding | None:
     """The port's sharding on a JAX mesh, if a `jax.Array` there can have it."""
     type, sharding = port
-    if not (holding.unreduced or is_plain(type, sharding)) or any(axis.size < axis.full for axis in sharding.axes):
+    if _needs_uneven_array(type, sharding, holding) or any(axis.size < axis.full for axis in sharding.axes):
         return None
     named = sharding.to_named(mesh)
     return named if holding.memory == DEVICE else named.with_memory_kind(holding.memory)
+
+
+def _needs_uneven_array(type: Type, sharding: Sharding, holding: Holding) -> bool:
+    return not (is_plain(type, sharding) or holding.unreduced)
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    """One argument or result, as it crosses between JAX and the program."""
+
+    type: Type  # of the whole tensor
+    sharding: Sharding
+    tile: Type  # what the program takes or gives
+    holding: Holding
+    named: NamedSharding  # of the `jax.Array` that crosses
+    is_uneven: bool  # whether that array is the `data` of an `UnevenArray`
 
 
 class Runner:
@@ -130,146 +65,188 @@ class Runner:
         self,
         name: str,
         text: Callable[[], str],
-        devices: Any,
+        devices: jax.sharding.Mesh | AbstractMesh,
         platform: str,
-        ins: list[Port],
-        outs: list[Port],
+        ins: Sequence[Port],
+        outs: Sequence[Port],
         donated: Sequence[int],
         convention: Convention = Convention(),  # noqa: B008
         unused: Collection[int] = (),
     ) -> None:
         """The `unused` arguments are not passed on, unless they are donated."""
-        self.convention, self.unused = convention, set(unused) - set(donated)
-        self.name, self.text, self.platform, self.donated, mesh = name, text, platform, tuple(donated), Mesh.of(devices)
-        self.args, self.results = ([t.with_shape(s.tile_shape(t.shape)) for t, s in ports] for ports in (ins, outs))
-        # XLA replicates an empty array whatever it is asked, and JAX then cannot read it.
-        self.ins, self.outs = ins, outs = [
-            [Port(t, s if t.size else Sharding.replicated(mesh, t.rank)) for t, s in ports] for ports in (ins, outs)
-        ]
-        for type, _ in ins + outs:
-            if not type.is_tensor:
-                raise ShardingError(f"JAX cannot pass a {type} in or out. Make and drop it inside the program.")
-        used = {axis for _, sharding in ins + outs for axis in sharding.axes}
-        parts = cut_axes(map(mesh.axis, mesh.names), used)
-        if parts is None:
-            raise ShardingError("The boundary cuts one axis into sub-axes in two ways that do not nest. Use only one.")
-        self.parts, self.devices = parts, devices
-        if any(part.size < part.full for part in parts):  # JAX has no sub-axes, so it gets a finer mesh.
-            names = tuple(str(part) for part in parts)
-            self.devices = jax.sharding.Mesh(devices.devices.reshape([part.size for part in parts]), names)
-        self.spans_processes = isinstance(devices, jax.sharding.Mesh) and devices.is_multi_process
-        self.explicit = AxisType.Explicit in self.devices.axis_types
-        self.in_holdings = [convention.ins.get(i, Holding()) for i in range(len(ins))]
-        self.out_holdings = [convention.outs.get(i, Holding()) for i in range(len(outs))]
-        self.in_shardings = list(map(self._named, ins, self.in_holdings))
-        self.out_shardings = list(map(self._named, outs, self.out_holdings))
-        self.odd_ins = _odd(ins, self.in_holdings)
-        self.odd_outs = _odd(outs, self.out_holdings)
-        # XLA cannot compile a `shard_map` that has only empty operands, so those are made inside too.
-        self.passed = [i for i, (type, _) in enumerate(ins) if type.size and i not in self.unused]
+        self._name = name
+        self._text = text
+        self._platform = platform
+        self._donated = tuple(donated)
+        self._convention = convention
+        self._spans_processes = isinstance(devices, jax.sharding.Mesh) and devices.is_multi_process
 
-    def _named(self, port: Port, holding: Holding) -> NamedSharding:
-        """The terms of an `UnevenArray` lie along a leading dimension."""
+        mesh = _BoundaryMesh(devices, [*ins, *outs])
+        self.devices: Any = mesh.devices  # concrete, if the caller's are
+        self._ins = mesh.slots(ins, convention.ins)
+        self._outs = mesh.slots(outs, convention.outs)
+        self.ins = [Port(slot.type, slot.sharding) for slot in self._ins]
+        self.in_shardings = [slot.named for slot in self._ins]
+        self.out_shardings = [slot.named for slot in self._outs]
+        self.odd_ins = [i for i, slot in enumerate(self._ins) if slot.is_uneven]
+        self.odd_outs = [i for i, slot in enumerate(self._outs) if slot.is_uneven]
 
-        def entry(axes: Axes) -> tuple[str, ...] | None:
-            return tuple(a.name if a.size == a.full else str(a) for a in cut_axes(axes, self.parts) or ()) or None
+        # XLA cannot compile a `shard_map` that has only empty operands, so those are made inside it too.
+        dropped = set(unused) - set(donated)
+        self._passed = [i for i, slot in enumerate(self._ins) if slot.type.size and i not in dropped]
 
-        sharding = port[1]
-        terms = entry(sharding.partial) or ()
-        entries = [terms] if terms and not holding.unreduced else []
-        entries += map(entry, sharding.dims)  # type: ignore[arg-type]
-        while entries and entries[-1] is None:
-            entries.pop()
-        reduced = holding.reduced - {axis.name for axis in sharding.axes}
-        spec = PartitionSpec(*entries, unreduced=frozenset(terms if holding.unreduced else ()), reduced=reduced)
-        return NamedSharding(self.devices, spec, memory_kind=None if holding.memory == DEVICE else holding.memory)
-
-    @cached_property
-    def _module(self) -> _Module:
-        shardings = [str(sharding) for _, sharding in self.ins + self.outs]
-        return _Module(self.name, self.text(), self.platform, self.devices, shardings, self.results, self.convention)
-
-    def _body(self, *tiles: jax.Array) -> tuple[jax.Array, ...]:
-        given = dict(zip(self.passed, tiles, strict=True))
-        operands = [
-            given[i].reshape(type.shape) if i in given else jnp.zeros(type.shape, DTYPES[type.dtype])
-            for i, type in enumerate(self.args)
-        ]
-        results = _per_device.bind(*operands, module=self._module)
-        for i, (type, sharding) in enumerate(self.outs):
-            if sharding.partial and not self.out_holdings[i].unreduced:
-                results[i] = results[i][None]
-            elif not type.size:
-                results[i] = results[i].reshape(type.shape)
-        return tuple(results)
-
-    def _mapped(self, *arrays: Any) -> tuple[jax.Array, ...]:
-        ins = tuple(self.in_shardings[i].spec for i in self.passed)
-        outs = tuple(sharding.spec for sharding in self.out_shardings)
-        operands = [self._as_typed(arrays[i], i) for i in self.passed]
-        return jax.shard_map(self._body, mesh=self.devices, in_specs=ins, out_specs=outs, check_vma=False)(*operands)
-
-    def _as_typed(self, array: Any, i: int) -> Any:
-        """Inside a trace, an argument's memory and its explicit axes are part of its type."""
-        space = space_of(self.in_holdings[i].memory)
-        if jax.typeof(array).memory_space != space:
-            array = jax.device_put(array, space)
-        if self.explicit:
-            spec, names = self.in_shardings[i].spec, self.devices.explicit_axes
-            entries = [(entry,) if isinstance(entry, str) else entry or () for entry in spec.partitions]
-            explicit = [tuple(name for name in entry if name in names) or None for entry in entries]
-            array = jax.sharding.reshard(array, NamedSharding(self.devices, spec.update(partitions=explicit)))
-        return array
-
-    @property
-    def jit_options(self) -> dict[str, Any]:
-        return {"keep_unused": self.convention.keep_unused, "compiler_options": dict(self.convention.compiler_options)}
-
-    @cached_property
-    def jitted(self) -> Any:
-        def run(*arrays: Any) -> tuple[jax.Array, ...]:
-            return self._mapped(*arrays)
-
-        run.__name__ = self.name.removeprefix("jit_")
-        shardings = {"in_shardings": tuple(self.in_shardings), "out_shardings": tuple(self.out_shardings)}
-        return jax.jit(run, **shardings, donate_argnums=self.donated, **self.jit_options)  # type: ignore[call-overload]
-
-    def place(self, arrays: Sequence[Any]) -> list[Any]:
+    def place(self, arrays: Sequence[object]) -> list[Any]:
         """Pad what is uneven, and move what is committed to another sharding. Neither is part of the plan."""
-        return [self._placed(array, i) for i, array in enumerate(arrays)]
+        return [self._place_one(array, i) for i, array in enumerate(arrays)]
 
-    def _placed(self, array: Any, i: int) -> Any:
-        (type, sharding), named, is_usual = self.ins[i], self.in_shardings[i], i not in self.convention.ins
-        is_odd = i in self.odd_ins
-        if is_odd and is_uneven(array) and array.sharding == sharding:
-            array = array.data
-        elif is_odd:
-            array = value_of(array)
-            array = array if isinstance(array, jax.Array) else np.asarray(array, DTYPES[type.dtype])
-            array = padded(array, type.shape, sharding)
-        else:
-            array = value_of(array)
-        if isinstance(array, jax.core.Tracer):
-            return array
-        if isinstance(array, jax.Array):
-            stays = lies_as(array, named) or (not array.committed and is_usual)
-        else:
-            stays = not self.spans_processes and is_usual
-        if stays:
-            return array
+    def run(self, placed: Sequence[object], traced: bool = False) -> Sequence[Any]:
+        """Run on what `place` gave. With `traced`, it is part of the caller's trace, and donates nothing."""
         with on_mesh(self.devices):
-            return put(array, named)
-
-    def run(self, placed: Sequence[Any], traced: bool = False) -> Sequence[Any]:
-        with on_mesh(self.devices):
-            results = self._mapped(*placed) if traced else self.jitted(*placed)
+            results = self._on_arrays(*placed) if traced else self.jitted(*placed)
         if self.odd_outs:
             results = list(results)
             for i in self.odd_outs:
-                results[i] = UnevenArray(results[i], self.outs[i][0].shape, self.outs[i][1])
+                results[i] = UnevenArray(results[i], self._outs[i].type.shape, self._outs[i].sharding)
         return results
 
+    @property
+    def jit_options(self) -> dict[str, Any]:
+        convention = self._convention
+        return {"keep_unused": convention.keep_unused, "compiler_options": dict(convention.compiler_options)}
 
-def _odd(ports: Sequence[Port], holdings: Sequence[Holding]) -> set[int]:
-    """Those that are `UnevenArray`s."""
-    return {i for i, port in enumerate(ports) if not (is_plain(*port) or holdings[i].unreduced)}
+    @cached_property
+    def jitted(self) -> Any:
+        """The program under `jax.jit`. For an `UnevenArray` it takes or gives the `data`."""
+
+        def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            return self._on_arrays(*arrays)
+
+        run.__name__ = self._name.removeprefix("jit_")
+        return jax.jit(
+            run,
+            in_shardings=tuple(self.in_shardings),
+            out_shardings=tuple(self.out_shardings),
+            donate_argnums=self._donated,
+            **self.jit_options,
+        )
+
+    def _place_one(self, given: object, i: int) -> object:
+        slot = self._ins[i]
+        array = _to_data(given, slot) if slot.is_uneven else value_of(given)
+        if isinstance(array, jax.core.Tracer):
+            return array
+        # `jax.jit` itself moves an array that is committed to no device, but only to where it puts things by default.
+        jit_can_move = i not in self._convention.ins
+        if isinstance(array, jax.Array):
+            stays = has_sharding(array, slot.named) or (jit_can_move and not array.committed)
+        else:
+            stays = jit_can_move and not self._spans_processes
+        if stays:
+            return array
+        with on_mesh(self.devices):
+            return put(array, slot.named)
+
+    def _on_arrays(self, *arrays: Any) -> tuple[jax.Array, ...]:
+        in_specs = tuple(self._ins[i].named.spec for i in self._passed)
+        out_specs = tuple(slot.named.spec for slot in self._outs)
+        operands = [self._retype(arrays[i], self._ins[i]) for i in self._passed]
+        call = jax.shard_map(self._on_tiles, mesh=self.devices, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        return call(*operands)
+
+    def _retype(self, array: jax.Array, slot: _Slot) -> jax.Array:
+        """Inside a trace, an argument's memory and its explicit axes are part of its type."""
+        space = space_of(slot.holding.memory)
+        if jax.typeof(array).memory_space != space:
+            array = jax.device_put(array, space)
+        explicit = self.devices.explicit_axes
+        if not explicit:
+            return array
+        entries = []
+        for entry in slot.named.spec.partitions:
+            names = (entry,) if isinstance(entry, str) else entry or ()
+            entries.append(tuple(name for name in names if name in explicit) or None)
+        return jax.sharding.reshard(array, NamedSharding(self.devices, slot.named.spec.update(partitions=entries)))
+
+    def _on_tiles(self, *tiles: jax.Array) -> tuple[jax.Array, ...]:
+        passed = dict(zip(self._passed, tiles, strict=True))
+        operands = []
+        for i, slot in enumerate(self._ins):
+            if i in passed:
+                operands.append(passed[i].reshape(slot.tile.shape))
+            else:
+                operands.append(jnp.zeros(slot.tile.shape, DTYPES[slot.tile.dtype]))
+        results = per_device_p.bind(*operands, module=self._module)
+        for i, slot in enumerate(self._outs):
+            if slot.sharding.partial and not slot.holding.unreduced:
+                results[i] = results[i][None]  # one of the terms
+            elif not slot.type.size:
+                results[i] = results[i].reshape(slot.type.shape)
+        return tuple(results)
+
+    @cached_property
+    def _module(self) -> EmbeddedModule:
+        return EmbeddedModule(
+            name=self._name,
+            text=self._text(),
+            platform=self._platform,
+            devices=self.devices,
+            shardings=[str(slot.sharding) for slot in self._ins + self._outs],
+            result_tiles=[slot.tile for slot in self._outs],
+            convention=self._convention,
+        )
+
+
+def _to_data(array: Any, slot: _Slot) -> object:
+    """Any array as the `data` of an `UnevenArray` with the slot's sharding."""
+    if is_uneven(array) and array.sharding == slot.sharding:
+        return array.data
+    value = value_of(array)
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value, DTYPES[slot.type.dtype])
+    return pad_to_tiles(value, slot.type.shape, slot.sharding)
+
+
+class _BoundaryMesh:
+    """The JAX mesh on which a boundary lies. JAX has no sub-axes, so each that the boundary uses becomes an axis."""
+
+    def __init__(self, devices: jax.sharding.Mesh | AbstractMesh, ports: Sequence[Port]) -> None:
+        for type, _ in ports:
+            if not type.is_tensor:
+                raise ShardingError(f"JAX cannot pass a {type} in or out. Make and drop it inside the program.")
+        self._mesh = Mesh.of(devices)
+        used = {axis for type, sharding in ports if type.size for axis in sharding.axes}
+        parts = cut_axes(map(self._mesh.axis, self._mesh.names), used)
+        if parts is None:
+            raise ShardingError("The boundary cuts one axis into sub-axes in two ways that do not nest. Use only one.")
+        self._parts = parts
+        self.devices = devices
+        if any(part.size < part.full for part in parts):
+            grid = devices.devices.reshape([part.size for part in parts])
+            self.devices = jax.sharding.Mesh(grid, tuple(map(str, parts)))
+
+    def slots(self, ports: Sequence[Port], holdings: Mapping[int, Holding]) -> list[_Slot]:
+        slots = []
+        for i, (type, sharding) in enumerate(ports):
+            holding = holdings.get(i, Holding())
+            tile = type.with_shape(sharding.tile_shape(type.shape))
+            if not type.size:  # XLA replicates an empty array whatever it is asked, and JAX then cannot read it.
+                sharding = Sharding.replicated(self._mesh, type.rank)
+            named = self._to_named(sharding, holding)
+            slots.append(_Slot(type, sharding, tile, holding, named, _needs_uneven_array(type, sharding, holding)))
+        return slots
+
+    def _to_named(self, sharding: Sharding, holding: Holding) -> NamedSharding:
+        entries = [self._axis_names(axes) or None for axes in sharding.dims]
+        terms = self._axis_names(sharding.partial)
+        if terms and not holding.unreduced:  # The terms of an `UnevenArray` lie along a leading dimension.
+            entries.insert(0, terms)
+        while entries and entries[-1] is None:
+            entries.pop()
+        unreduced = frozenset(terms if holding.unreduced else ())
+        reduced = holding.reduced - {axis.name for axis in sharding.axes}
+        spec = PartitionSpec(*entries, unreduced=unreduced, reduced=reduced)
+        return NamedSharding(self.devices, spec, memory_kind=None if holding.memory == DEVICE else holding.memory)
+
+    def _axis_names(self, axes: Axes) -> tuple[str, ...]:
+        parts = cut_axes(axes, self._parts) or ()
+        return tuple(part.name if part.size == part.full else str(part) for part in parts)

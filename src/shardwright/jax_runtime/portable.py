@@ -9,11 +9,12 @@ from shardwright.core.errors import ShardingError
 from shardwright.jax_runtime import private
 from shardwright.stablehlo.reader.parse import ops_named, parse
 
-OLDEST = "1.15.0"  # The oldest jaxlib that we support reads this StableHLO.
+_OLDEST_VERSION = "1.15.0"  # The oldest jaxlib that we support reads this StableHLO.
 
 
 def portable(text: str, for_older: bool) -> bytes:
-    current = private.artifact(text, stablehlo.get_current_version())
+    """A portable artifact for this StableHLO and later ones, or `for_older` for all that we support."""
+    current = private.serialize_artifact(text, stablehlo.get_current_version())
     if not for_older:
         return current
     module = parse(current, "the plan")
@@ -23,8 +24,8 @@ def portable(text: str, for_older: bool) -> bytes:
             op.result.replace_all_uses_with(stablehlo.add(stablehlo.multiply(x, y), z))
         op.erase()
     try:
-        return private.artifact(module.operation.get_asm(enable_debug_info=True), OLDEST)
+        return private.serialize_artifact(module.operation.get_asm(enable_debug_info=True), _OLDEST_VERSION)
     except RuntimeError as error:
         raise ShardingError(
-            f"The plan has an op that StableHLO {OLDEST} lacks: {error!s:.300}. Plan under JAX 0.10."
+            f"The plan has an op that StableHLO {_OLDEST_VERSION} lacks: {error!s:.300}. Plan under JAX 0.10."
         ) from None

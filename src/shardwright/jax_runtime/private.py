@@ -1,10 +1,13 @@
-"""Every use of JAX's private names. Each is tested under both supported versions."""
+"""Every use of JAX's private names. Each is tested under both supported versions.
+
+`Any` here stands for a type of JAX's that is private too, or that differs between the versions.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax._src import (
@@ -23,72 +26,44 @@ from jax._src import (
 from jax._src import mesh as meshes
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.stages import Lowered, Traced
 
 from shardwright.core.errors import ShardingError
 
-
-def hoisted_constants(lowered: jax.stages.Lowered) -> list[Any]:
-    """Closed-over arrays that JAX made the leading arguments of `main`, as 0.12 does with large ones."""
-    return list(lowered._lowering.const_args)  # type: ignore[attr-defined]
+# A primitive, and the rule that lowers it in the place of JAX's own.
+LoweringOverride = tuple[Primitive, Callable[..., object]]
 
 
-def closed_over_tracers(traced: jax.stages.Traced) -> list[Any]:
+# Tracing.
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def context_mesh() -> Mesh:
+    """The mesh of `jax.set_mesh`, also inside `jax.jit`."""
+    return meshes.get_concrete_mesh()
+
+
+def trace_context() -> Hashable:
+    """All that JAX counts as able to change what a function traces to, and the devices of `jax.set_mesh`."""
+    return config.trace_context(), meshes.get_concrete_mesh()
+
+
+def aval_of(shape: jax.ShapeDtypeStruct) -> Any:
+    return core.shaped_abstractify(shape)
+
+
+def closed_over_tracers(traced: Traced) -> list[object]:
     """Values of an outer trace that the function uses. They are the leading arguments of its jaxpr."""
     return list(traced._consts)
 
 
-def load_lapack() -> None:
-    """Register the CPU's linear algebra kernels. JAX does so only when it lowers such an op itself."""
-    from jaxlib import lapack
-
-    lapack.prepare_lapack_call("potrf_ffi", jax.numpy.dtype("float32"))
-
-
-def host_callbacks(lowered: jax.stages.Lowered) -> list[Any]:
-    return list(lowered._lowering.compile_args["host_callbacks"])  # type: ignore[attr-defined]
-
-
-def lower(traced: jax.stages.Traced, platform: str, rules: Sequence[tuple[Any, Any]]) -> jax.stages.Lowered:
-    """Lower with our own `rules` for some primitives."""
-    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # type: ignore[arg-type]
-    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
-
-
-def ir_type(ctx: mlir.LoweringRuleContext, aval: Any) -> Any:
-    return mlir.aval_to_ir_type(ctx.module_context, aval)
-
-
-def is_per_device(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the op lies inside a `shard_map`."""
-    return bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
-
-
-def custom_partitioning_p() -> Any:
-    return custom_partitioning.custom_partitioning_p
-
-
-def sharding_rule(params: dict[str, Any], mesh: Any, op: Any) -> Any:
-    """The `sdy.sharding_rule` of a `custom_partitioning` call, from any of the forms in which it may be given."""
-    rule, types = params["sharding_rule"], ([v.type for v in op.operands], [v.type for v in op.results])
-    if callable(rule):
-        rule = rule(*params["static_args"], mesh, *types)
-        rule, sizes = rule if isinstance(rule, list | tuple) else (rule, {})
-        rule = custom_partitioning.str_to_sdy_sharding_rule(rule, **sizes) if isinstance(rule, str) else rule
-    return custom_partitioning.sdy_sharding_rule_to_mlir(rule, *types)
-
-
-def without_constraints() -> list[tuple[Any, Any]]:
-    """Lowering rules that ignore `with_sharding_constraint` and `reshard`."""
-    return [(primitive, lambda ctx, x, **_: [x]) for primitive in (pjit.sharding_constraint_p, pjit.reshard_p)]
-
-
-def artifact(text: str, version: str) -> bytes:
-    """A module as a portable artifact, with CHLO ops spelt out."""
-    return _jax.mlir.serialize_portable_artifact(text, version, True)
-
-
-def callback_primitives() -> list[Any]:
-    return [debugging.debug_callback_p, debugging.debug_print_p, callback.io_callback_p, callback.pure_callback_p]
+# Effects and checks.
 
 
 def callback_effects() -> set[Any]:
@@ -96,61 +71,30 @@ def callback_effects() -> set[Any]:
     return {debugging.debug_effect}
 
 
-def cluster() -> Any:
-    """The client of `jax.distributed`'s store of keys and values."""
-    return distributed.global_state.client
-
-
-def outer_effects(traced: jax.stages.Traced) -> set[Any]:
+def outer_effects(traced: Traced) -> set[Any]:
     """The effects of a call, as the program around it must see them so as to keep it.
 
     A failed check is `checkify`'s to handle. Named axes and the function's own refs do not show from outside.
     """
-    unseen = core.NamedAxisEffect, core.InternalMutableArrayEffect
+    unseen = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
     effects = {effect for effect in traced.jaxpr.effects if not isinstance(effect, unseen)}
     checks = {effect for effect in effects if isinstance(effect, checkify.ErrorEffect)}
-    return checks | (callback_effects() if effects - checks else set())
+    return checks if checks == effects else checks | callback_effects()
 
 
-def transfer_rule() -> tuple[Any, Any]:
-    """A lowering of `device_put` that marks each move between memories, on every platform."""
-
-    def lower_one(ctx: mlir.LoweringRuleContext, x: Any, target: Any, before: Any, after: Any) -> Any:
-        if before.memory_space == after.memory_space:
-            return x
-        if isinstance(target, jax.sharding.NamedSharding) and not is_per_device(ctx):
-            x = mlir.wrap_with_sharding_op(ctx, x, after, target._to_sdy_sharding(after.ndim))
-        memory = getattr(target, "memory_kind", None) or core.mem_space_to_kind(after.memory_space)
-        return mlir.wrap_with_memory_kind(ctx.module_context, x, memory, after)
-
-    def rule(ctx: mlir.LoweringRuleContext, *xs: Any, devices: Sequence[Any], **_: Any) -> list[Any]:
-        return list(map(partial(lower_one, ctx), xs, devices, ctx.avals_in, ctx.avals_out))
-
-    return dispatch.device_put_p, rule
-
-
-def refusal_of_inspection() -> tuple[Any, Any]:
-    def refuse(*_: Any, **__: Any) -> Any:
-        raise ShardingError(
-            "jax.debug.inspect_array_sharding asks XLA's partitioner, which does not run. Read plan.explain() instead."
-        )
-
-    return debugging.inspect_sharding_p, refuse
-
-
-def on_checkify(primitive: Any, rule: Callable[..., Any]) -> None:
+def on_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """`rule` gets a function that adds the checks to a jaxpr, a key for what that does, the error and the operands."""
 
-    def with_global_codes(error: Any, kinds: Any, *operands: Any, **params: Any) -> Any:
-        def add_checks(jaxpr: Any, *inputs: Any) -> Any:
+    def with_global_codes(error: object, kinds: Any, *operands: object, **params: object) -> object:
+        def add_checks(jaxpr: Any, *inputs: Any) -> object:
             return checkify.checkify_jaxpr(jaxpr, kinds, *inputs)
 
         return rule(add_checks, kinds, error, *operands, **params)
 
-    def with_a_counter(counter: Any, error: Any, kinds: Any, *operands: Any, **params: Any) -> Any:
+    def with_a_counter(counter: Any, error: Any, kinds: Any, *operands: object, **params: object) -> object:
         """JAX 0.12 numbers the checks of each transformation from 0."""
 
-        def add_checks(jaxpr: Any, *inputs: Any) -> Any:
+        def add_checks(jaxpr: Any, *inputs: Any) -> object:
             return checkify.checkify_jaxpr(counter, jaxpr, kinds, *inputs)
 
         error, results = rule(add_checks, (kinds, counter.current_code), error, *operands, **params)
@@ -161,20 +105,127 @@ def on_checkify(primitive: Any, rule: Callable[..., Any]) -> None:
     checkify.error_checks[primitive] = with_a_counter if hasattr(checkify, "CheckifyContext") else with_global_codes
 
 
+# Lowering.
+
+
+def lower(traced: Traced, platform: str, rules: Sequence[LoweringOverride]) -> Lowered:
+    """Lower with our own `rules` for some primitives."""
+    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # type: ignore[arg-type]
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+def hoisted_constants(lowered: Lowered) -> list[object]:
+    """Closed-over arrays that JAX made the leading arguments of `main`, as 0.12 does with large ones."""
+    return list(lowered._lowering.const_args)  # type: ignore[attr-defined]
+
+
+def host_callbacks(lowered: Lowered) -> list[object]:
+    """The callbacks that JAX's own rules lowered."""
+    return list(lowered._lowering.compile_args["host_callbacks"])  # type: ignore[attr-defined]
+
+
+def ir_type(ctx: mlir.LoweringRuleContext, aval: core.AbstractValue) -> ir.Type:
+    return mlir.aval_to_ir_type(ctx.module_context, aval)
+
+
+def is_per_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the op lies inside a `shard_map`."""
+    return bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+
+
+def callback_primitives() -> list[Primitive]:
+    return [debugging.debug_callback_p, debugging.debug_print_p, callback.io_callback_p, callback.pure_callback_p]
+
+
+def custom_partitioning_p() -> Primitive:
+    return custom_partitioning.custom_partitioning_p
+
+
+def sharding_rule(params: Mapping[str, Any], mesh: AbstractMesh, op: ir.Operation) -> ir.Attribute:
+    """The `sdy.sharding_rule` of a `custom_partitioning` call, from any of the forms in which it may be given."""
+    operand_types = [value.type for value in op.operands]
+    result_types = [value.type for value in op.results]
+    rule = params["sharding_rule"]
+    if callable(rule):
+        rule = rule(*params["static_args"], mesh, operand_types, result_types)
+        factor_sizes = {}
+        if isinstance(rule, list | tuple):
+            rule, factor_sizes = rule
+        if isinstance(rule, str):
+            rule = custom_partitioning.str_to_sdy_sharding_rule(rule, **factor_sizes)
+    return custom_partitioning.sdy_sharding_rule_to_mlir(rule, operand_types, result_types)
+
+
+def without_constraints() -> list[LoweringOverride]:
+    """Lowering rules that ignore `with_sharding_constraint` and `reshard`."""
+    return [(primitive, lambda ctx, x, **_: [x]) for primitive in (pjit.sharding_constraint_p, pjit.reshard_p)]
+
+
+def transfer_rule() -> LoweringOverride:
+    """A lowering of `device_put` that marks each move between memories, on every platform."""
+
+    def lower_one(ctx: mlir.LoweringRuleContext, x: ir.Value, target: object, before: Any, after: Any) -> ir.Value:
+        if before.memory_space == after.memory_space:
+            return x
+        if isinstance(target, NamedSharding) and not is_per_device(ctx):
+            x = mlir.wrap_with_sharding_op(ctx, x, after, target._to_sdy_sharding(after.ndim))
+        memory = getattr(target, "memory_kind", None) or core.mem_space_to_kind(after.memory_space)
+        return mlir.wrap_with_memory_kind(ctx.module_context, x, memory, after)
+
+    def rule(ctx: mlir.LoweringRuleContext, *xs: ir.Value, devices: Sequence[object], **_: object) -> list[ir.Value]:
+        return list(map(partial(lower_one, ctx), xs, devices, ctx.avals_in, ctx.avals_out))
+
+    return dispatch.device_put_p, rule
+
+
+def inspection_rule() -> LoweringOverride:
+    """A lowering of `inspect_array_sharding` that refuses it."""
+
+    def refuse(*args: object, **params: object) -> NoReturn:
+        raise ShardingError(
+            "jax.debug.inspect_array_sharding asks XLA's partitioner, which does not run. Read plan.explain() instead."
+        )
+
+    return debugging.inspect_sharding_p, refuse
+
+
+def serialize_artifact(text: str, version: str) -> bytes:
+    """A module as a portable artifact, with CHLO ops spelt out."""
+    return _jax.mlir.serialize_portable_artifact(text, version, True)
+
+
+# Running.
+
+
+def load_lapack() -> None:
+    """Register the CPU's linear algebra kernels. JAX does so only when it lowers such an op itself."""
+    from jaxlib import lapack
+
+    lapack.prepare_lapack_call("potrf_ffi", jax.numpy.dtype("float32"))
+
+
+def distributed_store() -> Any:
+    """The client of `jax.distributed`'s store of keys and values."""
+    return distributed.global_state.client
+
+
+# Caches and pytrees.
+
+
 def keep_weakly_in_caches(kind: type) -> None:
     """JAX's caches would keep a primitive's parameters of this type alive, and all that they refer to."""
     util.weakref_cache_key_types.add(kind)
 
 
-def clear_with_caches(cache: Any) -> None:
+def clear_with_caches(cache: object) -> None:
     """`jax.clear_caches` will call its `cache_clear`, for as long as it lives."""
     util.register_cache(cache, "shardwright")
 
 
-def register_slow_pytree(kind: type, flatten_with_keys: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+def register_slow_pytree(kind: type, flatten_with_keys: Callable[..., Any], unflatten: Callable[..., object]) -> None:
     """For a node whose leaves are computed. JAX's fast dispatch would take them for a program's very outputs."""
 
-    def flatten(node: Any) -> tuple[list[Any], Any]:
+    def flatten(node: object) -> tuple[Iterable[object], Hashable]:
         keyed, rest = flatten_with_keys(node)
         return [leaf for _, leaf in keyed], rest
 
@@ -183,21 +234,3 @@ def register_slow_pytree(kind: type, flatten_with_keys: Callable[..., Any], unfl
             registry.register_node(kind, lambda node: ([NotImplemented], None), unflatten, None)
         else:
             registry.register_node(kind, flatten, unflatten, flatten_with_keys)
-
-
-def aval_of(shape: jax.ShapeDtypeStruct) -> Any:
-    return core.shaped_abstractify(shape)
-
-
-def is_tracing() -> bool:
-    return not core.trace_state_clean()
-
-
-def context_mesh() -> Any:
-    """That of `jax.set_mesh`, also inside `jax.jit`."""
-    return meshes.get_concrete_mesh()
-
-
-def trace_context() -> Hashable:
-    """All that JAX counts as able to change what a function traces to, and the devices of `jax.set_mesh`."""
-    return config.trace_context(), meshes.get_concrete_mesh()

@@ -18,6 +18,7 @@ def to_spec(sharding: Sharding) -> PartitionSpec:
 
 
 def to_named(sharding: Sharding, mesh: Mesh | AbstractMesh | None) -> NamedSharding:
+    """Without `mesh`, on an abstract one that is like the sharding's own."""
     if mesh is None:
         axis_type = AxisType.Explicit if sharding.partial else AxisType.Auto  # Only explicit axes can be unreduced.
         mesh = AbstractMesh(sharding.mesh.sizes, sharding.mesh.names, (axis_type,) * len(sharding.mesh.names))

@@ -1,10 +1,20 @@
-"""Write a per-device program as StableHLO, in MLIR's generic form."""
+"""Write a per-device program as StableHLO, in MLIR's generic form.
+
+The core's own ops get their StableHLO form here, and attributes whose names start with `sw.` are left out.
+
+>>> x = Value(Type((4,), "f32"))
+>>> print(write(Program(Region((x,), (), (x,))), Mesh.parse("x=2")), end="")
+module @"main" attributes {mhlo.num_partitions = 2 : i32, mhlo.num_replicas = 1 : i32} {
+  func.func public @main(%0: tensor<4xf32>) -> (tensor<4xf32>) {
+    "func.return"(%0) : (tensor<4xf32>) -> ()
+  }
+}
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 from shardwright.core.ir import Attrs, Dense, Location, Op, Program, Region, Source, Struct, Type, Value
 from shardwright.core.ir.collectives import COLLECTIVES
@@ -14,8 +24,7 @@ from shardwright.core.sharding import Mesh, count
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import FRONTEND
 
-_CHANNEL = ("channel_handle", "#stablehlo.channel_handle<handle = 1, type = 1>")
-_GLOBAL = ("use_global_device_ids", "unit")
+# The custom call that moves a value to another kind of memory.
 PLACEMENT = "annotate_device_placement"
 # The core's own ops that StableHLO has too.
 STABLEHLO_NAMES = {
@@ -24,151 +33,220 @@ STABLEHLO_NAMES = {
     "sw.barrier": "stablehlo.optimization_barrier",
 }
 
-Ports = Sequence[Port]
+_CHANNEL = ("channel_handle", "#stablehlo.channel_handle<handle = 1, type = 1>")
+_GLOBAL_IDS = ("use_global_device_ids", "unit")
 
 
-def write(program: Program, mesh: Mesh, boundary: tuple[Ports, Ports] | None = None) -> str:
-    """With `boundary`, the module stands alone: it records its mesh and its shardings."""
-    writer = _Writer(mesh)
+def write(program: Program, mesh: Mesh, boundary: tuple[Sequence[Port], Sequence[Port]] | None = None) -> str:
+    """With `boundary`, its arguments and results, the module stands alone: it records its mesh and its shardings."""
     attrs = f"mhlo.num_partitions = {mesh.size} : i32, mhlo.num_replicas = 1 : i32"
-    attrs += f", shardwright.mesh = {string_literal(str(mesh))}" if boundary else ""
-    writer.lines.append(f"module @{string_literal(program.name)} attributes {{{attrs}}} {{")
-    writer.function("public @main", program.body, boundary)
+    if boundary:
+        attrs += f", shardwright.mesh = {string_literal(str(mesh))}"
+    writer = _Writer(mesh)
+    writer.write_function("public @main", program.body, *(boundary or ()))
     for name, body in program.functions:
-        writer.function(f"private @{string_literal(name)}", body, None)
-    return "\n".join([*writer.lines, "}", ""])
-
-
-@lru_cache(maxsize=4096)
-def spelled(type: Type) -> str:
-    return f"tensor<{''.join(f'{size}x' for size in type.shape)}{type.dtype}>" if type.is_tensor else type.dtype
-
-
-def _key(name: str) -> str:
-    quoted = string_literal(name)
-    return quoted[1:-1] if name.replace(".", "_").isidentifier() else quoted
-
-
-def _attribute(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Dense):
-        return f"{value.text} : {spelled(value.type)}"
-    if isinstance(value, Struct):
-        fields = (f"{name} = {list(field) if isinstance(field, tuple) else field}" for name, field in value.fields)
-        return f"#{value.name}<{', '.join(fields)}>"
-    if isinstance(value, tuple):
-        kind = "i1" if value and isinstance(value[0], bool) else "i64"
-        return f"array<{kind}: {', '.join(map(str, value)).lower()}>" if value else "array<i64>"
-    return str(value).lower() if isinstance(value, bool) else f"{value} : i64"
+        writer.write_function(f"private @{string_literal(name)}", body)
+    return "\n".join([f"module @{string_literal(program.name)} attributes {{{attrs}}} {{", *writer.lines, "}", ""])
 
 
 class _Writer:
+    """Adds to `lines`. The ops of a large program repeat, so the text of each part of an op is made only once."""
+
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self.locations: dict[Location, str] = {}
         self.lines: list[str] = []
-        self.names: dict[Value, str] = {}
-        self.defined = 0
-        self.attrs: dict[Attrs, str] = {(): ""}
-        self.collectives: dict[tuple[str, Attrs], tuple[str, Attrs]] = {}
+        self._count = 0  # of the names given out
+        self._names: dict[Value, str] = {}
+        self._types: dict[Value, str] = {}
+        self._attr_texts: dict[Attrs, str] = {}
+        self._location_texts: dict[Location, str] = {}
+        self._collectives: dict[tuple[str, Attrs], tuple[str, Attrs]] = {}
 
-    def define(self, values: Iterable[Value]) -> list[str]:
+    def write_function(self, head: str, body: Region, ins: Sequence[Port] = (), outs: Sequence[Port] = ()) -> None:
+        names = self._define(body.args)
+        arg_types = _format_boundary(body.args, ins)
+        args = ", ".join(f"{name}: {type}" for name, type in zip(names, arg_types, strict=True))
+        results = ", ".join(_format_boundary(body.returns, outs))
+        self.lines.append(f"  func.func {head}({args}) -> ({results}) {{")
+        self._write_block(body, "    ", "func.return")
+        self.lines.append("  }")
+
+    def _define(self, values: Iterable[Value]) -> list[str]:
+        """Give each value a new name. One region may be written in several places."""
         names = []
         for value in values:
-            self.names[value] = name = f"%{self.defined}"
-            self.defined += 1
+            name = self._names[value] = f"%{self._count}"
+            self._types[value] = _format_type(value.type)
+            self._count += 1
             names.append(name)
         return names
 
-    def function(self, head: str, body: Region, boundary: tuple[Ports, Ports] | None) -> None:
-        args, results = ([spelled(v.type) for v in values] for values in (body.args, body.returns))
-        for types, ports in zip((args, results), boundary or (), strict=False):
-            for i, (whole, sharding) in enumerate(ports):
-                shape = "" if sharding.is_even(whole.shape) else f", shardwright.shape = {_attribute(whole.shape)}"
-                types[i] += f" {{shardwright.sharding = {string_literal(str(sharding))}{shape}}}"
-        named = ", ".join(f"{name}: {type}" for name, type in zip(self.define(body.args), args, strict=True))
-        self.lines.append(f"  func.func {head}({named}) -> ({', '.join(results)}) {{")
-        self.block(body, "    ", "func.return")
-        self.lines.append("  }")
+    def _alias(self, value: Value, same: Value) -> None:
+        self._names[value] = self._names[same]
+        self._types[value] = _format_type(value.type)
 
-    def block(self, region: Region, indent: str, last: str) -> None:
-        for op in (*region.ops, Op(last, region.returns, ())):
-            if op.name == "sw.axis_index":
-                self.axis_index(op, indent)
-            elif op.name == "sw.copy":  # in a function that a custom call names, which was never partitioned
-                self.names.update(zip(op.results, [self.names[value] for value in op.operands], strict=True))
+    def _write_block(self, region: Region, indent: str, terminator: str) -> None:
+        for op in region.ops:
+            if op.name.startswith("sw."):
+                self._write_core_op(op, indent)
             else:
-                self.op(op, indent)
+                self._write_op(op, indent)
+        self._write_op(Op(terminator, region.returns, ()), indent)
 
-    def op(self, op: Op, indent: str) -> None:
-        name, attrs, regions, names = STABLEHLO_NAMES.get(op.name, op.name), op.attrs, op.regions, self.names
-        if (where := self.locations.get(op.location)) is None:
-            where = self.locations[op.location] = _location(op.location())
-        if name == "sw.place":
-            name, attrs = "stablehlo.custom_call", _placement(op.attr("memory"))
-        elif name in COLLECTIVES:
-            if (name, attrs) not in self.collectives:
-                self.collectives[name, attrs] = self.collective(op)
-            name, attrs = self.collectives[name, attrs]
-            regions = (
-                (StableHloBuilder().combiner(op.attr("reduction"), op.result.dtype),) if op.attr("reduction") else ()
-            )
-        if (text := self.attrs.get(attrs)) is None:
-            shown = ", ".join(f"{_key(k)} = {_attribute(v)}" for k, v in attrs if not k.startswith("sw."))
-            text = self.attrs[attrs] = f" {{{shown}}}" if shown else ""
-        head = f'"{name}"({", ".join([names[v] for v in op.operands])})'
-        head = f"{indent}{', '.join(self.define(op.results))} = {head}" if op.results else indent + head
-        for i, region in enumerate(regions):
-            self.lines.append(f"{indent}}}, {{" if i else f"{head} ({{")
-            if region.args:
-                args = (f"{n}: {spelled(v.type)}" for n, v in zip(self.define(region.args), region.args, strict=True))
-                self.lines.append(f"{indent}^bb0({', '.join(args)}):")
-            self.block(region, indent + "  ", "stablehlo.return")
+    def _write_core_op(self, op: Op, indent: str) -> None:
+        if op.name == "sw.axis_index":
+            b = StableHloBuilder()
+            index = _emit_axis_index(b, op, self.mesh)
+            for step in b.ops:
+                self._write_op(step, indent)
+            self._alias(op.result, index)
+        elif op.name == "sw.copy":  # in a function that a custom call names, which was never partitioned
+            for result, operand in zip(op.results, op.operands, strict=True):
+                self._alias(result, operand)
+        else:
+            self._write_op(self._to_stablehlo(op), indent)
+
+    def _to_stablehlo(self, op: Op) -> Op:
+        name = STABLEHLO_NAMES.get(op.name, op.name)
+        attrs = op.attrs
+        regions = op.regions
+        if op.name == "sw.place":
+            name = "stablehlo.custom_call"
+            attrs = _placement_attrs(op.attr("memory"))
+        elif op.name in COLLECTIVES:
+            key = (op.name, op.attrs)
+            if key not in self._collectives:
+                self._collectives[key] = _lower_collective(op, self.mesh)
+            name, attrs = self._collectives[key]
+            if reduction := op.attr("reduction"):
+                regions = (StableHloBuilder().combiner(reduction, op.result.dtype),)
+        return Op(name, op.operands, op.results, attrs, regions, op.location)
+
+    def _write_op(self, op: Op, indent: str) -> None:
+        attrs = self._attr_texts.get(op.attrs)
+        if attrs is None:
+            attrs = self._attr_texts[op.attrs] = _format_attrs(op.attrs)
+        location = self._location_texts.get(op.location)
+        if location is None:
+            location = self._location_texts[op.location] = _format_location(op.location())
+        operands = ", ".join(map(self._names.__getitem__, op.operands))
+        operand_types = ", ".join(map(self._types.__getitem__, op.operands))
+        assignment = ", ".join(self._define(op.results)) + " = " if op.results else ""
+        result_types = ", ".join(map(self._types.__getitem__, op.results))
+
+        head = f'{indent}{assignment}"{op.name}"({operands})'
+        if op.regions:
+            self.lines.append(f"{head} ({{")
+            self._write_regions(op.regions, indent)
             head = f"{indent}}})"
-        operands, results = (
-            ", ".join([spelled(v.type) for v in op.operands]),
-            ", ".join([spelled(v.type) for v in op.results]),
+        self.lines.append(f"{head}{attrs} : ({operand_types}) -> ({result_types}){location}")
+
+    def _write_regions(self, regions: Sequence[Region], indent: str) -> None:
+        for i, region in enumerate(regions):
+            if i:
+                self.lines.append(f"{indent}}}, {{")
+            if region.args:
+                self._define(region.args)
+                args = ", ".join([f"{self._names[arg]}: {self._types[arg]}" for arg in region.args])
+                self.lines.append(f"{indent}^bb0({args}):")
+            self._write_block(region, indent + "  ", "stablehlo.return")
+
+
+def _lower_collective(op: Op, mesh: Mesh) -> tuple[str, Attrs]:
+    """Its name and its attributes. Groups count positions in the mesh, as `partition_id` does, and not device ids."""
+    kind = COLLECTIVES[op.name]
+    groups = mesh.groups(op.attr("axes"))
+    if kind == "permute":
+        pairs = groups[:, list(op.attr("pairs"))].reshape(-1, 2)
+        return "stablehlo.collective_permute", (_CHANNEL, ("source_target_pairs", Dense.ints(pairs)))
+    attrs: Attrs = (_CHANNEL, ("replica_groups", Dense.ints(groups)))
+    if kind == "all_to_all":
+        attrs += (
+            ("split_dimension", op.attr("split")),
+            ("concat_dimension", op.attr("concat")),
+            ("split_count", count(op.attr("axes"))),
         )
-        self.lines.append(f"{head}{text} : ({operands}) -> ({results}){where}")
-
-    def collective(self, op: Op) -> tuple[str, Attrs]:
-        """Groups count positions in the mesh, as `partition_id` does, and not device ids."""
-        kind, members = COLLECTIVES[op.name], self.mesh.groups(op.attr("axes"))
-        if kind == "permute":
-            pairs = members[:, list(op.attr("pairs"))].reshape(-1, 2)
-            return "stablehlo.collective_permute", (_CHANNEL, ("source_target_pairs", Dense.ints(pairs)))
-        own: Attrs = (_GLOBAL,)
-        if kind == "all_to_all":
-            own = (
-                ("split_dimension", op.attr("split")),
-                ("concat_dimension", op.attr("concat")),
-                ("split_count", count(op.attr("axes"))),
-            )
-        elif kind != "all_reduce":
-            own += (("all_gather_dim" if kind == "all_gather" else "scatter_dimension", op.attr("dim")),)
-        return f"stablehlo.{kind}", (_CHANNEL, ("replica_groups", Dense.ints(members)), *own)
-
-    def axis_index(self, op: Op, indent: str) -> None:
-        b, index = StableHloBuilder(), None
-        position = b.convert(b.op("partition_id", (), Type((), "ui32")), "i32")
-        for axis in op.attr("axes"):
-            digit = b.binary("divide", position, axis.stride) if axis.stride > 1 else position
-            digit = b.binary("remainder", digit, axis.size) if axis.stride * axis.size < self.mesh.size else digit
-            index = b.add(b.multiply(index, axis.size), digit) if index else digit
-        index = index or b.full(0, position.type)
-        for step in b.ops:
-            self.op(step, indent)
-        self.names[op.result] = self.names[index]
+    elif kind == "all_reduce":
+        attrs += (_GLOBAL_IDS,)
+    else:
+        attrs += (_GLOBAL_IDS, ("all_gather_dim" if kind == "all_gather" else "scatter_dimension", op.attr("dim")))
+    return f"stablehlo.{kind}", attrs
 
 
-def _placement(memory: str) -> Attrs:
-    said = f"{{_xla_buffer_placement = {string_literal(memory)}}}"
-    return ("call_target_name", string_literal(PLACEMENT)), ("has_side_effect", True), (FRONTEND, said)
+def _emit_axis_index(b: StableHloBuilder, op: Op, mesh: Mesh) -> Value:
+    """A device's position in the mesh is a number with a digit for each axis. This puts some of them together."""
+    position = b.convert(b.op("partition_id", (), Type((), "ui32")), "i32")
+    index = None
+    for axis in op.attr("axes"):
+        digit = position
+        if axis.stride > 1:
+            digit = b.binary("divide", digit, axis.stride)
+        if axis.stride * axis.size < mesh.size:
+            digit = b.binary("remainder", digit, axis.size)
+        index = b.add(b.multiply(index, axis.size), digit) if index else digit
+    return index or b.full(0, position.type)
 
 
-def _location(source: Source) -> str:
+def _placement_attrs(memory: str) -> Attrs:
+    return (
+        ("call_target_name", string_literal(PLACEMENT)),
+        ("has_side_effect", True),
+        (FRONTEND, f"{{_xla_buffer_placement = {string_literal(memory)}}}"),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _format_type(type: Type) -> str:
+    if not type.is_tensor:
+        return type.dtype
+    sizes = "".join(f"{size}x" for size in type.shape)
+    return f"tensor<{sizes}{type.dtype}>"
+
+
+def _format_boundary(values: Sequence[Value], ports: Sequence[Port]) -> list[str]:
+    """The type of each of a function's arguments or results, and what `ports` say of it, if there are any."""
+    texts = [_format_type(value.type) for value in values]
+    for i, (whole, sharding) in enumerate(ports):
+        attrs = f"shardwright.sharding = {string_literal(str(sharding))}"
+        if not sharding.is_even(whole.shape):
+            attrs += f", shardwright.shape = {_format_attribute(whole.shape)}"
+        texts[i] += f" {{{attrs}}}"
+    return texts
+
+
+def _format_attrs(attrs: Attrs) -> str:
+    entries = [f"{_format_key(key)} = {_format_attribute(value)}" for key, value in attrs if not key.startswith("sw.")]
+    return f" {{{', '.join(entries)}}}" if entries else ""
+
+
+def _format_key(key: str) -> str:
+    quoted = string_literal(key)
+    return quoted[1:-1] if key.replace(".", "_").isidentifier() else quoted
+
+
+def _format_attribute(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Dense):
+        return f"{value.text} : {_format_type(value.type)}"
+    if isinstance(value, Struct):
+        fields = [f"{name} = {list(field) if isinstance(field, tuple) else field}" for name, field in value.fields]
+        return f"#{value.name}<{', '.join(fields)}>"
+    if isinstance(value, tuple):
+        if not value:
+            return "array<i64>"
+        dtype = "i1" if isinstance(value[0], bool) else "i64"
+        return f"array<{dtype}: {', '.join(map(str, value)).lower()}>"
+    return f"{value} : i64"
+
+
+@lru_cache(maxsize=4096)
+def _format_location(source: Source) -> str:
     line = f"{string_literal(source.file)}:{source.line}:0" if source.file else ""
+    if source.scope and line:
+        return f" loc({string_literal(source.scope)}({line}))"
     if source.scope:
-        return f" loc({string_literal(source.scope)}({line}))" if line else f" loc({string_literal(source.scope)})"
+        return f" loc({string_literal(source.scope)})"
     return f" loc({line})" if line else ""

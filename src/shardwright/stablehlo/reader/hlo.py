@@ -1,4 +1,9 @@
-"""XLA's own formats: HLO text, and the `mhlo.sharding` attributes of a StableHLO module."""
+"""XLA's own formats: HLO text, and the `mhlo.sharding` attributes of a StableHLO module.
+
+>>> (sharding,) = parse_shardings("{devices=[2,1]<=[2]}")
+>>> print(to_constraint(sharding, Mesh.parse("x=2"), rank=2).sharding)
+x, _
+"""
 
 from __future__ import annotations
 
@@ -24,57 +29,69 @@ try:
 except RuntimeError as error:
     sys.exit(str(error))
 """
+# An instruction's sharding, whose braces nest at most four deep.
+_SHARDING = re.compile(r"\bsharding=(\{(?:[^{}\n]++|\{(?:[^{}\n]++|\{(?:[^{}\n]++|\{[^{}\n]*\})*\})*\})*\})")
+_SYNTAX_ERROR = re.compile(r"was parsing (?P<place>\d+:\d+): error: (?P<cause>.*)\n(?P<line>.*)")
 
 
 def is_hlo(text: str) -> bool:
     return bool(re.match(r"(?:\s|//[^\n]*)*+(?:HloModule|ENTRY)\b", text))
 
 
-def converted(text: str, name: str) -> bytes:
-    """HLO text as StableHLO bytecode."""
-    for found in re.finditer(
-        r"\bsharding=(\{(?:[^{}\n]++|\{(?:[^{}\n]++|\{(?:[^{}\n]++|\{[^{}\n]*\})*\})*\})*\})", text
-    ):
+def to_stablehlo(text: str, name: str) -> bytes:
+    """HLO text as StableHLO bytecode. `name` stands for it in messages."""
+    _check_shardings(text, name)
+    process = subprocess.run([sys.executable, "-P", "-c", _CONVERT], input=text.encode(), capture_output=True)
+    if not process.returncode:
+        return process.stdout
+    stderr = process.stderr.decode(errors="replace").strip()
+    if error := _SYNTAX_ERROR.search(stderr):
+        message = f"{name}:{error['place']}: {error['cause']}\n    {error['line'].strip():.160}"
+    else:
+        first_line, _, _ = stderr.partition("\n")
+        message = f"{name}: {first_line:.300}"
+    raise ShardingError(f"{message}\nGive HLO text as XLA prints it, before it is partitioned.")
+
+
+def _check_shardings(text: str, name: str) -> None:
+    for found in _SHARDING.finditer(text):
         try:
             HloSharding.parse(found[1])
         except ShardingError as error:
-            raise ShardingError(f"{name}:{text.count(chr(10), 0, found.start()) + 1}: {error}") from None
-    done = subprocess.run([sys.executable, "-P", "-c", _CONVERT], input=text.encode(), capture_output=True)
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()
-        syntax = re.search(r"was parsing (\d+:\d+): error: (.*)\n(.*)", said)
-        cause = (
-            f":{syntax[1]}: {syntax[2]}\n    {syntax[3].strip()[:160]}"
-            if syntax
-            else f": {said.partition(chr(10))[0][:300]}"
-        )
-        raise ShardingError(f"{name}{cause}\nGive HLO text as XLA prints it, before it is partitioned.")
-    return done.stdout
+            line = text.count("\n", 0, found.start()) + 1
+            raise ShardingError(f"{name}:{line}: {error}") from None
 
 
-def leaves(text: str) -> tuple[HloSharding, ...]:
-    found = HloSharding.parse(text) if text else HloSharding("unknown")
-    return found.elements if found.kind == "tuple" else (found,)
+def parse_shardings(text: str) -> tuple[HloSharding, ...]:
+    """The sharding of a tensor, or those of a tuple's elements. An empty text gives the unknown sharding."""
+    sharding = HloSharding.parse(text) if text else HloSharding("unknown")
+    return sharding.elements if sharding.kind == "tuple" else (sharding,)
 
 
-def mesh_in(module: str) -> Mesh | None:
-    """One that fits the `mhlo.sharding` attributes in the text of a module."""
-    texts = dict.fromkeys(re.findall(r'mhlo\.sharding = "([^"]*)"', module))
-    unescaped = [re.sub(r"\\(22|27|5C)", lambda m: chr(int(m[1], 16)), text) for text in texts]
-    return mesh_for(to_record(leaf) for text in unescaped for leaf in leaves(text))
+def infer_mesh(module_text: str) -> Mesh | None:
+    """A mesh that fits the `mhlo.sharding` attributes in the text of a module."""
+    records: list[ShardingRecord] = []
+    for escaped in dict.fromkeys(re.findall(r'mhlo\.sharding = "([^"]*)"', module_text)):
+        text = re.sub(r"\\(22|27|5C)", lambda code: chr(int(code[1], 16)), escaped)
+        records += map(to_record, parse_shardings(text))
+    return mesh_for(records)
 
 
-def constraint(sharding: HloSharding, mesh: Mesh, rank: int, open: frozenset[int] = frozenset()) -> Constraint | None:
+def to_constraint(
+    sharding: HloSharding, mesh: Mesh, rank: int, open_dims: frozenset[int] = frozenset()
+) -> Constraint | None:
     """A tensor for one device is put on all. Device numbers are positions in the mesh, or else its `device_ids`."""
     record = to_record(sharding)
-    own = without_names(record)
-    if own.kind == "unknown":
+    unnamed = without_names(record)
+    if unnamed.kind == "unknown":
         return None
-    if "manual" in (own.kind, *own.subgroups):
+    if "manual" in (unnamed.kind, *unnamed.subgroups):
         raise ShardingError(f"{sharding} belongs to a shard_map. Export that with jax_use_shardy_partitioner on.")
-    own = ShardingRecord("replicated") if own.kind == "maximal" else own
+    if unnamed.kind == "maximal":
+        unnamed = ShardingRecord("replicated")
     try:
-        found = replace(to_mesh_sharding(own, replace(mesh, device_ids=None), rank), mesh=mesh)
+        by_position = to_mesh_sharding(unnamed, replace(mesh, device_ids=None), rank)
+        ours = replace(by_position, mesh=mesh)
     except ShardingError:
-        found = to_mesh_sharding(own, mesh, rank)
-    return Constraint(found, open | record.open_dims)
+        ours = to_mesh_sharding(unnamed, mesh, rank)
+    return Constraint(ours, open_dims | record.open_dims)

@@ -1,35 +1,36 @@
-"""Read the boundary of a per-device StableHLO module that stands alone."""
+"""Read the boundary of a per-device StableHLO module that stands alone, as `stablehlo.write` records it."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from jax.extend.mlir import ir
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh, Sharding, count
-from shardwright.stablehlo.reader.parse import type_of
-
-Ports = list[Port]
+from shardwright.stablehlo.reader.convert import type_of
 
 
-def partitioned(module: ir.Module) -> tuple[str, Mesh, tuple[Ports, Ports]]:
+def partitioned(module: ir.Module) -> tuple[str, Mesh, tuple[list[Port], list[Port]]]:
     """Its text, its mesh, and the whole types and the shardings of its arguments and results."""
-
-    def ports(types: list[ir.Type], key: str) -> Ports:
-        found = []
-        for tile, entry in zip(map(type_of, types), main.attributes.get(key) or (), strict=True):
-            sharding = Sharding.parse(entry["shardwright.sharding"].value, mesh).with_rank(tile.rank)
-            even = (size * count(axes) for size, axes in zip(tile.shape, sharding.dims, strict=True))
-            shape = {named.name: named.attr for named in entry}.get("shardwright.shape", even)
-            found.append(Port(tile.with_shape(shape), sharding))
-        return found
-
     try:
-        mesh, main = (
-            Mesh.parse(module.operation.attributes["shardwright.mesh"].value),
-            ir.SymbolTable(module.operation)["main"],
-        )
-        boundary = ports(main.type.inputs, "arg_attrs"), ports(main.type.results, "res_attrs")
+        mesh = Mesh.parse(module.operation.attributes["shardwright.mesh"].value)
+        main = ir.SymbolTable(module.operation)["main"]
+        ins = _read_ports(main.type.inputs, main.attributes.get("arg_attrs") or (), mesh)
+        outs = _read_ports(main.type.results, main.attributes.get("res_attrs") or (), mesh)
     except (KeyError, AttributeError, TypeError, ValueError) as error:
         raise ShardingError(f"The module's mesh or shardings are damaged ({error!s:.200}). Partition again.") from None
-    return str(module), mesh, boundary
+    return str(module), mesh, (ins, outs)
+
+
+def _read_ports(tile_types: Iterable[ir.Type], entries: Iterable[ir.DictAttr], mesh: Mesh) -> list[Port]:
+    ports = []
+    for tile, entry in zip(map(type_of, tile_types), entries, strict=True):
+        sharding = Sharding.parse(entry["shardwright.sharding"].value, mesh).with_rank(tile.rank)
+        if "shardwright.shape" in entry:  # It is recorded only where the tiles are uneven.
+            shape = entry["shardwright.shape"]
+        else:
+            shape = [size * count(axes) for size, axes in zip(tile.shape, sharding.dims, strict=True)]
+        ports.append(Port(tile.with_shape(shape), sharding))
+    return ports
