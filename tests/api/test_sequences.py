@@ -18,7 +18,7 @@ def test_a_sequence_of_calls_gives_what_jax_jit_gives(seed):
 
 
 def test_they_find_padding_in_a_leaf():
-    with mock.patch.object(uneven, "value_of", lambda x: x._held if uneven.is_uneven(x) else x):
+    with mock.patch.object(uneven, "value_of", uneven.stored_array):
         assert any(map(failure, range(20)))
 
 

@@ -23,8 +23,8 @@ from shardwright.core.rules.local import emit_local
 from shardwright.core.rules.options import all_options, make_option, placements
 from shardwright.core.sharding import Constraint, Mesh, Sharding
 from shardwright.core.target import Machine
-from shardwright.jax_runtime.embed import Runner
 from shardwright.jax_runtime.private import load_lapack
+from shardwright.jax_runtime.runner import DeviceProgram, Runner
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import read
 from shardwright.stablehlo.reader.parse import parse
@@ -154,5 +154,5 @@ def on_the_mesh(bodies, args, axes, functions=()):
     joined = Region(shared, tuple(op for body in bodies for op in body.ops), returns)
     ins, outs = ([Port(v.type, Sharding.replicated(mesh, v.rank)) for v in vs] for vs in (shared, returns))
     text = partial(write, Program(joined, "forced", functions), mesh)
-    results = iter(Runner("forced", text, mesh_of(**axes), "cpu", ins, outs, ()).run(args))
+    results = iter(Runner(DeviceProgram("forced", text, "cpu", ins, outs), mesh_of(**axes)).run(args))
     return [list(islice(results, len(body.returns))) for body in bodies]

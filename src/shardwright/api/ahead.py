@@ -12,14 +12,14 @@ from shardwright.core.ir import Type
 from shardwright.core.planner.boundary import Port
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.context import on_mesh
-from shardwright.jax_runtime.embed import Runner, as_named
+from shardwright.jax_runtime.runner import Runner, named_sharding_of
 from shardwright.jax_runtime.uneven import Padded, is_uneven
 
 
 def trace_plan(call: Call, dynamic: Dynamic) -> jax.stages.Traced:
     """The plan's program under a `jax.jit` that takes arguments like `dynamic`."""
     runner = call.plan._runner_on(call.settings.shown_mesh)
-    if runner.odd_ins:
+    if runner.uneven_ins:
         raise ShardingError("JAX cannot lower for an uneven or partial argument. Call the function, or run its plan.")
 
     def run(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -56,6 +56,6 @@ def result_shapes(call: Call) -> PyTree:
     shapes = []
     for leaf, promise in zip(call.results, call.promises(call.results), strict=True):
         port = Port(Type(leaf.shape.shape, "f32"), promise.sharding)
-        named = None if promise.open else as_named(port, leaf.holding, call.settings.shown_mesh)
+        named = None if promise.open else named_sharding_of(port, leaf.holding, call.settings.shown_mesh)
         shapes.append(leaf.shape if named is None else leaf.shape.update(sharding=named))
     return call.caller.out_tree(shapes)

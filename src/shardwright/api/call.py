@@ -20,9 +20,9 @@ from shardwright.core.ir import Type, Value
 from shardwright.core.sharding import Constraint, Sharding
 from shardwright.core.system.collector import without_collection
 from shardwright.jax_runtime import private
-from shardwright.jax_runtime.arrays import raw, typed
-from shardwright.jax_runtime.convention import Convention, unusual
-from shardwright.jax_runtime.embed import Runner, is_plain
+from shardwright.jax_runtime.arrays import from_tensor, to_tensors
+from shardwright.jax_runtime.convention import Convention, non_default_holdings
+from shardwright.jax_runtime.runner import Runner, is_plain
 from shardwright.jax_runtime.trace import lower
 from shardwright.jax_runtime.uneven import value_of
 
@@ -109,8 +109,8 @@ class Call:
         ins += promises(self.arguments, main.args[first:])
         outs = promises(self.results, main.returns)
         convention = Convention(
-            ins=unusual([leaf.holding for leaf in self.arguments], first),
-            outs=unusual([leaf.holding for leaf in self.results]),
+            ins=non_default_holdings([leaf.holding for leaf in self.arguments], first),
+            outs=non_default_holdings([leaf.holding for leaf in self.results]),
             weak=[i for i, shape in enumerate(self.result_shapes) if shape.weak_type],
             callbacks=callbacks,
             has_effects=bool(private.outer_effects(self.staged.traced)),
@@ -129,9 +129,9 @@ class Call:
         runner = runner or self.plan._runner
         constants = self.plan._caller.constants
         hoisted = constants[: len(constants) - len(self.constants)]
-        placed = runner.place(raw([*hoisted, *arrays]))
+        placed = runner.place(to_tensors([*hoisted, *arrays]))
         results = runner.run(placed, inline or any(isinstance(x, jax.core.Tracer) for x in placed))
-        return list(map(typed, results, self.result_shapes))
+        return list(map(from_tensor, results, self.result_shapes))
 
     def finish(self, arrays: Sequence[Any], results: list[jax.Array]) -> PyTree:
         """Write to the refs among `arrays`, and give the function's result."""

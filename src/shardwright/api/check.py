@@ -16,8 +16,8 @@ from shardwright.api.jit import plan_call
 from shardwright.api.plan import Plan
 from shardwright.core.errors import ShardingError
 from shardwright.jax_runtime import private
-from shardwright.jax_runtime.arrays import raw
-from shardwright.jax_runtime.embed import Runner
+from shardwright.jax_runtime.arrays import to_tensors
+from shardwright.jax_runtime.runner import DeviceProgram, Runner
 from shardwright.jax_runtime.uneven import value_of
 from shardwright.report.names import op_title
 
@@ -34,7 +34,7 @@ def check(step: Callable[..., PyTree], /, *args: Any, tolerance: float | None = 
         raise ShardingError("check runs the function, so it needs arrays and not their shapes.")
     plan = call.plan
     leaves = list(map(value_of, call.leaves))
-    arrays = raw([*plan._caller.constants, *leaves])
+    arrays = to_tensors([*plan._caller.constants, *leaves])
     ours = _run_without_donation(plan, arrays)
     theirs = _run_unsplit(plan, call.function, leaves)
     for name, got, want in zip(plan._caller.results, ours, theirs, strict=True):
@@ -58,7 +58,8 @@ def _run_without_donation(plan: Plan, arrays: Sequence[object]) -> Sequence[obje
     body = plan._body
     text = partial(body.text, alone=False)
     devices = plan._settings.devices
-    runner = Runner("checked", text, devices, plan.platform, body.ins, body.outs, (), plan._caller.convention)
+    program = DeviceProgram("checked", text, plan.platform, body.ins, body.outs, convention=plan._caller.convention)
+    runner = Runner(program, devices)
     return runner.run(runner.place(arrays))
 
 
@@ -71,5 +72,5 @@ def _run_unsplit(plan: Plan, function: Callable[..., PyTree], leaves: list[jax.A
     where = NamedSharding(mesh, PartitionSpec()) if needs_mesh else mesh.local_devices[0]
     with jax.set_mesh(mesh if needs_mesh else None):
         leaves = jax.device_put(leaves, where)
-        traced = jax.jit(lambda *leaves: raw(jax.tree.leaves(function(*leaves)))).trace(*leaves)
+        traced = jax.jit(lambda *leaves: to_tensors(jax.tree.leaves(function(*leaves)))).trace(*leaves)
         return private.lower(traced, plan.platform, private.without_constraints()).compile()(*leaves)

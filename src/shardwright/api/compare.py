@@ -13,7 +13,7 @@ import jax
 from shardwright.api.boundary import PyTree
 from shardwright.api.jit import plan_call
 from shardwright.core.errors import ShardingError
-from shardwright.jax_runtime.arrays import put, raw
+from shardwright.jax_runtime.arrays import put, to_tensors
 from shardwright.jax_runtime.trace import shape_of
 from shardwright.report.compiled import memory, traffic
 from shardwright.report.tables import table
@@ -73,7 +73,7 @@ def compare(step: Callable[..., PyTree], /, *args: Any, timed: int = 0, **kwargs
     call = plan_call(step, args, kwargs)
     plan = call.plan
     runner = plan._runner
-    if runner.odd_ins or runner.odd_outs:
+    if runner.uneven_ins or runner.uneven_outs:
         raise ShardingError("XLA cannot take uneven or partial shardings on the boundary. Compare with even ones.")
     if timed and not call.has_only_arrays:
         raise ShardingError("Only arrays can be timed, not their shapes. Pass arrays, or leave out `timed`.")
@@ -83,10 +83,10 @@ def compare(step: Callable[..., PyTree], /, *args: Any, timed: int = 0, **kwargs
     donated = tuple(i - len(constants) for i in plan._body.donated)
 
     def ours(*leaves: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(runner.run(raw([*constants, *leaves]), traced=True))
+        return tuple(runner.run(to_tensors([*constants, *leaves]), traced=True))
 
     def theirs(*leaves: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(raw(jax.tree.leaves(call.function(*leaves))))
+        return tuple(to_tensors(jax.tree.leaves(call.function(*leaves))))
 
     def lower(function: Callable[..., PyTree]) -> jax.stages.Lowered:
         jitted = jax.jit(function, in_shardings=ins, out_shardings=outs, donate_argnums=donated, keep_unused=True)

@@ -21,7 +21,7 @@ from shardwright.core.planner.decisions import Assignment, Decisions, decide
 from shardwright.core.rules import Option, Placement, unsplit
 from shardwright.core.rules.options import closest_option
 from shardwright.jax_runtime.convention import Convention
-from shardwright.jax_runtime.embed import Runner
+from shardwright.jax_runtime.runner import DeviceProgram, Runner
 from shardwright.stablehlo.write import write
 
 # What one probe hands out at most. XLA takes long to compile a program with many results.
@@ -108,5 +108,6 @@ class _Prober:
         own = self.planned.caller.convention
         settings = self.planned.settings
         convention = Convention(own.ins, callbacks=own.callbacks)
-        runner = Runner("checked", lambda: text, settings.devices, settings.platform, ins, outs, (), convention)
+        probe = DeviceProgram("checked", lambda: text, settings.platform, ins, outs, convention=convention)
+        runner = Runner(probe, settings.devices)
         return runner.run(runner.place(self.arrays))

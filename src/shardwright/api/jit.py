@@ -26,7 +26,7 @@ from shardwright.core.target.hardware import Hardware
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import is_ordinary
 from shardwright.jax_runtime.context import inside_jit
-from shardwright.jax_runtime.uneven import flattened_quickly, is_uneven, value_of
+from shardwright.jax_runtime.uneven import flatten_without_values, is_uneven, value_of
 
 # From the leaves of the arguments to the result, for a call that has been made before.
 _Shortcut = Callable[[Sequence[jax.Array]], PyTree]
@@ -180,7 +180,7 @@ class Jitted:
         """Run the function on the mesh."""
         # Up to the shortcut, this is all that a repeated call costs beyond one of `jax.jit`. Add nothing to it.
         dynamic, static = self._split(args, kwargs)
-        leaves, tree = flattened_quickly(dynamic)
+        leaves, tree = flatten_without_values(dynamic)
         try:
             # Arrays that JAX made share their types and shardings, so most calls end here.
             key: Hashable = tree, static, private.trace_context(), *[(x.aval, x.sharding, x.committed) for x in leaves]
@@ -301,7 +301,7 @@ def _make_shortcut(call: Call, leaves: list[jax.Array]) -> _Shortcut:
     runner = call.plan._runner
     unflatten = call.out_tree.unflatten
     needs_no_conversion = (
-        not (call.plan._caller.constants or runner.odd_ins or runner.odd_outs)
+        not (call.plan._caller.constants or runner.uneven_ins or runner.uneven_outs)
         and all(map(is_ordinary, [*leaves, *call.result_shapes]))
         and all(placed is leaf for placed, leaf in zip(runner.place(leaves), leaves, strict=True))
         and (jax.sharding.get_abstract_mesh().empty or private.context_mesh() == runner.devices)

@@ -12,7 +12,7 @@ from shardwright.api.settings import Settings
 from shardwright.core.ir import Type
 from shardwright.core.sharding import Constraint
 from shardwright.jax_runtime.arrays import memory_of, space_of
-from shardwright.jax_runtime.trace import automatic
+from shardwright.jax_runtime.trace import with_auto_axes
 from shardwright.jax_runtime.uneven import is_uneven, value_of
 
 
@@ -33,7 +33,9 @@ def with_boundary_constraints(
 
     def call(*arrays: jax.Array) -> PyTree:
         arrays = tuple(map(keep_promise, arrays, entries))
-        mesh = jax.sharding.get_abstract_mesh() if _has_context_mesh(settings) else automatic(settings.abstract_mesh)
+        mesh = (
+            jax.sharding.get_abstract_mesh() if _has_context_mesh(settings) else with_auto_axes(settings.abstract_mesh)
+        )
         with jax.sharding.use_abstract_mesh(mesh):
             result = function(*arrays)
         leaves, tree = jax.tree.flatten(result, is_uneven)

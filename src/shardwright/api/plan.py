@@ -22,10 +22,10 @@ from shardwright.core.ir.types import DTYPES
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh
 from shardwright.core.system import files
-from shardwright.jax_runtime.arrays import raw
+from shardwright.jax_runtime.arrays import to_tensors
 from shardwright.jax_runtime.convention import Holding
-from shardwright.jax_runtime.embed import Runner, as_named
-from shardwright.jax_runtime.uneven import UnevenArray, is_uneven
+from shardwright.jax_runtime.runner import DeviceProgram, Runner, named_sharding_of
+from shardwright.jax_runtime.uneven import UnevenArray, stored_array
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
 
@@ -77,7 +77,9 @@ class Plan:
 
     def _user_shardings(self, ports: Sequence[Port], holdings: Mapping[int, Holding]) -> list[object]:
         mesh = self._settings.shown_mesh
-        return [as_named(port, holdings.get(i, Holding()), mesh) or port.sharding for i, port in enumerate(ports)]
+        return [
+            named_sharding_of(port, holdings.get(i, Holding()), mesh) or port.sharding for i, port in enumerate(ports)
+        ]
 
     @property
     def cost(self) -> Cost:
@@ -172,19 +174,20 @@ class Plan:
         convention = self._caller.convention
         text = partial(body.text, alone=False)
         unused = () if convention.keep_unused else body.unused
-        return Runner(body.name, text, devices, self.platform, body.ins, body.outs, body.donated, convention, unused)
+        program = DeviceProgram(body.name, text, self.platform, body.ins, body.outs, body.donated, convention, unused)
+        return Runner(program, devices)
 
     def run(self, *arrays: Any) -> list[jax.Array | UnevenArray]:
         """Run on whole arrays, one for each leaf of the arguments. Returns the leaves of the result."""
         constants = self._caller.constants
         ports = self._body.ins[len(constants) :]
-        given = raw(arrays)
+        given = to_tensors(arrays)
         if len(given) != len(ports):
             raise ShardingError(f"The plan takes {len(ports)} arrays and got {len(given)}. Pass each leaf, in order.")
         for i, (array, port) in enumerate(zip(given, ports, strict=True)):
             _check_argument(i, array, port.type)
-        given = [*raw(constants), *given]
-        is_traced = any(isinstance(x._held if is_uneven(x) else x, jax.core.Tracer) for x in given)
+        given = [*to_tensors(constants), *given]
+        is_traced = any(isinstance(stored_array(x), jax.core.Tracer) for x in given)
         return list(self._runner.run(self._runner.place(given), is_traced))
 
     def __repr__(self) -> str:

@@ -17,7 +17,7 @@ from shardwright.core.ir.program import DEVICE
 from shardwright.core.job import Job
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.sharding import Constraint
-from shardwright.jax_runtime.convention import Convention, Holding, unusual
+from shardwright.jax_runtime.convention import Convention, Holding, non_default_holdings
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import Module
 
@@ -56,10 +56,9 @@ def make_plan(
 
 def _caller_of(module: Module) -> Caller:
     main = module.functions[module.main]
-    argument_attrs, result_attrs = module.said
     convention = Convention(
-        _holdings(module, "argument", main.args, argument_attrs),
-        _holdings(module, "result", main.returns, result_attrs),
+        _holdings(module, "argument", main.args, module.argument_attrs),
+        _holdings(module, "result", main.returns, module.result_attrs),
     )
     arguments = [f"argument {i}" for i in range(len(main.args))]
     results = [f"result {i}" for i in range(len(main.returns))]
@@ -67,7 +66,7 @@ def _caller_of(module: Module) -> Caller:
 
 
 def _holdings(module: Module, what: str, values: Sequence[Value], attrs: list[dict[str, str]]) -> dict[int, Holding]:
-    holdings = unusual([Holding(own.get("mhlo.memory_kind", DEVICE)) for own in attrs])
+    holdings = non_default_holdings([Holding(own.get("mhlo.memory_kind", DEVICE)) for own in attrs])
     if holdings and len(attrs) != len(values):
         raise ShardingError(f"{module.home}: mhlo.memory_kind cannot be kept beside a tuple. Take the tuple apart.")
     for i, own in enumerate(attrs):

@@ -29,9 +29,9 @@ from shardwright.core.ir.types import DTYPES
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh, Sharding
 from shardwright.core.target.hardware import Hardware
-from shardwright.jax_runtime.arrays import raw
+from shardwright.jax_runtime.arrays import to_tensors
 from shardwright.jax_runtime.convention import Convention, Holding
-from shardwright.jax_runtime.portable import portable
+from shardwright.jax_runtime.portable import serialize_portable
 from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, MemoryPoint, SourceLine, Tensor
 from shardwright.stablehlo.reader.parse import parse
 
@@ -65,8 +65,8 @@ def pack_plan(body: Planned | Stored, caller: Caller, for_older: bool = True) ->
     text = body.text(alone=True)
     _check_can_be_saved(caller)
     head = json.dumps(_encode_head(body, caller), default=float).encode()
-    constants = [np.asarray(constant).tobytes() for constant in raw(caller.constants)]
-    return container.pack([head, portable(text, for_older), *constants])
+    constants = [np.asarray(constant).tobytes() for constant in to_tensors(caller.constants)]
+    return container.pack([head, serialize_portable(text, for_older), *constants])
 
 
 def _check_can_be_saved(caller: Caller) -> None:

@@ -26,7 +26,7 @@ from shardwright.core.sharding import Constraint, Sharding
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import memory_of, space_of
 from shardwright.jax_runtime.convention import Holding
-from shardwright.jax_runtime.trace import retyped, shape_of
+from shardwright.jax_runtime.trace import retype, shape_of
 
 T = TypeVar("T")
 
@@ -207,7 +207,7 @@ def _linearize(call: Call, perturbed: Sequence[int]) -> _Linearization:
     forward, residuals = _derive_forward(call, perturbed, differentiable)
 
     def linear(*arrays: Array) -> list[Array]:
-        inputs = list(map(retyped, arrays, residuals.types))
+        inputs = list(map(retype, arrays, residuals.types))
         count = len(residuals.positions)
         return residuals.tree.unflatten(inputs[:count])(*inputs[count:])
 
@@ -250,7 +250,7 @@ def _derive_backward(call: Call, linear: Sequence[int], fixed: Sequence[int], us
         linear_types = [jaxpr.in_avals[i - len(call.arguments)] for i in linear]
         cotangent_types = [jaxpr.out_avals[i].to_ct_aval() for i in used]
         pull_back = jax.linear_transpose(of_linear, *linear_types)
-        return list(pull_back(list(map(retyped, values[len(fixed) :], cotangent_types))))
+        return list(pull_back(list(map(retype, values[len(fixed) :], cotangent_types))))
 
     # A cotangent lies as its primal was promised to.
     arguments = _operands(call.arguments, _as_given(call.arguments), call.caller.arguments)
@@ -303,7 +303,7 @@ def _checkify(
 
     def checked(*values: Array) -> PyTree:
         jaxpr = call.staged.traced.jaxpr
-        return add_checks(jaxpr, error_tree.unflatten(values[:count]), *map(retyped, values[count:], jaxpr.in_avals))
+        return add_checks(jaxpr, error_tree.unflatten(values[:count]), *map(retype, values[count:], jaxpr.in_avals))
 
     def derive() -> Call:
         ins, outs = _inherited_shardings(call)

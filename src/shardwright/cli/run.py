@@ -17,13 +17,13 @@ from shardwright.core.errors import ShardingError, suggestion
 from shardwright.core.ir import Op
 from shardwright.core.ir.program import everything
 from shardwright.core.system import files
-from shardwright.jax_runtime.embed import Runner
+from shardwright.jax_runtime.runner import DeviceProgram, Runner
 from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import load
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.interpret.whole import GridFunction
 from shardwright.stablehlo.reader.parse import is_bytecode, parse
-from shardwright.stablehlo.reader.partitioned import partitioned
+from shardwright.stablehlo.reader.partitioned import read_partitioned
 from shardwright.xegpu.kernel import argument_types, lacks_subgroup_count
 from shardwright.xegpu.launch import find_kernels, run_kernel
 from shardwright.xegpu.verify import verify
@@ -86,10 +86,10 @@ def _stablehlo(
     content: bytes, name: str, inputs: str | None, mesh: str | None, ins: list[str] | None, outs: list[str] | None
 ) -> list[np.ndarray]:
     if b"shardwright.mesh" in content and not content.startswith(MAGIC):
-        text, own, ports = partitioned(parse(content, name))
+        text, own, arguments, results = read_partitioned(parse(content, name))
         settings = planned.settings_to_run(own)
-        runner = Runner("main", lambda: text, settings.devices, settings.platform, *ports, ())
-        return list(map(np.asarray, runner.run(runner.place(arrays.load(inputs, [type for type, _ in ports[0]])))))
+        runner = Runner(DeviceProgram("main", lambda: text, settings.platform, arguments, results), settings.devices)
+        return list(map(np.asarray, runner.run(runner.place(arrays.load(inputs, [port.type for port in arguments])))))
     plan = planned.plan_of(content, name, mesh, ins, outs, None, None, "search", False, None)
     planned.make_devices(plan.mesh.size)
     types = [type for type, _ in plan._body.ins[len(plan._caller.constants) :]]

@@ -4,7 +4,7 @@ trace       a JAX function to a module for one device
 kernels     functions with their own sharding rule, which are traced again for their tiles
 callbacks   host callbacks, which cross the planner as custom calls
 unreduced   unreduced arrays on a module's boundary
-embed       run a per-device module on whole arrays
+runner      run a per-device module on whole arrays
 primitive   the JAX primitive that stands for a per-device module
 convention  how JAX calls such a module
 cluster     processes compare their plans before they run them

@@ -26,7 +26,7 @@ def _is_key(value: object) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def raw(arrays: Iterable[object]) -> list[Any]:
+def to_tensors(arrays: Iterable[object]) -> list[Any]:
     """The arrays as a program sees them: random keys become integers, refs their contents, and float0 booleans."""
     return [array if is_ordinary(array) else _to_tensor(array) for array in arrays]
 
@@ -43,8 +43,8 @@ def _to_tensor(array: Any) -> object:
     return UnevenArray(words, array.shape + words.shape[array.ndim :], array.sharding.with_rank(words.ndim))
 
 
-def typed(array: Any, like: jax.ShapeDtypeStruct) -> Any:
-    """A program's result with the element type of `like`: the inverse of `raw`."""
+def from_tensor(array: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """A program's result with the element type of `like`: the inverse of `to_tensors`."""
     if like.dtype == jax.dtypes.float0:
         return np.zeros(like.shape, like.dtype)
     if not _is_key(like):
@@ -52,7 +52,7 @@ def typed(array: Any, like: jax.ShapeDtypeStruct) -> Any:
     if not is_uneven(array):
         return jax.random.wrap_key_data(array, dtype=like.dtype)
     sharding = array.sharding.with_dims(array.sharding.dims[: like.ndim])
-    return UnevenArray(typed(array.data, like), like.shape, sharding)
+    return UnevenArray(from_tensor(array.data, like), like.shape, sharding)
 
 
 def put(array: Any, sharding: NamedSharding) -> jax.Array:

@@ -34,6 +34,6 @@ class Convention(NamedTuple):
         return [i for i, holding in self.ins.items() if holding.memory != DEVICE]
 
 
-def unusual(holdings: Sequence[Holding], first: int = 0) -> dict[int, Holding]:
+def non_default_holdings(holdings: Sequence[Holding], first: int = 0) -> dict[int, Holding]:
     """The holdings that are not the default, by their positions counted from `first`."""
     return {i: holding for i, holding in enumerate(holdings, first) if holding != Holding()}

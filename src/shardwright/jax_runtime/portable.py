@@ -12,7 +12,7 @@ from shardwright.stablehlo.reader.parse import ops_named, parse
 _OLDEST_VERSION = "1.15.0"  # The oldest jaxlib that we support reads this StableHLO.
 
 
-def portable(text: str, for_older: bool) -> bytes:
+def serialize_portable(text: str, for_older: bool) -> bytes:
     """A portable artifact for this StableHLO and later ones, or `for_older` for all that we support."""
     current = private.serialize_artifact(text, stablehlo.get_current_version())
     if not for_older:

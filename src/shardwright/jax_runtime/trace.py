@@ -73,7 +73,7 @@ class LoweredFunction(NamedTuple):
     callbacks: list[Callback]
 
 
-def automatic(mesh: AbstractMesh) -> AbstractMesh:
+def with_auto_axes(mesh: AbstractMesh) -> AbstractMesh:
     """The mesh with every axis automatic."""
     return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
 
@@ -85,7 +85,7 @@ def shape_of(value: object) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=aval.weak_type)
 
 
-def retyped(x: Any, aval: Any) -> Any:
+def retype(x: Any, aval: Any) -> Any:
     """`x` with the memory and the sharding that are part of the type `aval`. The sharding is no promise."""
     if jax.typeof(x).memory_space != aval.memory_space:
         x = jax.device_put(x, aval.memory_space)
@@ -118,7 +118,7 @@ def stage(
             raise
 
     watched.__name__ = function.__name__
-    attempts = [mesh, automatic(mesh)] if typed_first else [automatic(mesh), mesh]
+    attempts = [mesh, with_auto_axes(mesh)] if typed_first else [with_auto_axes(mesh), mesh]
     for attempt in attempts:
         earlier = len(objections)
         try:
@@ -164,7 +164,7 @@ def _to_pure_function(closed: Any, refs: Sequence[int], takes_consts: bool) -> C
     avals = [variable.aval for variable in jaxpr.constvars[:count] + jaxpr.invars]
 
     def pure(*values: Any) -> list[Any]:
-        inputs = [jax.new_ref(x) if i in refs else retyped(x, avals[i]) for i, x in enumerate(values)]
+        inputs = [jax.new_ref(x) if i in refs else retype(x, avals[i]) for i, x in enumerate(values)]
         results = jax.core.eval_jaxpr(jaxpr, inputs[:count] if takes_consts else kept, *inputs[count:])
         return [*results, *(jax.ref.freeze(inputs[i]) for i in refs)]
 

@@ -63,10 +63,6 @@ class UnevenArray:
         return pad_to_tiles(self._leaf, self.shape, self.sharding)
 
     @property
-    def _held(self) -> Any:
-        return stored_array(self)
-
-    @property
     def dtype(self) -> np.dtype:
         return stored_array(self).dtype
 
@@ -218,7 +214,7 @@ class _Flattening(threading.local):
 _flattening = _Flattening()
 
 
-def flattened_quickly(tree: object) -> tuple[list[Any], Any]:
+def flatten_without_values(tree: object) -> tuple[list[Any], Any]:
     """As `jax.tree.flatten`, but an `UnevenArray` gives a leaf that is no array. `is_leaf` would cost a call a node."""
     _flattening.skips_values = True
     try:

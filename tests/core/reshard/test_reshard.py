@@ -14,7 +14,7 @@ from shardwright.core.ir import Program, Region, Type, Value
 from shardwright.core.reshard.route import find_route
 from shardwright.core.sharding import REDUCTIONS, Sharding
 from shardwright.core.target import Machine
-from shardwright.jax_runtime.embed import Runner
+from shardwright.jax_runtime.runner import DeviceProgram, Runner
 from shardwright.stablehlo.targets import CPU
 from shardwright.stablehlo.tile_builder import StableHloTileBuilder
 from shardwright.stablehlo.write import write
@@ -72,7 +72,7 @@ def run_compiled(case, axes):
     moved = b.reshard(moved, type, destination, end)
     program = Program(Region((tile,), tuple(b.ops), (moved,)))
     writer = partial(write, program, source.mesh)
-    runner = Runner("reshard", writer, mesh_of(**axes), "cpu", [(type, source)], [(type, end)], ())
+    runner = Runner(DeviceProgram("reshard", writer, "cpu", [(type, source)], [(type, end)]), mesh_of(**axes))
     (result,) = runner.run(runner.place([array]))
     return result
 

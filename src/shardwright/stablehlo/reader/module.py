@@ -36,7 +36,8 @@ class Module(NamedTuple):
     main: str
     in_shardings: list[Constraint | None]
     out_shardings: list[Constraint | None]
-    said: tuple[list[dict[str, str]], list[dict[str, str]]]  # the other attributes of arguments and results, as text
+    argument_attrs: list[dict[str, str]]  # all but the shardings, as text
+    result_attrs: list[dict[str, str]]
     home: Source  # where `main` is defined
     fingerprint: Callable[[], str | None]  # of its text and source lines; None if it refers to Python objects
 
@@ -88,7 +89,8 @@ def read(
         main=main,
         in_shardings=in_shardings,
         out_shardings=out_shardings,
-        said=(list(map(_as_text, argument_attrs)), list(map(_as_text, result_attrs))),
+        argument_attrs=list(map(_as_text, argument_attrs)),
+        result_attrs=list(map(_as_text, result_attrs)),
         home=home(),
         fingerprint=fingerprint,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
@@ -12,8 +13,16 @@ from shardwright.core.sharding import Mesh, Sharding, count
 from shardwright.stablehlo.reader.convert import type_of
 
 
-def partitioned(module: ir.Module) -> tuple[str, Mesh, tuple[list[Port], list[Port]]]:
-    """Its text, its mesh, and the whole types and the shardings of its arguments and results."""
+class PartitionedModule(NamedTuple):
+    """`ins` and `outs` have the whole types and the shardings of its arguments and results."""
+
+    text: str
+    mesh: Mesh
+    ins: list[Port]
+    outs: list[Port]
+
+
+def read_partitioned(module: ir.Module) -> PartitionedModule:
     try:
         mesh = Mesh.parse(module.operation.attributes["shardwright.mesh"].value)
         main = ir.SymbolTable(module.operation)["main"]
@@ -21,7 +30,7 @@ def partitioned(module: ir.Module) -> tuple[str, Mesh, tuple[list[Port], list[Po
         outs = _read_ports(main.type.results, main.attributes.get("res_attrs") or (), mesh)
     except (KeyError, AttributeError, TypeError, ValueError) as error:
         raise ShardingError(f"The module's mesh or shardings are damaged ({error!s:.200}). Partition again.") from None
-    return str(module), mesh, (ins, outs)
+    return PartitionedModule(str(module), mesh, ins, outs)
 
 
 def _read_ports(tile_types: Iterable[ir.Type], entries: Iterable[ir.DictAttr], mesh: Mesh) -> list[Port]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def is_plain(type: Type, sharding: Sharding) -> bool:
     return not sharding.partial and sharding.is_even(type.shape)
 
 
-def as_named(port: Port, holding: Holding, mesh: jax.sharding.Mesh | AbstractMesh) -> NamedSharding | None:
+def named_sharding_of(port: Port, holding: Holding, mesh: jax.sharding.Mesh | AbstractMesh) -> NamedSharding | None:
     """The port's sharding on a JAX mesh, if a `jax.Array` there can have it."""
     type, sharding = port
     if _needs_uneven_array(type, sharding, holding) or any(axis.size < axis.full for axis in sharding.axes):
@@ -44,6 +44,19 @@ def as_named(port: Port, holding: Holding, mesh: jax.sharding.Mesh | AbstractMes
 
 def _needs_uneven_array(type: Type, sharding: Sharding, holding: Holding) -> bool:
     return not (is_plain(type, sharding) or holding.unreduced)
+
+
+class DeviceProgram(NamedTuple):
+    """A per-device StableHLO module, and all that JAX must know to call it."""
+
+    name: str
+    text: Callable[[], str]  # It is written only when the program is first traced.
+    platform: str
+    ins: Sequence[Port]
+    outs: Sequence[Port]
+    donated: Sequence[int] = ()
+    convention: Convention = Convention()
+    unused: Collection[int] = ()  # These arguments are not passed on, unless they are donated.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,38 +74,22 @@ class _Slot:
 class Runner:
     """Calls a per-device program on whole arrays. On an abstract mesh of `devices` it can only be lowered."""
 
-    def __init__(
-        self,
-        name: str,
-        text: Callable[[], str],
-        devices: jax.sharding.Mesh | AbstractMesh,
-        platform: str,
-        ins: Sequence[Port],
-        outs: Sequence[Port],
-        donated: Sequence[int],
-        convention: Convention = Convention(),  # noqa: B008
-        unused: Collection[int] = (),
-    ) -> None:
-        """The `unused` arguments are not passed on, unless they are donated."""
-        self._name = name
-        self._text = text
-        self._platform = platform
-        self._donated = tuple(donated)
-        self._convention = convention
+    def __init__(self, program: DeviceProgram, devices: jax.sharding.Mesh | AbstractMesh) -> None:
+        self._program = program
         self._spans_processes = isinstance(devices, jax.sharding.Mesh) and devices.is_multi_process
 
-        mesh = _BoundaryMesh(devices, [*ins, *outs])
+        mesh = _BoundaryMesh(devices, [*program.ins, *program.outs])
         self.devices: Any = mesh.devices  # concrete, if the caller's are
-        self._ins = mesh.slots(ins, convention.ins)
-        self._outs = mesh.slots(outs, convention.outs)
+        self._ins = mesh.slots(program.ins, program.convention.ins)
+        self._outs = mesh.slots(program.outs, program.convention.outs)
         self.ins = [Port(slot.type, slot.sharding) for slot in self._ins]
         self.in_shardings = [slot.named for slot in self._ins]
         self.out_shardings = [slot.named for slot in self._outs]
-        self.odd_ins = [i for i, slot in enumerate(self._ins) if slot.is_uneven]
-        self.odd_outs = [i for i, slot in enumerate(self._outs) if slot.is_uneven]
+        self.uneven_ins = [i for i, slot in enumerate(self._ins) if slot.is_uneven]
+        self.uneven_outs = [i for i, slot in enumerate(self._outs) if slot.is_uneven]
 
         # XLA cannot compile a `shard_map` that has only empty operands, so those are made inside it too.
-        dropped = set(unused) - set(donated)
+        dropped = set(program.unused) - set(program.donated)
         self._passed = [i for i, slot in enumerate(self._ins) if slot.type.size and i not in dropped]
 
     def place(self, arrays: Sequence[object]) -> list[Any]:
@@ -103,15 +100,15 @@ class Runner:
         """Run on what `place` gave. With `traced`, it is part of the caller's trace, and donates nothing."""
         with on_mesh(self.devices):
             results = self._on_arrays(*placed) if traced else self.jitted(*placed)
-        if self.odd_outs:
+        if self.uneven_outs:
             results = list(results)
-            for i in self.odd_outs:
+            for i in self.uneven_outs:
                 results[i] = UnevenArray(results[i], self._outs[i].type.shape, self._outs[i].sharding)
         return results
 
     @property
     def jit_options(self) -> dict[str, Any]:
-        convention = self._convention
+        convention = self._program.convention
         return {"keep_unused": convention.keep_unused, "compiler_options": dict(convention.compiler_options)}
 
     @cached_property
@@ -121,12 +118,12 @@ class Runner:
         def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             return self._on_arrays(*arrays)
 
-        run.__name__ = self._name.removeprefix("jit_")
+        run.__name__ = self._program.name.removeprefix("jit_")
         return jax.jit(
             run,
             in_shardings=tuple(self.in_shardings),
             out_shardings=tuple(self.out_shardings),
-            donate_argnums=self._donated,
+            donate_argnums=tuple(self._program.donated),
             **self.jit_options,
         )
 
@@ -136,7 +133,7 @@ class Runner:
         if isinstance(array, jax.core.Tracer):
             return array
         # `jax.jit` itself moves an array that is committed to no device, but only to where it puts things by default.
-        jit_can_move = i not in self._convention.ins
+        jit_can_move = i not in self._program.convention.ins
         if isinstance(array, jax.Array):
             stays = has_sharding(array, slot.named) or (jit_can_move and not array.committed)
         else:
@@ -186,13 +183,13 @@ class Runner:
     @cached_property
     def _module(self) -> EmbeddedModule:
         return EmbeddedModule(
-            name=self._name,
-            text=self._text(),
-            platform=self._platform,
+            name=self._program.name,
+            text=self._program.text(),
+            platform=self._program.platform,
             devices=self.devices,
             shardings=[str(slot.sharding) for slot in self._ins + self._outs],
             result_tiles=[slot.tile for slot in self._outs],
-            convention=self._convention,
+            convention=self._program.convention,
         )
 
 
