@@ -1,6 +1,6 @@
 """Train on several processes, and go on from a checkpoint if there is one. Run one copy for each process:
 
-python examples/cluster.py --process 0 --of 2 --port 7070 --mesh data=2,model=2 --checkpoint /tmp/run
+python examples/cluster.py --process 0 --of 2 --port 7070 --mesh data=2,model=2 --checkpoint checkpoints
 
 These flags make a cluster of CPU devices on one machine. Under Slurm or on a TPU pod, `jax.distributed.initialize`
 finds the cluster itself, and only `heartbeat_timeout_seconds` is worth giving.

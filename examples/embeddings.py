@@ -1,4 +1,9 @@
-"""A training step of two embedding tables that are split by rows. Only the rows that are looked up move."""
+"""A training step of two embedding tables that are split by rows. Only the rows that are looked up move.
+
+python examples/embeddings.py [ROWS]
+"""
+
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +33,8 @@ def inputs(rows, batch=1024, width=32):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    sharded, args = sw.jit(step, **LAYOUT), inputs(65536)
+    rows = int(sys.argv[1]) if sys.argv[1:] else 65536
+    args = jax.jit(inputs, static_argnums=0)(rows)
+    sharded = sw.jit(step, **LAYOUT)
     sw.check(sharded, *args)
     print(sw.compare(sharded, *args))

@@ -1,4 +1,9 @@
-"""The gradient of a mixture of experts, with one expert on each device. Tokens travel to them by all-to-all."""
+"""The gradient of a mixture of experts, with one expert on each device. Tokens travel to them by all-to-all.
+
+python examples/experts.py [WIDTH]
+"""
+
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +39,8 @@ def inputs(width, length=256):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    sharded, args = sw.jit(step, **LAYOUT), inputs(128)
+    width = int(sys.argv[1]) if sys.argv[1:] else 128
+    args = jax.jit(inputs, static_argnums=0)(width)
+    sharded = sw.jit(step, **LAYOUT)
     sw.check(sharded, *args)
     print(sw.compare(sharded, *args))

@@ -1,4 +1,9 @@
-"""The heat equation on a plate, split both ways. The slices become one exchange of halos a sweep."""
+"""The heat equation on a plate, split both ways. The slices become one exchange of halos a sweep.
+
+python examples/heat.py [SIDE]
+"""
+
+import sys
 
 import jax
 from jax import lax
@@ -23,6 +28,8 @@ def inputs(side):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    sharded, args = sw.jit(step, **LAYOUT), inputs(1024)
+    side = int(sys.argv[1]) if sys.argv[1:] else 1024
+    args = jax.jit(inputs, static_argnums=0)(side)
+    sharded = sw.jit(step, **LAYOUT)
     sw.check(sharded, *args)
     print(sw.compare(sharded, *args))

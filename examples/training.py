@@ -1,4 +1,9 @@
-"""What the Flax and Equinox examples share: twenty steps of Adam on a mesh, beside the same on one device."""
+"""What the Flax and Equinox examples share: some steps of Adam on a mesh, beside the same on one device.
+
+Each of them takes the arguments [STEPS] [BATCH].
+"""
+
+import argparse
 
 import jax
 import numpy as np
@@ -10,10 +15,18 @@ MESH = {"data": 2, "model": 4}
 VOCABULARY = 96
 
 
+def parse_arguments():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("steps", type=int, nargs="?", default=20)
+    parser.add_argument("batch", type=int, nargs="?", default=64, help="an even number of sequences")
+    return parser.parse_args()
+
+
 def follow(logits_of, parameters, shardings):
     """Learn to count. `shardings` are those of the parameters; the planner chooses those of Adam's state."""
+    arguments = parse_arguments()
     adam = optax.adam(3e-3)
-    tokens = ((np.arange(64)[:, None] * 7 + np.arange(33)) % VOCABULARY).astype(np.int32)
+    tokens = ((np.arange(arguments.batch)[:, None] * 7 + np.arange(33)) % VOCABULARY).astype(np.int32)
 
     def loss(parameters, tokens):
         logits = logits_of(parameters, tokens[:, :-1])
@@ -26,11 +39,14 @@ def follow(logits_of, parameters, shardings):
 
     boundary = (shardings, sw.AUTO, jax.sharding.PartitionSpec("data"))
     sharded = sw.jit(step, mesh=MESH, in_shardings=boundary, donate_argnums=(0, 1), strict=True)
-    theirs, alone = (parameters, adam.init(parameters)), jax.jit(step)
-    ours, losses = jax.tree.map(np.array, theirs), []
-    for _ in range(20):
-        (*ours, value), (*theirs, expected) = sharded(*ours, tokens), alone(*theirs, tokens)
-        losses.append((float(value), float(expected)))
-    np.testing.assert_allclose(*zip(*losses, strict=True), rtol=2e-3)
-    print(f"The loss fell from {losses[0][0]:.3f} to {losses[-1][0]:.3f}; on one device, to {losses[-1][1]:.3f}.")
-    print(sharded.plan(*ours, tokens))
+    alone = jax.jit(step)
+    reference = (parameters, jax.jit(adam.init)(parameters))
+    state = jax.tree.map(np.array, reference)  # A copy, since it is donated.
+    losses = []
+    for _ in range(arguments.steps):
+        *state, value = sharded(*state, tokens)
+        *reference, expected = alone(*reference, tokens)
+        np.testing.assert_allclose(value, expected, rtol=2e-3)
+        losses.append(value)
+    print(f"The loss fell from {losses[0]:.3f} to {losses[-1]:.3f}; on one device, to {expected:.3f}.")
+    print(sharded.plan(*state, tokens))

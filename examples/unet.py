@@ -1,4 +1,9 @@
-"""The gradient of a small U-Net on images that are split by height and width. Convolutions exchange halos."""
+"""The gradient of a small U-Net on images that are split by height and width. Convolutions exchange halos.
+
+python examples/unet.py [SIDE]
+"""
+
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +42,8 @@ def inputs(side, features=16):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    sharded, args = sw.jit(step, **LAYOUT), inputs(256)
+    side = int(sys.argv[1]) if sys.argv[1:] else 256
+    args = jax.jit(inputs, static_argnums=0)(side)
+    sharded = sw.jit(step, **LAYOUT)
     sw.check(sharded, *args)
     print(sw.compare(sharded, *args))
