@@ -35,6 +35,7 @@ def mesh_of(axes):
 
 
 def under_xla(fn, layout):
+    """The baseline: the same shardings on the boundary, and no constraints on activations."""
     mesh = mesh_of(layout["mesh"])
     return jax.jit(
         fn, **jax.tree.map(lambda spec: NamedSharding(mesh, spec), {k: layout[k] for k in layout.keys() - {"mesh"}})
