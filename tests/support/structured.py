@@ -1,55 +1,64 @@
 """Functions in MLIR's own dialects: their arguments, body, results, and what NumPy gives."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 
-CASES = {}
+
+class Case(NamedTuple):
+    """What `tests.support.mlir.function` takes, and the same function in NumPy."""
+
+    args: list[str]
+    body: str
+    results: list[str]
+    reference: Callable  # gives a list if there are several results
+    rest: str
 
 
-def case(name, args, body, results, want, rest=""):
-    CASES[name] = (args.split(), body, results.split(), want, rest)
+CASES: dict[str, Case] = {}
+
+
+def case(name, args, body, results, reference, rest=""):
+    CASES[name] = Case(args.split(), body, results.split(), reference, rest)
 
 
 def generic(maps, kinds, ins, outs, body):
+    """Return a `linalg.generic`. `kinds` has a letter for each loop, which is a capital for a reduction."""
     loops = ", ".join(kinds.lower())
-    spelled = ", ".join(f"affine_map<({loops}) -> ({exprs})>" for exprs in maps)
+    map_texts = ", ".join(f"affine_map<({loops}) -> ({exprs})>" for exprs in maps)
     iterators = ", ".join('"reduction"' if kind.isupper() else '"parallel"' for kind in kinds)
+    inputs = f"ins({ins})" if ins else ""
     types = outs.partition(":")[2]
     return (
-        f"linalg.generic {{indexing_maps = [{spelled}], iterator_types = [{iterators}]}} "
-        f"{ins and f'ins({ins})'} outs({outs}) {{\n^bb0{body}\n}} -> ({types})"
+        f"linalg.generic {{indexing_maps = [{map_texts}], iterator_types = [{iterators}]}} "
+        f"{inputs} outs({outs}) {{\n^bb0{body}\n}} -> ({types})"
     )
 
 
-def reduction(op, dtype, want):
+def reduction_case(op, dtype, ufunc, view=None):
+    """Add the reduction of rows by an arith op. NumPy does that with `ufunc`, reading the bits as `view`."""
+
+    def reference(a, b):
+        read_as = view or a.dtype
+        reduced = ufunc(ufunc.reduce(a.view(read_as), 1), b.view(read_as))
+        return reduced.astype(read_as).view(a.dtype)
+
     body = f"(%x: {dtype}, %y: {dtype}): %z = arith.{op} %x, %y : {dtype}\nlinalg.yield %z : {dtype}"
     text = generic(["i, j", "i"], "iJ", f"%a : <4x7x{dtype}>", f"%b : <4x{dtype}>", body)
-    case(f"{op} of {dtype}", f"<4x7x{dtype}> <4x{dtype}>", f"%r0 = {text}", f"<4x{dtype}>", want)
+    case(f"{op} of {dtype}", f"<4x7x{dtype}> <4x{dtype}>", f"%r0 = {text}", f"<4x{dtype}>", reference)
 
 
-def folding(ufunc, view=None):
-    def want(a, b):
-        return (
-            ufunc(ufunc.reduce(a.view(view or a.dtype), 1), b.view(view or a.dtype))
-            .astype(view or a.dtype)
-            .view(a.dtype)
-        )
-
-    return want
-
-
-for _op, _dtype, _ufunc, _view in (
-    ("mulf", "f32", np.multiply, None),
-    ("maxnumf", "f32", np.fmax, None),
-    ("minimumf", "f32", np.minimum, None),
-    ("maxui", "i32", np.maximum, "u4"),
-    ("minsi", "i32", np.minimum, None),
-    ("andi", "i32", np.bitwise_and, None),
-    ("xori", "i32", np.bitwise_xor, None),
-    ("addi", "i1", np.bitwise_xor, None),
-):
-    reduction(_op, _dtype, folding(_ufunc, _view))
+reduction_case("mulf", "f32", np.multiply)
+reduction_case("maxnumf", "f32", np.fmax)
+reduction_case("minimumf", "f32", np.minimum)
+reduction_case("maxui", "i32", np.maximum, view="u4")
+reduction_case("minsi", "i32", np.minimum)
+reduction_case("andi", "i32", np.bitwise_and)
+reduction_case("xori", "i32", np.bitwise_xor)
+reduction_case("addi", "i1", np.bitwise_xor)
 
 case(
     "matmul",

@@ -15,7 +15,7 @@ from shardwright.core.target import Hardware
 from shardwright.mlir.dialects import dump
 from shardwright.mlir.shard.function import PassOptions
 from shardwright.mlir.shard.passes import annotate_module, partition_module
-from shardwright.mlir.shard.simplify import simplified
+from shardwright.mlir.shard.simplify import simplify_module
 from shardwright.mlir.verify import verify_after_pass
 from shardwright.xegpu.layout import LEVELS
 from shardwright.xegpu.passes import annotate_layouts, apply_to_kernels, to_instructions, to_lanes, to_subgroups
@@ -94,7 +94,7 @@ def apply(
         if name.startswith("xegpu"):
             module = apply_to_kernels(module, _ON_KERNELS.get(name) or partial(annotate_layouts, kind=option), chip)
         elif name == "shard-simplify":
-            module = simplified(module)
+            module = simplify_module(module)
         else:
             options = PassOptions(_method(name, option), hardware, debugging)
             if name != "shard-partition" and pending[:1] == [Pass("shard-partition")]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardwright.core.ir import Op, Value
+from shardwright.core.ir.types import bits
 from shardwright.mlir.asm.literals import I1, INDEX, format_type
 from shardwright.mlir.asm.parser import Reader
 from shardwright.mlir.asm.places import require
@@ -18,6 +19,7 @@ from shardwright.mlir.dialects.checks import expect_types
 from shardwright.mlir.dialects.control import ATTRIBUTES, RETURN
 
 SCF_OPS = ("scf.for", "scf.if", "scf.while")
+UNSIGNED_LOOP = "unsignedCmp"  # the attribute of `scf.for unsigned`
 
 
 def linked_values(op: Op) -> list[tuple[Value, ...]]:
@@ -38,6 +40,14 @@ def linked_values(op: Op) -> list[tuple[Value, ...]]:
         into_test = zip(test.args, body.returns, op.operands, strict=True)
         return [*out_of_test, *into_test]
     return []
+
+
+def loop_bounds(op: Op, numbers: Sequence[int]) -> list[int]:
+    """Return the bounds and the step of an `scf.for` as it reads them, given their signed values."""
+    if not op.attr(UNSIGNED_LOOP):
+        return list(numbers)
+    modulus = 1 << bits(op.operands[0].dtype)
+    return [number % modulus for number in numbers]
 
 
 # The heads of loops

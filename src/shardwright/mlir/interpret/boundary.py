@@ -18,7 +18,7 @@ from shardwright.mlir.dialects.tensor import view_at
 from shardwright.mlir.interpret.collectives import reduce_arrays
 from shardwright.mlir.interpret.device import Device, fits
 from shardwright.mlir.interpret.grid import GridPosition
-from shardwright.mlir.shard.layout import Layout, mesh_of, recorded
+from shardwright.mlir.shard.grid_sharding import GridSharding, mesh_of, read_boundary_attrs
 
 # What all terms but the first are filled with. Under any other reduction, each term can be the whole array.
 _NEUTRAL_TERMS = {"sum": 0, "product": 1, "bitwise_xor": 0}
@@ -27,7 +27,7 @@ _NEUTRAL_TERMS = {"sum": 0, "product": 1, "bitwise_xor": 0}
 class Port(NamedTuple):
     """An argument or a result of a function."""
 
-    layout: Layout | None  # without one, every device has all of it
+    sharding: GridSharding | None  # without one, every device has all of it
     type: Type  # of the whole array
 
 
@@ -43,45 +43,45 @@ def read_ports(types: Sequence[Type], attrs: Sequence[Attrs] | None) -> list[Por
     """Return a function's arguments or its results, from their types and attributes in its signature."""
     ports = []
     for type, own in zip(types, attrs or [()] * len(types), strict=True):
-        partitioned = recorded(own)
+        partitioned = read_boundary_attrs(own)
         ports.append(Port(*partitioned) if partitioned else Port(None, type))
     return ports
 
 
-def cut_tile(whole: np.ndarray, layout: Layout | None, device: Device) -> np.ndarray:
+def cut_tile(whole: np.ndarray, sharding: GridSharding | None, device: Device) -> np.ndarray:
     """Return a device's tile. Its halos hold the neighbours' elements, and zeros past the ends."""
-    if not layout:
+    if not sharding:
         return whole
-    position = device.position(layout.grid)
+    position = device.position(sharding.grid)
     tile = whole
-    for dim, start, end in _core_spans(layout, whole.shape, position):
-        low, high = layout.halos.get(dim, (0, 0))
+    for dim, start, end in _core_spans(sharding, whole.shape, position):
+        low, high = sharding.halos.get(dim, (0, 0))
         index = [slice(None)] * whole.ndim
         index[dim] = slice(max(start - low, 0), end + high)
         padding = [(0, 0)] * whole.ndim
         padding[dim] = (max(low - start, 0), max(end + high - whole.shape[dim], 0))
         tile = np.pad(tile[tuple(index)], padding)
-    if position.index_in_group(layout.partial_axes) > 0 and layout.partial_type in _NEUTRAL_TERMS:
-        return np.full_like(tile, _NEUTRAL_TERMS[layout.partial_type])
+    if position.index_in_group(sharding.partial_axes) > 0 and sharding.partial_type in _NEUTRAL_TERMS:
+        return np.full_like(tile, _NEUTRAL_TERMS[sharding.partial_type])
     return tile
 
 
 def join_tiles(tiles: Sequence[np.ndarray], port: Port, devices: Sequence[Device]) -> np.ndarray:
     """Return the whole array from each device's tile. Devices that hold the same part must agree on it."""
-    layout = port.layout
-    if not layout:
+    sharding = port.sharding
+    if not sharding:
         return tiles[0]
-    positions = [device.position(layout.grid) for device in devices]
-    cores = [_strip_halos(tile, layout) for tile in tiles]
+    positions = [device.position(sharding.grid) for device in devices]
+    cores = [_strip_halos(tile, sharding) for tile in tiles]
     shape = list(tiles[0].shape if DYNAMIC in port.type.shape else port.type.shape)
-    for dim in layout.split:
-        shape[dim] = _joined_extent(cores, positions, dim, layout.split_axes[dim])
+    for dim in sharding.split_dims:
+        shape[dim] = _joined_extent(cores, positions, dim, sharding.split_axes[dim])
 
     terms: dict[int, np.ndarray] = {}
     replicas: dict[tuple[int, tuple[_Span, ...]], np.ndarray] = {}  # the first core of each term and place
     for device, position, core in zip(devices, positions, cores, strict=True):
-        spans = _core_spans(layout, shape, position)
-        term = position.index_in_group(layout.partial_axes)
+        spans = _core_spans(sharding, shape, position)
+        term = position.index_in_group(sharding.partial_axes)
         if term not in terms:
             terms[term] = np.zeros(shape, core.dtype)
         part = _view_of_spans(terms[term], spans, core.ndim)
@@ -93,21 +93,21 @@ def join_tiles(tiles: Sequence[np.ndarray], port: Port, devices: Sequence[Device
         part[...] = core
     if len(terms) == 1:
         return terms[0]
-    return np.asarray(reduce_arrays(list(terms.values()), layout.partial_type))
+    return np.asarray(reduce_arrays(list(terms.values()), sharding.partial_type))
 
 
-def _core_spans(layout: Layout, shape: Sequence[int], position: GridPosition) -> tuple[_Span, ...]:
+def _core_spans(sharding: GridSharding, shape: Sequence[int], position: GridPosition) -> tuple[_Span, ...]:
     """Return where a device's core lies in each split dimension."""
-    require(all(dim < len(shape) for dim in layout.split), "its boundary splits a dimension that is not there.")
+    require(all(dim < len(shape) for dim in sharding.split_dims), "its boundary splits a dimension that is not there.")
     spans = []
-    for dim, cuts in layout.cuts(mesh_of({layout.grid: position.shape}), shape).items():
-        tile = position.index_in_group(layout.split_axes[dim])
+    for dim, cuts in sharding.cuts(mesh_of({sharding.grid: position.shape}), shape).items():
+        tile = position.index_in_group(sharding.split_axes[dim])
         spans.append(_Span(dim, cuts[tile], cuts[tile + 1]))
     return tuple(spans)
 
 
-def _strip_halos(tile: np.ndarray, layout: Layout) -> np.ndarray:
-    for dim, (low, high) in layout.halos.items():
+def _strip_halos(tile: np.ndarray, sharding: GridSharding) -> np.ndarray:
+    for dim, (low, high) in sharding.halos.items():
         tile = np.take(tile, range(low, tile.shape[dim] - high), dim)
     return tile
 

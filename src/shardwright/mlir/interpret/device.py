@@ -26,7 +26,7 @@ from shardwright.mlir.interpret.loops import compile_structure
 from shardwright.mlir.interpret.tensors import as_ints, checked_index, run_tensor_op
 from shardwright.mlir.interpret.thread import Content, Thread, operands_by_group
 from shardwright.mlir.interpret.tosa import compile_tosa_op
-from shardwright.mlir.shard.layout import Layout, lengths, mesh_of
+from shardwright.mlir.shard.grid_sharding import GridSharding, mesh_of, tile_lengths
 
 GridShapes = Mapping[str, Sequence[int]]
 
@@ -48,14 +48,14 @@ class Device(Thread):
         self.grids = grids
         self.number = number
         self._jax_device = jax_device
-        self._shardings: dict[Value, Layout] = {}  # of the operands and results of `shard.shard` so far
+        self._shardings: dict[Value, GridSharding] = {}  # of the operands and results of `shard.shard` so far
 
     def position(self, grid: str) -> GridPosition:
         return GridPosition.of(self.grids[grid], self.number)
 
     def convert(self, x: Content, type: Type) -> Content:
         """Return `x` as the device holds a value of `type`."""
-        if isinstance(x, Layout) or type.dtype.startswith("!"):
+        if isinstance(x, GridSharding) or type.dtype.startswith("!"):
             return x
         dtype = numpy_type(type.dtype)
         if not fits(np.shape(x), type):
@@ -111,7 +111,7 @@ class Device(Thread):
             case "shard.sharding":
                 halos = tuple(as_ints(given["static_halo_sizes"]))
                 offsets = tuple(as_ints(given["static_sharded_dims_offsets"]))
-                return [Layout(op.attr("grid"), op.attr("split_axes"), halos, offsets)]
+                return [GridSharding(op.attr("grid"), op.attr("split_axes"), halos, offsets)]
             case "shard.shard_shape":
                 indices = self._tile_shape(given["sharding"], as_ints(given["dims"]), as_ints(given["device"]))
             case "shard.neighbors_linear_indices":
@@ -132,14 +132,14 @@ class Device(Thread):
         own = group.index(position.number)
         return [group[index] if 0 <= index < len(group) else -1 for index in (own - 1, own + 1)]
 
-    def _tile_shape(self, layout: Layout, shape: Sequence[int], device: Sequence[int]) -> list[int]:
+    def _tile_shape(self, sharding: GridSharding, shape: Sequence[int], device: Sequence[int]) -> list[int]:
         """Return the shape of a device's tile with its halos. `device` is its coordinates, or only its number."""
-        grid = self.grids[layout.grid]
+        grid = self.grids[sharding.grid]
         require(DYNAMIC not in shape, "an extent is not known. Give it as an operand.")
         coordinates = device if len(device) == len(grid) else np.unravel_index(device[0], grid)
         position = GridPosition(grid, checked_index(grid, coordinates))
         tile_shape = list(shape)
-        for dim, cuts in layout.cuts(mesh_of({layout.grid: grid}), shape).items():
-            tile = position.index_in_group(layout.split_axes[dim])
-            tile_shape[dim] = lengths(cuts)[tile] + sum(layout.halos.get(dim, ()))
+        for dim, cuts in sharding.cuts(mesh_of({sharding.grid: grid}), shape).items():
+            tile = position.index_in_group(sharding.split_axes[dim])
+            tile_shape[dim] = tile_lengths(cuts)[tile] + sum(sharding.halos.get(dim, ()))
         return tile_shape

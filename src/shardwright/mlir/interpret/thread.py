@@ -18,6 +18,7 @@ from shardwright.core.ir.program import MAX_NESTING
 from shardwright.mlir.asm.literals import numpy_type
 from shardwright.mlir.asm.places import Diagnostic, error_at, require
 from shardwright.mlir.asm.syntax import SYNTAX, fill_dynamic
+from shardwright.mlir.dialects.scf import loop_bounds
 
 # What a value is while a program runs: an array, a sharding, a pointer, or whatever else a kind of thread makes it.
 Content: TypeAlias = Any
@@ -121,11 +122,11 @@ class Thread:
         return (yield from self.run_region(op.regions[branch], ()))
 
     def _run_for(self, op: Op, operands: Sequence[Content]) -> Steps:
-        low, high, step = map(int, operands[:3])
+        low, high, step = loop_bounds(op, [int(bound) for bound in operands[:3]])
         require(step > 0, f"its step is {step}. Make it positive.")
         carries = list(operands[3:])
         for trip in range(low, high, step):
-            counter = np.array(trip, numpy_type(op.operands[0].dtype))
+            counter = np.array(trip).astype(numpy_type(op.operands[0].dtype))  # An unsigned one may wrap around.
             carries = yield from self.run_region(op.regions[0], [counter, *carries])
         return carries
 

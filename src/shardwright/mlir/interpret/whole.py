@@ -38,7 +38,7 @@ class GridFunction:
             self.outs = read_ports(signature.results, function.attr("res_attrs"))
 
             # The grids on which the devices differ decide how many there are. Of others, only the shape may be needed.
-            spanned = {port.layout.grid for port in self.ins + self.outs if port.layout}
+            spanned = {port.sharding.grid for port in self.ins + self.outs if port.sharding}
             spanned |= {op.attr("grid") for op in shard_ops if op.name in COLLECTIVES or "process" in op.name}
             if not all(name in symbols and symbols[name].name == "shard.grid" for name in spanned):
                 raise Invalid("its boundary names a grid that the module lacks. Define that grid.")
@@ -68,7 +68,7 @@ class GridFunction:
         body = self._function.regions[0]
         tiles = []
         for array, port in zip(arrays, self.ins, strict=True):
-            tiles.append(array[device.number] if per_device else cut_tile(array, port.layout, device))
+            tiles.append(array[device.number] if per_device else cut_tile(array, port.sharding, device))
         for number, (tile, arg) in enumerate(zip(tiles, body.args, strict=True)):
             if not fits(tile.shape, arg.type):
                 raise Invalid(f"argument {number} gives tiles of {list(tile.shape)}, not {format_type(arg.type)}.")

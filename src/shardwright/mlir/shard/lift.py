@@ -1,7 +1,8 @@
 """Between a function of the Shard dialect and the form that the planners and the partitioner take.
 
-There, an annotation is a constraint, `scf.for` and `scf.if` are the IR's own loop and branch, other regions are closed,
-a reshape collapses and expands, and calls of functions without annotations are inlined.
+In that *lifted* form an annotation is a constraint, `scf.for` and `scf.if` are the IR's own loop and branch, other
+regions use nothing from around them, a reshape collapses and expands, and calls of functions without annotations are
+inlined.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
-from typing import Any
 
 from shardwright.core.ir import Attrs, Op, Region, Value
 from shardwright.core.ir.loops import BOUNDS, TRIPS
@@ -18,200 +18,252 @@ from shardwright.core.ir.program import MAX_NESTING, MAX_OPS, everything
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.sharding import Constraint, Mesh
 from shardwright.mlir.asm.literals import INDEX, constant_array, make_constant
-from shardwright.mlir.asm.places import error_at, errors_at, require
+from shardwright.mlir.asm.places import Invalid, error_at, errors_at, require
 from shardwright.mlir.asm.syntax import mixed_list
+from shardwright.mlir.dialects.scf import loop_bounds
 from shardwright.mlir.dialects.shard import COLLECTIVES
 from shardwright.mlir.dialects.structured import CAPTURES
-from shardwright.mlir.shard.layout import Layout
-from shardwright.mlir.shard.rules.boundary import PORTS
-from shardwright.mlir.shard.rules.tensor import DIM
+from shardwright.mlir.shard.grid_sharding import GridSharding
+from shardwright.mlir.shard.notes import ANNOTATION, CONSTANT_DIM, FOR_USERS, PORTS, Ports
 
-LAYOUT, FOR_USERS = "sw.layout", "annotate_for_users"
-Ports = tuple[tuple[Layout, ...], tuple[Layout, ...]]
 _CORE_NAMES = {"scf.for": "sw.scan", "scf.if": "sw.case"}
 _SCF_NAMES = {ours: theirs for theirs, ours in _CORE_NAMES.items()}
 _PER_DEVICE = {*COLLECTIVES, "shard.process_linear_index", "shard.process_multi_index"}
 
+Operands = tuple[Value, ...]
+
 
 class Lifter:
-    """`ports` has the boundaries of the functions that are partitioned too. `layouts` are those of the annotations."""
+    """Lifts one function. `ports` has the boundaries of those `functions` that are partitioned too."""
 
     def __init__(self, mesh: Mesh, functions: Mapping[str, Op], ports: Mapping[str, Ports]) -> None:
-        self.mesh, self.functions, self.ports = mesh, functions, ports
-        self.names: dict[Value, Value] = {}
-        self.makers: dict[Value, Op] = {}
-        self.layouts: dict[Value, Layout] = {}  # of each sharding value, and of each tensor that is said to have one
-        self.inlining: list[str] = []
-        self.count = 0
-        self._constraints: dict[tuple[Layout, int], Constraint] = {}
+        # What each lifted `!shard.sharding` holds, and what each lifted tensor is annotated with.
+        self.annotations: dict[Value, GridSharding] = {}
+        self._mesh = mesh
+        self._functions = functions
+        self._ports = ports
+        self._ops: list[Op] = []  # of the region that is being written
+        self._op_count = 0
+        self._lifted: dict[Value, Value] = {}
+        self._constants: dict[Value, Op] = {}
+        self._inlining: list[str] = []
+        self._constraints: dict[tuple[GridSharding, int], Constraint] = {}  # by rank too
 
-    def fresh(self, values: Sequence[Value]) -> tuple[Value, ...]:
-        made = tuple([Value(value.type) for value in values])
-        self.names.update(zip(values, made, strict=True))
-        return made
+    def lift_region(self, region: Region) -> Region:
+        outer_ops = self._ops
+        self._ops = []
+        args = self._define(region.args)
+        returns = self._lift_ops(region)
+        lifted = Region(args, tuple(self._ops), returns)
+        self._ops = outer_ops
+        return lifted
 
-    def region(self, region: Region) -> Region:
-        args, ops = self.fresh(region.args), list[Op]()
-        returns = self.block(region, ops)
-        return Region(args, tuple(ops), returns)
-
-    def block(self, region: Region, ops: list[Op]) -> tuple[Value, ...]:
-        self.count += len(region.ops)
-        require(self.count <= MAX_OPS, f"it has more than {MAX_OPS:,} ops with calls inlined. Use loops.")
+    def _lift_ops(self, region: Region) -> Operands:
+        """Append the region's ops, and return what it returns."""
+        self._op_count += len(region.ops)
+        require(self._op_count <= MAX_OPS, f"it has more than {MAX_OPS:,} ops with calls inlined. Use loops.")
         for op in region.ops:
-            operands = tuple([self.names[v] for v in op.operands])
+            operands = tuple([self._lifted[value] for value in op.operands])
             if op.name.startswith("shard."):
                 with errors_at(op):
-                    self.dialect(op, operands, ops)
+                    self._lift_shard_op(op, operands)
             elif op.name == "func.call":
-                self.call(op, operands, ops)
+                self._lift_call(op, operands)
             elif op.name in _CORE_NAMES:
-                ops.append(self.control(op, operands))
-            elif op.name == "tensor.dim" and (dim := self.constant(operands[1])) in range(operands[0].rank):
-                size = operands[0].shape[dim or 0]
-                known = ("arith.constant", (), (("value", make_constant(size, INDEX)),))
-                self.emit(op, ops, *(known if size != DYNAMIC else (op.name, operands, ((DIM, dim),))))
-            elif op.name in ("tensor.reshape", "tosa.reshape") and _is_static(op):
-                self.reshape(op, operands[0], ops)
+                self._lift_control_flow(op, operands)
+            elif op.name == "tensor.dim":
+                self._lift_dim(op, operands)
+            elif op.name in ("tensor.reshape", "tosa.reshape") and _is_static_reshape(op):
+                self._lift_reshape(op, operands[0])
             elif op.regions:
-                self.closed(op, operands, ops)
+                self._close_regions(op, operands)
             else:
-                self.emit(op, ops, op.name, operands, op.attrs)
-        return tuple([self.names[v] for v in region.returns])
+                self._emit(op, op.name, operands, op.attrs)
+        return tuple([self._lifted[value] for value in region.returns])
 
-    def emit(
-        self,
-        op: Op,
-        ops: list[Op],
-        name: str,
-        operands: tuple[Value, ...],
-        attrs: Attrs,
-        regions: Sequence[Region] = (),
-    ) -> Op:
-        ops.append(made := Op(name, operands, self.fresh(op.results), attrs, tuple(regions), op.location))
-        for result in made.results:
-            self.makers[result] = made
-        return made
+    def _define(self, values: Sequence[Value]) -> Operands:
+        lifted = tuple([Value(value.type) for value in values])
+        self._lifted.update(zip(values, lifted, strict=True))
+        return lifted
 
-    def constant(self, value: Value | int) -> int | None:
+    def _emit(self, original: Op, name: str, operands: Operands, attrs: Attrs, regions: Sequence[Region] = ()) -> Op:
+        """Append an op whose results stand for those of `original`."""
+        op = Op(name, operands, self._define(original.results), attrs, tuple(regions), original.location)
+        self._ops.append(op)
+        if name == "arith.constant":
+            self._constants[op.result] = op
+        return op
+
+    def _as_integer(self, value: Value | int) -> int | None:
+        """Return the number that a lifted value is known to be."""
         if isinstance(value, int):
             return value
-        maker = self.makers.get(value)
-        return int(constant_array(maker.attr("value"))) if maker and maker.name == "arith.constant" else None
+        constant = self._constants.get(value)
+        return int(constant_array(constant.attr("value"))) if constant else None
 
-    def dialect(self, op: Op, operands: tuple[Value, ...], ops: list[Op]) -> None:
-        require(
-            op.name not in _PER_DEVICE,
-            "this belongs to a function that is partitioned already. Remove it or the annotations.",
-        )
+    def _as_integers(self, values: Sequence[Value | int]) -> tuple[int, ...] | None:
+        known = tuple(number for number in map(self._as_integer, values) if number is not None)
+        return known if len(known) == len(values) else None
+
+    def _lift_shard_op(self, op: Op, operands: Operands) -> None:
+        if op.name in _PER_DEVICE:
+            raise Invalid("this belongs to a function that is partitioned already. Remove it or the annotations.")
         if op.name == "shard.shard":
-            x, sharding = operands
-            require(
-                layout := self.layouts.get(sharding),
-                "its sharding is not known before the program runs. Make it static.",
-            )
-            assert layout
-            if (key := (layout, x.rank)) not in self._constraints:
-                require(
-                    len(layout.split_axes) <= x.rank or not layout.split,
-                    "its sharding has too many entries. Drop some.",
-                )
-                self._constraints[key] = Constraint(layout.sharding(self.mesh, x.rank))
-            attrs = ("constraint", self._constraints[key]), (LAYOUT, layout), (FOR_USERS, op.attr(FOR_USERS, False))
-            self.layouts[self.emit(op, ops, "sw.copy", (x,), attrs).result] = layout
-            if not op.attr(FOR_USERS):
-                self.layouts.setdefault(x, layout)
+            self._lift_annotation(op, *operands)
         elif op.name == "shard.get_sharding":
-            require(layout := self.layouts.get(operands[0]), "its operand has no sharding yet. Annotate that first.")
-            assert layout
-            self.layouts[self.emit(op, ops, "shard.sharding", (), layout.attrs()).result] = layout
+            sharding = self.annotations.get(operands[0])
+            if sharding is None:
+                raise Invalid("its operand has no sharding yet. Annotate that first.")
+            lifted = self._emit(op, "shard.sharding", (), sharding.op_attrs())
+            self.annotations[lifted.result] = sharding
         else:
-            made = self.emit(op, ops, op.name, operands, op.attrs)
+            lifted = self._emit(op, op.name, operands, op.attrs)
             if op.name == "shard.sharding":
-                lists: list[Any] = [
-                    tuple(map(self.constant, mixed_list(made, f"static_{key}")))
-                    for key in ("halo_sizes", "sharded_dims_offsets")
-                ]
-                if None not in lists[0] + lists[1]:
-                    partial = op.attr("partial_axes", ()), op.attr("partial_type", "sum")
-                    self.layouts[made.result] = Layout(
-                        op.attr("grid"), op.attr("split_axes"), lists[0], lists[1], *partial
-                    )
+                self._note_sharding(lifted)
 
-    def reshape(self, op: Op, x: Value, ops: list[Op]) -> None:
-        """As a collapse to the coarsest shape that both sides refine, and an expansion."""
-        old, new = (list(accumulate(v.shape, mul)) for v in (x, op.result))
-        ends = sorted(set(old) & set(new) - {1}) or [1]
-        olds, news = (
-            tuple(tuple(d for d, n in enumerate(side) if low < n <= high) for low, high in pairwise([0, *ends]))
-            for side in (old, new)
+    def _lift_annotation(self, op: Op, x: Value, sharding_value: Value) -> None:
+        sharding = self.annotations.get(sharding_value)
+        if sharding is None:
+            raise Invalid("its sharding is not known before the program runs. Make it static.")
+        for_users = op.attr(FOR_USERS, False)
+        attrs = ("constraint", self._constraint(sharding, x.rank)), (ANNOTATION, sharding), (FOR_USERS, for_users)
+        copy = self._emit(op, "sw.copy", (x,), attrs)
+        self.annotations[copy.result] = sharding
+        if not for_users:
+            self.annotations.setdefault(x, sharding)
+
+    def _constraint(self, sharding: GridSharding, rank: int) -> Constraint:
+        if (sharding, rank) not in self._constraints:
+            fits = len(sharding.split_axes) <= rank or not sharding.split_dims
+            require(fits, "its sharding has too many entries. Drop some.")
+            self._constraints[sharding, rank] = Constraint(sharding.on_mesh(self._mesh, rank))
+        return self._constraints[sharding, rank]
+
+    def _note_sharding(self, op: Op) -> None:
+        """Remember what a `shard.sharding` holds, if all its operands are constants."""
+        halo_sizes = self._as_integers(mixed_list(op, "static_halo_sizes"))
+        offsets = self._as_integers(mixed_list(op, "static_sharded_dims_offsets"))
+        if halo_sizes is None or offsets is None:
+            return
+        self.annotations[op.result] = GridSharding(
+            grid=op.attr("grid"),
+            split_axes=op.attr("split_axes"),
+            halo_sizes=halo_sizes,
+            sharded_dims_offsets=offsets,
+            partial_axes=op.attr("partial_axes", ()),
+            partial_type=op.attr("partial_type", "sum"),
         )
-        if len(ends) < x.rank:
-            middle = Value(x.type.with_shape(high // low for low, high in pairwise([1, *ends])))
-            ops.append(Op("tensor.collapse_shape", (x,), (x := middle,), (("reassociation", olds),), (), op.location))
-        if len(ends) < op.result.rank:
-            self.emit(
-                op,
-                ops,
-                "tensor.expand_shape",
-                (x,),
-                (("reassociation", news), ("static_output_shape", op.result.shape)),
-            )
-        else:
-            self.names[op.result] = x
 
-    def call(self, op: Op, operands: tuple[Value, ...], ops: list[Op]) -> None:
+    def _lift_dim(self, op: Op, operands: Operands) -> None:
+        x, index = operands
+        dim = self._as_integer(index)
+        if dim is None or not 0 <= dim < x.rank:
+            self._emit(op, op.name, operands, op.attrs)
+        elif x.shape[dim] == DYNAMIC:
+            self._emit(op, op.name, operands, ((CONSTANT_DIM, dim),))
+        else:
+            self._emit(op, "arith.constant", (), (("value", make_constant(x.shape[dim], INDEX)),))
+
+    def _lift_reshape(self, op: Op, x: Value) -> None:
+        """Collapse to the finest shape that both sides refine, and expand from there."""
+        old_products = list(accumulate(x.shape, mul))
+        new_products = list(accumulate(op.result.shape, mul))
+        shared = sorted((set(old_products) & set(new_products)) - {1}) or [1]
+        if len(shared) < x.rank:
+            collapsed = Value(x.type.with_shape(high // low for low, high in pairwise([1, *shared])))
+            attrs: Attrs = (("reassociation", _reassociation(old_products, shared)),)
+            self._ops.append(Op("tensor.collapse_shape", (x,), (collapsed,), attrs, (), op.location))
+            x = collapsed
+        if len(shared) < op.result.rank:
+            attrs = ("reassociation", _reassociation(new_products, shared)), ("static_output_shape", op.result.shape)
+            self._emit(op, "tensor.expand_shape", (x,), attrs)
+        else:
+            self._lifted[op.result] = x
+
+    def _lift_call(self, op: Op, operands: Operands) -> None:
         name = op.attr("callee")
-        callee, inlined = self.functions[name], any(v.type.kind == "tensor" for v in op.operands + op.results)
-        if name in self.ports:
-            self.emit(op, ops, op.name, operands, (*op.attrs, (PORTS, (self.mesh, *self.ports[name]))))
-        elif inlined and callee.regions and name not in self.inlining and len(self.inlining) < MAX_NESTING:
-            self.inlining.append(name)
-            self.names.update(zip(callee.regions[0].args, operands, strict=True))
-            self.names.update(zip(op.results, self.block(callee.regions[0], ops), strict=True))
-            self.inlining.pop()
+        callee = self._functions[name]
+        has_tensors = any(value.type.kind == "tensor" for value in op.operands + op.results)
+        can_inline = callee.regions and name not in self._inlining and len(self._inlining) < MAX_NESTING
+        if name in self._ports:
+            ports = self._ports[name]._replace(mesh=self._mesh)  # The caller may use more grids.
+            self._emit(op, op.name, operands, (*op.attrs, (PORTS, ports)))
+        elif has_tensors and can_inline:
+            body = callee.regions[0]
+            self._inlining.append(name)
+            self._lifted.update(zip(body.args, operands, strict=True))
+            self._lifted.update(zip(op.results, self._lift_ops(body), strict=True))
+            self._inlining.pop()
         else:
-            self.emit(op, ops, op.name, operands, op.attrs)
+            self._emit(op, op.name, operands, op.attrs)
 
-    def control(self, op: Op, operands: tuple[Value, ...]) -> Op:
-        regions = tuple(map(self.region, op.regions))
+    def _lift_control_flow(self, op: Op, operands: Operands) -> None:
+        regions = [self.lift_region(region) for region in op.regions]
         attrs = op.attrs
-        if op.name == "scf.for":
-            start, stop, step = map(self.constant, operands[:BOUNDS])
-            if start is not None and stop is not None and step and step > 0:
-                attrs += ((TRIPS, len(range(start, stop, step))),)
-        return Op(_CORE_NAMES[op.name], operands, self.fresh(op.results), attrs, regions, op.location)
+        if op.name == "scf.for" and (bounds := self._as_integers(operands[:BOUNDS])):
+            start, stop, step = loop_bounds(op, bounds)
+            if step > 0:
+                trips = max(0, (stop - start + step - 1) // step)
+                attrs += ((TRIPS, trips),)
+        self._emit(op, _CORE_NAMES[op.name], operands, attrs, regions)
 
-    def closed(self, op: Op, operands: tuple[Value, ...], ops: list[Op]) -> None:
+    def _close_regions(self, op: Op, operands: Operands) -> None:
+        """Pass what the regions use from around them as further operands and arguments."""
         for inner in everything(op):
-            if inner.name == "shard.shard" or inner.name in _PER_DEVICE or inner.attr("callee") in self.ports:
-                raise error_at(
-                    inner, f"{inner.name} is inside {op.name}, whose body is not partitioned. Move it out of that op."
-                )
-        captures, regions = list(dict.fromkeys(v for region in op.regions for v in region.captures())), op.regions
-        if captures:
-            stand_ins = [{v: Value(v.type) for v in captures} for _ in regions]
-            renamed = [(region.renamed(names), names) for region, names in zip(regions, stand_ins, strict=True)]
-            regions = tuple(Region((*r.args, *names.values()), r.ops, r.returns) for r, names in renamed)
-        attrs = (*op.attrs, (CAPTURES, len(captures))) if captures else op.attrs
-        self.emit(op, ops, op.name, operands + tuple(self.names[v] for v in captures), attrs, regions)
+            if inner.name == "shard.shard" or inner.name in _PER_DEVICE or inner.attr("callee") in self._ports:
+                message = f"{inner.name} is inside {op.name}, whose body is not partitioned. Move it out of that op."
+                raise error_at(inner, message)
+        captures = list(dict.fromkeys(value for region in op.regions for value in region.captures()))
+        if not captures:
+            self._emit(op, op.name, operands, op.attrs, op.regions)
+            return
+        regions = []
+        for region in op.regions:
+            new_args = {value: Value(value.type) for value in captures}
+            regions.append(replace(region.renamed(new_args), args=(*region.args, *new_args.values())))
+        operands += tuple(self._lifted[value] for value in captures)
+        self._emit(op, op.name, operands, (*op.attrs, (CAPTURES, len(captures))), regions)
 
 
-def _is_static(op: Op) -> bool:
-    ends = op.operands[:1] + op.results
-    known = all(v.type.kind == "tensor" and v.rank and DYNAMIC not in v.shape for v in ends)
-    return known and len(ends) == 2 and ends[0].type.size == ends[1].type.size > 0
+def _is_static_reshape(op: Op) -> bool:
+    """Whether it is between tensors of one known size, neither of them empty or of rank 0."""
+    if not op.operands or len(op.results) != 1:
+        return False
+    old = op.operands[0].type
+    new = op.result.type
+    are_static = all(type.kind == "tensor" and type.rank and DYNAMIC not in type.shape for type in (old, new))
+    return are_static and old.size == new.size > 0
 
 
-def restored(region: Region) -> Region:
-    """The inverse of lifting, as far as loops, branches and regions go."""
+def _reassociation(products: Sequence[int], ends: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """Group a shape's dimensions so that its running `products` reach one of `ends` in each group.
+
+    >>> _reassociation([2, 12, 60], [12, 60])
+    ((0, 1), (2,))
+    """
+    groups = []
+    for low, high in pairwise([0, *ends]):
+        groups.append(tuple(dim for dim, product in enumerate(products) if low < product <= high))
+    return tuple(groups)
+
+
+def restore_regions(region: Region) -> Region:
+    """Undo what lifting did to loops, branches and other regions."""
     ops = []
     for op in region.ops:
         if op.name in _SCF_NAMES:
-            op = replace(op.map_control_flow(restored), name=_SCF_NAMES[op.name])
-        elif n := op.attr(CAPTURES):
-            opened = (r.renamed(dict(zip(r.args[-n:], op.operands[-n:], strict=True))) for r in op.regions)
-            regions = tuple(Region(r.args[:-n], r.ops, r.returns) for r in opened)
-            op = Op(op.name, op.operands[:-n], op.results, op.attrs_with(**{CAPTURES: None}), regions, op.location)
+            op = replace(op.map_control_flow(restore_regions), name=_SCF_NAMES[op.name])
+        elif op.attr(CAPTURES):
+            op = _open_regions(op)
         ops.append(op)
-    return Region(region.args, tuple(ops), region.returns)
+    return region.with_ops(ops)
+
+
+def _open_regions(op: Op) -> Op:
+    """The inverse of `Lifter._close_regions`."""
+    captured = op.attr(CAPTURES)
+    regions = []
+    for region in op.regions:
+        captures = dict(zip(region.args[-captured:], op.operands[-captured:], strict=True))
+        regions.append(replace(region.renamed(captures), args=region.args[:-captured]))
+    return op.with_operands(op.operands[:-captured]).with_attrs({CAPTURES: None}).with_regions(regions)

@@ -10,11 +10,11 @@ from shardwright.core.ir import Op
 from shardwright.core.ir.program import MAX_NESTING, everything
 from shardwright.mlir.asm.places import error_at, errors_at, require
 from shardwright.mlir.dialects.control import symbols
-from shardwright.mlir.shard.annotate import annotated
+from shardwright.mlir.shard.annotate import annotate_function
 from shardwright.mlir.shard.function import AnnotatedFunction, PassOptions
-from shardwright.mlir.shard.lift import Ports
+from shardwright.mlir.shard.notes import Ports
 
-# It gives the new function, and the layouts on its boundary.
+# It gives the new function, and the shardings on its boundary.
 _Transform = Callable[[AnnotatedFunction], tuple[Op, Ports]]
 
 
@@ -24,7 +24,7 @@ def annotate_module(module: Op, options: PassOptions) -> Op:
     def annotate(function: AnnotatedFunction) -> tuple[Op, Ports]:
         driver = Driver(function.job)
         decisions = driver.decide(driver.assign())
-        return annotated(function, driver.graph, decisions), function.ports(decisions)
+        return annotate_function(function, driver.graph, decisions), function.ports(decisions)
 
     return _transform_module(module, options, annotate)
 
@@ -34,7 +34,7 @@ def partition_module(module: Op, options: PassOptions, warn: Callable[[ShardingE
 
     def partition(function: AnnotatedFunction) -> tuple[Op, Ports]:
         compilation = compile_job(function.job)
-        partitioned = function.partitioned(compilation)
+        partitioned = function.per_device_function(compilation)
         for op in compilation.graph.fallbacks:
             if any(value.type.kind == "tensor" and value.rank for value in op.operands + op.results):
                 warn(error_at(op, f"{op.name} has no rule, so every device gathers its operands and runs all of it."))

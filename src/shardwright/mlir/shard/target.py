@@ -8,7 +8,7 @@ from shardwright.core.rules.builder import WindowRead
 from shardwright.core.sharding import Sharding
 from shardwright.core.target import Ordering, Target
 from shardwright.mlir.shard.builder import GridBuilder
-from shardwright.mlir.shard.moving import emit_reshard, fetch_window
+from shardwright.mlir.shard.movement import emit_reshard, fetch_window
 
 SHARD = Target(name="shard", has_permute=False, has_sub_axes=False, pads_tiles=False, ordering=Ordering.PROGRAM_ORDER)
 

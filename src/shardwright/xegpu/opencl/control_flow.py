@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.mlir.asm.places import require
+from shardwright.mlir.dialects.scf import UNSIGNED_LOOP
 from shardwright.xegpu.opencl.terms import Term, as_term, scalar_array, term_array
 from shardwright.xegpu.opencl.values import Buffer, DescriptorTerms, Symbolic
 from shardwright.xegpu.opencl.writer import CodeWriter
@@ -47,6 +48,10 @@ class ControlFlowWriter:
 
     def _emit_for(self, op: Op, operands: Sequence[Symbolic]) -> list[Symbolic]:
         low, high, step = map(as_term, operands[:3])
+        if op.attr(UNSIGNED_LOOP):
+            # The counter is a signed long. That counts alike only where no bound has its highest bit set.
+            message = "OpenCL runs an unsigned loop only if its bounds and step cannot be negative. Make it signed."
+            require(min(low.low, high.low, step.low) >= 0, message)
         divergent = low.varies or high.varies or step.varies
         counter = Term(self._code.fresh_name(), divergent, low.low, _last_count(low, high, step))
         carries = self._declare(operands[3:], op.results, divergent)

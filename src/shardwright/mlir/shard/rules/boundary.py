@@ -1,4 +1,4 @@
-"""Where a tile must have a given layout, halos and offsets included."""
+"""Where a tile must have a given sharding, halos and offsets included."""
 
 from __future__ import annotations
 
@@ -7,28 +7,29 @@ from dataclasses import replace
 
 from shardwright.core.ir import Op, Value
 from shardwright.core.rules import Pinned, Rule, rule, unsplit
-from shardwright.mlir.shard.moving import laid_out, outer_type, taken_in
+from shardwright.mlir.shard.halos import outer_type, to_inner_tile, to_outer_tile
+from shardwright.mlir.shard.notes import PORTS, Ports
 from shardwright.mlir.shard.rules.common import Local
-
-PORTS = "sw.ports"  # the mesh, and the layouts of an op's operands and of its results
 
 
 @rule("func.call", "sw.halos")
 def call(op: Op) -> list[Rule]:
     """As the callee's own boundary says. A callee without annotations is inlined."""
-    if not op.attr(PORTS):
+    ports: Ports | None = op.attr(PORTS)
+    if ports is None:
         return []
-    mesh, ins, outs = op.attr(PORTS)
+    inputs = [(value.type, sharding) for value, sharding in zip(op.operands, ports.inputs, strict=True)]
+    outputs = [(value.type, sharding) for value, sharding in zip(op.results, ports.outputs, strict=True)]
 
-    def through(local: Local) -> Sequence[Value]:
+    def on_outer_tiles(local: Local) -> Sequence[Value]:
         b = local.b
-        tiles = [laid_out(b, x, v.type, at) for x, v, at in zip(local.tiles, op.operands, ins, strict=True)]
+        tiles = [to_outer_tile(b, x, *port) for x, port in zip(local.tiles, inputs, strict=True)]
         if op.name == "func.call":
-            tiles = list(local.emit(tiles, [outer_type(b, v.type, at) for v, at in zip(op.results, outs, strict=True)]))
-        return [taken_in(b, x, v.type, at, True) for x, v, at in zip(tiles, op.results, outs, strict=True)]
+            tiles = list(local.emit(tiles, [outer_type(b, *port) for port in outputs]))
+        return [to_inner_tile(b, x, *port, has_fresh_halos=True) for x, port in zip(tiles, outputs, strict=True)]
 
-    operands, results = (
-        [at.sharding(mesh, v.rank) for v, at in zip(*side, strict=True)]
-        for side in ((op.operands, ins), (op.results, outs))
+    pinned = Pinned(
+        operands=[sharding.on_mesh(ports.mesh, type.rank) for type, sharding in inputs],
+        results=[sharding.on_mesh(ports.mesh, type.rank) for type, sharding in outputs],
     )
-    return [replace(unsplit(op), local=through, pinned=Pinned(operands, results))]
+    return [replace(unsplit(op), local=on_outer_tiles, pinned=pinned)]

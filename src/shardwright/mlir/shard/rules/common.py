@@ -1,49 +1,62 @@
-"""What these rules share."""
+"""What these rules share.
+
+The docstring of a rule says which dimensions of its op can be split, and at what cost. docs/ops.md is made from them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from shardwright.core import rules
 from shardwright.core.ir import Op, Value
 from shardwright.core.ir.types import is_float
 from shardwright.core.rules import Index, Rule
+from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.syntax import SYNTAX, assemble, mixed_list
 from shardwright.mlir.dialects.structured import CAPTURES
-from shardwright.mlir.shard.builder import GridBuilder
+from shardwright.mlir.shard.builder import ElementwiseOp, GridBuilder
 
 # What the `local` function of one of these rules gets.
 Local = rules.Local[GridBuilder]
 
 
-def and_whole(op: Op, *first: Sequence[Index]) -> list[Sequence[Index]]:
-    """The indices of all operands, from those of the first few."""
-    return [*first, *([None] * v.rank for v in op.operands[len(first) :])]
+def others_whole(op: Op, *first: Sequence[Index]) -> list[Sequence[Index]]:
+    """Return the indices of all operands, given those of the first few. The others are not split."""
+    return [*first, *([None] * operand.rank for operand in op.operands[len(first) :])]
 
 
-def elementwise(op: Op, operands: Sequence[Sequence[Index]], loops: Sequence[Index]) -> Rule:
-    """For an op that can run on halos as on any other element. Past an edge they may hold a divisor of zero."""
-    divides = not is_float(op.results[0].dtype) and ("div" in op.name or "rem" in op.name)
+def elementwise_rule(op: Op, operands: Sequence[Sequence[Index]], loops: Sequence[Index]) -> Rule:
+    """For an op that can run on halos as on any other element."""
+    if not is_float(op.results[0].dtype) and ("div" in op.name or "rem" in op.name):
+        return Rule(operands, [loops])  # Past an edge, a halo may hold a divisor of zero.
 
-    def noted(local: Local) -> Sequence[Value]:
-        b, (result,) = local.b, local.emit()
-        b.elementwise[result] = b.ops[-1], operands
+    def emit_and_note(local: Local) -> Sequence[Value]:
+        (result,) = local.emit()
+        local.b.elementwise[result] = ElementwiseOp(local.b.ops[-1], operands)
         return [result]
 
-    return Rule(operands, [loops], None if divides else noted)
+    return Rule(operands, [loops], emit_and_note)
 
 
-def fields(local: Local) -> dict[str, Any]:
-    """The op on its tiles, as its groups of operands and its attributes."""
-    op = local.op.with_operands(local.tiles[: len(local.tiles) - local.op.attr(CAPTURES, 0)])
+def local_list(local: Local, name: str) -> list[Extent]:
+    """Return one of the op's lists such as `[0, %i]`, with this device's values in it."""
+    return mixed_list(_on_tiles(local), name)
+
+
+def emit_changed(local: Local, **changes: object) -> Sequence[Value]:
+    """Emit the op on its tiles, with some of its attributes, lists and groups of operands replaced."""
+    op = _on_tiles(local)
     syntax = SYNTAX[op.name]
-    groups = {k: mixed_list(op, k) if syntax.groups[k] == "mixed" else vs for k, vs in syntax.split(op).items()}
-    return dict(op.attrs) | groups
-
-
-def emit(local: Local, given: dict[str, Any]) -> Sequence[Value]:
-    """The op again, from its `fields`."""
-    op, (operands, attrs) = local.op, assemble(local.op.name, given)
-    captures = local.tiles[len(local.tiles) - op.attr(CAPTURES, 0) :]
+    groups: Mapping[str, object] = {
+        name: mixed_list(op, name) if syntax.groups[name] == "mixed" else values
+        for name, values in syntax.split(op).items()
+    }
+    operands, attrs = assemble(op.name, {**dict(op.attrs), **groups, **changes})
+    captures = local.tiles[len(op.operands) :]
     return local.b.emit(op.name, (*operands, *captures), local.types, attrs, op.regions)
+
+
+def _on_tiles(local: Local) -> Op:
+    """The op with tiles as its operands, but without those that its regions capture."""
+    own_count = len(local.tiles) - local.op.attr(CAPTURES, 0)
+    return local.op.with_operands(local.tiles[:own_count])

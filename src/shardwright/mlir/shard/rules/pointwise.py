@@ -10,42 +10,43 @@ from shardwright.core.rules import Rule, parallel, rule, unsplit
 from shardwright.mlir.asm.literals import constant_array, is_splat
 from shardwright.mlir.asm.syntax import SYNTAX
 from shardwright.mlir.dialects.scalars import is_scalar_op
-from shardwright.mlir.shard.rules.common import Local, elementwise
+from shardwright.mlir.shard.rules.common import Local, elementwise_rule
+
+_SCALAR_OPS = [name for name in SYNTAX if is_scalar_op(name) and name != "arith.constant"]
 
 
-@rule(*(name for name in SYNTAX if is_scalar_op(name) and name != "arith.constant"), "tensor.cast", "tensor.bitcast")
+@rule(*_SCALAR_OPS, "tensor.cast", "tensor.bitcast")
 def pointwise(op: Op) -> Rule:
     """Every dimension, for nothing."""
-    if op.result.type.kind != "tensor" or any(v.rank not in (0, op.result.rank) for v in op.operands):
+    ranks_agree = all(operand.rank in (0, op.result.rank) for operand in op.operands)
+    if op.result.type.kind != "tensor" or not ranks_agree or not op.operands[-1].rank:
         return unsplit(op)
     loops = parallel(op.result.shape)
-    return (
-        elementwise(op, [loops if v.rank else [] for v in op.operands], loops) if op.operands[-1].rank else unsplit(op)
-    )
+    return elementwise_rule(op, [loops if operand.rank else [] for operand in op.operands], loops)
 
 
 @rule("arith.constant", "tosa.const")
 def constant(op: Op) -> Rule:
     """A repeated number is made in any sharding. Every device has any other literal, and cuts its tile from it."""
-    key, type = "value" if op.attr("value") else "values", op.result.type
+    key = "value" if op.attr("value") else "values"
     dense = op.attr(key)
+    type = op.result.type
     if not dense or not is_splat(dense) or type.kind not in ("tensor", "") or type.dtype not in DTYPES:
         return unsplit(op)
-    loops, element = (
-        parallel(type.shape),
-        Dense(Type.scalar(type.dtype), dense.text.removeprefix("dense<").rstrip(">"), None),
-    )
+    loops = parallel(type.shape)
+    element = Dense(Type.scalar(type.dtype), dense.text.removeprefix("dense<").rstrip(">"), None)
 
-    def repeated(local: Local) -> Sequence[Value]:
-        b, (tile,) = local.b, local.types
-        if DYNAMIC in tile.shape:
-            extents = [b.share(loop.size, local.axes(loop)) for loop in loops]
-            made = b.repeated(b.emit_value("arith.constant", element.type, value=element), extents)
+    def repeat_element(local: Local) -> Sequence[Value]:
+        b = local.b
+        (tile_type,) = local.types
+        if DYNAMIC in tile_type.shape:
+            extents = [b.tile_extent(loop.size, local.axes(loop)) for loop in loops]
+            tile = b.splat(b.emit_value("arith.constant", element.type, value=element), extents)
         else:
-            (made,) = local.emit(**{key: dense._replace(type=tile)})
-        return [b.knowing(made, constant_array(element).item())]
+            (tile,) = local.emit(**{key: dense._replace(type=tile_type)})
+        return [b.mark_known(tile, constant_array(element).item())]
 
-    return Rule([], [loops], repeated)
+    return Rule([], [loops], repeat_element)
 
 
 @rule(

@@ -3,194 +3,284 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
 from shardwright.core.ir import Op, Type, Value
 from shardwright.core.ir.program import everything
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.rules import Index, Loop, Option, Rule, Window, parallel, rule, unsplit
-from shardwright.core.sharding import count
+from shardwright.core.sharding import Axes, count
 from shardwright.core.sharding.view import Line
+from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.literals import INDEX
 from shardwright.mlir.dialects.tensor import kept_dims
-from shardwright.mlir.shard.layout import balanced
-from shardwright.mlir.shard.moving import recut
-from shardwright.mlir.shard.rules.common import Local, and_whole, emit, fields
-
-DIM = "sw.dim"  # which dimension a tensor.dim asks for, if that is a constant
-_LISTS = ("static_offsets", "static_sizes", "static_strides")
+from shardwright.mlir.shard.grid_sharding import balanced_cuts
+from shardwright.mlir.shard.movement import recut
+from shardwright.mlir.shard.notes import CONSTANT_DIM
+from shardwright.mlir.shard.rules.common import Local, emit_changed, local_list, others_whole
 
 
 @rule("tensor.empty", "tensor.splat")
 def make(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.result.shape)
+    is_splat = op.name == "tensor.splat"
 
-    def own_part(local: Local) -> Sequence[Value]:
-        b, given = local.b, fields(local)
-        asked = iter(given["sizes"])
-        sizes = [b.share(next(asked) if loop.size == DYNAMIC else loop.size, local.axes(loop)) for loop in loops]
-        (made,) = emit(local, given | {"sizes": sizes})
-        return [b.knowing(made, given["x"][0].known) if "x" in given else made]
+    def make_tile(local: Local) -> Sequence[Value]:
+        dynamic_sizes = iter(local.tiles[1:] if is_splat else local.tiles)
+        sizes = []
+        for loop in loops:
+            whole = next(dynamic_sizes) if loop.size == DYNAMIC else loop.size
+            sizes.append(local.b.tile_extent(whole, local.axes(loop)))
+        (tile,) = emit_changed(local, sizes=sizes)
+        return [local.b.mark_known(tile, local.tiles[0].known) if is_splat else tile]
 
-    return Rule(and_whole(op), [loops], own_part, writes=float(op.name != "tensor.empty"))
+    return Rule(others_whole(op), [loops], make_tile, writes=1.0 if is_splat else 0.0)
 
 
 @rule("tensor.dim")
 def extent(op: Op) -> Rule:
     """Every dimension. The extent of a split one, if it is dynamic, costs an all-reduce of one number."""
-    if (dim := op.attr(DIM)) is None:
+    asked = op.attr(CONSTANT_DIM)
+    if asked is None:
         return unsplit(op)
-    loops = [Loop(size, moves=d == dim) for d, size in enumerate(op.operands[0].shape)]
+    loops = [Loop(size, moves=dim == asked) for dim, size in enumerate(op.operands[0].shape)]
 
-    def summed(local: Local) -> Sequence[Value]:
-        b, (own,), axes = local.b, local.emit(), local.axes(loops[dim])
+    def sum_extents(local: Local) -> Sequence[Value]:
+        b = local.b
+        (own,) = local.emit()
+        axes = local.axes(loops[asked])
         if not axes:
             return [own]
-        total = b.collective(
-            "all_reduce", b.emit_value("tensor.from_elements", Type((), "index"), elements=[own]), axes
-        )
+        as_tensor = b.emit_value("tensor.from_elements", Type((), "index"), elements=[own])
+        total = b.collective("all_reduce", as_tensor, axes)
         return [b.emit_value("tensor.extract", INDEX, tensor=total)]
 
-    return Rule(and_whole(op, loops), [[]], summed)
+    return Rule(others_whole(op, loops), [[]], sum_extents)
 
 
-def _placed(loop: Loop, start: int, size: int) -> Window:
-    """A dimension of `size` that lies from `start` on in the one that `loop` runs along."""
+def _placed_at(loop: Loop, start: int, size: int) -> Window:
+    """Return the index of a dimension of `size` that lies from `start` on in the one that `loop` runs along."""
     return Window(((loop, 1),), Line.of(range(size)), start, loop.size - start - size)
 
 
-def _margins(local: Local, window: Window) -> list[list[int]]:
-    """For each tile, how many of its elements come before what `_placed` puts there, and how many after."""
-    (loop, _), start = window.terms[0], window.low
-    cuts, end = list(pairwise(local.b.cuts(loop.size, local.axes(loop)))), start + window.view.size
-    return [[min(max(start - a, 0), z - a) for a, z in cuts], [min(max(z - end, 0), z - a) for a, z in cuts]]
+def _margins(local: Local, window: Window) -> tuple[list[int], list[int]]:
+    """For each tile, how many of its elements come before what `_placed_at` puts there, and how many after."""
+    ((loop, _),) = window.terms
+    placed_end = window.low + window.view.size
+    before = []
+    after = []
+    for start, end in pairwise(local.b.cuts(loop.size, local.axes(loop))):
+        before.append(min(max(window.low - start, 0), end - start))
+        after.append(min(max(end - placed_end, 0), end - start))
+    return before, after
+
+
+def _static_slice(op: Op, dim: int) -> tuple[int, int, int] | None:
+    """Return the offset, size and stride of a slice along one dimension, if none of them is an operand."""
+    offset = op.attr("static_offsets")[dim]
+    size = op.attr("static_sizes")[dim]
+    stride = op.attr("static_strides")[dim]
+    return None if None in (offset, size, stride) else (offset, size, stride)
 
 
 @rule("tensor.extract_slice")
 def extract_slice(op: Op) -> Rule:
     """What it takes whole, for nothing; what it takes a static part of, for halos or else a gather."""
-    shape, kept = op.operands[0].shape, kept_dims(op.attr("static_sizes"), op.result.shape)
+    shape = op.operands[0].shape
+    kept = kept_dims(op.attr("static_sizes"), op.result.shape)
     source: list[Index] = [None] * len(shape)
     result: list[Index] = [None] * len(kept)
-    for i, d in enumerate(kept):
-        offset, size, stride = (op.attr(name)[d] for name in _LISTS)
-        if None not in (offset, size, stride) and stride > 0 and shape[d] != DYNAMIC:
-            result[i] = loop = Loop(size, moves=size != shape[d])
-            line = Line.of(range(offset, offset + size * stride, stride))
-            source[d] = Window(((loop, 1),), line) if loop.moves else loop
+    for result_dim, dim in enumerate(kept):
+        static = _static_slice(op, dim)
+        if static is None or shape[dim] == DYNAMIC:
+            continue
+        offset, size, stride = static
+        if stride > 0:
+            loop = Loop(size, moves=size != shape[dim])
+            taken = Line.of(range(offset, offset + size * stride, stride))
+            source[dim] = Window(((loop, 1),), taken) if loop.moves else loop
+            result[result_dim] = loop
 
-    def rest(local: Local) -> Sequence[Value]:
-        given, extents = fields(local), local.b.extents(local.tiles[0])
-        for d in (d for d, index in enumerate(source) if local.axes(index)):
-            given["static_offsets"][d], given["static_sizes"][d], given["static_strides"][d] = 0, extents[d], 1
-        done = given["static_sizes"] == extents and local.tiles[0].type == local.types[0] and not any(given[_LISTS[0]])
-        return local.tiles[:1] if done else emit(local, given)
+    def slice_unsplit_dims(local: Local) -> Sequence[Value]:
+        """Along a split dimension, the tile that arrives has just the wanted elements."""
+        tile = local.tiles[0]
+        extents = local.b.extents(tile)
+        offsets = local_list(local, "static_offsets")
+        sizes = local_list(local, "static_sizes")
+        strides = local_list(local, "static_strides")
+        for dim, index in enumerate(source):
+            if local.axes(index):
+                offsets[dim] = 0
+                sizes[dim] = extents[dim]
+                strides[dim] = 1
+        if sizes == extents and tile.type == local.types[0] and not any(offsets):
+            return [tile]
+        return emit_changed(local, static_offsets=offsets, static_sizes=sizes, static_strides=strides)
 
-    return Rule(and_whole(op, source), [result], rest, writes=0.5)
+    return Rule(others_whole(op, source), [result], slice_unsplit_dims, writes=0.5)
 
 
 @rule("tensor.insert_slice")
 def insert_slice(op: Op) -> Rule:
     """What it replaces whole, for nothing; what it replaces a static stretch of, for halos or else a gather."""
-    shape, kept = op.result.shape, kept_dims(op.attr("static_sizes"), op.operands[0].shape)
+    shape = op.result.shape
+    kept = kept_dims(op.attr("static_sizes"), op.operands[0].shape)
     source: list[Index] = [None] * len(kept)
     result: list[Index] = [None] * len(shape)
-    for i, d in enumerate(kept):
-        offset, size, stride = (op.attr(name)[d] for name in _LISTS)
-        if None not in (offset, size) and stride == 1 and shape[d] != DYNAMIC:
-            result[d] = loop = Loop(shape[d], moves=size != shape[d])
-            source[i] = _placed(loop, offset, size) if loop.moves else loop
+    for source_dim, dim in enumerate(kept):
+        static = _static_slice(op, dim)
+        if static is None or shape[dim] == DYNAMIC:
+            continue
+        offset, size, stride = static
+        if stride == 1:
+            loop = Loop(shape[dim], moves=size != shape[dim])
+            source[source_dim] = _placed_at(loop, offset, size) if loop.moves else loop
+            result[dim] = loop
 
-    def own_part(local: Local) -> Sequence[Value]:
-        b, given = local.b, fields(local)
-        for index, d, size in zip(source, kept, b.extents(local.tiles[0]), strict=True):
-            if axes := local.axes(index):
-                offset = b.by_device(axes, _margins(local, index)[0]) if isinstance(index, Window) else 0
-                given["static_offsets"][d], given["static_sizes"][d] = offset, size
-        return emit(local, given)
+    def insert_own_part(local: Local) -> Sequence[Value]:
+        offsets = local_list(local, "static_offsets")
+        sizes = local_list(local, "static_sizes")
+        for index, dim, size in zip(source, kept, local.b.extents(local.tiles[0]), strict=True):
+            axes = local.axes(index)
+            if not axes:
+                continue
+            sizes[dim] = size
+            offsets[dim] = 0
+            if isinstance(index, Window):
+                before, _ = _margins(local, index)
+                offsets[dim] = local.b.by_device(axes, before)
+        return emit_changed(local, static_offsets=offsets, static_sizes=sizes)
 
-    return Rule(and_whole(op, source, result), [result], own_part)
+    return Rule(others_whole(op, source, result), [result], insert_own_part)
 
 
 @rule("tensor.pad")
 def pad(op: Op) -> Rule:
     """What it leaves alone, for nothing; what it pads by static amounts, for halos or else a gather."""
-    (region,), shape = op.regions, op.operands[0].shape
-    used = {*region.returns, *(v for inner in region.ops for o in everything(inner) for v in o.operands)}
+    shape = op.operands[0].shape
+    position_dependent = _dims_read_by_padding(op)
     source: list[Index] = [None] * len(shape)
     result: list[Index] = [None] * len(shape)
-    for d, (low, high) in enumerate(zip(op.attr("static_low"), op.attr("static_high"), strict=True)):
-        if region.args[d] in used or None in (low, high):
+    for dim, (low, high) in enumerate(zip(op.attr("static_low"), op.attr("static_high"), strict=True)):
+        if dim in position_dependent or None in (low, high):
             continue
         if low == high == 0:
-            source[d] = result[d] = Loop(shape[d])
-        elif min(low, high) >= 0 and DYNAMIC not in (shape[d], op.result.shape[d]):
-            result[d] = loop = Loop(op.result.shape[d], moves=True)
-            source[d] = _placed(loop, low, shape[d])
+            source[dim] = result[dim] = Loop(shape[dim])
+        elif min(low, high) >= 0 and DYNAMIC not in (shape[dim], op.result.shape[dim]):
+            loop = Loop(op.result.shape[dim], moves=True)
+            source[dim] = _placed_at(loop, low, shape[dim])
+            result[dim] = loop
 
-    def own_part(local: Local) -> Sequence[Value]:
-        given = fields(local)
-        for d, index in enumerate(source):
-            if isinstance(index, Window) and (axes := local.axes(index)):
-                low, high = (local.b.by_device(axes, table) for table in _margins(local, index))
-                given["static_low"][d], given["static_high"][d] = low, high
-        return emit(local, given)
+    def pad_own_part(local: Local) -> Sequence[Value]:
+        lows = local_list(local, "static_low")
+        highs = local_list(local, "static_high")
+        for dim, index in enumerate(source):
+            axes = local.axes(index)
+            if axes and isinstance(index, Window):
+                before, after = _margins(local, index)
+                lows[dim] = local.b.by_device(axes, before)
+                highs[dim] = local.b.by_device(axes, after)
+        return emit_changed(local, static_low=lows, static_high=highs)
 
-    return Rule(and_whole(op, source), [result], own_part)
+    return Rule(others_whole(op, source), [result], pad_own_part)
+
+
+def _dims_read_by_padding(op: Op) -> set[int]:
+    """Return the dimensions whose index the region of a `tensor.pad` uses."""
+    (region,) = op.regions
+    used = set(region.returns)
+    for outer in region.ops:
+        for inner in everything(outer):
+            used.update(inner.operands)
+    return {dim for dim, index in enumerate(region.args) if index in used}
 
 
 @rule("tensor.concat")
 def concat(op: Op) -> Rule:
     """Other dimensions, for nothing; the joined one for halos or else a gather."""
-    dim, sizes = op.attr("dim"), [x.shape[op.attr("dim")] for x in op.operands]
-    known = DYNAMIC not in (*sizes, op.result.shape[dim])
-    loops = [Loop(size, moves=d == dim, whole=d == dim and not known) for d, size in enumerate(op.result.shape)]
-    operands: list[list[Index]] = [list(loops) for _ in sizes]
-    for indices, start, size in zip(operands, [0, *accumulate(sizes)], sizes, strict=False):
-        indices[dim] = _placed(loops[dim], start, size) if known else None
+    joined = op.attr("dim")
+    is_static = all(value.shape[joined] != DYNAMIC for value in op.operands + op.results)
+    loops = parallel(op.result.shape)
+    loops[joined] = Loop(op.result.shape[joined], moves=True, whole=not is_static)
+    operands = []
+    start = 0
+    for operand in op.operands:
+        indices: list[Index] = list(loops)
+        indices[joined] = _placed_at(loops[joined], start, operand.shape[joined]) if is_static else None
+        operands.append(indices)
+        start += operand.shape[joined]
     return Rule(operands, [loops])
+
+
+class _ReshapeSide(NamedTuple):
+    """The operand or the result of a reshape."""
+
+    shape: tuple[int, ...]
+    indices: Sequence[Index]
+    regrouped: set[int]  # the dimensions in groups that have several longer than 1
+
+    def split_regrouped(self, local: Local) -> list[tuple[int, Axes]]:
+        return [(dim, axes) for dim in self.regrouped if (axes := local.axes(self.indices[dim]))]
 
 
 @rule("tensor.collapse_shape", "tensor.expand_shape")
 def regroup(op: Op) -> Rule:
     """The major dimension of each group, for nothing, where it divides evenly."""
-    expands, groups = op.name == "tensor.expand_shape", op.attr("reassociation")
-    few, many = (op.operands[0], op.result)[:: 1 if expands else -1]
-    loops = parallel(many.shape)
-    mixing = {d: g for g, dims in enumerate(groups) if sum(many.shape[d] != 1 for d in dims) > 1 for d in dims}
-    for d, g in mixing.items():
-        loops[d] = Loop(many.shape[d], even=True, whole=DYNAMIC in (few.shape[g], *(many.shape[e] for e in groups[g])))
-    grouped: list[Index] = [tuple(loops[d] for d in dims) for dims in groups]
-    sides = [(few, grouped, set(mixing.values())), (many, list[Index](loops), set(mixing))][:: 1 if expands else -1]
+    expands = op.name == "tensor.expand_shape"
+    groups = op.attr("reassociation")
+    if expands:
+        source, result = _reshape_sides(op.operands[0].shape, op.result.shape, groups)
+    else:
+        result, source = _reshape_sides(op.result.shape, op.operands[0].shape, groups)
 
-    def evenly(local: Local, x: Value, side: int) -> Value:
-        """Tiles of the two shapes match only if they are equal."""
-        b, (value, indices, dims) = local.b, sides[side]
-        for d in dims:
-            if axes := local.axes(indices[d]):
-                cuts = b.cuts(value.shape[d], axes), balanced(value.shape[d], count(axes))
-                x = recut(b, x, d, axes, cuts[side], cuts[1 - side])
-        return x
-
-    def reshaped(local: Local) -> Sequence[Value]:
-        b, (_, indices, dims) = local.b, sides[1]
-        local.tiles[0], given = evenly(local, local.tiles[0], 0), dict[str, object]()
-        for d in dims:
-            if axes := local.axes(indices[d]):
-                local.types[0] = local.types[0].with_dim(d, op.result.shape[d] // count(axes))
+    def reshape_tile(local: Local) -> Sequence[Value]:
+        """Tiles of the two shapes match only if they are equal, so other cuts are left for the while."""
+        b = local.b
+        for dim, axes in source.split_regrouped(local):
+            size = source.shape[dim]
+            local.tiles[0] = recut(b, local.tiles[0], dim, axes, b.cuts(size, axes), balanced_cuts(size, count(axes)))
+        for dim, axes in result.split_regrouped(local):
+            local.types[0] = local.types[0].with_dim(dim, result.shape[dim] // count(axes))
         if expands:
-            asked, own = fields(local)["static_output_shape"], b.extents(local.tiles[0])
-            sizes = [
-                own[g] if d not in mixing and loops[d].size != 1 else asked[d]
-                for g, ds in enumerate(groups)
-                for d in ds
-            ]
-            shape = zip(local.types[0].shape, sizes or asked, strict=True)
-            given["static_output_shape"] = [size if n == DYNAMIC else n for n, size in shape]
-        return [evenly(local, emit(local, fields(local) | given)[0], 1)]
+            (tile,) = emit_changed(local, static_output_shape=_expanded_extents(local, result, groups))
+        else:
+            (tile,) = emit_changed(local)
+        for dim, axes in result.split_regrouped(local):
+            size = result.shape[dim]
+            tile = recut(b, tile, dim, axes, balanced_cuts(size, count(axes)), b.cuts(size, axes))
+        return [tile]
 
-    def whole_axes(option: Option) -> Option | None:
-        return option if all(axis.size == axis.full for axis in option.placement.axes) else None
+    return Rule(others_whole(op, source.indices), [result.indices], reshape_tile, writes=0.1, review=_refuse_sub_axes)
 
-    return Rule(and_whole(op, sides[0][1]), [sides[1][1]], reshaped, writes=0.1, review=whole_axes)
+
+def _reshape_sides(
+    collapsed: tuple[int, ...], expanded: tuple[int, ...], groups: Sequence[Sequence[int]]
+) -> tuple[_ReshapeSide, _ReshapeSide]:
+    """Return the collapsed side and the expanded one. Each dimension of the latter is a loop."""
+    loops = parallel(expanded)
+    merged = {number for number, group in enumerate(groups) if sum(expanded[dim] != 1 for dim in group) > 1}
+    for number in merged:
+        is_dynamic = collapsed[number] == DYNAMIC or any(expanded[dim] == DYNAMIC for dim in groups[number])
+        for dim in groups[number]:
+            loops[dim] = Loop(expanded[dim], even=True, whole=is_dynamic)
+    grouped = [tuple(loops[dim] for dim in group) for group in groups]
+    parts = {dim for number in merged for dim in groups[number]}
+    return _ReshapeSide(collapsed, grouped, merged), _ReshapeSide(expanded, loops, parts)
+
+
+def _expanded_extents(local: Local, result: _ReshapeSide, groups: Sequence[Sequence[int]]) -> list[Extent]:
+    """Return the `output_shape` of a `tensor.expand_shape` on tiles."""
+    extents = local_list(local, "static_output_shape")
+    operand_extents = local.b.extents(local.tiles[0])
+    for number, group in enumerate(groups):
+        for dim in group:
+            if dim not in result.regrouped and result.shape[dim] != 1:
+                extents[dim] = operand_extents[number]
+    return [extent if size == DYNAMIC else size for size, extent in zip(local.types[0].shape, extents, strict=True)]
+
+
+def _refuse_sub_axes(option: Option) -> Option | None:
+    """The dialect has no way to name a part of an axis."""
+    return option if all(axis.size == axis.full for axis in option.placement.axes) else None
