@@ -52,6 +52,21 @@ def test_partition_reads_and_writes_the_standard_streams(run):
     assert (report["in_shardings"], report["collectives"]) == (["_, _", "_, x"], [])
 
 
+@pytest.mark.parametrize("command", [["partition"], ["explain", "--no-advice"]], ids=lambda command: command[0])
+def test_dump_to_gets_the_program_after_each_pass(run, tmp_path, command):
+    assert run(*command, "model.mlir", *SPLIT, "--dump-to", "dumps")[0] == 0
+    (folder,) = (tmp_path / "dumps").iterdir()
+    assert "f32[4096,4096]" in (folder / "00-input.txt").read_text()
+    (partitioned,) = folder.glob("*-partition.txt")
+    assert "f32[2048,1024]" in partitioned.read_text()
+
+
+def test_search_reads_standard_input_once_for_all_meshes(run):
+    status, out, _ = run("search", "-", "--devices", "4", "--json", stdin=MODEL)
+    assert status == 0
+    assert out == run("search", "model.mlir", "--devices", "4", "--json")[1].replace("model.mlir", "<stdin>")
+
+
 def test_reshard_shows_steps_and_bytes(run):
     args = ["reshard", "f32[8,8]", "--mesh", "x=4", "--from", "x,_", "--to", "_,x"]
     assert json.loads(run(*args, "--json")[1])["steps"] == [
@@ -74,6 +89,7 @@ def test_reshard_shows_steps_and_bytes(run):
             ["reshard", "f32[8]", "--mesh", "x=2", "--from", "x,_", "--to", "_"],
             '--from is "x,_", but it has entries for 2',
         ),
+        (["partition", "model.mlir", "--mesh", "x=2", "--dump-to", "model.mlir"], "Cannot dump to model.mlir"),
         (["reshard", "8x8", "--mesh", "x=2", "--from", "x", "--to", "_"], "is not a tensor type"),
     ],
 )

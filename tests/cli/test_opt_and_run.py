@@ -39,9 +39,22 @@ def test_opt_then_run(run, passes):
         np.testing.assert_array_equal(written(), [A @ B + C])
 
 
-def test_opt_does_not_import_jax():
-    script = "import sys, shardwright.cli.opt; sys.exit('jax' in sys.modules or 'ml_dtypes' in sys.modules)"
+def test_opt_layout_and_solve_do_not_import_jax():
+    script = """import sys
+from shardwright.cli import app, layout, opt, tools
+assert not {"jax", "ml_dtypes"} & sys.modules.keys()
+from shardwright.cli import solve
+assert "jax" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_opt_dumps_the_module_after_each_pass_and_the_steps_for_each_function(run):
+    code, out, _ = run("opt", "--shard-partition", "--shard-simplify", "--dump-to", "dumps", stdin=MODULE)
+    modules = sorted(Path("dumps/module.0").iterdir())
+    assert code == 0
+    assert [path.name for path in modules] == ["00-shard-partition.mlir", "01-shard-simplify.mlir"]
+    assert modules[-1].read_text() == out
+    assert "linalg.matmul" in Path("dumps/f.0/00-input.txt").read_text()
 
 
 def test_split_input_and_expected_diagnostics(run):

@@ -9,7 +9,7 @@ from string import ascii_lowercase
 import numpy as np
 import pytest
 
-from shardwright.cli.pipeline import apply, parse_pipeline
+from shardwright.cli.pipeline import parse_pipeline, run_pipeline
 from shardwright.core.ir.types import DTYPES, DYNAMIC
 from shardwright.mlir.asm.places import Document
 from shardwright.mlir.dialects import dump, load
@@ -37,7 +37,7 @@ def parsed(text):
 def opt(text, passes="", warn=pytest.fail, spelling=None, generic=False):
     """Return the text after `passes`, by default in the spelling that it came in."""
     loaded = load(Document("in.mlir", expanded(text)))
-    module = apply(loaded.module, parse_pipeline(passes), SPLITTING, lambda warning: warn(str(warning)))
+    module = run_pipeline(loaded.module, parse_pipeline(passes), SPLITTING, lambda warning: warn(str(warning)))
     return dump(module, spelling or loaded.spelling, generic)
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from shardwright.cli import options as flags
-from shardwright.cli.pipeline import ALIASES, PASSES, Pass, apply, parse_pipeline
+from shardwright.cli import options
+from shardwright.cli.pipeline import ALIASES, PASSES, parse_pipeline, run_pipeline
 from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
 from shardwright.core.system.collector import without_collection
@@ -21,27 +22,30 @@ from shardwright.mlir.dialects import dump, load
 from shardwright.xegpu.verify import verify
 
 NOTES = "Passes run in the order given.\n\n" + "".join(f"--{name}: {text}.\n\n" for name, text in PASSES.items())
-_MARKER = "// -----"
+_CHUNK_MARKER = "// -----"
+# Two of MLIR's passes have no dash in their names. They match too, so that they are refused as passes.
+_MLIR_FLAG = re.compile(r"--?(?P<name>\w+-[\w-]+|cse|canonicalize)(?:=(?P<value>.*))?", re.DOTALL)
+
+Warn = Callable[[ShardingError], object]
 
 
 class Command(TyperCommand):
     """MLIR's flags may have one dash, and its passes are flags whose order counts."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelled = []
-        for before, arg in zip(["", *args], args, strict=False):
-            flag = re.fullmatch(r"--?(\w+-[\w-]+|cse|canonicalize)(=.*)?", arg, re.DOTALL) if before != "-o" else None
-            if flag and not any(f"--{flag[1]}" in parameter.opts for parameter in self.params):
-                arg = f"--pass-pipeline={ALIASES.get(flag[1], flag[1])}{{{(flag[2] or '=')[1:].strip('{}')}}}"
-            spelled.append(f"--{arg.lstrip('-')}" if flag else arg)
-        return super().parse_args(ctx, spelled)
+        normalized = [arg if before == "-o" else self._normalize(arg) for before, arg in pairwise(["", *args])]
+        return super().parse_args(ctx, normalized)
 
-
-def _chunks(name: str, text: str, split: bool) -> Iterator[Document]:
-    skipped = 0
-    for chunk in re.split(rf"(?m)^[ \t]*{_MARKER}[ \t]*$", text) if split else [text]:
-        yield Document(name, chunk, skipped)
-        skipped += chunk.count("\n")
+    def _normalize(self, arg: str) -> str:
+        """Give a flag two dashes, and write a pass as a pipeline of its own."""
+        flag = _MLIR_FLAG.fullmatch(arg)
+        if not flag:
+            return arg
+        name = flag["name"]
+        if any(f"--{name}" in parameter.opts for parameter in self.params):
+            return f"--{arg.lstrip('-')}"
+        pass_options = (flag["value"] or "").strip("{}")
+        return "--pass-pipeline=" + ALIASES.get(name, name) + "{" + pass_options + "}"
 
 
 def opt(
@@ -51,42 +55,69 @@ def opt(
         list[str] | None, typer.Option("--pass-pipeline", help="Passes, as in builtin.module(shard-partition).")
     ] = None,
     split: Annotated[
-        bool, typer.Option("--split-input-file", help=f"Treat what lies between {_MARKER} alone.")
+        bool, typer.Option("--split-input-file", help=f"Treat what lies between {_CHUNK_MARKER} alone.")
     ] = False,
-    expecting: Annotated[
+    verify_diagnostics: Annotated[
         bool, typer.Option("--verify-diagnostics", help="Check diagnostics against expected-error comments.")
     ] = False,
     generic: Annotated[bool, typer.Option("--mlir-print-op-generic", help="Write ops in generic form.")] = False,
     spelling: Annotated[
         str | None, typer.Option(help="shard as in LLVM 22, or mesh as in 20 and 21. By default that of the input.")
     ] = None,
-    chip: flags.Chip = None,
+    chip: options.Chip = None,
     older: Annotated[bool, typer.Option("--sg-map", help="Verify XeGPU by the rules of the era of sg_map.")] = False,
-    hardware: flags.HardwareFlag = "h100",
-    dump_to: flags.DumpTo = None,
+    hardware: options.HardwareFlag = "h100",
+    dump_to: options.DumpTo = None,
     _: Annotated[bool, typer.Option("--allow-unregistered-dialect", "--mlir-print-local-scope", hidden=True)] = False,
 ) -> None:
     """Run passes on MLIR's Shard and XeGPU dialects, as mlir-opt does."""
     if spelling not in (None, "shard", "mesh"):
         raise ShardingError(f'--spelling is "{spelling}". Use shard or mesh.')
-    passes: Sequence[Pass] = [found for text in pipelines or () for found in parse_pipeline(text)]
-    name, machine, written, failed = flags.name_of(file), find_hardware(hardware), [], False
-    for document in _chunks(name, files.text_of(files.read(file), name), split):
-        found, warnings = list[tuple[str, Any]](), list[ShardingError]()
-        try:
-            with without_collection():
-                module, own = load(document)
-                verify(module, chip, older)
-                module = apply(module, passes, machine, warnings.append, chip, dump_to)
-                written.append(dump(module, spelling or own, generic))
-        except Diagnostic as error:
-            found.append(("error", error))
-            written.append("")
-        found[:0] = [("warning", warning) for warning in warnings]
-        for severity, diagnostic in [("error", d) for d in find_mismatches(document, found)] if expecting else found:
-            flags.tell(severity, diagnostic)
+    passes = [step for text in pipelines or () for step in parse_pipeline(text)]
+    prices = find_hardware(hardware)
+
+    def transform(document: Document, warn: Warn) -> str:
+        with without_collection():
+            loaded = load(document)
+            verify(loaded.module, chip, older)
+            module = run_pipeline(loaded.module, passes, prices, warn, chip, dump_to)
+            return dump(module, spelling or loaded.spelling, generic)
+
+    texts = []
+    failed = False
+    for document in _read_chunks(file, split):
+        text, diagnostics = _collect_diagnostics(transform, document)
+        texts.append(text)
+        if verify_diagnostics:
+            placed = [(severity, found) for severity, found in diagnostics if isinstance(found, Diagnostic)]
+            diagnostics = [("error", mismatch) for mismatch in find_mismatches(document, placed)]
+        for severity, diagnostic in diagnostics:
+            options.print_diagnostic(severity, diagnostic)
             failed |= severity == "error"
     if not failed or output == "-":
-        files.write(output, f"{_MARKER}\n".join(written).encode())
+        files.write(output, f"{_CHUNK_MARKER}\n".join(texts).encode())
     if failed:
         raise typer.Exit(1)
+
+
+def _read_chunks(file: str, split: bool) -> Iterator[Document]:
+    name = options.name_of(file)
+    text = files.text_of(files.read(file), name)
+    chunks = re.split(rf"(?m)^[ \t]*{_CHUNK_MARKER}[ \t]*$", text) if split else [text]
+    lines_before = 0
+    for chunk in chunks:
+        yield Document(name, chunk, lines_before)
+        lines_before += chunk.count("\n")
+
+
+def _collect_diagnostics(
+    transform: Callable[[Document, Warn], str], document: Document
+) -> tuple[str, list[tuple[str, ShardingError]]]:
+    """Return the new text, which is empty after an error, and each diagnostic with its severity."""
+    diagnostics: list[tuple[str, ShardingError]] = []
+    try:
+        text = transform(document, lambda warning: diagnostics.append(("warning", warning)))
+    except Diagnostic as error:
+        text = ""
+        diagnostics.append(("error", error))
+    return text, diagnostics

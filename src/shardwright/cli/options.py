@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
@@ -45,7 +45,7 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
@@ -53,5 +53,7 @@ def name_of(file: str) -> str:
     return "<stdin>" if file == "-" else file
 
 
-def tell(severity: str, message: object) -> None:
-    console(stderr=True).print("\n".join(map(printable, f"{severity}: {message}".split("\n"))))
+def print_diagnostic(severity: str, message: object) -> None:
+    """Print an error or a warning. It may quote a file, whose control characters must not reach the terminal."""
+    lines = f"{severity}: {message}".split("\n")
+    console(stderr=True).print("\n".join(map(printable, lines)))

@@ -1,4 +1,8 @@
-"""The passes of `shardwright opt`, by MLIR's names, and how flags and `--pass-pipeline` spell them."""
+"""The passes of `shardwright opt`, by MLIR's names, and how `--pass-pipeline` lists them.
+
+>>> parse_pipeline("builtin.module(sharding-propagation{traversal=forward})")
+[PipelineStep(name='sharding-propagation', option='forward')]
+"""
 
 from __future__ import annotations
 
@@ -33,54 +37,63 @@ PASSES = {
 ALIASES = {"mesh-spmdization": "shard-partition"}
 # The one option that a pass has, and its values. The last is the default.
 _OPTIONS = {"sharding-propagation": ("traversal", TRAVERSALS), "xegpu-propagate-layout": ("layout-kind", tuple(LEVELS))}
-_ON_KERNELS = {
+_ANNOTATING = ("sharding-propagation", "shard-plan")
+_DISTRIBUTING = {
     "xegpu-wg-to-sg-distribute": to_subgroups,
     "xegpu-blocking": to_instructions,
     "xegpu-subgroup-distribute": to_lanes,
 }
-_ANCHORS = ("builtin.module", "func.func", "gpu.module", "gpu.func", "any")
+_ANCHORS = ("builtin.module", "func.func", "gpu.module", "gpu.func", "any")  # what passes may be nested in
+_TOKEN = re.compile(r"(?P<name>[\w.-]+)\s*(?:(?P<options>\{[^{}]*\})|(?P<opens>\())?|(?P<closes>\))|[^\s,]")
 
 
-class Pass(NamedTuple):
+class PipelineStep(NamedTuple):
+    """One of `PASSES`, and the value of its option if it has one."""
+
     name: str
     option: str = ""
 
-    @staticmethod
-    def of(name: str, options: str) -> Pass:
-        found = Pass(ALIASES.get(name, name))
-        if found.name not in PASSES:
-            raise ShardingError(
-                f"There is no pass {name}. Use {', '.join(PASSES)}, or pipe through mlir-opt.{suggestion(name, PASSES)}"
-            )
-        own, values = _OPTIONS.get(found.name, ("", ("",)))
-        value = values[-1]
-        for option in options.strip("{}'\"").split():
-            key, _, value = option.partition("=")
-            if key != own:
-                raise ShardingError(f"{name} has no option {key}. Leave it out.")
-            if value not in values:
-                raise ShardingError(f'{key} is "{value}". Use one of {", ".join(values)}.')
-        return found._replace(option=value)
 
-
-def parse_pipeline(text: str) -> list[Pass]:
+def parse_pipeline(text: str) -> list[PipelineStep]:
     """Every pass finds its own ops, so what it is nested in does not matter."""
-    passes, depth = [], 0
-    for name, options, opens, closes, other in re.findall(r"([\w.-]+)\s*(?:(\{[^{}]*\})|(\())?|(\))|([^\s,])", text):
-        depth += bool(opens) - bool(closes)
-        if other or depth < 0 or (opens and name not in _ANCHORS):
-            depth = -1
-            break
-        passes += [Pass.of(name, options)] if name and not opens else []
+    example = "builtin.module(func.func(sharding-propagation,shard-partition))"
+    unreadable = ShardingError(f'Cannot read the pipeline "{text}". Write it as in "{example}".')
+    steps = []
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        if token["opens"] and token["name"] in _ANCHORS:
+            depth += 1
+        elif token["closes"] and depth:
+            depth -= 1
+        elif token["name"] and not token["opens"]:
+            steps.append(_parse_step(token["name"], token["options"] or ""))
+        else:
+            raise unreadable
     if depth:
-        example = "builtin.module(func.func(sharding-propagation,shard-partition))"
-        raise ShardingError(f'Cannot read the pipeline "{text}". Write it as in "{example}".')
-    return passes
+        raise unreadable
+    return steps
 
 
-def apply(
+def _parse_step(written_name: str, options: str) -> PipelineStep:
+    name = ALIASES.get(written_name, written_name)
+    if name not in PASSES:
+        raise ShardingError(
+            f"There is no pass {name}. Use {', '.join(PASSES)}, or pipe through mlir-opt.{suggestion(name, PASSES)}"
+        )
+    known_key, known_values = _OPTIONS.get(name, ("", ("",)))
+    value = known_values[-1]
+    for option in options.strip("{}'\"").split():
+        key, _, value = option.partition("=")
+        if key != known_key:
+            raise ShardingError(f"{written_name} has no option {key}. Leave it out.")
+        if value not in known_values:
+            raise ShardingError(f'{key} is "{value}". Use one of {", ".join(known_values)}.')
+    return PipelineStep(name, value)
+
+
+def run_pipeline(
     module: Op,
-    passes: Sequence[Pass],
+    steps: Sequence[PipelineStep],
     hardware: Hardware,
     warn: Callable[[ShardingError], object],
     chip: str | None = None,
@@ -88,32 +101,37 @@ def apply(
 ) -> Op:
     debugging = Debugging.of(dump_to)
     recorder = Recorder(debugging, "module")
-    pending = list(passes)
+    pending = list(steps)
     while pending:
-        name, option = pending.pop(0)
-        if name.startswith("xegpu"):
-            module = apply_to_kernels(module, _ON_KERNELS.get(name) or partial(annotate_layouts, kind=option), chip)
+        step = pending.pop(0)
+        name = step.name
+        options = PassOptions(_method(step), hardware, debugging)
+        if name in _ANNOTATING and pending and pending[0].name == "shard-partition":
+            name = pending.pop(0).name  # Annotations that the next pass would only read again are not written.
+
+        if name in _ANNOTATING:
+            module = annotate_module(module, options)
+        elif name == "shard-partition":
+            module = partition_module(module, options, warn)
         elif name == "shard-simplify":
             module = simplify_module(module)
+        elif name == "xegpu-propagate-layout":
+            module = apply_to_kernels(module, partial(annotate_layouts, kind=step.option), chip)
         else:
-            options = PassOptions(_method(name, option), hardware, debugging)
-            if name != "shard-partition" and pending[:1] == [Pass("shard-partition")]:
-                name = pending.pop(0).name  # Annotations that the next pass would only read again are not written.
-            is_partition = name == "shard-partition"
-            module = partition_module(module, options, warn) if is_partition else annotate_module(module, options)
-        recorder.dump(f"{name}.mlir", partial(_as_text, module))
+            module = apply_to_kernels(module, _DISTRIBUTING[name], chip)
+        recorder.dump(f"{name}.mlir", partial(_format_module, module))
         recorder.check(name, partial(verify_after_pass, module))
     return module
 
 
-def _method(name: str, traversal: str) -> str:
+def _method(step: PipelineStep) -> str:
     """How a pass of the Shard dialect chooses options. Partitioning propagates what is not annotated yet."""
-    if name == "shard-plan":
+    if step.name == "shard-plan":
         return "search"
-    return f"propagate:{traversal}" if traversal else "propagate"
+    return f"propagate:{step.option}" if step.name == "sharding-propagation" else "propagate"
 
 
-def _as_text(module: Op) -> str:
+def _format_module(module: Op) -> str:
     """Only the older spelling has partial shardings."""
     try:
         return dump(module)

@@ -6,11 +6,14 @@ from collections import defaultdict
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from shardwright.api.meshes import rank
-from shardwright.cli import options as flags
-from shardwright.cli import planned
+from shardwright.api.plan import Plan
+from shardwright.cli import options
 from shardwright.cli.options import console, print_json
+from shardwright.cli.planning import PlanFlags, plan_content, plan_file, summarize
+from shardwright.core.sharding import Mesh
 from shardwright.core.system import files
 from shardwright.report.tables import table
 from shardwright.report.units import duration, size
@@ -18,40 +21,67 @@ from shardwright.stablehlo.reader.parse import bytecode
 
 
 def partition(
-    file: flags.File,
-    mesh: flags.MeshFlag = None,
-    ins: flags.Ins = None,
-    outs: flags.Outs = None,
+    file: options.File,
+    mesh: options.MeshFlag = None,
+    ins: options.Ins = None,
+    outs: options.Outs = None,
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", help="Where to write. A name in .mlirbc gets bytecode, one in .plan a plan."),
     ] = None,
-    donate: flags.Donate = None,
-    hardware: flags.HardwareFlag = "h100",
-    limit: flags.Limit = None,
-    method: flags.Method = "search",
-    strict: flags.Strict = False,
-    dump_to: flags.DumpTo = None,
-    json: flags.Json = False,
+    donate: options.Donate = None,
+    hardware: options.HardwareFlag = "h100",
+    limit: options.Limit = None,
+    method: options.Method = "search",
+    strict: options.Strict = False,
+    dump_to: options.DumpTo = None,
+    json: options.Json = False,
 ) -> None:
     """Write the program that each device runs. Without -o it goes to standard output."""
-    plan = planned.plan_file(file, mesh, ins, outs, donate, hardware, method, strict, limit, dump_to)
-    text, to_file = plan.stablehlo(), output not in (None, "-")
-    if output and output.endswith(".plan"):
-        plan.save(output)
-    elif to_file or not json:
-        files.write(output or "-", bytecode(text) if output and output.endswith(".mlirbc") else text.encode())
-    if json:
-        report = planned.summary(plan)
-        print_json(report if to_file else report | {"stablehlo": text})
-        return
+    flags = PlanFlags(
+        mesh=mesh,
+        ins=ins,
+        outs=outs,
+        donate=donate,
+        hardware=hardware,
+        method=method,
+        strict=strict,
+        memory_limit=limit,
+        dump_to=dump_to,
+    )
+    plan = plan_file(file, flags)
+    to_file = output not in (None, "-")
+    if to_file or not json:
+        _write_program(plan, output or "-")
+    if not json:
+        _print_traffic(console(stderr=not to_file), plan, hardware)
+    elif to_file:
+        print_json(summarize(plan))
+    else:
+        print_json(summarize(plan) | {"stablehlo": plan.stablehlo()})
+
+
+def _write_program(plan: Plan, path: str) -> None:
+    if path.endswith(".plan"):
+        plan.save(path)
+    elif path.endswith(".mlirbc"):
+        files.write(path, bytecode(plan.stablehlo()))
+    else:
+        files.write(path, plan.stablehlo().encode())
+
+
+def _print_traffic(out: Console, plan: Plan, hardware: str) -> None:
     groups = defaultdict(list)
     for collective in plan.collectives:
         groups[collective.kind, "*".join(collective.axes)].append(collective)
-    rows = [(*key, sum(c.trips for c in group), size(sum(c.bytes for c in group))) for key, group in groups.items()]
-    out, cost = console(stderr=not to_file), plan.cost
+    rows = []
+    for (kind, axes), group in groups.items():
+        trips = sum(collective.trips for collective in group)
+        received = sum(collective.bytes for collective in group)
+        rows.append((kind, axes, trips, size(received)))
     if rows:
         out.print(table(["collective", "over", "count>", "bytes>"], rows))
+    cost = plan.cost
     out.print(
         f"Each of {plan.mesh.size} devices receives {size(cost.bytes)}. "
         f"Modelled on {hardware}: {duration(cost.seconds)}, {size(cost.peak_memory)} held."
@@ -59,46 +89,59 @@ def partition(
 
 
 def search(
-    file: flags.File,
+    file: options.File,
     devices: Annotated[int, typer.Option(min=1, help="How many devices the mesh has.")],
-    donate: flags.Donate = None,
-    hardware: flags.HardwareFlag = "h100",
-    limit: flags.Limit = None,
-    json: flags.Json = False,
+    donate: options.Donate = None,
+    hardware: options.HardwareFlag = "h100",
+    limit: options.Limit = None,
+    json: options.Json = False,
 ) -> None:
     """Plan on several shapes of mesh, and rank them by modelled time."""
-    ranking = rank(
-        lambda mesh: planned.plan_file(file, str(mesh), None, None, donate, hardware, "search", False, limit),
-        devices,
-        hardware,
-    )
-    print_json([planned.summary(plan) for plan in ranking]) if json else console().print(repr(ranking))
+    content = files.read(file)  # Once, as standard input cannot be read again.
+
+    def plan_on(mesh: Mesh) -> Plan:
+        flags = PlanFlags(mesh=str(mesh), donate=donate, hardware=hardware, memory_limit=limit)
+        return plan_content(content, options.name_of(file), flags)
+
+    ranking = rank(plan_on, devices, hardware)
+    if json:
+        print_json([summarize(plan) for plan in ranking])
+    else:
+        console().print(repr(ranking))
 
 
 def explain(
     file: Annotated[str, typer.Argument(metavar="FILE", help="StableHLO, or a saved plan; - for standard input.")],
-    mesh: flags.MeshFlag = None,
-    ins: flags.Ins = None,
-    outs: flags.Outs = None,
-    donate: flags.Donate = None,
-    hardware: flags.HardwareFlag = "h100",
-    limit: flags.Limit = None,
-    method: flags.Method = "search",
+    mesh: options.MeshFlag = None,
+    ins: options.Ins = None,
+    outs: options.Outs = None,
+    donate: options.Donate = None,
+    hardware: options.HardwareFlag = "h100",
+    limit: options.Limit = None,
+    method: options.Method = "search",
     rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
     advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
     html: Annotated[str | None, typer.Option(help="Also write a report to this file.")] = None,
-    dump_to: flags.DumpTo = None,
-    json: flags.Json = False,
+    dump_to: options.DumpTo = None,
+    json: options.Json = False,
 ) -> None:
     """Say what a plan costs, why each collective is there, and what would save most."""
-    plan = planned.plan_file(file, mesh, ins, outs, donate, hardware, method, False, limit, dump_to)
+    flags = PlanFlags(
+        mesh=mesh,
+        ins=ins,
+        outs=outs,
+        donate=donate,
+        hardware=hardware,
+        method=method,
+        memory_limit=limit,
+        dump_to=dump_to,
+    )
+    plan = plan_file(file, flags)
     if html:
         plan.report(html)
     if json:
-        found = plan.advice() if advice and plan._can_plan_again else []
-        print_json(
-            planned.summary(plan)
-            | {"advice": [{"text": a.text, "seconds": a.seconds, "bytes": a.bytes} for a in found]}
-        )
+        changes = plan.advice() if advice and plan._can_plan_again else []
+        savings = [{"text": change.text, "seconds": change.seconds, "bytes": change.bytes} for change in changes]
+        print_json(summarize(plan) | {"advice": savings})
     elif html != "-":
         console().print(str(plan.explain(rows=rows, advice=advice)))
