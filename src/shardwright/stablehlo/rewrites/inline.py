@@ -73,7 +73,10 @@ class _Scope:
 
 
 class _Inliner:
-    """Each method that takes an op and its copied operands appends to the scope, and gives the copied results."""
+    """Each method that takes an op and its copied operands appends to the scope, and gives the copied results.
+
+    This runs for every op of a large program. Nearly all have one result, so that case has shortcuts.
+    """
 
     def __init__(self, functions: Mapping[str, Region], calls: set[str]) -> None:
         self.kept_functions: dict[str, Region] = {}  # those that custom calls name
@@ -90,12 +93,13 @@ class _Inliner:
 
     def _copy_ops(self, region: Region, scope: _Scope) -> Values:
         copies = scope.copies
+        copy_of = copies.__getitem__
         call_site = scope.call_site
         for op in region.ops:
             if op.name == "stablehlo.composite" and op.attr("name") == '"chlo.top_k"':
                 op = _as_top_k(op)
             name = op.name
-            operands = tuple([copies[value] for value in op.operands])
+            operands = tuple(map(copy_of, op.operands))
             location = partial(_source_in_call, op.location, call_site) if call_site else op.location
             if name in self._calls:
                 results = self._inline_call(op, operands, location, scope)
@@ -107,11 +111,11 @@ class _Inliner:
                 results = self._copy_unmerged(op, operands, location, scope)
             else:
                 results = self._copy_or_merge(op, operands, location, scope)
-            if len(results) == 1:  # Nearly every op, and much quicker than `zip`.
+            if len(results) == 1:
                 copies[op.results[0]] = results[0]
             else:
                 copies.update(zip(op.results, results, strict=True))
-        return tuple([copies[value] for value in region.returns])
+        return tuple(map(copy_of, region.returns))
 
     def _inline_call(self, op: Op, operands: Values, location: Location, scope: _Scope) -> Values:
         callee = op.regions[0] if op.regions else self._functions[_callee_name(op)]
@@ -132,7 +136,10 @@ class _Inliner:
         if earlier := scope.merged.get(key):
             return earlier
         known = _known_element(op, operands) if name in _MAY_BE_KNOWN else None
-        results = tuple([Value(value.type, known) for value in op.results])
+        if len(op.results) == 1:
+            results: Values = (Value(op.results[0].type, known),)
+        else:
+            results = tuple([Value(value.type) for value in op.results])
         copy = Op(name, operands, results, op.attrs, (), location)
         scope.ops.append(copy)
         scope.merged[key] = results

@@ -6,7 +6,7 @@ of `w` each move only weights. That is done where the weights are the smaller.
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.rules import rules_for
@@ -41,6 +41,7 @@ class _Splitter:
 
     def __init__(self, region: Region) -> None:
         self._region = region
+        self._operand_dims_along = cache(_operand_dims_along)  # Each part of a split asks the same.
 
     @cached_property
     def _users(self) -> dict[Value, list[Op]]:
@@ -63,7 +64,7 @@ class _Splitter:
         if op is None:
             return False
         if op.name == "stablehlo.dot_general":
-            weights = sum(op.operands[position].type.size for position in _operand_dims_along(op, dim))
+            weights = sum(op.operands[position].type.size for position in self._operand_dims_along(op, dim))
             return weights < value.type.size
         if op.name not in ELEMENTWISE or not ops_between:
             return False
@@ -79,7 +80,7 @@ class _Splitter:
         """Compute only the part of `value` that `line` shows along `dim`."""
         op = self._producers[value]
         operands = list(op.operands)
-        for position, operand_dim in _operand_dims_along(op, dim).items():
+        for position, operand_dim in self._operand_dims_along(op, dim).items():
             operand = operands[position]
             if op.name in ELEMENTWISE:
                 operands[position] = self.emit_part(b, operand, operand_dim, line)
