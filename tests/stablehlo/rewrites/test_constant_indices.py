@@ -28,9 +28,11 @@ STEPS = [
     lambda i, n: jnp.floor(i * (1 / n)).astype(i.dtype),
     lambda i, n: jnp.floor(i + 120.5).astype(jnp.int8).astype(i.dtype) - 120,
 ]
+QUICK_SEEDS = {0, 2, 4, 8}  # Together they use every step.
+SEEDS = [pytest.param(seed, marks=[] if seed in QUICK_SEEDS else [pytest.mark.sweep]) for seed in range(12)]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_indices_made_of_constants(seed):
     rng = random.Random(seed)
     chains = [[(rng.choice(STEPS), rng.randint(1, 4)) for _ in range(rng.randint(1, 3))] for _ in range(4)]
