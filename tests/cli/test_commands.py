@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 
 import shardwright as sw
+from shardwright.cli import demo
+from shardwright.jax_runtime import calibrate
 from shardwright.stablehlo.reader.parse import parse
 
 SHAPE = jax.ShapeDtypeStruct((4096, 4096), "float32")
@@ -20,16 +23,25 @@ def model(tmp_path):
     (tmp_path / "model.mlir").write_text(MODEL)
 
 
-def test_the_demo_learns_agrees_and_moves_less_than_xla(tmp_path):
-    command = [sys.executable, "-m", "shardwright", "demo", "--json", "--steps", "3"]
-    report = json.loads(subprocess.check_output(command, cwd=tmp_path))
+def check_demo(printed):
+    report = json.loads(printed)
     losses = [step["shardwright"] for step in report["losses"]]
-    assert (
-        losses
-        == sorted(losses, reverse=True)
-        == pytest.approx([step["one_device"] for step in report["losses"]], rel=1e-4)
-    )
+    assert losses == sorted(losses, reverse=True)
+    assert losses == pytest.approx([step["one_device"] for step in report["losses"]], rel=1e-4)
     assert 0 < report["shardwright"]["bytes"] < report["xla"]["bytes"]
+
+
+def test_a_smaller_demo_learns_agrees_and_moves_less_than_xla(run, monkeypatch):
+    monkeypatch.setattr(demo, "MODEL", replace(demo.MODEL, layers=1))
+    status, out, _ = run("demo", "--json", "--steps", "2")
+    assert status == 0
+    check_demo(out)
+
+
+@pytest.mark.sweep
+def test_the_whole_demo_in_a_fresh_process(tmp_path):
+    command = [sys.executable, "-m", "shardwright", "demo", "--json", "--steps", "3"]
+    check_demo(subprocess.check_output(command, cwd=tmp_path))
 
 
 @pytest.mark.parametrize("name", ["out.mlir", "out.mlirbc"])
@@ -113,9 +125,22 @@ def test_version_and_help(run):
         assert f"Example: shardwright {command}" in run(command, "--help")[1]
 
 
-def test_calibrate_writes_a_file_that_plans_take(tmp_path):
+def test_a_command_makes_the_cpu_devices_that_its_mesh_needs(tmp_path):
+    (tmp_path / "small.mlir").write_text(jax.jit(jnp.negative).lower(np.ones(2, np.float32)).as_text())
+    np.savez(tmp_path / "in.npz", np.ones(2, np.float32))
+    command = [sys.executable, "-m", "shardwright", "run", "small.mlir", "--inputs", "in.npz", "--mesh", "x=2"]
+    assert "[-1. -1.]" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
+@pytest.mark.parametrize("is_short", [True, pytest.param(False, marks=pytest.mark.sweep)])
+def test_calibrate_writes_a_file_that_plans_take(run, monkeypatch, tmp_path, is_short):
     path = tmp_path / "machine.json"
-    subprocess.run([sys.executable, "-m", "shardwright", "calibrate", "--mesh", "x=2", "-o", path], check=True)
+    args = ["calibrate", "--mesh", "x=2", "-o", str(path)]
+    if is_short:
+        monkeypatch.setattr(calibrate, "_CPU_WORKLOAD", calibrate._Workload(32, "float32", 1 << 10))
+        assert run(*args)[0] == 0
+    else:
+        subprocess.run([sys.executable, "-m", "shardwright", *args], check=True)
     hardware = sw.Hardware(**json.loads(path.read_text())["hardware"])
     text = jax.jit(lambda x: x).lower(np.ones(64, np.float32)).as_text()
     plan = sw.partition(text, mesh={"x": 2}, in_shardings="x", out_shardings="_", hardware=path)
