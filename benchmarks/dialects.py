@@ -6,7 +6,7 @@ import sys
 import time
 
 from shardwright.report.tables import table
-from shardwright.report.units import duration
+from shardwright.report.units import format_seconds
 
 TYPE = "tensor<48x48xf32>"
 PIPELINE = "--pass-pipeline=builtin.module(func.func(sharding-propagation,shard-partition))"
@@ -28,9 +28,9 @@ def chain():
             ours = _seconds([sys.executable, "-m", "shardwright", "opt"], text)
             if mlir_opt:
                 theirs = _seconds([mlir_opt], text)
-                rows.append((name, length, duration(ours), duration(theirs), f"{ours / theirs:.1f}"))
+                rows.append((name, length, format_seconds(ours), format_seconds(theirs), f"{ours / theirs:.1f}"))
             else:
-                rows.append((name, length, duration(ours), "not installed", ""))
+                rows.append((name, length, format_seconds(ours), "not installed", ""))
     print(table(["chain of", "length>", "measured>", "mlir-opt>", "ratio>"], rows))
 
 

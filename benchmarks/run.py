@@ -25,7 +25,7 @@ import shardwright as sw
 from shardwright.jax_runtime.calibrate import calibrate
 from shardwright.models import Llama
 from shardwright.report.tables import table
-from shardwright.report.units import duration, size
+from shardwright.report.units import format_bytes, format_seconds
 
 GRID = {"data": 2, "model": 4}
 
@@ -61,7 +61,16 @@ def traffic():
         both = sw.compare(sw.jit(fn, **layout, hardware="h100", platform="cpu"), *jax.eval_shape(inputs))
         ours, xla = both.shardwright, both.xla
         ratios.append(ours.bytes / xla.bytes)
-        rows.append((name, size(ours.bytes), size(xla.bytes), f"{ratios[-1]:.2g}", size(ours.memory), size(xla.memory)))
+        rows.append(
+            (
+                name,
+                format_bytes(ours.bytes),
+                format_bytes(xla.bytes),
+                f"{ratios[-1]:.2g}",
+                format_bytes(ours.memory),
+                format_bytes(xla.memory),
+            )
+        )
     show(["program", "receives>", "XLA>", "ratio>", "holds>", "XLA>"], rows, ratios)
 
 
@@ -72,7 +81,9 @@ def timed(names=None, hardware=None):
         if not names or name in names:
             both = sw.compare(sw.jit(fn, **layout, hardware=hardware), *jax.device_get(jax.jit(inputs)()), timed=9)
             ratios.append(both.shardwright.seconds / both.xla.seconds)
-            rows.append((name, duration(both.shardwright.seconds), duration(both.xla.seconds), f"{ratios[-1]:.2f}"))
+            rows.append(
+                (name, format_seconds(both.shardwright.seconds), format_seconds(both.xla.seconds), f"{ratios[-1]:.2f}")
+            )
     if jax.process_index() == 0:
         show(["program", "measured>", "XLA>", "ratio>"], rows, ratios)
 
@@ -127,11 +138,11 @@ def planning_rows(cases):
     found = {name: list(alone(*case)) for name, case in cases.items()}
     xla = compiling()
     rows = [
-        (name, duration(taken), f"{taken / xla:.2f}", size(held), size(peak))
+        (name, format_seconds(taken), f"{taken / xla:.2f}", format_bytes(held), format_bytes(peak))
         for name, (taken, held, peak) in found.items()
     ]
     show(["plan", "tracing and planning>", "of XLA>", "process memory>", "device peak>"], rows)
-    print(f"XLA compiles 32 layers in {duration(xla)}.")
+    print(f"XLA compiles 32 layers in {format_seconds(xla)}.")
 
 
 def planning():
@@ -159,7 +170,7 @@ def calls():
             for _ in range(21)
         ]
         ours, xla = np.median(runs[1:], axis=0)
-        rows.append((count, duration(ours), duration(xla), f"{ours / xla:.2f}"))
+        rows.append((count, format_seconds(ours), format_seconds(xla), f"{ours / xla:.2f}"))
     show(["arrays>", "measured>", "jax.jit>", "ratio>"], rows)
 
 

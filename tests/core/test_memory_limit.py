@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.models import Llama
-from shardwright.report.compiled import memory
+from shardwright.report.compiled import reserved_bytes
 from tests.support import SLOW_LINKS, SPLITTING, assert_same, kinds, mesh_of, normal
 
 MACHINE = sw.Hardware(flops_per_s=1e10, bytes_per_s=1e9, latency_s=0)
@@ -36,7 +36,7 @@ def test_under_pressure_weights_are_gathered_again_and_xla_leaves_it_so():
     assert plan.cost.seconds > roomy.cost.seconds and 0 <= plan.cost.gap < 0.1
     compiled = jax.jit(step, in_shardings=plan.in_shardings, donate_argnums=0).lower(WEIGHTS, BATCH).compile()
     assert compiled.as_text().count(" all-gather(") == kinds(plan).count("all_gather")
-    assert memory(compiled) == pytest.approx(plan.cost.peak_memory, rel=0.15)
+    assert reserved_bytes(compiled) == pytest.approx(plan.cost.peak_memory, rel=0.15)
     assert_same(step(WEIGHTS, BATCH), descend(WEIGHTS, BATCH))
 
 

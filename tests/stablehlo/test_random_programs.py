@@ -22,7 +22,7 @@ from shardwright.core.rules.registry import REGISTRY
 from shardwright.stablehlo.device import DeviceBuilder
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.rewrites import inline
-from shardwright.stablehlo.rules.custom import manual
+from shardwright.stablehlo.rules.custom import manual_computation
 from tests.support import assert_same
 from tests.support.forced import on_one_device
 from tests.support.generate import Program, recipe
@@ -96,7 +96,7 @@ def test_they_find_regions_that_differ_only_in_what_they_capture(tried):
             return super().get(value)
 
     def from_the_first_of_its_kind(op):
-        return replace(manual(op), local=lambda local: local.b.inline(op.regions[0], local.tiles))
+        return replace(manual_computation(op), local=lambda local: local.b.inline(op.regions[0], local.tiles))
 
     with (
         mock.patch.object(Region, "_signature", careless),

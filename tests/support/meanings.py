@@ -218,7 +218,7 @@ def _addresses(dims, indices):
     grid = np.indices(dims.block.shape)
     batch = dict(zip(dims.batch, (grid[p] for p in range(dims.block.rank) if p not in dims.window), strict=True))
     indices = _native(indices).astype(np.int64)
-    indices = indices[..., None] if dims.vector == indices.ndim else indices
+    indices = indices[..., None] if dims.vector_dim == indices.ndim else indices
     fits, addresses = np.ones(dims.block.shape, bool), []
     for d, size in enumerate(dims.operand.shape):
         start = np.zeros(dims.block.shape, np.int64)
@@ -235,7 +235,7 @@ def _addresses(dims, indices):
 @meaning("gather")
 def gather(op, x, indices):
     if op.attr("indices_are_sorted"):
-        vectors = np.moveaxis(indices, Indexing(op).vector, -1).reshape(-1, len(Indexing(op).indexed)).tolist()
+        vectors = np.moveaxis(indices, Indexing(op).vector_dim, -1).reshape(-1, len(Indexing(op).indexed)).tolist()
         assert vectors == sorted(vectors), "the indices are said to be sorted, and are not"
     if not (x.size and op.result.type.size):
         return np.zeros(op.result.shape, x.dtype)

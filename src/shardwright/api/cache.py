@@ -20,7 +20,7 @@ import jaxlib
 from shardwright.api.caller import Caller
 from shardwright.api.planned import Planned
 from shardwright.api.settings import Settings
-from shardwright.api.stored import Stored, pack_plan, unpacked
+from shardwright.api.stored import Stored, pack_plan, unpack_plan
 from shardwright.core.errors import ShardingError
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.system import files
@@ -50,7 +50,7 @@ def entry_path(module: Module, boundary: Boundary, settings: Settings, caller: C
 
 def read_entry(path: Path, settings: Settings) -> Stored | None:
     try:
-        stored, _ = unpacked(files.read(str(path)), str(path), settings.given_mesh)
+        stored, _ = unpack_plan(files.read(str(path)), str(path), settings.given_mesh)
     except ShardingError:
         return None
     return stored

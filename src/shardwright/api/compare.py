@@ -15,9 +15,9 @@ from shardwright.api.jit import plan_call
 from shardwright.core.errors import ShardingError
 from shardwright.jax_runtime.arrays import put, to_tensors
 from shardwright.jax_runtime.trace import shape_of
-from shardwright.report.compiled import memory, traffic
+from shardwright.report.compiled import read_traffic, reserved_bytes
 from shardwright.report.tables import table
-from shardwright.report.units import duration, size
+from shardwright.report.units import format_bytes, format_seconds
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ class Comparison:
             headings.append("measured>")
         rows = []
         for name, reading in (("Shardwright", self.shardwright), ("XLA", self.xla)):
-            row = [name, size(reading.bytes), size(reading.memory)]
+            row = [name, format_bytes(reading.bytes), format_bytes(reading.memory)]
             if is_timed:
-                row.append(duration(reading.seconds or 0))
+                row.append(format_seconds(reading.seconds or 0))
             kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(reading.collectives.items()))
             rows.append([*row, kinds or "none"])
         return table([*headings, "collectives"], rows)
@@ -98,8 +98,8 @@ def compare(step: Callable[..., PyTree], /, *args: Any, timed: int = 0, **kwargs
     medians = _time_in_turns(compiled, list(map(put, call.leaves, ins)), donated, timed) if timed else [None, None]
     readings = []
     for lowering, program, seconds in zip(lowered, compiled, medians, strict=True):
-        moved = traffic(lowering, plan.mesh.size)
-        readings.append(Reading(moved.bytes, dict(moved.collectives), memory(program), seconds))
+        moved = read_traffic(lowering, plan.mesh.size)
+        readings.append(Reading(moved.bytes, dict(moved.collectives), reserved_bytes(program), seconds))
     return Comparison(*readings)
 
 

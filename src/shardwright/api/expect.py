@@ -13,7 +13,7 @@ from shardwright.core.ir.collectives import KINDS
 from shardwright.core.sharding import Mesh
 from shardwright.report.explain import collective_rows, held_rows
 from shardwright.report.facts import Collective
-from shardwright.report.units import size
+from shardwright.report.units import format_bytes
 
 _KINDS = (*KINDS, "any")
 _ROWS = 8  # of offenders, under each limit that is passed
@@ -31,12 +31,13 @@ def describe_failures(
     if bytes is not None:
         limit = bytes_of(bytes, "bytes", may_be_zero=True)
         if cost.bytes > limit:
-            yield f"Each device receives {size(cost.bytes)}, and at most {size(limit)} was expected:"
+            yield f"Each device receives {format_bytes(cost.bytes)}, and at most {format_bytes(limit)} was expected:"
             yield from collective_rows(plan.collectives, _ROWS)
     if memory is not None:
         limit = bytes_of(memory, "memory")
         if cost.peak_memory > limit:
-            yield f"Each device holds {size(cost.peak_memory)} at the peak, and at most {size(limit)} was expected:"
+            peak = format_bytes(cost.peak_memory)
+            yield f"Each device holds {peak} at the peak, and at most {format_bytes(limit)} was expected:"
             yield from held_rows(plan.alive, _ROWS)
     count = sum(collective.trips for collective in plan.collectives)
     if collectives is not None and count > collectives:

@@ -18,7 +18,7 @@ from shardwright.core.target.hardware import Hardware
 from shardwright.core.target.hardware_file import find_hardware
 from shardwright.report.names import op_title
 from shardwright.report.tables import table
-from shardwright.report.units import duration, size
+from shardwright.report.units import format_bytes, format_seconds
 
 _TWO_AXIS_MESHES = 4  # that are tried at most. Each costs a whole search
 
@@ -36,8 +36,15 @@ class Ranking(list[Plan]):
     def __repr__(self) -> str:
         rows = []
         for plan in self:
-            rows.append((plan.mesh, duration(plan.cost.seconds), size(plan.cost.peak_memory), size(plan.cost.bytes)))
-        rows += [(mesh, "does not fit", size(error.peak), "") for mesh, error in self._misfits.items()]
+            rows.append(
+                (
+                    plan.mesh,
+                    format_seconds(plan.cost.seconds),
+                    format_bytes(plan.cost.peak_memory),
+                    format_bytes(plan.cost.bytes),
+                )
+            )
+        rows += [(mesh, "does not fit", format_bytes(error.peak), "") for mesh, error in self._misfits.items()]
         return table(["mesh", "modelled time>", "peak memory>", "receives>"], rows)
 
 
@@ -74,7 +81,7 @@ def _two_axis_shapes(devices: int) -> list[tuple[int, int]]:
     return [(devices // inner, inner) for inner in _divisors(devices) if inner * inner <= devices]
 
 
-def rank(plan_on: Callable[[Mesh], Plan], devices: int, hardware: Hardware | str) -> Ranking:
+def rank_meshes(plan_on: Callable[[Mesh], Plan], devices: int, hardware: Hardware | str) -> Ranking:
     """Plan on each candidate mesh. `plan_on` makes the first plan, and the others start from its program."""
     if isinstance(devices, bool) or not isinstance(devices, int) or devices < 1:
         raise ShardingError(f"devices is {devices!r}. Give a whole number of 1 or more.")
@@ -137,4 +144,4 @@ def search(
         )
         return step.plan(*args)
 
-    return rank(plan_on, devices, hardware)
+    return rank_meshes(plan_on, devices, hardware)

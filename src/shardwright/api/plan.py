@@ -15,7 +15,7 @@ from shardwright.api.boundary import PyTree
 from shardwright.api.caller import Caller
 from shardwright.api.expect import describe_failures
 from shardwright.api.planned import Planned
-from shardwright.api.stored import Stored, pack_plan, unpacked
+from shardwright.api.stored import Stored, pack_plan, unpack_plan
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Type
 from shardwright.core.ir.types import DTYPES
@@ -214,5 +214,5 @@ def load(path: str | os.PathLike[str], *, mesh: jax.sharding.Mesh | None = None)
     A plan is a program: load only files that you would run.
     """
     name = os.fspath(path)
-    stored, caller = unpacked(files.read(name), name, mesh)
+    stored, caller = unpack_plan(files.read(name), name, mesh)
     return Plan(stored, caller)

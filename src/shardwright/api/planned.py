@@ -18,7 +18,7 @@ from shardwright.report.analysis import Analysis, fallback_of
 from shardwright.report.explain import held_rows
 from shardwright.report.facts import Fallback
 from shardwright.report.tables import printable
-from shardwright.report.units import size
+from shardwright.report.units import format_bytes
 from shardwright.stablehlo.write import write
 
 
@@ -69,8 +69,8 @@ def _does_not_fit(closest: Planned) -> DoesNotFit:
     limit = closest.settings.options.memory_limit or 0
     rows = "\n".join(held_rows(closest.alive, 6))
     error = DoesNotFit(
-        f"No plan was found that fits in {size(limit)} a device. The least peak found is {size(peak)}, and "
-        f"the largest values alive at that point are:\n\n{rows}\n\n"
+        f"No plan was found that fits in {format_bytes(limit)} a device. "
+        f"The least peak found is {format_bytes(peak)}, and the largest values alive at that point are:\n\n{rows}\n\n"
         "Raise memory_limit, add devices, leave more shardings to sw.AUTO, donate arguments, or use jax.checkpoint.",
         peak,
     )

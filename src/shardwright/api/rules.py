@@ -21,7 +21,7 @@ from shardwright.core.rules import Option
 from shardwright.core.rules.options import all_options
 from shardwright.jax_runtime.kernels import with_rule
 from shardwright.stablehlo.rules import notation
-from shardwright.stablehlo.rules.custom import USER_RULES, target_of
+from shardwright.stablehlo.rules.custom import USER_RULES, call_target
 
 _PALLAS = re.compile(r"tpu_custom_call|mosaic_gpu.*|.*\.triton")
 
@@ -95,6 +95,6 @@ def _wrong_rule(op: Op, option: Option, error: float) -> ShardingError:
     operands = " and ".join(f'"{sharding}"' for sharding in option.operands)
     results = " and ".join(f'"{sharding}"' for sharding in option.results)
     return ShardingError(
-        f"{op.location()}: the rule of {target_of(op)} lets it take {operands} and give {results}, but then a result "
+        f"{op.location()}: the rule of {call_target(op)} lets it take {operands} and give {results}, but then a result "
         f"is off by {error:.2g} of its largest value. Keep that factor whole."
     )

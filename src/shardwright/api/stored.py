@@ -125,7 +125,7 @@ def _encode_tree(tree: PyTree) -> object:
     return {"list" if isinstance(tree, list) else "tuple": list(map(_encode_tree, children))}
 
 
-def unpacked(content: bytes, name: str, devices: object = None) -> tuple[Stored, Caller]:
+def unpack_plan(content: bytes, name: str, devices: object = None) -> tuple[Stored, Caller]:
     """Read the file `name`. `devices` is the mesh to run on, if one is given."""
     try:
         head_json, artifact, *arrays = container.unpack(content, name)

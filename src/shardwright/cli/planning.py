@@ -15,7 +15,7 @@ from shardwright.api.container import MAGIC
 from shardwright.api.plan import Plan
 from shardwright.api.planning import make_plan
 from shardwright.api.settings import Settings
-from shardwright.api.stored import unpacked
+from shardwright.api.stored import unpack_plan
 from shardwright.cli.options import name_of, print_diagnostic
 from shardwright.core.errors import FallbackWarning, ShardingError
 from shardwright.core.ir import Value
@@ -53,7 +53,7 @@ def plan_content(content: bytes, name: str, flags: PlanFlags) -> Plan:
         if flags.mesh or flags.ins or flags.outs or flags.donate or flags.memory_limit or flags.dump_to:
             message = f"{name} is a saved plan, so its mesh and shardings are settled. Leave those flags out."
             raise ShardingError(message)
-        return Plan(*unpacked(content, name))
+        return Plan(*unpack_plan(content, name))
     with without_collection(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         plan = _plan_module(content, name, flags)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from shardwright.api.meshes import rank
+from shardwright.api.meshes import rank_meshes
 from shardwright.api.plan import Plan
 from shardwright.cli import options
 from shardwright.cli.options import console, print_json
@@ -16,7 +16,7 @@ from shardwright.cli.planning import PlanFlags, plan_content, plan_file, summari
 from shardwright.core.sharding import Mesh
 from shardwright.core.system import files
 from shardwright.report.tables import table
-from shardwright.report.units import duration, size
+from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.reader.parse import bytecode
 
 
@@ -78,13 +78,13 @@ def _print_traffic(out: Console, plan: Plan, hardware: str) -> None:
     for (kind, axes), group in groups.items():
         trips = sum(collective.trips for collective in group)
         received = sum(collective.bytes for collective in group)
-        rows.append((kind, axes, trips, size(received)))
+        rows.append((kind, axes, trips, format_bytes(received)))
     if rows:
         out.print(table(["collective", "over", "count>", "bytes>"], rows))
     cost = plan.cost
     out.print(
-        f"Each of {plan.mesh.size} devices receives {size(cost.bytes)}. "
-        f"Modelled on {hardware}: {duration(cost.seconds)}, {size(cost.peak_memory)} held."
+        f"Each of {plan.mesh.size} devices receives {format_bytes(cost.bytes)}. "
+        f"Modelled on {hardware}: {format_seconds(cost.seconds)}, {format_bytes(cost.peak_memory)} held."
     )
 
 
@@ -103,7 +103,7 @@ def search(
         flags = PlanFlags(mesh=str(mesh), donate=donate, hardware=hardware, memory_limit=limit)
         return plan_content(content, options.name_of(file), flags)
 
-    ranking = rank(plan_on, devices, hardware)
+    ranking = rank_meshes(plan_on, devices, hardware)
     if json:
         print_json([summarize(plan) for plan in ranking])
     else:

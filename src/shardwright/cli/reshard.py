@@ -14,7 +14,7 @@ from shardwright.core.sharding import Mesh
 from shardwright.core.target import Machine
 from shardwright.core.target.hardware_file import find_hardware
 from shardwright.report.tables import table
-from shardwright.report.units import duration, size
+from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.targets import GPU
 
@@ -61,6 +61,6 @@ def reshard(
     if not rows:
         out.print("Nothing moves.")
         return
-    cells = [(row.kind, "*".join(row.axes), row.operand, size(row.bytes)) for row in rows]
+    cells = [(row.kind, "*".join(row.axes), row.operand, format_bytes(row.bytes)) for row in rows]
     out.print(table(["step", "over", "operand", "bytes>"], cells))
-    out.print(f"Each device receives {size(received)}. Modelled on {hardware}: {duration(seconds)}.")
+    out.print(f"Each device receives {format_bytes(received)}. Modelled on {hardware}: {format_seconds(seconds)}.")

@@ -16,7 +16,7 @@ from shardwright.cli import arrays, options
 from shardwright.cli.planning import PlanFlags, plan_content, request_cpu_devices
 from shardwright.core.errors import ShardingError, suggestion
 from shardwright.core.ir import Op
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.core.system import files
 from shardwright.jax_runtime.runner import DeviceProgram, Runner
 from shardwright.mlir.asm.places import Document
@@ -163,7 +163,7 @@ def _default_function(functions: Mapping[str, Op]) -> str:
     """Return main, or else the first public function that none calls."""
     if "main" in functions:
         return "main"
-    called = {op.attr("callee") for function in functions.values() for op in everything(function)}
+    called = {op.attr("callee") for function in functions.values() for op in walk_all(function)}
     for symbol, function in functions.items():
         if symbol not in called and function.attr("sym_visibility") != "private":
             return symbol

@@ -64,13 +64,16 @@ class UnevenArray:
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of its elements."""
         return stored_array(self).dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions of its value."""
         return len(self.shape)
 
     def block_until_ready(self) -> UnevenArray:
+        """Wait until it has been computed, as for a `jax.Array`."""
         jax.block_until_ready(stored_array(self))
         return self
 

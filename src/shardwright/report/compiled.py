@@ -55,7 +55,7 @@ class _Transfer(NamedTuple):
     trips: int
 
 
-def traffic(lowered: jax.stages.Lowered, devices: int) -> Traffic:
+def read_traffic(lowered: jax.stages.Lowered, devices: int) -> Traffic:
     """Loops count once a trip where XLA knows the count, and a conditional as its costliest branch."""
     text = lowered.compile(_OPTIONS).as_text() or ""  # type: ignore[arg-type]
     computations = {}
@@ -69,7 +69,7 @@ def traffic(lowered: jax.stages.Lowered, devices: int) -> Traffic:
     return Traffic(_total_bytes(transfers), counts)
 
 
-def memory(compiled: jax.stages.Compiled) -> int:
+def reserved_bytes(compiled: jax.stages.Compiled) -> int:
     """The bytes that XLA reserves on one device."""
     held = compiled.memory_analysis()
     assert held

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from shardwright.report.facts import Advice, Collective, Cost, Fallback, Held, group_by_layer
 from shardwright.report.names import file_and_line
 from shardwright.report.tables import printable, table
-from shardwright.report.units import duration, size
+from shardwright.report.units import format_bytes, format_seconds
 
 _WIDTH = 118
 _ADVICE_ROWS = 3
@@ -30,14 +30,14 @@ def _wrap(text: str, indent: int, bullet: str = "") -> str:
 
 def totals(cost: Cost, collectives: Sequence[Collective], limit: float | None) -> list[str]:
     """A line on time, and one on traffic and memory."""
-    communicating = sum(collective.seconds for collective in collectives)
+    communicating = format_seconds(sum(collective.seconds for collective in collectives))
     count = sum(collective.trips for collective in collectives)
-    time = f"Modelled time {duration(cost.seconds)}, of which {duration(communicating)} in {count:,} collectives."
+    time = f"Modelled time {format_seconds(cost.seconds)}, of which {communicating} in {count:,} collectives."
     if cost.gap is not None:
         time += f" The search ended within {cost.gap:.1%} of its lower bound."
-    memory = f"Each device receives {size(cost.bytes)}, and holds {size(cost.peak_memory)} at the peak"
+    memory = f"Each device receives {format_bytes(cost.bytes)}, and holds {format_bytes(cost.peak_memory)} at the peak"
     if limit:
-        memory += f" (limit {size(limit)})"
+        memory += f" (limit {format_bytes(limit)})"
     return [time, f"{memory}."]
 
 
@@ -46,7 +46,8 @@ def collective_rows(collectives: Sequence[Collective], rows: int) -> list[str]:
     groups = group_by_layer(collectives)
     shown = [group.total for group in groups[:rows]]
     cells = [
-        (duration(c.seconds), size(c.bytes), c.trips, c.kind, "*".join(c.axes), file_and_line(c.source)) for c in shown
+        (format_seconds(c.seconds), format_bytes(c.bytes), c.trips, c.kind, "*".join(c.axes), file_and_line(c.source))
+        for c in shown
     ]
     head, *body = table(["time>", "bytes>", "count>", "collective", "over", "at"], cells).split("\n")
     lines = [f"  {head}"]
@@ -54,13 +55,13 @@ def collective_rows(collectives: Sequence[Collective], rows: int) -> list[str]:
         lines += [f"  {line}", _wrap(collective.reason, 6)]
     rest = [collectives[i] for group in groups[rows:] for i in group.positions]
     if rest:
-        spent = f"{duration(sum(c.seconds for c in rest))} and {size(sum(c.bytes for c in rest))}"
+        spent = f"{format_seconds(sum(c.seconds for c in rest))} and {format_bytes(sum(c.bytes for c in rest))}"
         lines.append(f"  and {sum(c.trips for c in rest):,} more, with {spent}")
     return lines
 
 
 def held_rows(alive: Sequence[Held], rows: int) -> list[str]:
-    return [f"  {size(held.bytes):>8}  {printable(held.what)}" for held in alive[:rows]]
+    return [f"  {format_bytes(held.bytes):>8}  {printable(held.what)}" for held in alive[:rows]]
 
 
 def _fallback_section(fallbacks: Sequence[Fallback], rows: int) -> list[str]:
@@ -77,9 +78,9 @@ def _advice_section(advice: Sequence[Advice]) -> list[str]:
         return ["No advice: no single change that was tried saves 1%."]
     lines = ["Advice"]
     for item in advice[:_ADVICE_ROWS]:
-        saving = duration(item.seconds)
+        saving = format_seconds(item.seconds)
         if item.bytes > 0:
-            saving += f" and {size(item.bytes)}"
+            saving += f" and {format_bytes(item.bytes)}"
         lines.append(_wrap(f"To save {saving}, {item.text}.", 4, bullet="  - "))
     return lines
 

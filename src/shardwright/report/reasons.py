@@ -19,7 +19,7 @@ from shardwright.core.rules.local import local_program
 from shardwright.core.rules.options import closest_option
 from shardwright.core.sharding import Axes, Sharding
 from shardwright.report.names import BoundaryNames, file_and_line, op_title
-from shardwright.report.units import size
+from shardwright.report.units import format_bytes
 
 # The ops whose result only shows the elements of their operand in another way, each with a word for that way.
 _RELABELLINGS = {
@@ -210,7 +210,7 @@ class Reasons:
             local = local_program(self._builder, representative, other)
             for event, transfer in estimate(local, self._machine.hardware).collectives:
                 moved[transfer.kind] += event.received_bytes
-        costs = [f"{kind.replace('_', '-')} {size(amount)}" for kind, amount in sorted(moved.items()) if amount]
+        costs = [f"{kind.replace('_', '-')} {format_bytes(amount)}" for kind, amount in sorted(moved.items()) if amount]
         if chosen.devices > other.devices:
             costs.append(f"give each device {chosen.devices / other.devices:.3g} times the work")
         if not costs:

@@ -1,6 +1,6 @@
 """Numbers as people read them.
 
->>> size(470_000_000), duration(0.00123)
+>>> format_bytes(470_000_000), format_seconds(0.00123)
 ('470 MB', '1.23 ms')
 """
 
@@ -22,11 +22,11 @@ def _with_unit(number: float, units: dict[str, float]) -> str:
     return f"{scaled:,.0f} {unit}"
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     return _with_unit(count, _BYTE_UNITS)
 
 
-def duration(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     return _with_unit(seconds, _TIME_UNITS)
 
 

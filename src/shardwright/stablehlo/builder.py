@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from shardwright.core.ir import Builder, Dense, Op, Region, Scalar, Type, Value
-from shardwright.core.ir.types import replaced
+from shardwright.core.ir.types import with_item
 
 # The op of each kind of reduction.
 COMBINERS = {
@@ -156,9 +156,9 @@ class StableHloBuilder(Builder):
         type = x.type.with_dim(dim, len(range(start, stop, step)))
         if type == x.type:
             return x
-        starts = replaced([0] * x.rank, dim, start)
-        limits = replaced(x.shape, dim, stop)
-        strides = replaced([1] * x.rank, dim, step)
+        starts = with_item([0] * x.rank, dim, start)
+        limits = with_item(x.shape, dim, stop)
+        strides = with_item([1] * x.rank, dim, step)
         return self.op("slice", (x,), type, start_indices=starts, limit_indices=limits, strides=strides)
 
     def pad(self, x: Value, dim: int, low: int, high: int, between: int = 0, fill: Operand = 0) -> Value:
@@ -170,9 +170,9 @@ class StableHloBuilder(Builder):
             "pad",
             (x, self.full(fill, Type((), x.dtype))),
             x.type.with_dim(dim, size),
-            edge_padding_low=replaced(zeros, dim, low),
-            edge_padding_high=replaced(zeros, dim, high),
-            interior_padding=replaced(zeros, dim, between),
+            edge_padding_low=with_item(zeros, dim, low),
+            edge_padding_high=with_item(zeros, dim, high),
+            interior_padding=with_item(zeros, dim, between),
         )
 
     def resize(self, x: Value, dim: int, size: int) -> Value:
@@ -190,7 +190,7 @@ class StableHloBuilder(Builder):
         """`size` elements from `start`, which must leave room for them."""
         if isinstance(start, int):
             return self.slice(x, dim, start, start + size)
-        return self.dynamic_slice(x, {dim: start}, replaced(x.shape, dim, size))
+        return self.dynamic_slice(x, {dim: start}, with_item(x.shape, dim, size))
 
     def dynamic_update(self, x: Value, update: Value, starts: dict[int, Value]) -> Value:
         if update.shape == x.shape:

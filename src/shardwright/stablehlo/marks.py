@@ -25,7 +25,7 @@ def marks_of(op: Op) -> Attrs:
     return tuple([(key, value) for key, value in op.attrs if key in keys])
 
 
-def marked(ops: Iterable[Op], marks: Attrs) -> list[Op]:
+def with_marks(ops: Iterable[Op], marks: Attrs) -> list[Op]:
     """`ops`, as parts of an op that had `marks`."""
     if not marks:
         return list(ops)
@@ -40,7 +40,7 @@ def _mark(op: Op, frontend: str | None, outer_calls: tuple[Attrs, ...]) -> Op:
     if calls[: len(outer_calls)] != outer_calls:
         calls = outer_calls + calls
     if outer_calls:
-        op = op.map_control_flow(lambda region: region.with_ops(marked(region.ops, ((CALLS, outer_calls),))))
+        op = op.map_control_flow(lambda region: region.with_ops(with_marks(region.ops, ((CALLS, outer_calls),))))
     is_on_host = any(map(_is_host_call, calls))
     return op.with_attrs({FRONTEND: op.attr(FRONTEND) or frontend, CALLS: calls or None, ON_HOST: is_on_host or None})
 

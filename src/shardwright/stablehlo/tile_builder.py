@@ -11,7 +11,7 @@ from shardwright.core.rules.builder import WindowRead
 from shardwright.core.sharding import Sharding, count
 from shardwright.core.target import Ordering
 from shardwright.stablehlo.device import DeviceBuilder
-from shardwright.stablehlo.marks import marked, marks_of
+from shardwright.stablehlo.marks import marks_of, with_marks
 from shardwright.stablehlo.reshard.emit import emit_reshard
 from shardwright.stablehlo.reshard.halos import fetch_window
 
@@ -27,7 +27,7 @@ class StableHloTileBuilder(DeviceBuilder):
 
     def inherit_attributes(self, op: Op, first: int) -> None:
         if marks := marks_of(op):
-            self.ops[first:] = marked(self.ops[first:], marks)
+            self.ops[first:] = with_marks(self.ops[first:], marks)
 
     def runs_on_host(self, op: Op, local_ops: Sequence[Op]) -> bool:
         on_tensors = {local.name for local in local_ops if local.results[0].rank}

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Type, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.kinds import KINDS
 from shardwright.mlir.asm.places import errors_at, require
 from shardwright.mlir.asm.syntax import SYNTAX
@@ -32,11 +32,11 @@ def is_kernel(op: Op) -> bool:
     """Whether it is a function with a body that is for a GPU."""
     if not (op.name.endswith(".func") and op.regions):
         return False
-    return op.name == "gpu.func" or any(inner.name.startswith("xegpu.") for inner in everything(op))
+    return op.name == "gpu.func" or any(inner.name.startswith("xegpu.") for inner in walk_all(op))
 
 
 def defining_ops(function: Op) -> dict[Value, Op]:
-    return {result: op for op in everything(function) for result in op.results}
+    return {result: op for op in walk_all(function) for result in op.results}
 
 
 def defined_values(op: Op) -> list[Value]:
@@ -56,7 +56,7 @@ def result_layout(op: Op) -> Layout | None:
 
 def layouts_with(function: Op, level: str) -> list[Layout]:
     """The layouts in a function's types and attributes that describe a level."""
-    return [layout for op in everything(function) for layout in _layouts_on(op) if layout and layout.has(level)]
+    return [layout for op in walk_all(function) for layout in _layouts_on(op) if layout and layout.has(level)]
 
 
 def _layouts_on(op: Op) -> Iterator[Layout | None]:
@@ -70,7 +70,7 @@ def _layouts_on(op: Op) -> Iterator[Layout | None]:
 
 
 def asks_for_subgroup_id(function: Op) -> bool:
-    return any(op.name == "gpu.subgroup_id" for op in everything(function))
+    return any(op.name == "gpu.subgroup_id" for op in walk_all(function))
 
 
 def subgroup_range(op: Op) -> range | None:
@@ -100,7 +100,7 @@ def _is_for_one_lane(op: Op) -> bool:
 
 def lanes_written_for(function: Op, subgroup_size: int = DEFAULT_LANES) -> int | None:
     """How many lanes run it, or None if it is not written for lanes."""
-    ops = list(everything(function))
+    ops = list(walk_all(function))
     counts = {_lanes_sharing(op) for op in ops}
     recorded = _recorded_count(function, "lane")
     counts.add(recorded or 1)
@@ -154,7 +154,7 @@ def _pointee_dtypes(function: Op) -> dict[Value, str]:
     """For each integer that is used as an address, the type of what lies there."""
     definitions = defining_ops(function)
     dtypes: dict[Value, str] = {}
-    for op in everything(function):
+    for op in walk_all(function):
         has_source = op.name in SYNTAX and "source" in SYNTAX[op.name].groups
         if not has_source or op.name == "xegpu.prefetch" or source_of(op).type.kind:
             continue

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardwright.core.ir import Op
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.xegpu import chips
 from shardwright.xegpu.kernel import Launch, asks_for_subgroup_id, is_kernel
 from shardwright.xegpu.passes import apply_to_kernels, to_lanes, to_subgroups
@@ -16,7 +16,7 @@ from shardwright.xegpu.simulator.workgroup import simulate
 
 def find_kernels(module: Op) -> dict[str, Op]:
     """The module's kernels, by name."""
-    return {op.attr("sym_name"): op for op in everything(module) if is_kernel(op)}
+    return {op.attr("sym_name"): op for op in walk_all(module) if is_kernel(op)}
 
 
 def run_kernel(
@@ -29,7 +29,7 @@ def run_kernel(
     chip: str | None = None,
 ) -> list[np.ndarray]:
     """Run a kernel on copies of `arrays`, and return its buffers. For OpenCL it is first distributed to lanes."""
-    parent = next(op for op in everything(module) if op.regions and kernel in op.regions[0].ops)
+    parent = next(op for op in walk_all(module) if op.regions and kernel in op.regions[0].ops)
     chip = chip or chips.target_of(parent)
     subgroup_size = chips.subgroup_size(chip)
 

@@ -19,7 +19,7 @@ from shardwright.core.reshard.route import find_route
 from shardwright.core.sharding import Constraint
 from shardwright.core.target import Machine
 from shardwright.models import Llama
-from shardwright.report.compiled import traffic
+from shardwright.report.compiled import read_traffic
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import read
 from shardwright.stablehlo.targets import CPU
@@ -132,7 +132,7 @@ def test_the_cost_is_what_the_compiled_program_moves():
     )
     plan = step.plan(*args)
     lowered = jax.jit(step, in_shardings=plan.in_shardings, out_shardings=plan.out_shardings).lower(*args)
-    assert plan.cost.bytes == pytest.approx(traffic(lowered, 8).bytes, rel=0.05)
+    assert plan.cost.bytes == pytest.approx(read_traffic(lowered, 8).bytes, rel=0.05)
     assert plan.cost.bytes == sum(c.bytes for c in plan.collectives) > 0
 
 

@@ -17,7 +17,7 @@ from jax.extend.mlir.dialects import stablehlo
 from shardwright.core.ir import Program
 from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.printer import format_program
-from shardwright.core.ir.program import CONTROL_FLOW, everything
+from shardwright.core.ir.program import CONTROL_FLOW, walk_all
 from shardwright.core.rules.registry import REGISTRY
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from shardwright.stablehlo.targets import CPU, GPU, Workaround
@@ -120,7 +120,7 @@ def simulate_every_option(name, target):
 
 
 def can_simulate(body):
-    return all(op.name in SIMULATED_OPS or transfers_of(op) for outer in body.ops for op in everything(outer))
+    return all(op.name in SIMULATED_OPS or transfers_of(op) for outer in body.ops for op in walk_all(outer))
 
 
 def distinct(results_by_device):

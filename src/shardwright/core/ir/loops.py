@@ -6,7 +6,8 @@ A counted loop is an `sw.scan`, whatever front end it came from:
 
 The counter runs from `start` while it is below `stop`, and `step` is positive. The attribute `sw.trips` has the number
 of trips, if that is known before the program runs. An op in the body that reads a slice of an array, or writes one, at
-a place that changes only with the counter, has the attribute `sw.scanned`. `Scan` sorts the loop's values by these roles.
+a place that changes only with the counter, has the attribute `sw.scanned`. `Scan` sorts the loop's values by
+these roles.
 
 Any other loop is an `sw.while`:
 

@@ -213,13 +213,13 @@ class Program:
         return Program(body, self.name, self.functions)
 
 
-def everything(op: Op) -> Iterator[Op]:
+def walk_all(op: Op) -> Iterator[Op]:
     """`op`, and every op in any region inside it."""
     yield op
     for region in op.regions:
         for inner in region.ops:
             if inner.regions:
-                yield from everything(inner)
+                yield from walk_all(inner)
             else:
                 yield inner
 

@@ -149,7 +149,7 @@ class Type(NamedTuple):
         return Type(tuple(shape), self.dtype, self.form)
 
     def with_dim(self, dim: int, size: int) -> Type:
-        return Type(replaced(self.shape, dim, size), self.dtype, self.form)
+        return Type(with_item(self.shape, dim, size), self.dtype, self.form)
 
     def with_dtype(self, dtype: str) -> Type:
         return Type(self.shape, dtype, self.form)
@@ -158,6 +158,6 @@ class Type(NamedTuple):
         return f"{self.dtype}[{','.join(map(str, self.shape))}]" if self.is_tensor else self.dtype
 
 
-def replaced(values: Iterable[int], index: int, value: int) -> tuple[int, ...]:
+def with_item(values: Iterable[int], index: int, value: int) -> tuple[int, ...]:
     """`values`, with `value` at `index`."""
     return tuple(value if i == index else old for i, old in enumerate(values))

@@ -53,10 +53,10 @@ def _shifted(values: range, by: int) -> range:
     return range(values.start + by, values.stop + by, values.step)
 
 
-def shared(a: range, b: range) -> range:
+def common_indices(a: range, b: range) -> range:
     """The indices into `a` of the elements that the ascending range `b` has too.
 
-    >>> shared(range(10, 20), range(0, 16, 4))
+    >>> common_indices(range(10, 20), range(0, 16, 4))
     range(2, 3, 4)
     """
     if not a or not b:
@@ -87,7 +87,7 @@ class Line(NamedTuple):
     def make(size: int, runs: Iterable[Run]) -> Line:
         """The line of these runs, without what lies outside it, and with runs joined that continue each other."""
         positions = range(size)
-        inside = [run.part(shared(run.at, positions)) for run in runs]
+        inside = [run.part(common_indices(run.at, positions)) for run in runs]
         joined: list[Run] = []
         for run in sorted((run for run in inside if run.at), key=lambda run: run.at[0]):
             if joined and _continues(joined[-1], run):
@@ -131,7 +131,7 @@ class Line(NamedTuple):
         runs = []
         for outer_run in self.runs:
             for inner_run in inner.runs:
-                at, middle = outer_run.part(shared(outer_run.source, inner_run.at))
+                at, middle = outer_run.part(common_indices(outer_run.source, inner_run.at))
                 if at:
                     first = inner_run.source[inner_run.at.index(middle[0])]
                     step = inner_run.source.step * middle.step // inner_run.at.step if len(at) > 1 else 1

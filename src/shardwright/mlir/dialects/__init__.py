@@ -20,7 +20,7 @@ import shardwright.mlir.dialects.tensor
 import shardwright.mlir.dialects.tosa
 import shardwright.mlir.dialects.vector  # noqa: F401
 from shardwright.core.ir import Op
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.parser import parse
 from shardwright.mlir.asm.places import Document, Invalid, error_at
 from shardwright.mlir.asm.printer import format_module
@@ -51,7 +51,7 @@ def dump(module: Op, spelling: str = "shard", generic: bool = False) -> str:
 
 def _refuse_older_forms(module: Op) -> None:
     """Refuse what only the mesh spelling can say."""
-    ops = list(everything(module))
+    ops = list(walk_all(module))
     for op in ops:
         if op.attr("partial_axes"):
             raise error_at(op, "LLVM 22 has no partial shardings. Partition first, or write the mesh spelling.")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from shardwright.core.ir import Op
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.literals import format_type, numpy_type
 from shardwright.mlir.asm.places import Invalid, errors_at, require
 from shardwright.mlir.dialects.shard import COLLECTIVES
@@ -82,7 +82,7 @@ def _reachable_ops(function: Op, symbols: Mapping[str, Op]) -> list[Op]:
     ops = []
     functions = [function]
     for caller in functions:  # The list grows as it is walked.
-        for op in everything(caller):
+        for op in walk_all(caller):
             ops.append(op)
             if op.name == "func.call" and symbols[op.attr("callee")] not in functions:
                 functions.append(symbols[op.attr("callee")])

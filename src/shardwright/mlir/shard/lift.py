@@ -14,7 +14,7 @@ from operator import mul
 
 from shardwright.core.ir import Attrs, Op, Region, Value
 from shardwright.core.ir.loops import BOUNDS, TRIPS
-from shardwright.core.ir.program import MAX_NESTING, MAX_OPS, everything
+from shardwright.core.ir.program import MAX_NESTING, MAX_OPS, walk_all
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.sharding import Constraint, Mesh
 from shardwright.mlir.asm.literals import INDEX, constant_array, make_constant
@@ -209,7 +209,7 @@ class Lifter:
 
     def _close_regions(self, op: Op, operands: Operands) -> None:
         """Pass what the regions use from around them as further operands and arguments."""
-        for inner in everything(op):
+        for inner in walk_all(op):
             if inner.name == "shard.shard" or inner.name in _PER_DEVICE or inner.attr("callee") in self._ports:
                 message = f"{inner.name} is inside {op.name}, whose body is not partitioned. Move it out of that op."
                 raise error_at(inner, message)

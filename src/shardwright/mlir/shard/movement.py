@@ -15,7 +15,7 @@ from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.reshard.route import Step, find_route
 from shardwright.core.rules.builder import WindowRead
 from shardwright.core.sharding import Axes, Sharding, count
-from shardwright.core.sharding.view import Line, shared
+from shardwright.core.sharding.view import Line, common_indices
 from shardwright.mlir.shard.builder import GridBuilder
 from shardwright.mlir.shard.grid_sharding import Cuts, GridSharding, axis_numbers, grid_of, tile_lengths
 
@@ -174,7 +174,7 @@ def fetch_window(b: GridBuilder, read: WindowRead) -> Value:
     for start, end in pairwise(b.cuts(loop.size, axes)):
         if runs and start < end:
             wanted = range(start * stride, (end - 1) * stride + reach)
-            spans.append(runs[0].part(shared(runs[0].at, wanted)).source)
+            spans.append(runs[0].part(common_indices(runs[0].at, wanted)).source)
         else:
             spans.append(range(0))
     return _fetch_spans(b, read.tile, read.dim, axes, b.cuts(read.size, axes), spans)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from shardwright.core.compile import Driver, compile_job
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op
-from shardwright.core.ir.program import MAX_NESTING, everything
+from shardwright.core.ir.program import MAX_NESTING, walk_all
 from shardwright.mlir.asm.places import error_at, errors_at, require
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.shard.annotate import annotate_function
@@ -87,7 +87,7 @@ class _CalleesFirst:
 
     def _grids_used(self, name: str) -> list[str]:
         require(len(self._calling) <= MAX_NESTING, f"calls nest more than {MAX_NESTING} deep. Flatten the program.")
-        ops = list(everything(self.functions[name]))
+        ops = list(walk_all(self.functions[name]))
         grids = []
         if any(op.name == "shard.shard" for op in ops):
             grids = [op.attr("grid") for op in ops if op.name == "shard.sharding"]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from shardwright.core.ir import Op, Region, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.literals import INDEX, make_constant
 from shardwright.mlir.dialects.control import symbols
 from shardwright.mlir.dialects.shard import COLLECTIVES
@@ -33,7 +33,7 @@ class _Simplifier:
     def __init__(self, module: Op) -> None:
         self._replacements: dict[Value, Value] = {}
         self._use_counts: Counter[Value] = Counter()
-        for op in everything(module):
+        for op in walk_all(module):
             self._use_counts.update(op.operands)
             for region in op.regions:
                 self._use_counts.update(region.returns)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from shardwright.core.ir import Attrs, Op, Program, Region, Value
 from shardwright.core.ir.collectives import COLLECTIVES
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import CALLS
 
@@ -47,7 +47,7 @@ def _outline(region: Region, depth: int, functions: list[tuple[str, Region]]) ->
 def _call_marks(op: Op, depth: int) -> Attrs | None:
     """The attributes of the call that the op goes into, or None if it stays outside."""
     calls = op.attr(CALLS, ())
-    if len(calls) <= depth or any(inner.name in _INVOLVE_OTHER_DEVICES for inner in everything(op)):
+    if len(calls) <= depth or any(inner.name in _INVOLVE_OTHER_DEVICES for inner in walk_all(op)):
         return None
     return calls[depth]
 

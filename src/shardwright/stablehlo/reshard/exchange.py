@@ -3,7 +3,7 @@
 Only elements that change owner move. They go straight to their new owner, in *rounds* of one permute each. What a
 device gets in a round is a *piece*, and its interval is then put together from its pieces.
 
->>> halo = schedule(Line.padded(16, 1, 1), tiles=4, held=4, need=Need(step=4, length=6))
+>>> halo = schedule(Line.padded(16, 1, 1), tiles=4, held=4, need=Intervals(step=4, length=6))
 >>> [(round.size, round.pairs) for round in halo.rounds]
 [(4, []), (1, [(0, 1), (1, 2), (2, 3)]), (1, [(1, 0), (2, 1), (3, 2)])]
 """
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Value
 from shardwright.core.sharding import Axes, count
-from shardwright.core.sharding.view import Line, Run, shared
+from shardwright.core.sharding.view import Line, Run, common_indices
 from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import INDEX, DeviceBuilder
 
@@ -25,7 +25,7 @@ from shardwright.stablehlo.device import INDEX, DeviceBuilder
 _MAX_SLICES = 24
 
 
-class Need(NamedTuple):
+class Intervals(NamedTuple):
     """Tile t needs `length` positions of a line from `t * step` on, plus `shifts[t]` if there are any."""
 
     step: int
@@ -39,7 +39,7 @@ def exchange(
     dim: int,
     axes: Axes,
     line: Line,
-    need: Need,
+    need: Intervals,
     fill: Operand | None = None,
     whole: bool = False,
 ) -> Value:
@@ -67,9 +67,9 @@ def exchange(
     return b.select_along(dim, _is_covered(b, line, positions), result, gap_fill)
 
 
-def owned(b: DeviceBuilder, x: Value, dim: int, axes: Axes, line: Line) -> Value:
+def owned_elements(b: DeviceBuilder, x: Value, dim: int, axes: Axes, line: Line) -> Value:
     """All of `line`, with zeros where this device does not hold the element: a partial sum over `axes`."""
-    rounds = schedule(line, count(axes), x.shape[dim], Need(0, line.size), send=False).rounds
+    rounds = schedule(line, count(axes), x.shape[dim], Intervals(0, line.size), send=False).rounds
     if not rounds:
         return b.full(0, x.type.with_dim(dim, line.size))
     return _Pieces(b, x, dim, axes, rounds, line.size, blank=0).overlay()
@@ -79,7 +79,7 @@ def retile(b: DeviceBuilder, x: Value, dim: int, axes: Axes, size: int, tile: in
     """Lay a dimension of global `size` out in tiles of `tile` elements."""
     if x.shape[dim] == tile:
         return x
-    return exchange(b, x, dim, axes, Line.of(range(size)), Need(tile, tile))
+    return exchange(b, x, dim, axes, Line.of(range(size)), Intervals(tile, tile))
 
 
 # Who sends what to whom, and in which round.
@@ -137,7 +137,7 @@ class Schedule(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def schedule(line: Line, tiles: int, held: int | None, need: Need, send: bool = True) -> Schedule:
+def schedule(line: Line, tiles: int, held: int | None, need: Intervals, send: bool = True) -> Schedule:
     """`held` is the size of a source tile, or None if every device has the whole source.
 
     Without `send`, a device gets only the part of its interval that it holds itself.
@@ -147,7 +147,7 @@ def schedule(line: Line, tiles: int, held: int | None, need: Need, send: bool = 
     for receiver in range(tiles):
         start = receiver * need.step + (need.shifts[receiver] if need.shifts else 0)
         wanted = range(max(start, 0), min(start + need.length, line.size))
-        runs = [run.part(shared(run.at, wanted)) for run in line.runs]
+        runs = [run.part(common_indices(run.at, wanted)) for run in line.runs]
         has_gaps |= sum(len(run.at) for run in runs) < len(wanted)
         for run in runs:
             if run.at:
@@ -163,7 +163,7 @@ def _split_by_sender(run: Run, receiver: int, held: int | None, send: bool) -> l
     transfers = []
     for sender in senders:
         tile = range(sender * held, (sender + 1) * held)
-        part = run.part(shared(run.source, tile))
+        part = run.part(common_indices(run.source, tile))
         if part.at:
             transfers.append(Transfer(sender, receiver, part.shifted(source=-tile.start)))
     return transfers

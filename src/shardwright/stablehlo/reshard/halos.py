@@ -8,7 +8,7 @@ from shardwright.core.rules.builder import WindowRead
 from shardwright.core.sharding import tile_size
 from shardwright.core.sharding.view import Line
 from shardwright.stablehlo.device import DeviceBuilder
-from shardwright.stablehlo.reshard.exchange import Need, exchange
+from shardwright.stablehlo.reshard.exchange import Intervals, exchange
 
 
 def fetch_window(b: DeviceBuilder, read: WindowRead) -> tuple[Value, Padding]:
@@ -19,7 +19,7 @@ def fetch_window(b: DeviceBuilder, read: WindowRead) -> tuple[Value, Padding]:
     axes = tuple(axis for loop, _ in window.terms for axis in read.axes.get(loop, ()))
     if not axes:
         if not view.is_identity(x.shape[read.dim]):
-            x = exchange(b, x, read.dim, (), view, Need(0, view.size), read.fill)
+            x = exchange(b, x, read.dim, (), view, Intervals(0, view.size), read.fill)
         return x, Padding(window.low, window.high, window.dilation)
     line, need, padding = _intervals(read)
     if x.known is not None and read.fill in (None, x.known):
@@ -27,7 +27,7 @@ def fetch_window(b: DeviceBuilder, read: WindowRead) -> tuple[Value, Padding]:
     return exchange(b, x, read.dim, axes, line.after(view), need, read.fill, window.whole), padding
 
 
-def _intervals(read: WindowRead) -> tuple[Line, Need, Padding]:
+def _intervals(read: WindowRead) -> tuple[Line, Intervals, Padding]:
     """The padded view, the interval of it that each device needs, and what the op must do to that."""
     window = read.window
     size = window.view.size
@@ -44,9 +44,9 @@ def _intervals(read: WindowRead) -> tuple[Line, Need, Padding]:
     first = -(window.low // dilation)
     elements = (length - 1 - window.low) // dilation - first + 1
     if step % dilation or elements <= 0:
-        return Line.padded(size, window.low, window.high, dilation - 1), Need(step, length), Padding()
+        return Line.padded(size, window.low, window.high, dilation - 1), Intervals(step, length), Padding()
     # Every tile starts at the same phase, so the local op can do the dilating, and the holes need not travel.
     lead = first * dilation + window.low
     padding = Padding(lead, length - lead - (elements - 1) * dilation - 1, dilation)
     total = (reach - 1 - window.low) // dilation - first + 1 + (dilation > 1)
-    return Line.padded(size, -first, total + first - size), Need(step // dilation, elements), padding
+    return Line.padded(size, -first, total + first - size), Intervals(step // dilation, elements), padding

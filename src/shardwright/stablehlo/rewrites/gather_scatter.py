@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.core.ir import Op, Region, Type, Value
-from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View, shared
+from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View, common_indices
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rewrites.constant_indices import IndexVectors, Producers
 from shardwright.stablehlo.rules.indexing import Indexing
-from shardwright.stablehlo.rules.regions import apply, is_elementwise, reduction_of
-from shardwright.stablehlo.rules.views import over, view
+from shardwright.stablehlo.rules.regions import apply_elementwise, is_elementwise, reduction_of
+from shardwright.stablehlo.rules.views import emit_view, fill_gaps
 
 # A scatter to less than this share of its operand is cheaper than a pass over all of it.
 _MIN_DENSE_SHARE = 1 / 16
@@ -33,18 +33,18 @@ class _BlockView(NamedTuple):
 
 def simplify_gather(b: StableHloBuilder, op: Op, producers: Producers) -> Value | None:
     dims = Indexing(op)
-    indices = IndexVectors(dims.indices, dims.vector, producers)
+    indices = IndexVectors(dims.indices, dims.vector_dim, producers)
     found = _block_as_view(dims, indices)
     if found is None:
         return _iotas_to_batching_dims(b, op, dims, indices)
-    picked = view(b, dims.operand, found.view)
+    picked = emit_view(b, dims.operand, found.view)
     block = b.reshape(picked, [op.result.shape[dim] for dim in found.order])
     return b.transpose(block, [found.order.index(dim) for dim in range(block.rank)])
 
 
 def simplify_scatter(b: StableHloBuilder, op: Op, producers: Producers) -> Value | None:
     dims = Indexing(op)
-    indices = IndexVectors(dims.indices, dims.vector, producers)
+    indices = IndexVectors(dims.indices, dims.vector_dim, producers)
     (combine,) = op.regions
     is_plain = len(op.results) == 1 and is_elementwise(combine) and combine.returns[0].dtype == dims.operand.dtype
     found = _block_as_view(dims, indices) if is_plain else None
@@ -66,7 +66,7 @@ def _block_as_view(dims: Indexing, indices: IndexVectors) -> _BlockView | None:
             return None
         size = dims.sizes[dim]
         starts = component.values.clip(0, dims.operand.shape[dim] - size)
-        if not dims.gathers and (starts != component.values).any():
+        if not dims.is_gather and (starts != component.values).any():
             return None  # A gather clamps an index that is out of range, but a scatter drops it.
         if component.dim is None:
             start = int(starts[0])
@@ -93,7 +93,7 @@ def _scatter_through_view(b: StableHloBuilder, dims: Indexing, combine: Region, 
     corner = found.view.corner
     if corner is not None:
         block = arranged_block()
-        (update,) = apply(b, combine, [view(b, result, found.view), block])
+        (update,) = apply_elementwise(b, combine, [emit_view(b, result, found.view), block])
         starts = [b.full(start, Type((), "i64")) for start in corner]
         return b.op("dynamic_update_slice", (result, update, *starts), result.type)
 
@@ -104,10 +104,10 @@ def _scatter_through_view(b: StableHloBuilder, dims: Indexing, combine: Region, 
         return None
     block = arranged_block()
     for lines in product(*inverses):
-        (combined,) = apply(b, combine, [result, view(b, block, View(lines))])
-        result = over(b, combined, lines, result)
+        (combined,) = apply_elementwise(b, combine, [result, emit_view(b, block, View(lines))])
+        result = fill_gaps(b, combined, lines, result)
     if b.ops[-1].results != (result,):  # A pattern must end with the op that gives its result.
-        result = view(b, result, View.whole(result.shape))
+        result = emit_view(b, result, View.whole(result.shape))
     return result
 
 
@@ -117,7 +117,7 @@ def _invert(line: Line, size: int) -> list[Line]:
     for at, source in line.runs:
         inverse = Run(source, at) if source.step > 0 else Run(source[::-1], at[::-1])
         for group in groups:
-            if not any(shared(inverse.at, other.at) for other in group):
+            if not any(common_indices(inverse.at, other.at) for other in group):
                 group.append(inverse)
                 break
         else:
@@ -133,17 +133,19 @@ def _iotas_to_batching_dims(b: StableHloBuilder, op: Op, dims: Indexing, indices
         return None
     parts = []
     for position in kept:
-        one_component = View.whole(dims.indices.shape).with_line(dims.vector, Line.of(range(position, position + 1)))
-        parts.append(indices.concatenated_part(position) or view(b, dims.indices, one_component))
+        one_component = View.whole(dims.indices.shape).with_line(
+            dims.vector_dim, Line.of(range(position, position + 1))
+        )
+        parts.append(indices.concatenated_part(position) or emit_view(b, dims.indices, one_component))
     operands = list(op.operands)
-    operands[dims.at] = b.concatenate(parts, dims.vector)
+    operands[dims.indices_position] = b.concatenate(parts, dims.vector_dim)
 
     paired = dict(zip(dims.batching, dims.indices_batching, strict=True)) | counted
     batching = sorted(paired)
     indices_batching = [paired[dim] for dim in batching]
     collapsed = [dim for dim in dims.collapsed if dim not in counted]
     indexed = [dims.indexed[position] for position in kept]
-    attrs = dims.attrs(dims.window, collapsed, batching, indices_batching, indexed, dims.vector)
+    attrs = dims.attrs(dims.window, collapsed, batching, indices_batching, indexed, dims.vector_dim)
     return b.emit(op.name, operands, [value.type for value in op.results], op.attrs_with(**attrs), op.regions)[0]
 
 

@@ -17,7 +17,7 @@ from shardwright.core.ir.attributes import symbols
 from shardwright.core.ir.program import CONTROL_FLOW, MAX_OPS
 from shardwright.core.ir.types import bits, is_integer
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.marks import CALLS, FRONTEND, marked
+from shardwright.stablehlo.marks import CALLS, FRONTEND, with_marks
 
 Values = tuple[Value, ...]
 
@@ -126,7 +126,7 @@ class _Inliner:
         # A marked call becomes a function again, so its ops are not merged with those around it.
         apart = _Scope(arguments, location)
         results = self._copy_ops(callee, apart)
-        scope.ops += marked(apart.ops, ((CALLS, (marks,)),))
+        scope.ops += with_marks(apart.ops, ((CALLS, (marks,)),))
         return results
 
     def _copy_or_merge(self, op: Op, operands: Values, location: Location, scope: _Scope) -> Values:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.loops import READS_SLICE, SCANNED, TRIPS, WRITES_SLICE, Carry, carries_of
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.core.ir.types import is_integer, limits
 from shardwright.stablehlo.builder import StableHloBuilder
 
@@ -27,7 +27,7 @@ class _Count(NamedTuple):
 
 def raise_scans(region: Region) -> Region:
     """In all regions inside too, since loops in a `shard_map` are priced as well."""
-    if not any(inner.name == "sw.while" for op in region.ops if op.regions for inner in everything(op)):
+    if not any(inner.name == "sw.while" for op in region.ops if op.regions for inner in walk_all(op)):
         return region
     used = set(region.returns).union(*(op.inputs for op in region.ops))
     b = StableHloBuilder()

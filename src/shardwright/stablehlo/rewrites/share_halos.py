@@ -19,7 +19,7 @@ from shardwright.core.sharding.view import Line, Run, View
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rewrites.compose_views import concatenations_to_views, is_view, users_in
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
-from shardwright.stablehlo.rules.views import VIEWS, view, view_of
+from shardwright.stablehlo.rules.views import VIEWS, emit_view, view_of
 
 # A block counts as nearly its frame, and a shift as small, within this share of each dimension.
 _MARGIN = 0.25
@@ -166,16 +166,16 @@ class _BlockWidener:
             operands = [widened.get(value, value) for value in step.operands]
             (widened[step.result],) = b.emit(step.name, operands, [step.result.type.with_shape(frame)], step.attrs)
         operands = list(op.operands)
-        operands[block.position] = view(b, widened[original], crop)
+        operands[block.position] = emit_view(b, widened[original], crop)
         return op.with_operands(operands)
 
     def _widen_leaf(self, leaf: Value, embed: View) -> Value:
         producer = self._slice_behind(leaf)
         if producer is None:
-            return view(self._b, leaf, embed)
+            return emit_view(self._b, leaf, embed)
         shift = embed.after(view_of(producer, 0))
         assert shift is not None  # Neither has a fill.
-        return view(self._b, producer.operands[0], shift)
+        return emit_view(self._b, producer.operands[0], shift)
 
 
 # Step 2: merge the shifts of each tensor.

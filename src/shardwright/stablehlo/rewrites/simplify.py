@@ -11,11 +11,11 @@ from collections.abc import Callable
 from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.sharding.view import MAX_RUNS, Line, Run, View
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.marks import marked, marks_of
+from shardwright.stablehlo.marks import marks_of, with_marks
 from shardwright.stablehlo.rewrites.constant_indices import Producers
 from shardwright.stablehlo.rewrites.gather_scatter import simplify_gather, simplify_scatter
 from shardwright.stablehlo.rules.convolution import dimension_numbers_of
-from shardwright.stablehlo.rules.views import over, view
+from shardwright.stablehlo.rules.views import emit_view, fill_gaps
 
 
 def simplify(region: Region) -> Region:
@@ -43,18 +43,18 @@ def _replace(b: StableHloBuilder, op: Op, producers: Producers) -> bool:
         return False
     b.ops[-1] = b.ops[-1].with_results(op.results)
     if marks := marks_of(op):
-        b.ops[first:] = marked(b.ops[first:], marks)
+        b.ops[first:] = with_marks(b.ops[first:], marks)
     return True
 
 
 def _slice_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value:
     ranges = map(range, op.attr("start_indices"), op.attr("limit_indices"), op.attr("strides"))
-    return view(b, op.operands[0], View.of(ranges))
+    return emit_view(b, op.operands[0], View.of(ranges))
 
 
 def _reverse_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value:
     (x,) = op.operands
-    return view(b, x, _reversed_view(x.shape, op.attr("dimensions")))
+    return emit_view(b, x, _reversed_view(x.shape, op.attr("dimensions")))
 
 
 def _reversed_view(shape: tuple[int, ...], dims: tuple[int, ...]) -> View:
@@ -67,10 +67,10 @@ def _pad_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value:
     highs = op.attr("edge_padding_high")
     padded = View(tuple(map(Line.padded, x.shape, lows, highs, op.attr("interior_padding"))))
     if not padded.has_gaps:
-        return view(b, x, padded)
+        return emit_view(b, x, padded)
     if fill.known is not None:
-        return view(b, x, View(padded.lines, fill.known))
-    return over(b, view(b, x, padded), padded.lines, fill)
+        return emit_view(b, x, View(padded.lines, fill.known))
+    return fill_gaps(b, emit_view(b, x, padded), padded.lines, fill)
 
 
 def _dynamic_slice_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value | None:
@@ -82,7 +82,7 @@ def _dynamic_slice_to_view(b: StableHloBuilder, op: Op, _: Producers) -> Value |
             return None
         clamped = min(max(int(start.known), 0), whole - size)
         ranges.append(range(clamped, clamped + size))
-    return view(b, x, View.of(ranges))
+    return emit_view(b, x, View.of(ranges))
 
 
 def _split_fft(b: StableHloBuilder, op: Op, _: Producers) -> Value:
@@ -110,7 +110,7 @@ def _reverse_kernel(b: StableHloBuilder, op: Op, producers: Producers) -> Value 
         return None
     _, kernel_dims, _ = dimension_numbers_of(op)
     dims = tuple(dim for dim, is_reversed in zip(kernel_dims.spatial, reversal, strict=True) if is_reversed)
-    kernel = view(b, kernel, _reversed_view(kernel.shape, dims))
+    kernel = emit_view(b, kernel, _reversed_view(kernel.shape, dims))
     return b.emit(op.name, (x, kernel), (op.result.type,), op.attrs_with(window_reversal=None))[0]
 
 
@@ -127,7 +127,7 @@ def _repeated_edge_to_view(b: StableHloBuilder, op: Op, producers: Producers) ->
         # The runs of both edges and of what lies between them must fit one line.
         if is_thin and 2 * times < MAX_RUNS and _inserts_dim(broadcast, dim + 1, times):
             line = Line.make(times, [Run(range(i, i + 1), range(1)) for i in range(times)])
-            return view(b, edge, View.whole(edge.shape).with_line(dim, line))
+            return emit_view(b, edge, View.whole(edge.shape).with_line(dim, line))
     return None
 
 

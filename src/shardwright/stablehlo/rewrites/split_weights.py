@@ -14,7 +14,7 @@ from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rewrites.compose_views import is_view, users_in
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
-from shardwright.stablehlo.rules.views import view, view_of
+from shardwright.stablehlo.rules.views import emit_view, view_of
 
 # How many elementwise ops, such as the addition of a bias, may lie between the matmul and the split.
 _MAX_OPS_BETWEEN = 3
@@ -86,7 +86,7 @@ class _Splitter:
                 operands[position] = self.emit_part(b, operand, operand_dim, line)
             else:
                 b.location = op.location
-                operands[position] = view(b, operand, View.whole(operand.shape).with_line(operand_dim, line))
+                operands[position] = emit_view(b, operand, View.whole(operand.shape).with_line(operand_dim, line))
         b.location = op.location
         return b.emit(op.name, operands, [value.type.with_dim(dim, line.size)], op.attrs)[0]
 

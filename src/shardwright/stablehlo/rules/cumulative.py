@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardwright.core.ir import Dense, Op, Value
-from shardwright.core.ir.types import identity, replaced
+from shardwright.core.ir.types import identity, with_item
 from shardwright.core.rules import Loop, Rule, rule
 from shardwright.core.sharding import Axes
 from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.rules.regions import apply, is_elementwise, reduction_of
+from shardwright.stablehlo.rules.regions import apply_elementwise, is_elementwise, reduction_of
 from shardwright.stablehlo.rules.views import VIEWS
 from shardwright.stablehlo.rules.windows import padding_of
 
@@ -68,13 +68,13 @@ def _emit_window(local: Local, dim: int, loop: Loop, backward: bool) -> Sequence
         edges[dim] = (0, size - 1)
     else:
         edges[dim] = (size - 1, 0)
-    extents = replaced(local.op.attr("window_dimensions"), dim, size)
+    extents = with_item(local.op.attr("window_dimensions"), dim, size)
     (own,) = local.emit([tile, init], window_dimensions=extents, padding=Dense.ints(edges))
 
     totals = b.all_gather(b.window(own, dim, 0 if backward else size - 1, 1), axes, dim)
     (earlier,) = b.reduce([_mask_later_tiles(b, totals, dim, axes, backward, init)], [init], (dim,), body)
     earlier = b.broadcast(earlier, own.shape, [d for d in range(own.rank) if d != dim])
-    return apply(b, body, [own, earlier] if backward else [earlier, own])
+    return apply_elementwise(b, body, [own, earlier] if backward else [earlier, own])
 
 
 def _mask_later_tiles(b: DeviceBuilder, totals: Value, dim: int, axes: Axes, backward: bool, fill: Operand) -> Value:

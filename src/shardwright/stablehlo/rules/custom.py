@@ -39,7 +39,7 @@ class Kernel(Protocol):
         """The option as the function wants it, and its local program. None if it cannot run on such tiles."""
 
 
-def target_of(op: Op) -> str:
+def call_target(op: Op) -> str:
     """The name that a custom call calls, without its quotes."""
     return op.attr("call_target_name")[1:-1]
 
@@ -47,7 +47,7 @@ def target_of(op: Op) -> str:
 @rule("stablehlo.custom_call", traits=[traits.OWN_KERNEL])
 def custom_call(op: Op) -> list[Rule]:
     """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
-    target = target_of(op)
+    target = call_target(op)
     if target.startswith(CALLBACK):
         return [replace(unsplit(op), local=_emit_on_first_device)]
     if target == LAST_TURN:
@@ -74,9 +74,9 @@ def _batch_rank(op: Op) -> int | None:
         return None
     if stated := re.search(r'num_batch_dims = "(\d+)"', op.attr("mhlo.frontend_attributes", "")):
         return int(stated[1])
-    if _ON_MATRICES.fullmatch(target_of(op)):
+    if _ON_MATRICES.fullmatch(call_target(op)):
         return op.operands[0].rank - 2
-    if _ON_ELEMENTS.fullmatch(target_of(op)):
+    if _ON_ELEMENTS.fullmatch(call_target(op)):
         return op.operands[0].rank
     return None
 
@@ -87,7 +87,7 @@ def _guess_flops(op: Op) -> float:
 
 
 def _written_rule(op: Op, factors: Factors) -> Rule:
-    operands, results = factors.indices(op, f'the custom call "{target_of(op)}"')
+    operands, results = factors.indices(op, f'the custom call "{call_target(op)}"')
     return Rule(operands, results, _emit_with_zeroed_padding, flops=_guess_flops(op), reads=[1] * len(operands))
 
 
@@ -167,7 +167,7 @@ def triangular_solve(op: Op) -> Rule:
 
 
 @rule("sdy.manual_computation")
-def manual(op: Op) -> Rule:
+def manual_computation(op: Op) -> Rule:
     """As its specs say: the region is per-device already, and passes through."""
     operands = [[None] * value.rank for value in op.operands]
     results = [[None] * value.rank for value in op.results]

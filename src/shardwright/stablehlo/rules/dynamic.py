@@ -16,7 +16,7 @@ from shardwright.core.sharding import Axes
 from shardwright.core.sharding.view import Line
 from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.reshard.exchange import Need, exchange
+from shardwright.stablehlo.reshard.exchange import Intervals, exchange
 from shardwright.stablehlo.rules.indexing import signed_index
 from shardwright.stablehlo.rules.views import changed_dims, emit_unsplit_view, view_of, viewed_index
 
@@ -219,7 +219,7 @@ def _emit_shift(
     def branch(b: DeviceBuilder, first: int) -> list[Value]:
         length = tile_size + min(tile_size - 1, last_start - first)
         rest = Line.of(range(first, line.size)).after(line)
-        fetched = exchange(b, x, dim, axes, rest, Need(tile_size, length), fill)
+        fetched = exchange(b, x, dim, axes, rest, Intervals(tile_size, length), fill)
         return [b.window(fetched, dim, b.subtract(start, first), tile_size)]
 
     whole_tiles = b.convert(b.binary("divide", start, tile_size), "i32")

@@ -56,8 +56,8 @@ class Indexing:
     """The dimensions of a gather or a scatter, under one set of names.
 
     Attributes:
-        at: the position of the indices among the op's operands.
-        vector: the dimension of the indices that holds an index's components. It is their rank if there is none.
+        indices_position: that of the indices among the op's operands.
+        vector_dim: the dimension of the indices that holds an index's components, or else their rank.
         batch: the other dimensions of the indices.
         indexed: for each component, the dimension of the operand that it indexes.
         batching, indices_batching: dimensions of the operand, and those of the indices that run along with them.
@@ -68,20 +68,20 @@ class Indexing:
     """
 
     def __init__(self, op: Op) -> None:
-        self.gathers = op.name == "stablehlo.gather"
-        self._attribute = "dimension_numbers" if self.gathers else "scatter_dimension_numbers"
-        self._fields = _GATHER_FIELDS if self.gathers else _SCATTER_FIELDS
+        self.is_gather = op.name == "stablehlo.gather"
+        self._attribute = "dimension_numbers" if self.is_gather else "scatter_dimension_numbers"
+        self._fields = _GATHER_FIELDS if self.is_gather else _SCATTER_FIELDS
         self._numbers: Struct = op.attr(self._attribute)
         dims = map(self._numbers.ints, self._fields)
         self.window, self.collapsed, self.batching, self.indices_batching, self.indexed = dims
 
-        self.at = 1 if self.gathers else len(op.results)
+        self.indices_position = 1 if self.is_gather else len(op.results)
         self.operand = op.operands[0]
-        self.indices = op.operands[self.at]
-        self.block = op.result if self.gathers else op.operands[-1]
+        self.indices = op.operands[self.indices_position]
+        self.block = op.result if self.is_gather else op.operands[-1]
 
-        self.vector = self._numbers.number("index_vector_dim")
-        self.batch = [d for d in range(self.indices.rank) if d != self.vector]
+        self.vector_dim = self._numbers.number("index_vector_dim")
+        self.batch = [d for d in range(self.indices.rank) if d != self.vector_dim]
         spanned = [d for d in range(self.operand.rank) if d not in self.collapsed + self.batching]
         self.window_of = dict(zip(spanned, self.window, strict=True))
         self.sizes = [self.block.shape[self.window_of[d]] if d in spanned else 1 for d in range(self.operand.rank)]
@@ -121,7 +121,7 @@ def _make_loops(dims: Indexing, reduction: str | None) -> _Loops:
     block_batch = [d for d in range(dims.block.rank) if d not in dims.window]
     for d, in_block in zip(dims.batch, block_batch, strict=True):
         size = dims.indices.shape[d]
-        may_collide = not dims.gathers and d not in dims.indices_batching
+        may_collide = not dims.is_gather and d not in dims.indices_batching
         indices[d] = block[in_block] = Loop(size, reduction, whole=not reduction) if may_collide else Loop(size)
 
     operand: list[Index] = [None] * dims.operand.rank
@@ -132,7 +132,7 @@ def _make_loops(dims: Indexing, reduction: str | None) -> _Loops:
         elif d in dims.window_of and dims.sizes[d] == size:
             operand[d] = block[dims.window_of[d]] = Loop(size)
         elif d in dims.indexed:
-            operand[d] = indexed[d] = Loop(size, "sum" if dims.gathers else None)
+            operand[d] = indexed[d] = Loop(size, "sum" if dims.is_gather else None)
     return _Loops(operand, indices, block, indexed)
 
 
@@ -151,17 +151,17 @@ def _index_into_tile(local: Local, dims: Indexing, split: dict[int, Loop]) -> _T
     unrolled = [d for d in split if dims.sizes[d] > 1]
     window = [in_block for d, in_block in dims.window_of.items() if d not in unrolled]
     block_dims = [d for d in range(dims.block.rank) if d not in window]
-    block_shape = local.types[0].shape if dims.gathers else local.tiles[-1].shape
+    block_shape = local.types[0].shape if dims.is_gather else local.tiles[-1].shape
     # The new indices have `block_dims`, and then their components. Among those the old batch dimensions are at `batch`.
     batch_shape = [block_shape[d] for d in block_dims]
     vector = len(block_dims)
     batch = [i for i, d in enumerate(block_dims) if d not in dims.window]
 
-    indices = signed_index(b, local.tiles[dims.at], max(dims.operand.shape))
-    if dims.vector == indices.rank:
+    indices = signed_index(b, local.tiles[dims.indices_position], max(dims.operand.shape))
+    if dims.vector_dim == indices.rank:
         indices = b.reshape(indices, (*indices.shape, 1))
     else:
-        indices = b.move_dim(indices, dims.vector, indices.rank - 1)
+        indices = b.move_dim(indices, dims.vector_dim, indices.rank - 1)
 
     components = []
     masks = []
@@ -187,7 +187,7 @@ def _apply_global_bounds(b: StableHloBuilder, dims: Indexing, start: Value, dim:
     """A gather clamps a window into the operand. A scatter drops one that does not fit, and drops it whole."""
     extent = dims.sizes[dim]
     last_start = dims.operand.shape[dim] - extent
-    if dims.gathers:
+    if dims.is_gather:
         return b.clamp(start, 0, last_start)
     if extent > 1:
         return b.select(b.within(start, 0, last_start + 1), start, -extent)
@@ -212,7 +212,7 @@ def _emit_gather(dims: Indexing, loops: _Loops, local: Local) -> Sequence[Value]
         own = _index_into_tile(local, dims, split)
         (block,) = local.emit([x, own.indices], slice_sizes=sizes, **own.attrs)
         return [b.select(b.broadcast(own.is_inside, block.shape, own.block_dims), block, 0)]
-    if local.option.operands[dims.at].is_even(dims.indices.shape):
+    if local.option.operands[dims.indices_position].is_even(dims.indices.shape):
         return local.emit(slice_sizes=sizes)
     return local.emit(slice_sizes=sizes, indices_are_sorted=None)  # Padding is not sorted.
 
@@ -238,8 +238,8 @@ def scatter(op: Op) -> Rule:
 
 
 def _emit_scatter(dims: Indexing, loops: _Loops, local: Local) -> Sequence[Value]:
-    targets: Sequence[Value] = local.tiles[: dims.at]
-    indices, *updates = local.tiles[dims.at :]
+    targets: Sequence[Value] = local.tiles[: dims.indices_position]
+    indices, *updates = local.tiles[dims.indices_position :]
     if split := loops.split(local):
         # Indices outside the tile are dropped, as any that are out of range.
         own = _index_into_tile(local, dims, split)
@@ -251,6 +251,6 @@ def _emit_scatter(dims: Indexing, loops: _Loops, local: Local) -> Sequence[Value
     if bits(indices.dtype) < 32:  # XLA checks the bounds in the indices' own type, where they may not fit.
         indices = signed_index(local.b, indices, max(dims.operand.shape, default=0))
     operands = [*targets, indices, *updates]
-    if local.option.operands[dims.at].is_even(dims.indices.shape):
+    if local.option.operands[dims.indices_position].is_even(dims.indices.shape):
         return local.emit(operands)
     return local.emit(operands, unique_indices=None, indices_are_sorted=None)  # Padding promises neither.

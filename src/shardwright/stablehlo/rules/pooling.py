@@ -14,7 +14,7 @@ from shardwright.core.rules import Index, Loop, Padding, Rule, Window, rule
 from shardwright.core.sharding import count
 from shardwright.core.sharding.view import Line
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.reshard.exchange import Need, exchange
+from shardwright.stablehlo.reshard.exchange import Intervals, exchange
 from shardwright.stablehlo.rules.cumulative import cumulative_window_rule
 from shardwright.stablehlo.rules.regions import reduction_of
 from shardwright.stablehlo.rules.views import VIEWS, changed_dims, emit_unsplit_view, view_of
@@ -180,13 +180,13 @@ class _SelectAndScatter:
 
         length = len(sliding.covered_by(range(windows)))
         starts = tuple(sliding.covered_by(each).start for each in touching)
-        x = exchange(b, x, dim, axes, self.view.lines[dim], Need(0, length, starts), self.view.fill)
+        x = exchange(b, x, dim, axes, self.view.lines[dim], Intervals(0, length, starts), self.view.fill)
 
         known = self.op.operands[1].known
         if known is not None:
             return x, b.full(known, source.type.with_dim(dim, windows))
         starts = tuple(each.start for each in touching)
-        return x, exchange(b, source, dim, axes, Line.of(range(sliding.windows)), Need(0, windows, starts))
+        return x, exchange(b, source, dim, axes, Line.of(range(sliding.windows)), Intervals(0, windows, starts))
 
     def _emit_parts(
         self, local: Local, x: Value, source: Value, b: DeviceBuilder, parts: tuple[_Part, ...]

@@ -37,7 +37,7 @@ def is_elementwise(region: Region) -> bool:
     return all(op.name in ELEMENTWISE or op.name == "stablehlo.constant" for op in region.ops)
 
 
-def apply(b: StableHloBuilder, region: Region, args: Sequence[Value]) -> list[Value]:
+def apply_elementwise(b: StableHloBuilder, region: Region, args: Sequence[Value]) -> list[Value]:
     """Run a region that `is_elementwise` on every element of `args`."""
     tensors = dict(zip(region.args, args, strict=True))
     shape = args[0].shape

@@ -12,7 +12,7 @@ from shardwright.core.rules import Loop, Rule, parallel, rule
 from shardwright.core.sharding import Axes, count
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.rules.regions import apply, is_elementwise
+from shardwright.stablehlo.rules.regions import apply_elementwise, is_elementwise
 
 # What a device does in one round of the sorting network.
 _RESTS, _KEEPS_SMALLER, _KEEPS_LARGER = range(3)
@@ -69,7 +69,7 @@ def _swap_with_partner(
     """Of two sorted tiles, the first device of a pair gets the smaller half and the second the larger, unsorted."""
 
     def is_less(xs: Sequence[Value], ys: Sequence[Value]) -> Value:
-        return apply(b, less, [value for pair in zip(xs, ys, strict=True) for value in pair])[0]
+        return apply_elementwise(b, less, [value for pair in zip(xs, ys, strict=True) for value in pair])[0]
 
     # Against its partner's tile in reverse, each element finds which side of the median it is on.
     both_ways = pairs + [(second, first) for first, second in pairs]

@@ -15,7 +15,7 @@ from shardwright.core.rules import Index, Loop, Rule, Window, rule, splits_any
 from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import Operand, StableHloBuilder
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.reshard.exchange import Need, exchange, owned
+from shardwright.stablehlo.reshard.exchange import Intervals, exchange, owned_elements
 
 VIEWS = "sw.views"
 
@@ -46,24 +46,24 @@ def viewed_index(seen: View, dim: int, loop: Loop, size: int) -> Index:
     return loop if line.is_identity(size) else Window(((loop, 1),), line, fill=seen.fill)
 
 
-def view(b: StableHloBuilder, x: Value, seen: View) -> Value:
+def emit_view(b: StableHloBuilder, x: Value, seen: View) -> Value:
     """Emit the `sw.view` that shows `x` as `seen`."""
     return b.emit("sw.view", (x,), (x.type.with_shape(seen.shape),), ((VIEWS, (seen,)),))[0]
 
 
-def over(b: StableHloBuilder, x: Value, lines: Sequence[Line], background: Value) -> Value:
+def fill_gaps(b: StableHloBuilder, x: Value, lines: Sequence[Line], background: Value) -> Value:
     """`x`, but with `background` in the gaps of `lines`. That is a scalar or has the same shape."""
     for dim, line in enumerate(lines):
         if line.has_gaps:
             last_shown = max((max(run.source[0], run.source[-1]) for run in line.runs), default=0)
-            is_shown = view(b, b.full(True, Type((last_shown + 1,), "i1")), View((line,), fill=False))
+            is_shown = emit_view(b, b.full(True, Type((last_shown + 1,), "i1")), View((line,), fill=False))
             x = b.select_along(dim, is_shown, x, background)
     return x
 
 
 def emit_unsplit_view(b: DeviceBuilder, tile: Value, dim: int, line: Line, fill: Operand | None) -> Value:
     """All of `line`, along a dimension that every device has whole."""
-    return exchange(b, tile, dim, (), line, Need(0, line.size), fill)
+    return exchange(b, tile, dim, (), line, Intervals(0, line.size), fill)
 
 
 @rule("sw.view", traits=[traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
@@ -115,7 +115,7 @@ def _emit_owned_elements(seen: View, summed: dict[int, Loop], local: Local) -> S
     (tile,) = local.tiles
     for dim, loop in summed.items():
         if axes := local.axes(loop):
-            tile = owned(local.b, tile, dim, axes, seen.lines[dim])
+            tile = owned_elements(local.b, tile, dim, axes, seen.lines[dim])
         else:
             tile = emit_unsplit_view(local.b, tile, dim, seen.lines[dim], 0)
     return [tile]

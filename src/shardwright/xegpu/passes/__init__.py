@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shardwright.core.ir import Op, Region, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.places import error_at, errors_at, require
 from shardwright.xegpu import chips
 from shardwright.xegpu.accesses import ACCESSES, SCATTERED_OPS, is_private, source_of, underlying_buffer
@@ -60,7 +60,7 @@ def apply_to_kernels(op: Op, rewrite: KernelPass, chip: str | None = None) -> Op
 
 def _refuse_transposed_gathers(kernel: Op) -> None:
     require(
-        not any(op.name in SCATTERED_OPS and op.attr("transpose") for op in everything(kernel)),
+        not any(op.name in SCATTERED_OPS and op.attr("transpose") for op in walk_all(kernel)),
         "it transposes a gather, as only the era of sg_map can. Write it as LLVM 22 does.",
     )
 
@@ -68,7 +68,7 @@ def _refuse_transposed_gathers(kernel: Op) -> None:
 def _refuse_private_stores(kernel: Op) -> None:
     """Each owner would write only its part to its own copy, and find the rest missing."""
     definitions = defining_ops(kernel)
-    buffers = {op: underlying_buffer(source_of(op), definitions) for op in everything(kernel) if op.name in ACCESSES}
+    buffers = {op: underlying_buffer(source_of(op), definitions) for op in walk_all(kernel) if op.name in ACCESSES}
     read = {buffer for op, buffer in buffers.items() if op.results}
     for op, buffer in buffers.items():
         is_distributed_write = op.name.startswith("xegpu.") and "load" not in op.name
@@ -84,7 +84,7 @@ def to_subgroups(kernel: Op, lanes: int) -> Op:
     if not layouts:
         return kernel
     count = layouts[0].subgroups
-    for op in everything(kernel):
+    for op in walk_all(kernel):
         if ids := subgroup_range(op):
             count = max(count, ids.stop)
     told_apart = asks_for_subgroup_id(kernel)

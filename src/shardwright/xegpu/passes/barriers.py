@@ -11,7 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Region, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.syntax import mixed_list, operand_group
 from shardwright.xegpu.accesses import (
     ACCESSES,
@@ -53,7 +53,7 @@ class _Footprint(NamedTuple):
 def insert_barriers(kernel: Op, access_level: AccessLevel) -> Op:
     """The normalized `kernel`, with a barrier before each access that needs one."""
     analysis = _FootprintAnalysis(kernel, access_level)
-    placement = _Placement({op: analysis.footprint(op) for op in everything(kernel) if op.name in ACCESSES})
+    placement = _Placement({op: analysis.footprint(op) for op in walk_all(kernel) if op.name in ACCESSES})
     placement.scan(kernel.regions[0], set())
     return _with_barriers(kernel, placement.after_barrier)
 
@@ -161,11 +161,11 @@ class _Placement:
     def _from_last_trip(self, loop: Op) -> Iterator[_Footprint]:
         """The footprints that no barrier parts from the next trip, as that trip must see them."""
         changing: set[Unknown] = set()
-        for op in everything(loop):
+        for op in walk_all(loop):
             changing.update([op, *defined_values(op)])
         ops = [op for region in loop.regions for op in region.ops]
         last_barrier = max((i for i, op in enumerate(ops) if op.name == "gpu.barrier"), default=0)
-        for op in chain.from_iterable(map(everything, ops[last_barrier:])):
+        for op in chain.from_iterable(map(walk_all, ops[last_barrier:])):
             if footprint := self._footprints.get(op):
                 stays = footprint.ownership and footprint.ownership.unknowns.isdisjoint(changing)
                 yield footprint if stays else footprint._replace(ownership=None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shardwright.core.ir import Op, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.builder import Extent
 from shardwright.mlir.asm.literals import constant_array
 from shardwright.xegpu.kernel import defining_ops
@@ -34,7 +34,7 @@ class IndexSums:
     def __init__(self, kernel: Op) -> None:
         self._definitions = defining_ops(kernel)
         self._sums: dict[Value, LinearSum] = {}
-        for op in everything(kernel):
+        for op in walk_all(kernel):
             if op.name == "scf.for":
                 self._learn_loop(op)
             elif len(op.results) == 1 and op.result.dtype == "index" and not op.result.type.kind:

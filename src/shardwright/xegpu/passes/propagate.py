@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.dialects.scf import SCF_OPS, linked_values
 from shardwright.xegpu.accesses import SCATTERED_OPS
 from shardwright.xegpu.kernel import defining_ops
@@ -45,7 +45,7 @@ class _Tie(NamedTuple):
 
 def propagate_layouts(function: Op, level: str, lanes: int | None = None) -> dict[Value, Layout]:
     """The layout of each vector that one reaches. With `lanes`, the hardware's layouts fill in."""
-    ops = list(everything(function))
+    ops = list(walk_all(function))
     propagation = _Propagation(ops, defining_ops(function))
 
     # What an op says of its result counts more than what its users say.

@@ -11,7 +11,7 @@ from functools import partial
 
 from shardwright.core.ir import Attrs, Op, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.places import errors_at, require
 from shardwright.mlir.dialects.scalars import is_scalar_op
 from shardwright.mlir.dialects.scf import SCF_OPS
@@ -161,7 +161,7 @@ class Rewriter:
 
 def _used_values(function: Op) -> set[Value]:
     used: set[Value] = set()
-    for op in everything(function):
+    for op in walk_all(function):
         used.update(op.operands)
         for region in op.regions:
             used.update(region.returns)

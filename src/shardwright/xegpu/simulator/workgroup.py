@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.core.ir import Op
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.places import error_at, errors_at, require
 from shardwright.xegpu.accesses import moved_type
 from shardwright.xegpu.kernel import Launch, argument_types, is_buffer
@@ -56,7 +56,7 @@ def simulate(
             buffers.append(copy)
         args.append(Pointer.to(f"argument {i}", copy) if is_buffer(type) else copy)
 
-    ops = [op for function in {kernel, *functions.values()} for op in everything(function)]
+    ops = [op for function in {kernel, *functions.values()} for op in walk_all(function)]
     # With a fence and an atomic, a kernel can order its accesses in ways that the simulator does not follow.
     orders_itself = {"xegpu.fence", "xegpu.atomic_rmw"} <= {op.name for op in ops}
     has_rivals = math.prod(launch.workgroups) * launch.subgroups > 1

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from shardwright.core.ir import Op, Type
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.mlir.asm.literals import format_type
 from shardwright.mlir.asm.places import errors_at, require
 from shardwright.xegpu import chips
@@ -28,7 +28,7 @@ def verify(module: Op, chip: str | None = None, older: bool = False) -> None:
     Without a `chip`, each gpu.module's own target counts. The `older` rules also hold if the module has an sg_map or
     transposes a gather.
     """
-    ops = list(everything(module))
+    ops = list(walk_all(module))
     older = older or any(map(_is_older_form, ops))
     targets = _targets(ops)
     checked_types: set[Type] = set()
@@ -64,7 +64,7 @@ def _targets(ops: Sequence[Op]) -> dict[Op, str | None]:
     targets: dict[Op, str | None] = {}
     for op in ops:
         if op.name == "gpu.module":
-            targets.update(dict.fromkeys(everything(op), chips.target_of(op)))
+            targets.update(dict.fromkeys(walk_all(op), chips.target_of(op)))
     return targets
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from xdsl.ir.affine import AffineDimExpr, AffineExpr
 
 from shardwright.core.ir import Op, Region, Type, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.rules import Index, Loop, Rule, Window, rule
 from shardwright.core.sharding import Axes
@@ -69,7 +69,7 @@ class _LoopNest:
         self._reduction = reductions.pop() if len(reductions) == 1 else None
         is_idempotent = bool(self._combiners) and all(combiner.name in _IDEMPOTENT for combiner in self._combiners)
         self._gathers = is_idempotent and not self._reduction  # each device's result, to combine them itself
-        body_ops = (inner for outer in structure.body.ops for inner in everything(outer))
+        body_ops = (inner for outer in structure.body.ops for inner in walk_all(outer))
         self._counted = {inner.attr("dim") for inner in body_ops if inner.name == "linalg.index"}
         self._loops = self._make_loops()
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Type, Value
-from shardwright.core.ir.program import everything
+from shardwright.core.ir.program import walk_all
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.rules import Index, Loop, Option, Rule, Window, parallel, rule, unsplit
 from shardwright.core.sharding import Axes, count
@@ -192,7 +192,7 @@ def _dims_read_by_padding(op: Op) -> set[int]:
     (region,) = op.regions
     used = set(region.returns)
     for outer in region.ops:
-        for inner in everything(outer):
+        for inner in walk_all(outer):
             used.update(inner.operands)
     return {dim for dim, index in enumerate(region.args) if index in used}
 
