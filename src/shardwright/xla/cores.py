@@ -32,7 +32,7 @@ class ShapedAndTyped(Shaped, Protocol):
     def dtype(self) -> np.dtype: ...
 
 
-class Held(NamedTuple):
+class CoreTile(NamedTuple):
     """A core's tile of the array at `position`."""
 
     position: int
@@ -57,12 +57,12 @@ def validate(shardings: Shardings, arrays: Sequence[Shaped], cores: int) -> list
     return [from_record(record) for record in _read_shardings(shardings, arrays, cores)]
 
 
-def core_types(arrays: Sequence[ShapedAndTyped], shardings: Shardings, cores: int) -> list[list[Held]]:
+def core_types(arrays: Sequence[ShapedAndTyped], shardings: Shardings, cores: int) -> list[list[CoreTile]]:
     """What each core takes or gives, in order."""
     records = _read_shardings(shardings, arrays, cores)
-    types: list[list[Held]] = [[] for _ in range(cores)]
+    types: list[list[CoreTile]] = [[] for _ in range(cores)]
     for position, (array, sharding) in enumerate(zip(arrays, records, strict=True)):
-        held = Held(position, _tile_shape(sharding, array.shape), np.dtype(array.dtype))
+        held = CoreTile(position, _tile_shape(sharding, array.shape), np.dtype(array.dtype))
         for core in sharding.devices or range(cores):
             types[core].append(held)
     return types
@@ -134,7 +134,7 @@ def _check_cores(sharding: ShardingRecord, cores: int) -> None:
 
 
 def _sort_tiles(
-    tiles: Sequence[Sequence[ArrayLike]], types: Sequence[Sequence[Held]], array_count: int
+    tiles: Sequence[Sequence[ArrayLike]], types: Sequence[Sequence[CoreTile]], array_count: int
 ) -> list[dict[int, np.ndarray]]:
     """For each whole array its tiles, by core. `tiles` and `types` have a list for each core, and must agree."""
     by_position: list[dict[int, np.ndarray]] = [{} for _ in range(array_count)]

@@ -34,12 +34,16 @@ _INDICES = 1  # their position among the operands, in a gather and in a scatter
 
 
 class Gathered(NamedTuple):
+    """The shardings of a gather's tensors."""
+
     operand: HloSharding
     indices: HloSharding
     output: HloSharding
 
 
 class Scattered(NamedTuple):
+    """The shardings of a scatter's tensors."""
+
     operand: HloSharding
     indices: HloSharding
     updates: HloSharding
