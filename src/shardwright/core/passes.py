@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -56,6 +56,7 @@ class Recorder:
         self._name = name
         self._folder: Path | None = None
         self._dumps = 0
+        self._checked_ops: set[Hashable] = set()
 
     def run(self, passes: Iterable[Pass], program: Program) -> Program:
         for name, run in passes:
@@ -64,10 +65,11 @@ class Recorder:
         return program
 
     def record(self, name: str, program: Program, shardings: Mapping[Value, Sharding] | None = None) -> None:
-        """`program` is what the pass `name` has made."""
+        """`program` is what the pass `name` has made. With `shardings`, it has only chosen those for it."""
         self.dump(f"{name}.txt", lambda: format_program(program, shardings) + "\n")
-        self.check(name, lambda: verify(program))
-        self.check(name, lambda: verify_shapes(program))
+        if shardings is None:
+            self.check(name, lambda: verify(program))
+            self.check(name, lambda: verify_shapes(program, self._checked_ops))
 
     def check(self, name: str, verifier: Callable[[], object]) -> None:
         if not self.debugging.verify:

@@ -12,13 +12,19 @@ from shardwright.core.rules.indices import Loop
 from shardwright.core.rules.registry import rules_for
 
 
-def verify_shapes(program: Program) -> None:
-    """Raise `InvalidProgram` unless all the dimensions that one loop indexes have that loop's size."""
-    checked: set[Hashable] = set()
+def verify_shapes(program: Program, checked: set[Hashable] | None = None) -> None:
+    """Raise `InvalidProgram` unless all the dimensions that one loop indexes have that loop's size.
+
+    `checked` has the signatures of the ops that have passed before, and gets those that pass now.
+    """
+    checked = set() if checked is None else checked
     for op in program.body.walk():
-        if op.name not in CONTROL_FLOW and op.signature() not in checked:
-            checked.add(op.signature())
+        if op.name in CONTROL_FLOW:
+            continue
+        signature = op.signature()
+        if signature not in checked:
             _verify_op(op)
+            checked.add(signature)
 
 
 def _verify_op(op: Op) -> None:
