@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -rs -n auto --dist loadfile
 
-# The tests of all that depends on the version of JAX: its private names, its lowering and its types.
+# The tests of all that depends on the version of JAX: its private names, its lowering, its types and its XLA.
 JAX_TESTS := tests/jax_runtime/test_lowering.py tests/jax_runtime/test_kernels.py tests/api/test_interface.py \
-	tests/api/test_explicit.py tests/api/test_compose.py tests/api/test_files.py
+	tests/api/test_explicit.py tests/api/test_compose.py tests/api/test_files.py tests/stablehlo/test_numbers.py
 
 .PHONY: demo test lint test-jax sweeps bench clean
 
@@ -18,7 +18,7 @@ test: lint
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 test-jax: $(VENV)/.tests
@@ -39,6 +39,7 @@ $(VENV)/.runs: pyproject.toml
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.tests: $(VENV)/.runs
+$(VENV)/.tests: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e '.[dev]'
-	touch $@
+	touch $(VENV)/.runs $@

@@ -56,7 +56,8 @@ def test_a_loop_and_donation_count():
 
 @pytest.mark.parametrize("method", ["search", "propagate"])
 def test_if_nothing_fits_the_error_says_what_is_held(method):
-    with pytest.raises(sw.ShardingError, match=r"(?s)fits in 100 kB.*least peak found is .*tanh at .*test_memory.py"):
+    message = r"(?s)fits in 100 kB.*least peak found is .*tanh at .*test_memory_limit.py"
+    with pytest.raises(sw.ShardingError, match=message):
         limited("100kB", method=method).plan(WEIGHTS, BATCH)
 
 

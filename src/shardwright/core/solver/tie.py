@@ -3,7 +3,7 @@
 In a path of five nodes, one round tells the ends from the rest, and a second sets the middle apart.
 
 >>> path = [(u, v, 0) for u in range(5) for v in range(5) if abs(u - v) == 1]
->>> refine_colours([0] * 5, path, rounds=1), alike([0] * 5, path, rounds=2)
+>>> refine_colours([0] * 5, path, rounds=1), refine_colours([0] * 5, path, rounds=2)
 ([0, 1, 1, 1, 0], [0, 1, 2, 1, 0])
 """
 
