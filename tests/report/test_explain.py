@@ -101,7 +101,7 @@ def test_expect_shows_the_offenders():
     plan.expect(bytes=12288, memory="1MB", collectives=1, never=["all_to_all", "any over data"])
     for limits, words in [
         ({"bytes": "12kB"}, "receives 12.3 kB"),
-        ({"collectives": 0}, "1 collectives"),
+        ({"collectives": 0}, "runs 1 collective,"),
         ({"never": "all-gather over model"}, "No .all-gather over model"),
     ]:
         with pytest.raises(AssertionError, match=f"(?s){words}.*all_gather  model.*arrives"):

@@ -20,7 +20,8 @@ from shardwright.core.passes import Debugging
 from shardwright.core.planner.boundary import Boundary, tie_by_type
 from shardwright.core.sharding import Constraint, Sharding
 from shardwright.core.system.collector import without_collection
-from shardwright.report.facts import Advice, layer_pattern
+from shardwright.report.facts import Advice
+from shardwright.report.layers import layer_pattern
 from shardwright.report.names import file_and_line
 
 _TRIED = 3  # of constraints, and of groups of arguments or results
@@ -69,7 +70,7 @@ def _suspects(planned: Planned) -> list[_Promise]:
     for event, _ in planned.compilation.timeline.collectives:
         cause = cause_of(event.op)
         if cause.reshard:
-            origin, _ = planned.reasons.origin(cause.reshard.value)
+            origin = planned.reasons.origin(cause.reshard.value)
             for end in (cause.op or cause.reshard.position, origin):
                 if end in promises:
                     blame[promises[end]] += event.seconds

@@ -13,7 +13,7 @@ from shardwright.core.ir.collectives import KINDS
 from shardwright.core.sharding import Mesh
 from shardwright.report.explain import collective_rows, held_rows
 from shardwright.report.facts import Collective
-from shardwright.report.units import format_bytes
+from shardwright.report.units import format_bytes, format_count
 
 _KINDS = (*KINDS, "any")
 _ROWS = 8  # of offenders, under each limit that is passed
@@ -41,7 +41,7 @@ def describe_failures(
             yield from held_rows(plan.alive, _ROWS)
     count = sum(collective.trips for collective in plan.collectives)
     if collectives is not None and count > collectives:
-        yield f"There are {count:,} collectives, and at most {collectives:,} were expected:"
+        yield f"The plan runs {format_count(count, 'collective')}, and the limit is {collectives:,}:"
         yield from collective_rows(plan.collectives, _ROWS)
     for text in [never] if isinstance(never, str) else never:
         if offenders := _matching(text, plan.collectives, plan.settings.mesh):

@@ -28,6 +28,8 @@ from shardwright.jax_runtime.runner import DeviceProgram, Runner, named_sharding
 from shardwright.jax_runtime.uneven import UnevenArray, stored_array
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
+from shardwright.report.page.data import Contents
+from shardwright.report.units import format_count
 
 
 class Plan:
@@ -116,10 +118,15 @@ class Plan:
         """The changes to constraints and boundary shardings that save most. It plans again up to six times."""
         return list(self._advice)
 
+    @property
+    def _grid(self) -> Mesh:
+        """The mesh without the order of its devices, which may be thousands."""
+        return Mesh(self.mesh.names, self.mesh.sizes)
+
     def _heading(self) -> list[str]:
         name = self._body.name.removeprefix("jit_")
         return [
-            f"{name} on {self.mesh}, for {self.platform}",
+            f"{name} on {self._grid}, for {self.platform}",
             *explain.totals(self.cost, self.collectives, self._settings.options.memory_limit),
         ]
 
@@ -128,15 +135,25 @@ class Plan:
         advised = self.advice() if advice and self._can_plan_again else None
         return explain.explain(self._heading(), self.collectives, self._body.alive, self.fallbacks, advised, rows)
 
-    def report(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as one HTML page, with its tiles, collectives, memory and source. It needs no network."""
-        files.write(path, self._page().encode(errors="replace"))
+    def report(self, path: str | os.PathLike[str], *, advice: bool = True) -> None:
+        """Write the plan as one HTML page, with advice, collectives, tiles, source and memory. It needs no network.
 
-    def _page(self) -> str:
-        return page.render(self._heading(), self.mesh, self.collectives, self.fallbacks, self._body.details)
+        `advice=False` leaves out the advice, which plans again.
+        """
+        advised = self.advice() if advice and self._can_plan_again else None
+        files.write(path, self._page(advised).encode(errors="replace"))
+
+    def _page(self, advice: Sequence[Advice] | None) -> str:
+        body = self._body
+        limit = self._settings.options.memory_limit
+        contents = Contents(
+            self._heading(), self.mesh, self.cost, limit, self.collectives, self.fallbacks, body.details, advice
+        )
+        return page.render(contents)
 
     def _repr_html_(self) -> str:
-        return page.in_iframe(self._page())
+        """Showing a plan never plans again, so it has advice only once that has been asked for."""
+        return page.in_iframe(self._page(vars(self).get("_advice")))
 
     def expect(
         self,
@@ -191,8 +208,9 @@ class Plan:
         return list(self._runner.run(self._runner.place(given), is_traced))
 
     def __repr__(self) -> str:
-        moved = f"{len(self.collectives)} collectives, {self.cost.bytes:,.0f} bytes"
-        return f"Plan({self.mesh}: {moved}, {self.cost.seconds * 1e3:.3g} ms modelled)"
+        count = sum(collective.trips for collective in self.collectives)
+        moved = f"{format_count(count, 'collective')}, {self.cost.bytes:,.0f} bytes"
+        return f"Plan({self._grid}: {moved}, {self.cost.seconds * 1e3:.3g} ms modelled)"
 
 
 def _check_argument(position: int, array: jax.typing.ArrayLike, type: Type) -> None:

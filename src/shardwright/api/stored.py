@@ -85,6 +85,7 @@ def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
     convention = caller.convention
     in_tree = caller.in_tree(list(range(len(body.ins) - len(caller.constants))))
     out_tree = caller.out_tree(list(range(len(body.outs))))
+    *details, line_tensors = body.details  # The first files had no line_tensors, so they have a key of their own.
     return {
         "name": body.name,
         "mesh": str(settings.mesh),
@@ -102,7 +103,8 @@ def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
         "cost": asdict(body.cost),
         "collectives": list(map(astuple, body.collectives)),
         "fallbacks": list(map(astuple, body.fallbacks)),
-        "details": body.details,
+        "details": details,
+        "line_tensors": line_tensors,
     }
 
 
@@ -165,7 +167,7 @@ def _decode_plan(head: dict[str, Any], mesh: object, artifact: bytes) -> Stored:
             for kind, axes, received, seconds, trips, source, reason in head["collectives"]
         ],
         fallbacks=[Fallback(op, Source(*source)) for op, source in head["fallbacks"]],
-        details=_decode_details(head["details"]),
+        details=_decode_details(head),
         artifact=artifact,
         unused=head.get("unused", []),
     )
@@ -175,8 +177,8 @@ def _decode_ports(rows: list[Any], mesh: Mesh) -> list[Port]:
     return [Port(Type(tuple(shape), dtype), Sharding.parse(sharding, mesh)) for _, shape, dtype, sharding in rows]
 
 
-def _decode_details(fields: list[Any]) -> Details:
-    alive, tensors, moved, times, curve, lines = fields
+def _decode_details(head: dict[str, Any]) -> Details:
+    alive, tensors, moved, times, curve, lines = head["details"]
     return Details(
         alive=[Held(*row) for row in alive],
         tensors=[Tensor(*row) for row in tensors],
@@ -184,6 +186,7 @@ def _decode_details(fields: list[Any]) -> Details:
         times=times,
         curve=[MemoryPoint(*row) for row in curve],
         lines=[SourceLine(*row) for row in lines],
+        line_tensors=head.get("line_tensors", [[] for _ in lines]),
     )
 
 

@@ -3,38 +3,53 @@
 from __future__ import annotations
 
 import linecache
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from shardwright.core.compile import Compilation
 from shardwright.core.cost.memory import LiveBuffer
-from shardwright.core.ir import Op, Type
+from shardwright.core.ir import Op, Type, Value, traits
 from shardwright.core.partitioner.cause import cause_of
-from shardwright.report.facts import (
-    Collective,
-    Cost,
-    Details,
-    Fallback,
-    Held,
-    MemoryPoint,
-    SourceLine,
-    Tensor,
-    layer_pattern,
-)
+from shardwright.core.sharding import Sharding
+from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, MemoryPoint, SourceLine, Tensor
+from shardwright.report.layers import common_text, for_each_time, layer_pattern
 from shardwright.report.names import BoundaryNames, file_and_line, op_title
 from shardwright.report.reasons import Reasons
 
 _CURVE_POINTS = 600  # about as many as the page has room to draw
-_HELD_ROWS = 40  # that a plan file keeps
 _CONTEXT_LINES = 2  # of source, around each line that costs something
 _LINE_LENGTH = 200
+
+_Line = tuple[str, int]  # a file, and a number in it
 
 
 def fallback_of(op: Op) -> Fallback:
     name = f"the custom call {op.attr('call_target_name')}" if op.name == "stablehlo.custom_call" else op.name
     return Fallback(name, op.location())
+
+
+class _Tensors:
+    """Gives numbers to tensors. The like tensors of repeated layers get the same."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._members: list[tuple[set[str], Type, Sequence[Sharding]]] = []
+
+    def add(self, name: str, type: Type, shardings: Sequence[Sharding]) -> int:
+        number = self._numbers.setdefault((layer_pattern(name), type, *shardings), len(self._members))
+        if number == len(self._members):
+            self._members.append((set(), type, shardings))
+        names, _, _ = self._members[number]
+        names.add(name)
+        return number
+
+    def finish(self) -> list[Tensor]:
+        return [
+            Tensor(common_text(names), str(type), list(map(str, shardings))) for names, type, shardings in self._members
+        ]
 
 
 class Analysis:
@@ -65,67 +80,104 @@ class Analysis:
 
     @cached_property
     def collectives(self) -> list[Collective]:
-        return [
-            Collective(
+        collectives = []
+        steps = Counter(cause_of(event.op).reshard for event, _ in self._timeline.collectives)
+        for event, transfer in self._timeline.collectives:
+            cause = cause_of(event.op)
+            reason = self.reasons.explain(cause, transfer.axes)
+            if cause.reshard and steps[cause.reshard] > 1 and cause.merged == 1:
+                reason = f"One of {steps[cause.reshard]} steps: {reason}"
+            collective = Collective(
                 kind=transfer.kind,
                 axes=tuple(axis.name if axis.size == axis.full else str(axis) for axis in transfer.axes),
                 bytes=event.received_bytes,
                 seconds=event.seconds,
                 trips=event.trips,
-                source=self.reasons.source(cause_of(event.op)),
-                reason=self.reasons.explain(cause_of(event.op)),
+                source=self.reasons.source(cause),
+                reason=for_each_time(reason) if event.trips > 1 else reason,
             )
-            for event, transfer in self._timeline.collectives
-        ]
+            collectives.append(collective)
+        return collectives
 
     @cached_property
     def alive(self) -> list[Held]:
-        """What is held at the peak, largest first, with the like values of repeated layers in one row."""
+        """What is held at the peak, largest first, with the like values of repeated layers in one row.
+
+        The rows add up to the peak.
+        """
         argument_names = dict(zip(self._compilation.program.body.args, self._names.arguments, strict=True))
         groups: dict[tuple[str, Type], list[str]] = defaultdict(list)
         for buffer in self._timeline.memory.alive:
             name = argument_names.get(buffer.value) or self._name_of(buffer)
             groups[layer_pattern(name), buffer.value.type].append(name)
         rows = []
-        for (shared_name, type), names in groups.items():
-            what = f"{len(names)} x {type}: {shared_name}" if len(names) > 1 else f"{type}: {names[0]}"
-            rows.append(Held(len(names) * type.bytes, what))
+        for (_, type), names in groups.items():
+            what = f"{len(names)} x {type}" if len(names) > 1 else str(type)
+            rows.append(Held(len(names) * type.bytes, f"{what}: {common_text(names)}"))
+        reused = sum(row.bytes for row in rows) - self._timeline.memory.peak
+        if reused >= 1:
+            rows.append(Held(-reused, "counted twice above: the op at the peak writes over what it has read"))
         return sorted(rows, key=lambda row: -row.bytes)
 
     def _name_of(self, buffer: LiveBuffer) -> str:
         assert buffer.op
         cause = cause_of(buffer.op)
         if cause.reshard:
-            name_without_type = self.reasons.name(cause.reshard.value).rpartition(" (")[0]
-            return f"a resharded copy of {name_without_type}"
+            return f"a resharded copy of {self.reasons.short_name(cause.reshard.value)}"
+        if cause.op and self.reasons.source_of(cause.op).file:
+            return self.reasons.describe_op(cause.op)
         return f"the {op_title(cause.op or buffer.op)} at {file_and_line(self.reasons.source(cause))}"
 
     @cached_property
     def details(self) -> Details:
-        tensors, moved = self._tensors()
-        length = len(self._compilation.program.body.ops)
-        times = [event.position / length for event, _ in self._timeline.collectives]
-        return Details(self.alive[:_HELD_ROWS], tensors, moved, times, self._curve(), self._lines())
-
-    def _tensors(self) -> tuple[list[Tensor], list[int]]:
-        """Those of the boundary and those that are resharded; and for each collective the number of its own, or -1."""
-        numbers: dict[tuple[str, ...], int] = {}
-
-        def number(name: str, *type_and_shardings: object) -> int:
-            return numbers.setdefault((layer_pattern(name), *map(str, type_and_shardings)), len(numbers))
-
+        tensors = _Tensors()
         names = [*self._names.arguments, *self._names.results]
         for name, port in zip(names, self._compilation.arguments + self._compilation.results, strict=True):
-            number(name, port.type, port.sharding)
-        moved = []
-        for event, _ in self._timeline.collectives:
-            reshard = cause_of(event.op).reshard
-            if reshard:
-                name = self.reasons.name(reshard.value)
-                moved.append(number(name, reshard.value.type, reshard.source, reshard.destination))
+            tensors.add(name, port.type, [port.sharding])
+        moved = self._add_moved_tensors(tensors)
+        by_line = self._add_tensors_of_lines(tensors)
+        lines = self._lines(by_line)
+        length = len(self._compilation.program.body.ops)
+        return Details(
+            alive=self.alive,
+            tensors=tensors.finish(),
+            moved=moved,
+            times=[event.position / length for event, _ in self._timeline.collectives],
+            curve=self._curve(),
+            lines=lines,
+            line_tensors=[sorted(by_line.get((line.file, line.line), ())) for line in lines],
+        )
+
+    def _add_moved_tensors(self, tensors: _Tensors) -> list[int]:
+        """For each collective, the number of its tensor, or -1."""
+        numbers = []
+        for event, transfer in self._timeline.collectives:
+            subject = self.reasons.subject(cause_of(event.op), transfer.axes)
+            if subject:
+                value, shardings = subject
+                numbers.append(tensors.add(self.reasons.name(value), value.type, shardings))
             else:
-                moved.append(-1)
-        return [Tensor(name, type, shardings) for name, type, *shardings in numbers], moved
+                numbers.append(-1)
+        return numbers
+
+    def _add_tensors_of_lines(self, tensors: _Tensors) -> dict[_Line, set[int]]:
+        """For each line, the numbers of the tensors that it makes, and of the arguments that it reads."""
+        shardings = self._compilation.decisions.shardings
+        arguments = set(self._compilation.job.program.body.args)
+        by_line: dict[_Line, set[int]] = defaultdict(set)
+        for site in self._compilation.graph.sites:
+            op = site.op
+            source = self.reasons.source_of(op)
+            if not source.file:
+                continue
+            values: list[Value] = [value for value in op.operands if value in arguments]
+            if op.name not in traits.BROADCASTS:
+                values += op.results[:1] if op.name == "sw.copy" else op.results
+            for value in values:
+                if value.type.is_tensor:
+                    number = tensors.add(self.reasons.name(value), value.type, [shardings[value]])
+                    by_line[source.file, source.line].add(number)
+        return by_line
 
     def _curve(self) -> list[MemoryPoint]:
         """A point for each of equal stretches of the program."""
@@ -138,16 +190,16 @@ class Analysis:
             points.append(MemoryPoint(held[position], source.file, source.line))
         return points
 
-    def _lines(self) -> list[SourceLine]:
-        """Each line that has an op, and the lines near those."""
-        computing: dict[tuple[str, int], float] = defaultdict(float)
+    def _lines(self, with_tensors: Iterable[_Line]) -> list[SourceLine]:
+        """Each line that has an op or a tensor, and the lines near those."""
+        computing: dict[_Line, float] = defaultdict(float, dict.fromkeys(with_tensors, 0.0))
         for event in self._timeline.events:
             source = self.reasons.source(cause_of(event.op))
             computing[source.file, source.line] += 0 if event.transfer else event.seconds
         around = range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)
         shown = {(file, line + offset) for file, line in computing if file for offset in around}
         lines = []
-        for file, line in sorted(shown):
+        for file, line in sorted(shown | computing.keys()):
             text = linecache.getline(file, line)
             if text or (file, line) in computing:
                 lines.append(SourceLine(file, line, text.rstrip()[:_LINE_LENGTH], computing.get((file, line), 0.0)))

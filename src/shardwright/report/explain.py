@@ -5,13 +5,15 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from shardwright.report.facts import Advice, Collective, Cost, Fallback, Held, group_by_layer
+from shardwright.report.facts import Advice, Collective, Cost, Fallback, Held
+from shardwright.report.layers import group_by_layer
 from shardwright.report.names import file_and_line
 from shardwright.report.tables import printable, table
-from shardwright.report.units import format_bytes, format_seconds
+from shardwright.report.units import format_bytes, format_count, format_seconds
 
 _WIDTH = 118
 _ADVICE_ROWS = 3
+NO_ADVICE = "No advice: no single change that was tried saves 1%."
 
 
 class Text(str):
@@ -32,7 +34,8 @@ def totals(cost: Cost, collectives: Sequence[Collective], limit: float | None) -
     """A line on time, and one on traffic and memory."""
     communicating = format_seconds(sum(collective.seconds for collective in collectives))
     count = sum(collective.trips for collective in collectives)
-    time = f"Modelled time {format_seconds(cost.seconds)}, of which {communicating} in {count:,} collectives."
+    share = f"of which {communicating} in {format_count(count, 'collective')}" if count else "with no collective"
+    time = f"Modelled time {format_seconds(cost.seconds)}, {share}."
     if cost.gap is not None:
         time += f" The search ended within {cost.gap:.1%} of its lower bound."
     memory = f"Each device receives {format_bytes(cost.bytes)}, and holds {format_bytes(cost.peak_memory)} at the peak"
@@ -61,7 +64,11 @@ def collective_rows(collectives: Sequence[Collective], rows: int) -> list[str]:
 
 
 def held_rows(alive: Sequence[Held], rows: int) -> list[str]:
-    return [f"  {format_bytes(held.bytes):>8}  {printable(held.what)}" for held in alive[:rows]]
+    """The largest, and one row for all others, so that the figures add up to the peak."""
+    shown = list(alive)
+    if len(alive) > rows + 1:
+        shown[rows:] = [Held(sum(held.bytes for held in alive[rows:]), f"in {len(alive) - rows:,} more rows")]
+    return [_wrap(held.what, 12, bullet=f"  {format_bytes(held.bytes):>8}  ") for held in shown]
 
 
 def _fallback_section(fallbacks: Sequence[Fallback], rows: int) -> list[str]:
@@ -73,16 +80,17 @@ def _fallback_section(fallbacks: Sequence[Fallback], rows: int) -> list[str]:
     return lines
 
 
+def describe_advice(advice: Advice) -> str:
+    saving = format_seconds(advice.seconds)
+    if advice.bytes > 0:
+        saving += f" and {format_bytes(advice.bytes)}"
+    return f"To save {saving}, {advice.text}."
+
+
 def _advice_section(advice: Sequence[Advice]) -> list[str]:
     if not advice:
-        return ["No advice: no single change that was tried saves 1%."]
-    lines = ["Advice"]
-    for item in advice[:_ADVICE_ROWS]:
-        saving = format_seconds(item.seconds)
-        if item.bytes > 0:
-            saving += f" and {format_bytes(item.bytes)}"
-        lines.append(_wrap(f"To save {saving}, {item.text}.", 4, bullet="  - "))
-    return lines
+        return [NO_ADVICE]
+    return ["Advice", *(_wrap(describe_advice(item), 4, bullet="  - ") for item in advice[:_ADVICE_ROWS])]
 
 
 def explain(

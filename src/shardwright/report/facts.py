@@ -5,9 +5,6 @@ A file keeps most of them as lists, so the order of their fields must not change
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,7 +42,7 @@ class Collective:
         seconds: its modelled time, over all trips.
         trips: how often it runs in one call. That is more than once inside a loop.
         source: the line of your code that it serves.
-        reason: why it is there, as a sentence.
+        reason: why it is there, as a sentence. A figure in it is for one trip.
     """
 
     kind: str
@@ -101,7 +98,7 @@ class Held(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """A tensor, and the shardings that it has in turn. Types and shardings are their text."""
+    """A tensor with its sharding, or with those before and after a reshard. Types and shardings are their text."""
 
     name: str
     type: str
@@ -132,51 +129,4 @@ class Details(NamedTuple):
     times: list[float]  # for each collective, its share of the way along `curve`
     curve: list[MemoryPoint]
     lines: list[SourceLine]
-
-
-_LAYER_NUMBER = re.compile(
-    r"""
-    (?<=\[) (?<![a-z]\d\[) (?<![a-z]\d\d\[) \d+ (?=\])   # an index, but not the size in a type such as f32[8]
-    | (?<=[_."]) \d+ (?=[".])                            # the end of a name
-    """,
-    re.VERBOSE,
-)
-
-
-def layer_pattern(text: str) -> str:
-    """What the names of repeated layers share.
-
-    >>> layer_pattern('w["layers"][3]["up"] (f32[8]) and w["layer_12"].bias')
-    'w["layers"][*]["up"] (f32[8]) and w["layer_*"].bias'
-    """
-    return _LAYER_NUMBER.sub("*", text)
-
-
-class CollectiveGroup(NamedTuple):
-    """Collectives that differ only in their layer."""
-
-    total: Collective  # one that stands for them all, with their sums
-    positions: list[int]
-
-
-def group_by_layer(collectives: Sequence[Collective]) -> list[CollectiveGroup]:
-    """The costliest first."""
-    alike: dict[Hashable, list[int]] = defaultdict(list)
-    for i, c in enumerate(collectives):
-        alike[c.kind, c.axes, c.source.file, c.source.line, layer_pattern(c.reason)].append(i)
-    groups = [CollectiveGroup(_total([collectives[i] for i in positions]), positions) for positions in alike.values()]
-    return sorted(groups, key=lambda group: -group.total.seconds)
-
-
-def _total(members: Sequence[Collective]) -> Collective:
-    first = members[0]
-    has_one_reason = all(member.reason == first.reason for member in members)
-    return Collective(
-        kind=first.kind,
-        axes=first.axes,
-        bytes=sum(member.bytes for member in members),
-        seconds=sum(member.seconds for member in members),
-        trips=sum(member.trips for member in members),
-        source=first.source,
-        reason=first.reason if has_one_reason else layer_pattern(first.reason),
-    )
+    line_tensors: list[list[int]]  # for each line, the positions in `tensors` of those that it makes or is given

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Source
+from shardwright.core.sharding import Axes
 from shardwright.stablehlo.rules.custom import CALLBACK
 
 _TITLES = {
@@ -24,7 +25,7 @@ _TITLES = {
     "barrier": "optimization barrier",
     "case": "conditional",
     "manual_computation": "shard_map",
-    "copy": "loop or checkpoint boundary",
+    "copy": "loop, branch or checkpoint boundary",
 }
 
 
@@ -45,6 +46,10 @@ def op_title(op: Op) -> str:
     if op.attr("constraint"):
         return "sharding constraint"
     return _TITLES.get(name, name.replace("_", " "))
+
+
+def axes_text(axes: Axes) -> str:
+    return "*".join(map(str, axes))
 
 
 def file_and_line(source: Source) -> str:

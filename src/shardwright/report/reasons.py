@@ -7,31 +7,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from shardwright.core.compile import Compilation
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op, Source, Value
-from shardwright.core.ir.loops import READS_SLICE, SCANNED, Scan
 from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
 from shardwright.core.reshard.route import find_route
 from shardwright.core.rules import Option, Window, loops_of
 from shardwright.core.rules.local import local_program
 from shardwright.core.rules.options import closest_option
 from shardwright.core.sharding import Axes, Sharding
-from shardwright.report.names import BoundaryNames, file_and_line, op_title
+from shardwright.report.lineage import Lineage
+from shardwright.report.names import BoundaryNames, axes_text, file_and_line, op_title
+from shardwright.report.scopes import direction, user_scope
 from shardwright.report.units import format_bytes
-
-# The ops whose result only shows the elements of their operand in another way, each with a word for that way.
-_RELABELLINGS = {
-    "transpose": "transposed",
-    "reshape": "reshaped",
-    "convert": "converted",
-    "broadcast_in_dim": "broadcast",
-}
-
-
-def _axes_text(axes: Axes) -> str:
-    return "*".join(map(str, axes))
 
 
 def _dimension_name(d: int, rank: int) -> str:
@@ -44,7 +34,7 @@ def _dimension_name(d: int, rank: int) -> str:
 
 def _describe_dimension(sharding: Sharding, d: int) -> str:
     axes = sharding.dims[d]
-    state = f"split over {_axes_text(axes)}" if axes else "whole"
+    state = f"split over {axes_text(axes)}" if axes else "whole"
     return f"{_dimension_name(d, len(sharding.dims))} {state}"
 
 
@@ -58,7 +48,7 @@ def _describe_sharding(sharding: Sharding) -> str:
     if splits:
         parts.append(f"with {', '.join(splits)}")
     if sharding.partial:
-        parts.append(f"as a partial {sharding.reduction} over {_axes_text(sharding.partial)}")
+        parts.append(f"as a partial {sharding.reduction} over {axes_text(sharding.partial)}")
     return " and ".join(parts) or "whole"
 
 
@@ -76,6 +66,27 @@ def _describe_change(source: Sharding, destination: Sharding) -> str:
     return " and ".join(parts) or f"it {_describe_sharding(destination)}"
 
 
+def _describe_place(source: Source, said: str = "") -> str:
+    scope = user_scope(source.scope)
+    words = [f"at {file_and_line(source)}"] if source.file else []
+    if scope and f"`{scope}`" not in said:
+        words.append(f"in `{scope}`")
+    return " ".join(words)
+
+
+def _overlap(first: Axes, second: Axes) -> bool:
+    return any(one.clashes(other) for one in first for other in second)
+
+
+class _Exchanged(NamedTuple):
+    """An operand of which an op's own local program sends parts along some dimensions."""
+
+    value: Value
+    sharding: Sharding
+    dims: list[int]
+    is_halo: bool
+
+
 class Reasons:
     """Names, lines and sentences for the values and the collectives of one compilation."""
 
@@ -85,84 +96,115 @@ class Reasons:
         self._machine = compilation.job.options.machine
         self._builder = compilation.job.dialect.builder(self._machine)
         self._names = names
-        self._argument_names = dict(zip(self._graph.body.args, names.arguments, strict=True))
+        self._lineage = Lineage(self._graph, names)
         self._fallbacks = set(self._graph.fallbacks)
-        scans = [Scan.of(op) for op in self._graph.body.walk() if op.name == "sw.scan"]
-        self._stacked_from = {output.carry.result: output.slice for scan in scans for output in scan.outputs}
         self._sources: dict[Op, Source] = {}
+        self._value_names: dict[Value, str] = {}
         self._alternatives: dict[Hashable, str] = {}
 
-    def origin(self, value: Value) -> tuple[Value, list[str]]:
-        """The value that this one only relabels, and what was done to it since."""
-        steps: list[str] = []
-        while value not in self._argument_names:
-            inner, how = self._relabelled(value)
-            if inner is None or inner not in self._graph.definitions:
-                break
-            value = inner
-            if how:
-                steps.insert(0, how)
-        return value, list(dict.fromkeys(steps))
+    def origin(self, value: Value) -> Value:
+        """The value that this one only relabels."""
+        origin, _ = self._lineage.origin(value)
+        return origin
+
+    def short_name(self, value: Value) -> str:
+        """The argument or the op that the value comes from."""
+        origin = self.origin(value)
+        if origin in self._lineage.arguments:
+            return self._lineage.arguments[origin]
+        op = self._lineage.producer(origin)
+        if self._lineage.is_carry(origin):
+            return f"the carry of {self.describe_op(op, 'loop')}"
+        return f"the result of {self.describe_op(op)}"
 
     def name(self, value: Value) -> str:
         """Such as `w (transposed, f32[8,4])`."""
-        origin, steps = self.origin(value)
-        name = self._argument_names.get(origin) or f"the result of {self._describe_op(self._producer(origin))}"
-        return f"{name} ({', '.join([*steps, str(value.type)])})"
+        if value not in self._value_names:
+            _, steps = self._lineage.origin(value)
+            notes = filter(None, [*steps, str(value.type), self._parameter_note(value)])
+            self._value_names[value] = f"{self.short_name(value)} ({', '.join(notes)})"
+        return self._value_names[value]
 
-    def source(self, cause: Cause) -> Source:
-        """The line of the op that uses the value, or else the line that made it. For a store, the other way round."""
-        reshard = cause.reshard
-        producers = []
-        if reshard and reshard.value not in self._argument_names:
-            origin, _ = self.origin(reshard.value)
-            producers = [self._producer(reshard.value), self._producer(origin)]
-        is_store = reshard and reshard.purpose is Purpose.STORE
-        for op in [*producers, cause.op] if is_store else [cause.op, *producers]:
-            if op and self._source_of(op).file:
-                return self._source_of(op)
-        return self._names.home
+    def describe_op(self, op: Op, title: str = "", said: str = "") -> str:
+        """Such as "the backward matmul at model.py:12 in `layers_3/mlp`". A scope that was just `said` is left out."""
+        source = self.source_of(op)
+        words = ["the", direction(source.scope), title or op_title(op), _describe_place(source, said)]
+        return " ".join(filter(None, words))
 
-    def explain(self, cause: Cause) -> str:
-        """Why the collective with this cause is there."""
-        if cause.reshard:
-            reason = self._explain_reshard(cause.reshard, cause.op)
-        else:
-            assert cause.op
-            reason = self._explain_local(cause.op)
-        if cause.merged > 1:
-            return f"{cause.merged} small ones travel as one. Of the largest: {reason}"
-        return reason
-
-    def _producer(self, value: Value) -> Op:
-        return self._graph.producer(value).op
-
-    def _source_of(self, op: Op) -> Source:
+    def source_of(self, op: Op) -> Source:
         if op not in self._sources:
             self._sources[op] = op.location()
         return self._sources[op]
 
-    def _describe_op(self, op: Op) -> str:
-        source = self._source_of(op)
-        direction = "backward " if "transpose(jvp" in source.scope else ""
-        return f"the {direction}{op_title(op)} at {file_and_line(source)}"
+    def source(self, cause: Cause) -> Source:
+        """The line of the op that uses the value, or else the line that made it. For a store, the other way round."""
+        reshard = cause.reshard
+        if cause.inner and not reshard and cause().file:
+            return cause()
+        producers = []
+        if reshard and reshard.value not in self._lineage.arguments:
+            producers = [self._lineage.producer(value) for value in (reshard.value, self.origin(reshard.value))]
+        is_store = reshard and reshard.purpose is Purpose.STORE
+        for op in [*producers, cause.op] if is_store else [cause.op, *producers]:
+            if op and self.source_of(op).file:
+                return self.source_of(op)
+        return self._names.home
 
-    def _relabelled(self, value: Value) -> tuple[Value | None, str]:
-        """The value whose elements this one shows, if there is one, and a word for how."""
-        if value in self._stacked_from:
-            return self._stacked_from[value], "stacked"
-        op = self._producer(value)
-        if op.attr(SCANNED) == READS_SLICE:
-            return op.operands[0], "sliced"
-        if op.name == "sw.copy" and len(op.operands) == 1 and not op.attr("constraint"):
-            return op.operands[0], ""
-        how = _RELABELLINGS.get(op.name.removeprefix("stablehlo."))
-        return (op.operands[0], how) if how else (None, "")
+    def explain(self, cause: Cause, axes: Axes) -> str:
+        """Why the collective over `axes` with this cause is there. Its figures are for one run."""
+        if cause.reshard:
+            reason = self._explain_reshard(cause.reshard, cause.op)
+        else:
+            assert cause.op
+            reason = self._explain_local(cause.op, axes)
+        if cause.merged > 1:
+            return f"{cause.merged} small ones travel as one. Of the largest: {reason}"
+        return reason
+
+    def subject(self, cause: Cause, axes: Axes) -> tuple[Value, list[Sharding]] | None:
+        """The value that a collective is about, with its sharding; or with two, if it is resharded."""
+        if cause.reshard:
+            return cause.reshard.value, [cause.reshard.source, cause.reshard.destination]
+        op = cause.op
+        if op is None or op not in self._decisions.options:
+            return None
+        option = self._decisions.options[op]
+        exchanged = _find_exchanged(op, option, axes)
+        if exchanged and exchanged.value in self._decisions.shardings:
+            return exchanged.value, [exchanged.sharding]
+        for value, sharding in zip(op.operands + op.results, option.shardings, strict=True):
+            if value in self._decisions.shardings and _overlap(sharding.axes, axes):
+                return value, [sharding]
+        return None
+
+    def _parameter_note(self, value: Value) -> str:
+        """What ties a computed value to a path in the user's trees."""
+        origin = self.origin(value)
+        if origin in self._lineage.arguments:
+            return ""
+        op = self._lineage.producer(origin)
+        if parameter := self._lineage.parameter_in(origin):
+            return f"from {parameter}"
+        is_gradient = direction(self.source_of(op).scope) == "backward"
+        if is_gradient and (result := self._lineage.result_reached_by(value)):
+            return f"for {result}"
+        if self._lineage.is_carry(origin):
+            first = op.operands[0]
+            name = self._lineage.arguments.get(first) or self._lineage.parameter_in(first)
+            return f"at first {name}" if name else ""
+        parameter = self._lineage.parameter_read_by(op)
+        return f"made with {parameter}" if parameter else ""
+
+    def _describe_user(self, op: Op, value: Value) -> str:
+        """The op, and the parameter to which it applies `value`, unless the value's own name has a path."""
+        has_path = self._lineage.parameter_in(value) or self._parameter_note(value)
+        parameter = "" if has_path else self._lineage.parameter_read_by(op)
+        return self.describe_op(op, said=self.name(value)) + (f" (with {parameter})" if parameter else "")
 
     def _describe_start(self, reshard: Reshard) -> str:
         if reshard.source != self._decisions.shardings[reshard.value]:
             verb = "is held"
-        elif reshard.value in self._argument_names:
+        elif reshard.value in self._lineage.arguments:
             verb = "arrives"
         else:
             verb = "comes"
@@ -174,7 +216,7 @@ class Reasons:
         end = _describe_sharding(reshard.destination)
         if reshard.purpose is Purpose.STORE:
             return f"{start}, and to fit the memory limit it waits for its next use {end}"
-        user = self._describe_op(op) if op else self._names.results[reshard.position]
+        user = self._describe_user(op, reshard.value) if op else self._names.results[reshard.position]
         if reshard.is_shared:
             return f"{start}; a copy {end} serves its users, {user} first"
         change = _describe_change(reshard.source, reshard.destination)
@@ -197,9 +239,8 @@ class Reasons:
             return ""
         chosen = self._decisions.options[op]
         rule = chosen.rule
-        representative = (
-            self._graph.producer(op.results[0]).kind.op if op.results else op
-        )  # which the rule was made for
+        # The rule was made for the first op of this kind.
+        representative = self._graph.producer(op.results[0]).kind.op if op.results else op
         hints = [(rule.operands[position], source)]
         hints += zip((*rule.operands, *rule.results), chosen.shardings, strict=True)
         other = closest_option(representative, rule, source.mesh, hints)
@@ -231,18 +272,29 @@ class Reasons:
                     moved[step.kind] += step.bytes
         return moved
 
-    def _explain_local(self, op: Op) -> str:
+    def _explain_local(self, op: Op, axes: Axes) -> str:
         option = self._decisions.options.get(op)
-        the_op = self._describe_op(op)
+        the_op = self.describe_op(op)
         if option is None or op.name == "sdy.manual_computation" or op.attr("sw.hosted"):
             return f"it is written in {the_op}"
         if option.rule.overlaps:
             return f"{the_op} runs as a {option.rule.strategy}, to hide the transfer behind its compute"
-        for value, indices, sharding in zip(op.operands, option.rule.operands, option.operands, strict=True):
-            for d, (index, axes) in enumerate(zip(indices, sharding.dims, strict=True)):
-                if axes and any(loop.moves and option.axes.get(loop) for loop in loops_of(index)):
-                    name = self.name(value) if value in self._decisions.shardings else f"a constant ({value.type})"
-                    need = "needs elements from beyond each tile" if isinstance(index, Window) else "works along it"
-                    return f"{name} has {_describe_dimension(sharding, d)}, and {the_op} {need}"
+        if exchanged := _find_exchanged(op, option, axes):
+            value = exchanged.value
+            name = self.name(value) if value in self._decisions.shardings else f"a constant ({value.type})"
+            splits = " and ".join(_describe_dimension(exchanged.sharding, d) for d in exchanged.dims)
+            need = "needs elements from beyond each tile" if exchanged.is_halo else "works along it"
+            return f"{name} has {splits}, and {self.describe_op(op, said=name)} {need}"
         result = _describe_sharding(option.results[0]) if option.results else "once"
         return f"{the_op} gives its result {result}, and its devices must exchange parts of it to agree"
+
+
+def _find_exchanged(op: Op, option: Option, axes: Axes) -> _Exchanged | None:
+    """The first operand that `axes` split along a dimension on which the op needs other devices' elements."""
+    moving = {loop for loop, placed in option.axes.items() if placed and loop.moves}
+    for value, indices, sharding in zip(op.operands, option.rule.operands, option.operands, strict=True):
+        dims = [d for d, split in enumerate(sharding.dims) if _overlap(split, axes)]
+        dims = [d for d in dims if not moving.isdisjoint(loops_of(indices[d]))]
+        if dims:
+            return _Exchanged(value, sharding, dims, isinstance(indices[dims[0]], Window))
+    return None

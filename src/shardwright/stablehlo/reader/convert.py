@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
-from pathlib import Path
 
-import jax
 from jax.extend.mlir import ir
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Dense, Source, Struct, Type
 from shardwright.core.ir.attributes import known_values
 from shardwright.core.ir.types import DTYPES, is_integer
+from shardwright.stablehlo.reader.frames import is_library
 
 ELIDED_CONSTANT = "a constant's elements are missing from the text. Export it without eliding them."
 UNNAMED_FILE = "-"  # what MLIR calls the text that it is parsing
@@ -21,12 +19,6 @@ _STRUCT = re.compile(r"#(stablehlo\.(?:dot|gather|scatter)|chlo\.ragged_dot)<(.*
 _STRUCT_FIELD = re.compile(r"(\w+) = (?:\[(.*?)\]|(\d+))")
 # Integer tensors up to this size, such as paddings and constant indices, are read as numbers too.
 _MAX_KNOWN_ELEMENTS = 64
-
-# The frames in these folders lie between the user's call and the user's function.
-_PACKAGE = Path(__file__).parents[2]
-_SKIPPED_FOLDERS = tuple(
-    f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, _PACKAGE / "api", _PACKAGE / "jax_runtime")
-)
 
 
 def type_of(type: ir.Type) -> Type:
@@ -87,10 +79,9 @@ def complex_literal(constant: ir.Operation) -> Dense:
 
 
 def source_of(location: ir.Location, name: str) -> Source:
-    """The innermost line that is the user's, or else a library's. Text without locations has its lines in `name`."""
+    """The innermost line that is no library's, if there is one. Text without locations has its lines in `name`."""
     pending = [location]
     scope = ""
-    in_library = None
     while pending:
         location = pending.pop()
         if isinstance(location, ir.NameLoc):
@@ -101,13 +92,10 @@ def source_of(location: ir.Location, name: str) -> Source:
             pending += [location.caller, location.callee]
         elif isinstance(location, ir.FusedLoc):
             pending += reversed(location.locations)
-        elif isinstance(location, ir.FileLineColLoc) and not location.filename.startswith(_SKIPPED_FOLDERS):
+        elif isinstance(location, ir.FileLineColLoc) and not is_library(location.filename):
             file = name if location.filename == UNNAMED_FILE else location.filename
-            source = Source(file, location.start_line, scope)
-            if "site-packages" not in file:
-                return source
-            in_library = in_library or source
-    return in_library or Source(scope=scope)
+            return Source(file, location.start_line, scope)
+    return Source(scope=scope)
 
 
 class SourceCache:

@@ -1,0 +1,222 @@
+"""All that the page shows, as JSON. Sums and words are made here, so the page agrees with `explain`.
+
+A *figure* is a number with its text. Records refer to each other by their positions in these lists:
+
+    collectives   a row for the like collectives of repeated layers   -> line, tensor, tilings
+    lines         of source, with their times                         -> tensors
+    tensors       one for each name                                   -> tilings
+    tilings       how a shape lies under a sharding: see `tilings.py`
+    memory.curve  the moments of the program                          -> line
+    advice                                                            -> line
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from shardwright.core.sharding import Axes, Mesh, Sharding, count
+from shardwright.core.sharding.html import describe_group, offset_along
+from shardwright.report.explain import NO_ADVICE, describe_advice
+from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held
+from shardwright.report.layers import CollectiveGroup, group_by_layer
+from shardwright.report.page.tilings import Json, TensorList
+from shardwright.report.units import format_bytes, format_count, format_seconds
+
+_MAX_DRAWN_DEVICES = 64
+_GROUP_WIDTH = 32  # characters
+# A limit further above the peak than this would flatten the curve, and is only named.
+_MAX_DRAWN_LIMIT = 2
+_NOT_ADVISED = (
+    "Advice was not looked for, since it plans again. plan.report(path) has it, and so has a notebook after "
+    "plan.advice(). A plan from a file has none."
+)
+
+
+class Contents(NamedTuple):
+    heading: Sequence[str]
+    mesh: Mesh
+    cost: Cost
+    memory_limit: float | None
+    collectives: Sequence[Collective]
+    fallbacks: Sequence[Fallback]
+    details: Details
+    advice: Sequence[Advice] | None  # None if none was looked for
+
+
+def encode(contents: Contents) -> Json:
+    return _Encoder(contents).encode()
+
+
+def _figure(value: float, format: Callable[[float], str]) -> Json:
+    return {"value": value, "text": format(value)}
+
+
+def _traffic(collectives: Sequence[Collective]) -> Json:
+    """The columns of figures in the table of collectives."""
+    return {
+        "time": _figure(sum(collective.seconds for collective in collectives), format_seconds),
+        "bytes": _figure(sum(collective.bytes for collective in collectives), format_bytes),
+        "count": _figure(sum(collective.trips for collective in collectives), "{:,}".format),
+    }
+
+
+class _Encoder:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._mesh = contents.mesh
+        self._details = contents.details
+        self._tensors = TensorList(contents.details.tensors, contents.mesh)
+        self._line_numbers = {(line.file, line.line): i for i, line in enumerate(contents.details.lines)}
+        files = [line.file for line in contents.details.lines]
+        files += [collective.source.file for collective in contents.collectives]
+        self._file_names = _short_names(files)
+
+    def encode(self) -> Json:
+        contents = self._contents
+        title, *totals = contents.heading
+        return {
+            "title": title,
+            "totals": totals,
+            "fallbacks": list(dict.fromkeys(map(str, contents.fallbacks))),
+            "advice": self._advice(),
+            "mesh": self._grid(),
+            "collectives": [self._collective(group) for group in group_by_layer(contents.collectives)],
+            "traffic": _traffic(contents.collectives),
+            "lines": self._lines(),
+            "compute": _figure(sum(line.seconds for line in self._details.lines), format_seconds),
+            "tensors": self._tensors.tensors,
+            "tilings": self._tensors.tilings,
+            "memory": self._memory(),
+        }
+
+    def _place(self, file: str, line: int) -> Json:
+        at = f"{self._file_names.get(file, file)}:{line}" if file else "no line"
+        return {"at": at, "line": self._line_numbers.get((file, line))}
+
+    def _advice(self) -> list[Json]:
+        advice = self._contents.advice
+        if not advice:
+            return [{"text": _NOT_ADVISED if advice is None else NO_ADVICE, "line": None}]
+        return [
+            {"text": describe_advice(item), "line": self._line_numbers.get(item.source[:2]) if item.source else None}
+            for item in advice
+        ]
+
+    def _grid(self) -> Json:
+        mesh = self._mesh
+        is_drawn = mesh.size <= _MAX_DRAWN_DEVICES
+        return {
+            "axes": [{"name": name, "size": size} for name, size in zip(mesh.names, mesh.sizes, strict=True)],
+            "devices": list(mesh.device_ids or range(mesh.size)) if is_drawn else [],
+            "text": format_count(mesh.size, "device"),
+        }
+
+    def _collective(self, group: CollectiveGroup) -> Json:
+        total = group.total
+        tensor, tilings = self._tensors.find(self._details.moved[group.positions[0]])
+        return {
+            **_traffic([total]),
+            **self._place(total.source.file, total.source.line),
+            "kind": total.kind,
+            "over": "*".join(total.axes),
+            "reason": total.reason,
+            "group": self._group(total),
+            "tensor": tensor,
+            "tilings": tilings,
+            "moments": sorted({self._moment(self._details.times[i]) for i in group.positions}),
+        }
+
+    def _moment(self, share: float) -> int:
+        """The point of the curve that lies this far along it."""
+        points = len(self._details.curve)
+        return min(round(share * points), points - 1)
+
+    def _group(self, collective: Collective) -> Json:
+        """The devices that communicate with the first."""
+        mesh = self._mesh
+        axes = _parse_axes(collective.axes, mesh)
+        members = count(axes)
+        text = f"The {collective.kind} runs among {members:,} devices: {describe_group(mesh, 0, axes, _GROUP_WIDTH)}"
+        if members < mesh.size:
+            text += f", and likewise in {format_count(mesh.size // members - 1, 'other group')}"
+        is_drawn = mesh.size <= _MAX_DRAWN_DEVICES
+        return {
+            "axes": [axis.name for axis in axes],
+            "positions": [offset_along(axes, member) for member in range(members)] if is_drawn else [],
+            "text": f"{text}.",
+        }
+
+    def _lines(self) -> list[Json]:
+        moving: dict[tuple[str, int], float] = defaultdict(float)
+        for collective in self._contents.collectives:
+            moving[collective.source.file, collective.source.line] += collective.seconds
+        lines = []
+        for line, tensors in zip(self._details.lines, self._details.line_tensors, strict=True):
+            key = line.file, line.line
+            lines.append(
+                {
+                    "at": self._place(*key)["at"],
+                    "file": self._file_names[line.file] or "Ops without a line",
+                    "number": line.line or "",
+                    "text": line.text,
+                    "collectives": _figure(moving[key], format_seconds) if key in moving else None,
+                    "compute": _figure(line.seconds, format_seconds) if line.seconds else None,
+                    "tensors": self._tensors.largest_first(tensors),
+                }
+            )
+        return lines
+
+    def _memory(self) -> Json:
+        peak = self._contents.cost.peak_memory
+        limit = self._contents.memory_limit
+        drawn_limit = limit if limit and limit <= _MAX_DRAWN_LIMIT * peak else None
+        curve = self._details.curve
+        alive = list(self._details.alive)
+        unlisted = peak - sum(held.bytes for held in alive)
+        if abs(unlisted) >= 1:
+            alive.append(Held(unlisted, "the remainder, which the plan's file does not list"))
+        return {
+            "peak": _figure(peak, format_bytes),
+            "peakMoment": max(range(len(curve)), key=lambda moment: curve[moment].bytes, default=None),
+            "limit": _figure(drawn_limit, format_bytes) if drawn_limit else None,
+            "scale": [_figure(tick, format_bytes) for tick in _ticks(max(peak, drawn_limit or 0))],
+            "curve": [{"bytes": _figure(held, format_bytes), **self._place(file, line)} for held, file, line in curve],
+            "alive": [{"bytes": _figure(held.bytes, format_bytes), "what": held.what} for held in alive],
+        }
+
+
+def _ticks(highest: float) -> list[float]:
+    """Round numbers from 0 to `highest` or just past it.
+
+    >>> _ticks(43.4)
+    [0, 20, 40, 60]
+    """
+    power = 10 ** math.floor(math.log10(max(highest / 4, 1)))
+    step = next(factor * power for factor in (1, 2, 5, 10) if 4 * factor * power >= highest)
+    return [i * step for i in range(max(math.ceil(highest / step), 1) + 1)]
+
+
+def _short_names(files: Iterable[str]) -> dict[str, str]:
+    """For each file, as much of the end of its path as tells it from the others.
+
+    >>> _short_names(["/a/layers/mlp.py", "/a/kernels/mlp.py", "/a/train.py"]).values()
+    dict_values(['layers/mlp.py', 'kernels/mlp.py', 'train.py'])
+    """
+    endings = {}
+    for file in dict.fromkeys(files):
+        parts = re.split(r"[/\\]", file)
+        endings[file] = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)]
+    uses = Counter(ending for own in endings.values() for ending in own)
+    return {file: next((ending for ending in own if uses[ending] == 1), file) for file, own in endings.items()}
+
+
+def _parse_axes(names: Sequence[str], mesh: Mesh) -> Axes:
+    """Each is the bare name of an axis, or a sub-axis in the notation of shardings."""
+    axes: Axes = ()
+    for name in names:
+        axes += (mesh.axis(name),) if name in mesh.names else Sharding.parse(name, mesh).dims[0]
+    return axes
