@@ -11,6 +11,7 @@ from shardwright.core.target import Target
 from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
 from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls
 from shardwright.stablehlo.lowering.scans import lower_scans
+from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.compose_views import compose_views
 from shardwright.stablehlo.rewrites.inline import inline
 from shardwright.stablehlo.rewrites.order_callbacks import order_callbacks
@@ -31,6 +32,7 @@ REWRITES = (
     Pass.on_main("compose-views", compose_views),
     Pass.on_main("raise-scans", raise_scans),
     Pass.on_main("prune", prune),
+    Pass.on_main("mark-accumulation", mark_accumulation),
     Pass.on_main("order-callbacks", order_callbacks),
 )
 

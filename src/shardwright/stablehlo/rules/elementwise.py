@@ -24,6 +24,8 @@ traits.declare(["stablehlo.real", "stablehlo.imag", "stablehlo.select"], [traits
 
 # The operands in which an op is linear, whatever their values.
 _LINEAR = {"add": (0, 1), "subtract": (0, 1), "negate": (0,), "real": (0,), "imag": (0,), "select": (1, 2)}
+# An attribute with those of an op that is linear only where it stands. See `rewrites.accumulation`.
+LINEAR_IN = "sw.linear"
 
 
 @rule(*sorted(ELEMENTWISE), traits=[traits.ELEMENTWISE])
@@ -41,7 +43,7 @@ def _linear_operands(op: Op) -> Sequence[int]:
         return (0,)
     if name == "divide" and _is_scale(op.operands[1]) and is_float(op.result.dtype):
         return (0,)
-    return _LINEAR.get(name, ())
+    return _LINEAR.get(name) or op.attr(LINEAR_IN, ())
 
 
 def _is_scale(x: Value) -> bool:

@@ -1,0 +1,116 @@
+"""Gradients of several microbatches are reduced once, wherever that gives the same numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from tests.support import checked, mesh_of, numbers
+from tests.support.forced import Forced
+from tests.support.simulate import simulate
+
+MICROBATCHES = 4
+bf16 = jnp.bfloat16
+
+
+def widened(grad):
+    return grad.astype("f4")
+
+
+# The next total, from the total, a gradient in bf16 and the number of the microbatch.
+UPDATES = {
+    "sum": lambda total, grad, i: total + widened(grad),
+    "mean": lambda total, grad, i: total + widened(grad) / MICROBATCHES,
+    "scaled while narrow": lambda total, grad, i: total - widened(0.25 * grad),
+    "transposed": lambda total, grad, i: total + widened(grad.T).reshape(-1).reshape(total.shape),
+    "weighted running mean": lambda total, grad, i: total * (i / (i + 1)) + widened(grad) * (1 / (i + 1)),
+}
+
+
+def gradient(w, x):
+    return jax.grad(lambda w: (jax.nn.relu(x @ w)).astype("f4").sum())(w)
+
+
+def in_scan(update, zeros, batches):
+    return lax.scan(lambda total, item: (update(total, *item), None), zeros, (batches, jnp.arange(len(batches))))[0]
+
+
+def in_scan_with_counter(update, zeros, batches):
+    return lax.scan(lambda carry, x: ((update(carry[0], x, carry[1]), carry[1] + 1), None), (zeros, 0), batches)[0][0]
+
+
+def in_fori_loop(update, zeros, batches):
+    return lax.fori_loop(0, len(batches), lambda i, total: update(total, batches[i], i), zeros)
+
+
+def in_python(update, total, batches):
+    for i in range(len(batches)):
+        total = update(total, batches[i], i)
+    return total
+
+
+def reductions(step, w, tolerance=1e-6):
+    """How often terms are added over devices. The data is so small that no sum in bf16 rounds."""
+    batches = np.sign(numbers(MICROBATCHES, 128, 8)).astype(bf16)
+    plan = checked(step, w, batches, mesh=mesh_of(x=4), ins=(P(), P(None, "x")), outs=P(), tolerance=tolerance)
+    assert plan.cost.bytes == 2 * 3 / 4 * 4 * w.size  # One all-reduce in f32, or its two halves.
+    return sum(collective.trips for collective in plan.collectives if "reduce" in collective.kind)
+
+
+@pytest.mark.parametrize(
+    ("loop", "name"),
+    [(in_scan, name) for name in UPDATES]
+    + [(loop, "weighted running mean") for loop in (in_scan_with_counter, in_fori_loop, in_python)],
+)
+def test_narrow_gradients_are_reduced_once(loop, name):
+    def step(w, batches):
+        return loop(lambda total, x, i: UPDATES[name](total, gradient(w, x), i), jnp.zeros(w.shape), batches)
+
+    assert reductions(step, numbers(8, 8, dtype=bf16)) == 1
+
+
+def results_of_passing(function, *args):
+    """For each op, the result when partial sums start wherever they can, and pass as far as that op."""
+    forced = Forced(jax.jit(function, keep_unused=True).lower(*args).as_text(), as_planned=True, x=2)
+
+    def eagerness(option):
+        return any(result.partial for result in option.results)
+
+    for last in range(len(forced.menus)):
+        picks = [max(menu, key=eagerness) if site <= last else menu[0] for site, menu in enumerate(forced.menus)]
+        yield simulate(forced.partitioned(picks), list(args), forced.mesh)[0][0]
+
+
+# Each has two terms that give another result if they go through it one by one.
+NOT_LINEAR = {
+    "narrowing": (lambda s, n: s.astype(bf16).astype("f4"), np.float32([1025, -1024])),
+    "less range": (lambda s, n: s.astype("f2").astype("f4"), np.array([1 << 17, -(1 << 17)], bf16)),
+    "to integers": (lambda s, n: s.astype("i4"), np.float32([0.5, 0.5])),
+    "wider integers": (lambda s, n: s.astype("i4"), np.int8([100, 100])),
+    "divisor of zero": (lambda s, n: s / n, np.float32([2, -1])),
+    "divisor that wraps to zero": (lambda s, n: s / (jnp.maximum(n - 1, 255).astype("u1") + 1), np.float32([2, -1])),
+    "infinite factor": (lambda s, n: s * (1 / n), np.float32([2, -1])),
+    "factor that overflows": (lambda s, n: s * ((n + 70000).astype("f2")), np.float16([2, -1])),
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_a_sum_is_finished_before_what_is_not_linear(name):
+    after, terms = NOT_LINEAR[name]
+
+    def function(terms, n):
+        return after(lax.reduce_sum(terms, (0,)), n) + 1
+
+    args = terms[:, None], np.zeros((), "i4")
+    want = function(*map(jnp.asarray, args))
+    for got in results_of_passing(function, *args):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_a_lookup_that_is_only_widened_keeps_its_bits():
+    table = np.array([[-0.0, 1e-39], [1, 2]], bf16)
+    index = np.zeros((), "i4")
+    for got in results_of_passing(lambda table, i: table[i].astype("f4"), table, index):
+        assert got.tobytes() == table[0].astype("f4").tobytes()
