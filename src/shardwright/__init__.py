@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardwright.api.plan import Plan, load
     from shardwright.api.planned import DoesNotFit
     from shardwright.api.rules import check_rule, register_rule
+    from shardwright.api.unconstrained import UnconstrainedPlan
     from shardwright.core.errors import FallbackWarning, ShardingError
     from shardwright.core.ir import Source
     from shardwright.core.sharding import Axis, Mesh, Sharding
@@ -43,6 +44,7 @@ __all__ = [
     "Sharding",
     "ShardingError",
     "Source",
+    "UnconstrainedPlan",
     "UnevenArray",
     "check",
     "check_rule",
@@ -69,6 +71,7 @@ _NAMES_BY_MODULE = {
     "api.plan": ["Plan", "load"],
     "api.planned": ["DoesNotFit"],
     "api.rules": ["check_rule", "register_rule"],
+    "api.unconstrained": ["UnconstrainedPlan"],
     "core.errors": ["FallbackWarning", "ShardingError"],
     "core.ir": ["Source"],
     "core.sharding": ["Axis", "Mesh", "Sharding"],

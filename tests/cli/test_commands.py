@@ -79,6 +79,19 @@ def test_search_reads_standard_input_once_for_all_meshes(run):
     assert out == run("search", "model.mlir", "--devices", "4", "--json")[1].replace("model.mlir", "<stdin>")
 
 
+def test_commands_set_constraints_aside_and_say_what_they_cost(run, tmp_path):
+    columns = jax.NamedSharding(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,)), jax.P(None, "model"))
+    lowered = jax.jit(lambda x: -jax.lax.with_sharding_constraint(-x, columns)).lower(np.ones((64, 64), "f4"))
+    (tmp_path / "own.mlir").write_text(lowered.as_text())
+    flags = ["own.mlir", "--mesh", "model=4", "--in", "model", "--out", "model", "--no-keep-constraints"]
+    summary = json.loads(run("partition", *flags, "--json")[1])
+    assert summary["cost"]["bytes"] == 0 < summary["set_aside"]["cost"]["bytes"]
+    assert "With them" in run("explain", *flags)[1] and "With them" in run("partition", *flags)[2]
+    assert "set aside" in run("search", "own.mlir", "--devices", "4")[1]
+    kept = json.loads(run("search", "own.mlir", "--devices", "4", "--keep-constraints", "--json")[1])
+    assert [plan["mesh"] for plan in kept] == ["model=4"] and "set_aside" not in kept[0]
+
+
 def test_reshard_shows_steps_and_bytes(run):
     args = ["reshard", "f32[8,8]", "--mesh", "x=4", "--from", "x,_", "--to", "_,x"]
     assert json.loads(run(*args, "--json")[1])["steps"] == [

@@ -13,11 +13,11 @@ from jax.extend.core import Primitive
 from shardwright.api.boundary import PyTree, PyTreeDef, leaf_names
 from shardwright.api.caller import Caller
 from shardwright.api.plan import Plan
-from shardwright.api.planning import make_plan
+from shardwright.api.planning import Request, make_plan
 from shardwright.api.settings import Settings
-from shardwright.api.signature import Leaf, trace_signature
+from shardwright.api.signature import Leaf, is_on, trace_signature
 from shardwright.core.ir import Type, Value
-from shardwright.core.sharding import Constraint, Sharding
+from shardwright.core.sharding import Constraint, Mesh, Sharding
 from shardwright.core.system.collector import without_collection
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import from_tensor, to_tensors
@@ -83,7 +83,7 @@ class Call:
     def plan(self) -> Plan:
         if self._plan is None:
             with self._planning, without_collection():
-                self._plan = self._plan or self._make_plan()
+                self._plan = self._plan or make_plan(self.request())
         return self._plan
 
     def argument_sharding(self, position: int) -> Sharding:
@@ -95,10 +95,12 @@ class Call:
         """As the plan has it."""
         return self.plan._body.outs[position].sharding
 
-    def _make_plan(self) -> Plan:
+    def request(self) -> Request:
+        """Lower the function. That gives all that planning needs."""
         settings = self.settings
+        own_mesh = settings.mesh if is_on(settings, self.staged) else Mesh.of(self.staged.mesh)
         # The `hoisted` constants are those that lowering has turned into the module's first arguments.
-        module, hoisted, callbacks = lower(self.staged, settings.mesh, settings.platform, NESTED_LOWERINGS)
+        module, hoisted, callbacks = lower(self.staged, own_mesh, settings.platform, NESTED_LOWERINGS)
         main = module.functions[module.main]
         first = len(hoisted)
 
@@ -122,7 +124,7 @@ class Call:
             constants=[*hoisted, *self.constants],
             convention=convention,
         )
-        return make_plan(module, ins, outs, [first + i for i in self.donated], settings, caller)
+        return Request(module, ins, outs, [first + i for i in self.donated], settings, caller)
 
     def run(self, arrays: Sequence[object], runner: Runner | None = None, inline: bool = False) -> list[jax.Array]:
         """From all `arguments` to all `results`. `inline` leaves out the runner's `jax.jit`, so nothing is donated."""

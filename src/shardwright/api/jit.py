@@ -18,6 +18,7 @@ from shardwright.api.caller import Caller
 from shardwright.api.nested import with_boundary_constraints
 from shardwright.api.parameters import Dynamic, Parameters, Selection, Static
 from shardwright.api.plan import Plan
+from shardwright.api.planning import Request
 from shardwright.api.settings import Settings
 from shardwright.api.signature import Leaf
 from shardwright.api.transforms import bind
@@ -47,6 +48,7 @@ class _JitOptions(TypedDict, total=False):
     memory_limit: float | str | None
     method: str
     strict: bool
+    keep_constraints: bool
     cache: str | os.PathLike[str] | None
     dump_to: str | os.PathLike[str] | None
     keep_unused: bool
@@ -77,6 +79,7 @@ def jit(
     memory_limit: float | str | None = None,
     method: str = "search",
     strict: bool = False,
+    keep_constraints: bool = True,
     cache: str | os.PathLike[str] | None = None,
     dump_to: str | os.PathLike[str] | None = None,
     keep_unused: bool = False,
@@ -104,6 +107,8 @@ def jit(
             `math.inf` lifts it.
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.
+        keep_constraints: whether the sharding constraints inside `fun` hold. If not, they may name the axes of any
+            mesh, and the plan is an `UnconstrainedPlan`, which says what they would cost.
         cache: a folder that keeps plans for later processes. By default $SHARDWRIGHT_CACHE, if that is set.
         dump_to: a folder that gets the program after each pass. By default $SHARDWRIGHT_DUMP_TO, if that is set.
         keep_unused, compiler_options: as in `jax.jit`.
@@ -114,7 +119,17 @@ def jit(
         name = "backend" if device is None else "device"
         raise ShardingError(f"sw.jit takes no {name}. Give a mesh of the devices to run on.")
     settings = Settings(
-        mesh, hardware, platform, memory_limit, method, strict, cache, dump_to, keep_unused, compiler_options
+        mesh,
+        hardware,
+        platform,
+        memory_limit,
+        method,
+        strict,
+        cache,
+        dump_to,
+        keep_unused=keep_unused,
+        compiler_options=compiler_options,
+        keep_constraints=keep_constraints,
     )
 
     def wrap(fun: Callable[..., PyTree]) -> Jitted:
@@ -309,6 +324,12 @@ def _make_shortcut(call: Call, leaves: list[jax.Array]) -> _Shortcut:
     if needs_no_conversion:
         return lambda leaves: unflatten(runner.jitted(*leaves))
     return lambda leaves: unflatten(call.run([*call.constants, *leaves]))
+
+
+def request_for(step: Jitted, args: tuple[PyTree, ...]) -> Request:
+    """Trace and lower a call, but plan nothing."""
+    call, _ = step._find_call(*step._split(args, {}))
+    return call.request()
 
 
 class PlannedCall(NamedTuple):

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardwright.api.boundary import AUTO, PyTree
-from shardwright.api.jit import jit
+from shardwright.api.constraints import constrained_axes, restated
+from shardwright.api.jit import jit, request_for
 from shardwright.api.plan import Plan
-from shardwright.api.planned import DoesNotFit, Planned, plan_job
+from shardwright.api.planned import DoesNotFit
+from shardwright.api.planning import Request, make_plan
+from shardwright.api.settings import MAX_AXES, Settings
+from shardwright.api.unconstrained import UnconstrainedPlan
 from shardwright.core.errors import ShardingError
 from shardwright.core.reshard.arrangement import primes
 from shardwright.core.sharding import Constraint, Mesh
 from shardwright.core.system.collector import without_collection
 from shardwright.core.target.hardware import Hardware
 from shardwright.core.target.hardware_file import find_hardware
-from shardwright.report.names import op_title
-from shardwright.report.tables import table
+from shardwright.report.tables import printable, table
 from shardwright.report.units import format_bytes, format_seconds
+from shardwright.stablehlo.reader.module import Module
 
 _TWO_AXIS_MESHES = 4  # that are tried at most. Each costs a whole search
 
@@ -26,26 +30,29 @@ _TWO_AXIS_MESHES = 4  # that are tried at most. Each costs a whole search
 class Ranking(list[Plan]):
     """What `sw.search` returns: a list of plans, one for each mesh, with the least modelled time first.
 
-    It prints as a table, which ends with the meshes on which nothing fitted the memory limit.
+    It prints as a table, which ends with the meshes on which nothing fitted the memory limit. If constraints were set
+    aside, it then says what they cost.
     """
 
-    def __init__(self, plans: Iterable[Plan], misfits: dict[Mesh, DoesNotFit]) -> None:
+    def __init__(self, plans: Iterable[Plan], misfits: dict[Mesh, DoesNotFit], notes: Sequence[str] = ()) -> None:
         super().__init__(sorted(plans, key=lambda plan: plan.cost.seconds))
         self._misfits = misfits
+        self._notes = notes
 
     def __repr__(self) -> str:
         rows = []
         for plan in self:
             rows.append(
                 (
-                    plan.mesh,
+                    plan._grid,
                     format_seconds(plan.cost.seconds),
                     format_bytes(plan.cost.peak_memory),
                     format_bytes(plan.cost.bytes),
                 )
             )
         rows += [(mesh, "does not fit", format_bytes(error.peak), "") for mesh, error in self._misfits.items()]
-        return table(["mesh", "modelled time>", "peak memory>", "receives>"], rows)
+        ranked = table(["mesh", "modelled time>", "peak memory>", "receives>"], rows)
+        return "\n".join([ranked, *map(printable, self._notes)])
 
 
 def candidate_meshes(devices: int, per_host: int | None) -> list[Mesh]:
@@ -81,39 +88,67 @@ def _two_axis_shapes(devices: int) -> list[tuple[int, int]]:
     return [(devices // inner, inner) for inner in _divisors(devices) if inner * inner <= devices]
 
 
-def rank_meshes(plan_on: Callable[[Mesh], Plan], devices: int, hardware: Hardware | str) -> Ranking:
-    """Plan on each candidate mesh. `plan_on` makes the first plan, and the others start from its program."""
+def first_mesh(devices: int, hardware: Hardware | str) -> Mesh:
+    """One of the candidates, for the request that `rank_meshes` takes."""
     if isinstance(devices, bool) or not isinstance(devices, int) or devices < 1:
         raise ShardingError(f"devices is {devices!r}. Give a whole number of 1 or more.")
     Mesh(("x",), (devices,))  # It refuses too many devices, before their number is factored.
+    return candidate_meshes(devices, find_hardware(hardware).devices_per_host)[0]
+
+
+def rank_meshes(request: Request, keep_constraints: bool) -> Ranking:
+    """Plan on each candidate mesh of the request's size, with a boundary that is left to the planner."""
+    settings = replace(request.settings, keep_constraints=keep_constraints)
+    module = request.module
+    meshes = _meshes_for(module, settings.mesh.size, settings.options.machine.hardware.devices_per_host)
+    keeping = [mesh for mesh in meshes if restated(module.program, module.mesh, mesh)]
+    if keep_constraints and not keeping:
+        raise ShardingError(
+            f"No mesh that is tried for {settings.mesh.size} devices has the axes that the model's constraints name: "
+            f"{', '.join(_constrained_names(module))}. Set the constraints aside, or plan on a mesh of your own."
+        )
     plans = []
     misfits = {}
-    earlier: Planned | None = None
-    for mesh in candidate_meshes(devices, find_hardware(hardware).devices_per_host):
+    for attempt, mesh in enumerate(keeping if keep_constraints else meshes):
         try:
             with without_collection():
-                plans.append(_plan_again_on(mesh, earlier) if earlier else plan_on(mesh))
-            earlier = plans[-1]._planned
+                plans.append(make_plan(_left_free(request, replace(settings, given_mesh=mesh)), warns=not attempt))
         except DoesNotFit as error:
             misfits[mesh] = error
-            earlier = error._closest
     if not plans:
         raise min(misfits.values(), key=lambda error: error.peak)
-    return Ranking(plans, misfits)
+    # What constraints cost is best seen on the mesh that they were written for.
+    witness = min(plans, key=lambda plan: (plan.mesh != module.mesh, plan.mesh not in keeping, plan.cost.seconds))
+    return Ranking(plans, misfits, witness._describe_constraints() if isinstance(witness, UnconstrainedPlan) else [])
 
 
-def _plan_again_on(mesh: Mesh, earlier: Planned) -> Plan:
-    """The same program on another mesh, with a boundary that is left to the planner."""
-    job = earlier.compilation.job
-    body = job.program.body
-    for op in body.walk():
-        if op.attr("constraint") or op.attr("sw.hosted") or op.name == "sdy.manual_computation":
-            raise ShardingError(f"{op.location()}: the {op_title(op)} belongs to one mesh. Leave it out to try others.")
-    arguments = [Constraint.free(mesh, value.rank) for value in body.args]
-    results = [Constraint.free(mesh, value.rank) for value in body.returns]
-    settings = replace(earlier.settings, given_mesh=mesh)
-    job = replace(job, boundary=replace(job.boundary, arguments=arguments, results=results), options=settings.options)
-    return Plan(plan_job(job, settings, earlier.caller), earlier.caller)
+def _constrained_names(module: Module) -> tuple[str, ...]:
+    """Those of the axes that its constraints use, in the order of its mesh."""
+    used = {axis.name for axis in constrained_axes(module.program)}
+    return tuple(name for name in module.mesh.names if name in used)
+
+
+def _meshes_for(module: Module, devices: int, per_host: int | None) -> list[Mesh]:
+    """The candidates. One with as many axes as the constraints name gets those names, so that they can be kept on it.
+
+    The mesh that they were written for is a candidate too, if it has the size.
+    """
+    meshes = candidate_meshes(devices, per_host)
+    names = _constrained_names(module)
+    if len(names) == 1:
+        meshes.append(Mesh(names, (devices,)))
+    meshes = [Mesh(names, mesh.sizes) if len(mesh.sizes) == len(names) else mesh for mesh in meshes]
+    if names and module.mesh.size == devices and len(module.mesh.axes) <= MAX_AXES:
+        meshes.append(module.mesh)
+    by_shape = {tuple(axis.size for axis in mesh.axes): mesh for mesh in meshes}
+    return list(by_shape.values())
+
+
+def _left_free(request: Request, settings: Settings) -> Request:
+    main = request.module.program.body
+    ins = [Constraint.free(settings.mesh, value.rank) for value in main.args]
+    outs = [Constraint.free(settings.mesh, value.rank) for value in main.returns]
+    return request._replace(ins=ins, outs=outs, settings=settings)
 
 
 def search(
@@ -125,23 +160,25 @@ def search(
     memory_limit: float | str | None = None,
     static_argnums: int | Iterable[int] = (),
     donate_argnums: int | Iterable[int] = (),
+    keep_constraints: bool = False,
 ) -> Ranking:
     """Plan `fun` for arrays or shapes on several meshes of `devices`, with every sharding left to the planner.
 
     The keyword arguments are as in `jit`, and no device need exist. Raises `DoesNotFit` if no mesh has a plan within
-    the memory limit. The function must not name mesh axes. To run a plan, give its `mesh` and shardings to `sw.jit`.
+    the memory limit. The function's sharding constraints are set aside, and the result says what they cost. With
+    `keep_constraints`, only meshes with their axes are tried. To run a plan, give its `mesh` and shardings to `sw.jit`,
+    and the same `keep_constraints`.
     """
-
-    def plan_on(mesh: Mesh) -> Plan:
-        step = jit(
-            fun,
-            mesh=mesh,
-            in_shardings=AUTO,
-            hardware=hardware,
-            memory_limit=memory_limit,
-            static_argnums=static_argnums,
-            donate_argnums=donate_argnums,
-        )
-        return step.plan(*args)
-
-    return rank_meshes(plan_on, devices, hardware)
+    step = jit(
+        fun,
+        mesh=first_mesh(devices, hardware),
+        in_shardings=AUTO,
+        hardware=hardware,
+        memory_limit=memory_limit,
+        static_argnums=static_argnums,
+        donate_argnums=donate_argnums,
+        keep_constraints=False,  # so that it is traced on its own mesh
+    )
+    with without_collection():
+        request = request_for(step, args)
+    return rank_meshes(request, keep_constraints)

@@ -9,14 +9,13 @@ import jax
 
 from shardwright.api.boundary import MeshLike, PyTree, broadcast_prefix
 from shardwright.api.plan import Plan
-from shardwright.api.planning import make_plan
+from shardwright.api.planning import Request, make_plan, read_for
 from shardwright.api.settings import Settings
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Value
 from shardwright.core.sharding import Constraint, Mesh
 from shardwright.core.system.collector import without_collection
 from shardwright.core.target.hardware import Hardware
-from shardwright.stablehlo.reader.module import read
 from shardwright.stablehlo.reader.parse import parse
 
 
@@ -32,6 +31,7 @@ def partition(
     memory_limit: float | str | None = None,
     method: str = "search",
     strict: bool = False,
+    keep_constraints: bool = True,
     cache: str | os.PathLike[str] | None = None,
     dump_to: str | os.PathLike[str] | None = None,
     name: str = "<module>",
@@ -48,15 +48,17 @@ def partition(
             f"partition takes StableHLO text or bytecode, not a {type(module).__name__}. For a function, use sw.jit."
         )
     with without_collection():
-        parsed = read(parse(module, name), None if mesh is None else Mesh.of(mesh), name)
+        parsed = read_for(parse(module, name), None if mesh is None else Mesh.of(mesh), name, keep_constraints)
         if mesh is None:
             mesh = parsed.mesh
-        settings = Settings(mesh, hardware, platform, memory_limit, method, strict, cache, dump_to)
+        settings = Settings(
+            mesh, hardware, platform, memory_limit, method, strict, cache, dump_to, keep_constraints=keep_constraints
+        )
         main = parsed.functions[parsed.main]
-        ins = _promises(in_shardings, "in_shardings", main.args, parsed.in_shardings, parsed.mesh)
-        outs = _promises(out_shardings, "out_shardings", main.returns, parsed.out_shardings, parsed.mesh)
+        ins = _promises(in_shardings, "in_shardings", main.args, parsed.in_shardings, settings.mesh)
+        outs = _promises(out_shardings, "out_shardings", main.returns, parsed.out_shardings, settings.mesh)
         donated = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums)
-        return make_plan(parsed, ins, outs, donated, settings)
+        return make_plan(Request(parsed, ins, outs, donated, settings))
 
 
 def _promises(

@@ -54,8 +54,6 @@ class DoesNotFit(ShardingError):
         peak: the bytes that a device would hold at most, under the plan that came closest.
     """
 
-    _closest: Planned | None = None  # That plan. It is not pickled.
-
     def __init__(self, message: str, peak: float) -> None:
         super().__init__(message)
         self.peak = peak
@@ -68,14 +66,12 @@ def _does_not_fit(closest: Planned) -> DoesNotFit:
     peak = closest.compilation.peak_memory
     limit = closest.settings.options.memory_limit or 0
     rows = "\n".join(held_rows(closest.alive, 6))
-    error = DoesNotFit(
+    return DoesNotFit(
         f"No plan was found that fits in {format_bytes(limit)} a device. "
         f"The least peak found is {format_bytes(peak)}, and the largest values alive at that point are:\n\n{rows}\n\n"
         "Raise memory_limit, add devices, leave more shardings to sw.AUTO, donate arguments, or use jax.checkpoint.",
         peak,
     )
-    error._closest = closest
-    return error
 
 
 def plan_job(job: Job, settings: Settings, caller: Caller, warns: bool = False) -> Planned:

@@ -54,6 +54,7 @@ class Settings:
     dump_to: FolderPath | None = None
     keep_unused: bool = False
     compiler_options: Mapping[str, object] | None = None
+    keep_constraints: bool = True
 
     def __post_init__(self) -> None:
         check_method(self.method)
@@ -68,6 +69,8 @@ class Settings:
             raise ShardingError(f"dump_to is {self.dump_to!r}. Give the path of a folder.")
         if not isinstance(self.compiler_options, Mapping | None):
             raise ShardingError(f"compiler_options is {self.compiler_options!r}. Give a dict of XLA's options.")
+        if not isinstance(self.keep_constraints, bool):
+            raise ShardingError(f"keep_constraints is {self.keep_constraints!r}. Give True or False.")
         if self.given_mesh is not None:  # Otherwise it is found at each call.
             self._check_mesh()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardwright.api.boundary import (
     Entry,
@@ -18,6 +18,7 @@ from shardwright.api.boundary import (
     type_constraint,
     type_spec,
 )
+from shardwright.api.model_mesh import stage_on_own_mesh
 from shardwright.api.settings import Settings
 from shardwright.core.ir import Type
 from shardwright.core.ir.program import DEVICE
@@ -74,21 +75,37 @@ def trace_signature(
     """`function` takes the flat arguments `given`. `typed_first` is as for `stage`."""
     own = [_settle_argument(leaf, settings.mesh) for leaf in given]
     fetched = {i for i, leaf in enumerate(own) if leaf.holding.memory != DEVICE and given[i].holding.memory == DEVICE}
-    abstract = [_abstract_argument(leaf, settings) for leaf in own]
-    staged = stage(_fetching(function, fetched), abstract, settings.abstract_mesh, typed_first)
+    staged = _stage(_fetching(function, fetched), own, settings, typed_first)
+    is_typed = staged.is_typed and is_on(settings, staged)
     constants = [Leaf(shape_of(constant), Entry(), Holding(memory_of(constant))) for constant in staged.constants]
     arguments = constants + own
 
     entries = broadcast_prefix(out_shardings, jax.tree.structure(staged.results), "out_shardings")
     entries += [arguments[i].entry for i in staged.refs]
-    asks_the_planner = staged.is_typed and any(leaves_a_choice(leaf.entry.given) for leaf in own)
+    asks_the_planner = is_typed and any(leaves_a_choice(leaf.entry.given) for leaf in own)
     results = []
     for entry, aval in zip(entries, staged.traced.jaxpr.out_avals, strict=True):
         holding = _result_holding(entry, aval, settings)
-        if staged.is_typed and entry.given is None:
+        if is_typed and entry.given is None:
             entry = entry._replace(given=_promise_of_type(aval, asks_the_planner, settings))
         results.append(Leaf(shape_of(aval), entry, holding))
     return Signature(staged, arguments, results)
+
+
+def is_on(settings: Settings, staged: Staged) -> bool:
+    """Whether the function was traced on the mesh that is planned for, and not on one of its own."""
+    return staged.mesh.shape_tuple == settings.abstract_mesh.shape_tuple
+
+
+def _stage(function: Callable[..., PyTree], leaves: Sequence[Leaf], settings: Settings, typed_first: bool) -> Staged:
+    planned = settings.abstract_mesh
+
+    def stage_on(mesh: AbstractMesh) -> Staged:
+        if mesh is planned:
+            return stage(function, [_abstract_argument(leaf, settings) for leaf in leaves], mesh, typed_first)
+        return stage(function, list(map(_untyped_argument, leaves)), mesh, typed_first=False)
+
+    return stage_on(planned) if settings.keep_constraints else stage_on_own_mesh(stage_on, planned)
 
 
 def _settle_argument(leaf: Leaf, mesh: Mesh) -> Leaf:
@@ -98,10 +115,14 @@ def _settle_argument(leaf: Leaf, mesh: Mesh) -> Leaf:
     return leaf._replace(holding=leaf.holding._replace(memory=memory, unreduced=unreduced))
 
 
+def _untyped_argument(leaf: Leaf) -> Argument:
+    return Argument(leaf.shape, memory=leaf.holding.memory, is_ref=leaf.is_ref)
+
+
 def _abstract_argument(leaf: Leaf, settings: Settings) -> Argument:
     holding = leaf.holding
     if not settings.abstract_mesh.explicit_axes:
-        return Argument(leaf.shape, memory=holding.memory, is_ref=leaf.is_ref)
+        return _untyped_argument(leaf)
     sharding = leaf.promise(settings.mesh).sharding
     is_unreduced = holding.unreduced or bool(_spec_in(leaf.entry.given).unreduced)
     spec = type_spec(sharding, leaf.shape.shape, settings.abstract_mesh, is_unreduced, holding.reduced)

@@ -33,6 +33,13 @@ Limit = Annotated[
 ]
 Method = Annotated[str, typer.Option("--method", help="search, propagate, or propagate:ORDER.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse an op that has no rule.")]
+KeepConstraints = Annotated[
+    bool,
+    typer.Option(
+        "--keep-constraints/--no-keep-constraints",
+        help="Whether the sharding constraints inside the program hold. If not, say what they would cost.",
+    ),
+]
 Chip = Annotated[
     Literal["pvc", "bmg", "arc"] | None,
     typer.Option(help="Refuse XeGPU that this chip cannot run. By default the target."),

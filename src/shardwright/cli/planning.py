@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 
 import jax
 
 from shardwright.api.boundary import constraint_of
 from shardwright.api.container import MAGIC
+from shardwright.api.meshes import Ranking, first_mesh, rank_meshes
 from shardwright.api.plan import Plan
-from shardwright.api.planning import make_plan
+from shardwright.api.planned import DoesNotFit
+from shardwright.api.planning import Request, make_plan, read_for
 from shardwright.api.settings import Settings
 from shardwright.api.stored import unpack_plan
+from shardwright.api.unconstrained import UnconstrainedPlan
 from shardwright.cli.options import name_of, print_diagnostic
 from shardwright.core.errors import FallbackWarning, ShardingError
 from shardwright.core.ir import Value
@@ -39,6 +42,7 @@ class PlanFlags:
     hardware: str | None = None  # None for a plan to run here. A module that names no mesh then runs on one device
     method: str = "search"
     strict: bool = False
+    keep_constraints: bool = True
     memory_limit: str | None = None
     dump_to: str | None = None
 
@@ -50,37 +54,67 @@ def plan_file(file: str, flags: PlanFlags) -> Plan:
 def plan_content(content: bytes, name: str, flags: PlanFlags) -> Plan:
     """Plan a module, and warn of its ops that have no rule. A saved plan is only opened."""
     if content.startswith(MAGIC):
-        if flags.mesh or flags.ins or flags.outs or flags.donate or flags.memory_limit or flags.dump_to:
+        given = flags.mesh or flags.ins or flags.outs or flags.donate or flags.memory_limit or flags.dump_to
+        if given or not flags.keep_constraints:
             message = f"{name} is a saved plan, so its mesh and shardings are settled. Leave those flags out."
             raise ShardingError(message)
         return Plan(*unpack_plan(content, name))
-    with without_collection(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)
-        plan = _plan_module(content, name, flags)
-    for fallback in dict.fromkeys(plan.fallbacks):
-        print_diagnostic("warning", fallback)
+    with _planning():
+        plan = make_plan(_request(content, name, flags))
+    _print_fallbacks(plan)
     return plan
 
 
-def _plan_module(content: bytes, name: str, flags: PlanFlags) -> Plan:
+def rank_file(file: str, devices: int, hardware: str, flags: PlanFlags) -> Ranking:
+    """Plan a module on several meshes. It is read on its own, if it has one."""
+    content = files.read(file)
+    name = name_of(file)
+    if content.startswith(MAGIC):
+        raise ShardingError(f"{name} is a saved plan, so its mesh and shardings are settled. Give its StableHLO.")
+    settings = Settings(first_mesh(devices, hardware), hardware, memory_limit=flags.memory_limit)
+    with _planning():
+        module = read(parse(content, name), None, name, otherwise=settings.mesh)
+        ranking = rank_meshes(Request(module, (), (), list(flags.donate or []), settings), flags.keep_constraints)
+    _print_fallbacks(ranking[0])
+    return ranking
+
+
+@contextmanager
+def _planning() -> Iterator[None]:
+    """A command prints its own warnings of fallbacks."""
+    with without_collection(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        yield
+
+
+def _print_fallbacks(plan: Plan) -> None:
+    for fallback in dict.fromkeys(plan.fallbacks):
+        print_diagnostic("warning", fallback)
+
+
+def _request(content: bytes, name: str, flags: PlanFlags) -> Request:
     runs_here = not flags.hardware
-    mesh = None if flags.mesh is None else Mesh.parse(flags.mesh)
-    default_mesh = Mesh.of({"x": 1}) if runs_here else None
-    module = read(parse(content, name), mesh, name, otherwise=default_mesh)
+    if flags.mesh is None:
+        module = read(parse(content, name), None, name, otherwise=Mesh.of({"x": 1}) if runs_here else None)
+        mesh = module.mesh
+    else:
+        mesh = Mesh.parse(flags.mesh)
+        module = read_for(parse(content, name), mesh, name, flags.keep_constraints)
     if runs_here:
-        request_cpu_devices(module.mesh.size)
+        request_cpu_devices(mesh.size)
     settings = Settings(
-        module.mesh,
+        mesh,
         flags.hardware,
         memory_limit=flags.memory_limit,
         method=flags.method,
         strict=flags.strict,
         dump_to=flags.dump_to,
+        keep_constraints=flags.keep_constraints,
     )
     main = module.functions[module.main]
-    arguments = _constraints("--in", flags.ins or [], main.args, module.in_shardings, module.mesh)
-    results = _constraints("--out", flags.outs or [], main.returns, module.out_shardings, module.mesh)
-    return make_plan(module, arguments, results, list(flags.donate or []), settings)
+    arguments = _constraints("--in", flags.ins or [], main.args, module.in_shardings, mesh)
+    results = _constraints("--out", flags.outs or [], main.returns, module.out_shardings, mesh)
+    return Request(module, arguments, results, list(flags.donate or []), settings)
 
 
 def _constraints(
@@ -107,7 +141,7 @@ def _constraints(
 
 def summarize(plan: Plan) -> dict[str, object]:
     """Return what --json prints of a plan."""
-    return {
+    summary: dict[str, object] = {
         "mesh": str(plan.mesh),
         "in_shardings": [str(sharding) for _, sharding in plan._body.ins],
         "out_shardings": [str(sharding) for _, sharding in plan._body.outs],
@@ -115,6 +149,18 @@ def summarize(plan: Plan) -> dict[str, object]:
         "collectives": [asdict(collective) | {"source": str(collective.source)} for collective in plan.collectives],
         "fallbacks": [{"op": fallback.op, "source": str(fallback.source)} for fallback in plan.fallbacks],
     }
+    if isinstance(plan, UnconstrainedPlan) and plan.constraints:
+        summary["set_aside"] = {"constraints": list(map(str, plan.constraints))} | _summarize_constrained(plan)
+    return summary
+
+
+def _summarize_constrained(plan: UnconstrainedPlan) -> dict[str, object]:
+    """The cost with the constraints. It is null if the mesh lacks their axes, or if nothing fits."""
+    try:
+        constrained = plan.constrained
+    except DoesNotFit as error:
+        return {"cost": None, "least_peak": error.peak}
+    return {"cost": asdict(constrained.cost) if constrained else None}
 
 
 def request_cpu_devices(count: int) -> None:

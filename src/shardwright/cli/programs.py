@@ -8,14 +8,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from shardwright.api.meshes import rank_meshes
 from shardwright.api.plan import Plan
+from shardwright.api.unconstrained import UnconstrainedPlan
 from shardwright.cli import options
 from shardwright.cli.options import console, print_json
-from shardwright.cli.planning import PlanFlags, plan_content, plan_file, summarize
-from shardwright.core.sharding import Mesh
+from shardwright.cli.planning import PlanFlags, plan_file, rank_file, summarize
 from shardwright.core.system import files
-from shardwright.report.tables import table
+from shardwright.report.tables import printable, table
 from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.reader.parse import bytecode
 
@@ -34,6 +33,7 @@ def partition(
     limit: options.Limit = None,
     method: options.Method = "search",
     strict: options.Strict = False,
+    keep_constraints: options.KeepConstraints = True,
     dump_to: options.DumpTo = None,
     json: options.Json = False,
 ) -> None:
@@ -46,6 +46,7 @@ def partition(
         hardware=hardware,
         method=method,
         strict=strict,
+        keep_constraints=keep_constraints,
         memory_limit=limit,
         dump_to=dump_to,
     )
@@ -86,6 +87,9 @@ def _print_traffic(out: Console, plan: Plan, hardware: str) -> None:
         f"Each of {plan.mesh.size} devices receives {format_bytes(cost.bytes)}. "
         f"Modelled on {hardware}: {format_seconds(cost.seconds)}, {format_bytes(cost.peak_memory)} held."
     )
+    if isinstance(plan, UnconstrainedPlan):
+        for line in plan._describe_constraints():
+            out.print(printable(line))
 
 
 def search(
@@ -94,16 +98,12 @@ def search(
     donate: options.Donate = None,
     hardware: options.HardwareFlag = "h100",
     limit: options.Limit = None,
+    keep_constraints: options.KeepConstraints = False,
     json: options.Json = False,
 ) -> None:
     """Plan on several shapes of mesh, and rank them by modelled time."""
-    content = files.read(file)  # Once, as standard input cannot be read again.
-
-    def plan_on(mesh: Mesh) -> Plan:
-        flags = PlanFlags(mesh=str(mesh), donate=donate, hardware=hardware, memory_limit=limit)
-        return plan_content(content, options.name_of(file), flags)
-
-    ranking = rank_meshes(plan_on, devices, hardware)
+    flags = PlanFlags(donate=donate, memory_limit=limit, keep_constraints=keep_constraints)
+    ranking = rank_file(file, devices, hardware, flags)
     if json:
         print_json([summarize(plan) for plan in ranking])
     else:
@@ -122,6 +122,7 @@ def explain(
     rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
     advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
     html: Annotated[str | None, typer.Option(help="Also write a report to this file.")] = None,
+    keep_constraints: options.KeepConstraints = True,
     dump_to: options.DumpTo = None,
     json: options.Json = False,
 ) -> None:
@@ -133,6 +134,7 @@ def explain(
         donate=donate,
         hardware=hardware,
         method=method,
+        keep_constraints=keep_constraints,
         memory_limit=limit,
         dump_to=dump_to,
     )
