@@ -257,9 +257,7 @@ MISTAKES = {
     "... is a plan for ... devices as": lambda: load_changed(mesh=mesh_of(x=4)),
     "A plan from a file cannot be planned again": lambda: load_changed().advice(),
     "The plan has a host callback": lambda: plan_of(lambda x: jax.debug.print("{}", x)).save("saved.plan"),
-    "... has no sharding rule, so every device gathers its operands and runs all of it": lambda: plan_of(
-        jax.ffi.ffi_call("unknown", jax.ShapeDtypeStruct(X.shape, X.dtype))
-    ),
+    "... has no sharding rule": lambda: plan_of(jax.ffi.ffi_call("unknown", jax.ShapeDtypeStruct(X.shape, X.dtype))),
     "The plan was not cached": cache_in_a_file,
 }
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.stablehlo.rules.custom import USER_RULES
-from tests.support import SPLITTING, assert_same, checked, kinds, mesh_of, normal, numbers
+from tests.support import SPLITTING, assert_same, checked, kinds, mesh_of, normal, numbers, split
 
 
 def softmax(x, interpret=True):
@@ -28,7 +30,8 @@ def softmax(x, interpret=True):
 def test_a_pallas_kernel_is_traced_again_for_its_tiles():
     ruled = sw.register_rule(softmax, "i j -> i j", whole="j")
     assert kinds(checked(ruled, normal(32, 8), mesh={"x": 4}, ins=P("x"), outs=P("x"))) == []
-    assert kinds(checked(ruled, normal(16, 8), mesh={"x": 4}, ins=P("x"), outs=P("x"))) == ["all_gather"]
+    with pytest.warns(sw.FallbackWarning, match="takes no split .ValueError: the rows must come in blocks of 8"):
+        assert kinds(split(ruled, mesh={"x": 4}).plan(normal(16, 8))) == ["all_gather"]
     assert sw.check_rule(ruled, normal(32, 8), mesh={"x": 2, "y": 2}) == 5
 
 
@@ -90,6 +93,157 @@ def test_custom_partitioning_runs_what_its_callback_gives():
     x, w = numbers(4, 64), numbers(64, 2)
     plan = checked(product, x, w, mesh={"x": 2, "y": 4}, ins=(P("x", "y"), P("y")), outs=P("x"))
     assert [(c.kind, c.axes, c.bytes) for c in plan.collectives] == [("all_reduce", ("y",), 24)]
+
+
+def attention(q, k, v, lengths):
+    scores = jnp.einsum("bthd,bshd->bhts", q, jnp.repeat(k, q.shape[2] // k.shape[2], 2))
+    seen = jnp.arange(k.shape[1]) < lengths.reshape(len(q), 1, 1, 1)
+    weights = jax.nn.softmax(scores, where=seen)
+    return jnp.einsum("bhts,bshd->bthd", weights, jnp.repeat(v, q.shape[2] // v.shape[2], 2))
+
+
+def attention_gradients(q, k, v, lengths):
+    return jax.grad(lambda *qkv: (attention(*qkv, lengths) ** 2).sum(), (0, 1, 2))(q, k, v)
+
+
+@pytest.mark.parametrize("spec", [P("x"), P("x", None, "y")])
+@pytest.mark.parametrize(
+    ("fn", "rule"),
+    [
+        (attention, "b t h d, ...1, ...2, ...3 -> b t h d"),
+        (attention_gradients, "...0, ...1, ...2, ...3 -> ...0, ...1, ...2"),
+    ],
+    ids=["forward", "backward"],
+)
+def test_operands_that_a_callback_wants_alike_are_split_alike_though_its_rule_does_not_say_so(fn, rule, spec):
+    def partition(mesh, operands, results):
+        q, k, v, _ = (x.sharding.spec for x in operands)
+        if not q == k == v or q[1] or q[3]:
+            raise ValueError("split the batch and the heads alike")
+        return mesh, fn, operands[0].sharding, [x.sharding for x in operands]
+
+    kernel = custom_partitioning(fn)
+    kernel.def_partition(partition=partition, sharding_rule=rule)
+    args = normal(4, 6, 8, 2), normal(4, 6, 2, 2), normal(4, 6, 2, 2, seed=1), np.int32([6, 1, 3, 4])
+    assert kinds(checked(kernel, *args, mesh={"x": 2, "y": 2}, ins=(spec, spec, spec, P("x")), outs=spec)) == []
+
+
+def as_offered(fn, rule, local=None):
+    """A `custom_partitioning` function whose callback agrees to all. `local` also gets the first operand's spec."""
+
+    def partition(mesh, operands, results):
+        ins, outs = jax.tree.map(lambda x: x.sharding, (operands, results))
+        return mesh, partial(local, ins[0].spec) if local else fn, outs, ins
+
+    kernel = custom_partitioning(fn)
+    kernel.def_partition(partition=partition, sharding_rule=rule)
+    return kernel
+
+
+def test_a_factor_that_a_result_lacks_is_split_only_if_the_callback_communicates():
+    def both(x):
+        return x * 2, x.sum(0)
+
+    def reducing(spec, x):
+        return x * 2, lax.psum(x.sum(0), spec[0] or ())
+
+    options = {"mesh": {"x": 4}, "ins": P("x"), "outs": (P("x"), P())}
+    assert kinds(checked(as_offered(both, "b d -> b d, d", reducing), numbers(64, 4), **options)) == ["all_reduce"]
+    assert "all_reduce" not in kinds(checked(as_offered(both, "b d -> b d, d"), numbers(64, 4), **options))
+
+
+def test_one_factor_of_a_callbacks_rule_may_have_several_sizes():
+    scaled = as_offered(lambda x, scales: x * jnp.repeat(scales, 4, 1), "i k, i k -> i k")
+    args = numbers(3, 16), numbers(3, 4)
+    assert kinds(checked(scaled, *args, mesh={"x": 4}, ins=P(None, "x"), outs=P(None, "x"))) == []
+
+
+def test_a_callback_that_refuses_every_split_is_quoted():
+    def partition(mesh, operands, result):
+        raise RuntimeError("I only run on a Tuesday")
+
+    kernel = custom_partitioning(lambda x: x * 2)
+    kernel.def_partition(partition=partition, sharding_rule="i -> i")
+    x = numbers(8)
+    with pytest.warns(sw.FallbackWarning, match="test_kernels.py.*RuntimeError: I only run on a Tuesday"):
+        assert_same(split(kernel)(x), x * 2)
+    with pytest.raises(sw.ShardingError, match="Tuesday"):
+        split(kernel, strict=True).plan(x)
+
+
+def test_a_callback_may_ask_for_more_than_it_was_offered():
+    def partition(mesh, operands, result):
+        return mesh, jnp.add, operands[0].sharding, (operands[0].sharding,) * 2
+
+    kernel = custom_partitioning(lambda x, y: x + y)
+    kernel.def_partition(partition=partition, sharding_rule="i, j -> i")
+    assert kinds(checked(kernel, numbers(8), numbers(8, seed=1), mesh={"x": 4}, ins=P("x"), outs=P("x"))) == []
+
+
+@pytest.mark.parametrize("wrap", [sw.register_rule, as_offered])
+def test_a_kernel_is_traced_by_the_shapes_of_its_tiles_and_not_by_options_or_layers(wrap):
+    traced = []
+
+    def doubled(x):
+        traced.append(x.shape)
+        return x * 2
+
+    kernel = wrap(doubled, "i j -> i j")
+    step = split(lambda x: kernel(kernel(kernel(x))), mesh=dict.fromkeys("wxyz", 2), in_shardings=P("w", "x"))
+    step.plan(jax.ShapeDtypeStruct((16, 16), "float32"))
+    tiles = [shape for shape in traced if shape != (16, 16)]
+    assert len(set(tiles)) <= len(tiles) <= len(set(tiles)) + 3
+
+
+def test_a_result_that_lacks_a_summed_factor_is_a_sum_beside_one_that_has_it():
+    both = sw.register_rule(lambda x: (x * 2, x.sum(0)), "b d -> b d, d", reduce="b")
+    assert kinds(checked(both, numbers(64, 2), mesh={"x": 4}, ins=P("x"), outs=(P("x"), P()))) == ["all_reduce"]
+    assert sw.check_rule(both, numbers(4, 2), mesh={"x": 2, "y": 2}) == 9
+
+
+def test_a_kernel_brings_the_functions_that_its_custom_calls_name():
+    best = sw.register_rule(lambda x: lax.approx_max_k(x, 2), "i j -> i k, i k")
+    assert kinds(checked(best, normal(8, 16), mesh={"x": 4}, ins=P("x"), outs=P("x"))) == []
+
+
+def test_a_rule_holds_under_vmap():
+    ruled = jax.vmap(sw.register_rule(softmax, "i j -> i j", whole="j"), 1)
+    assert kinds(checked(ruled, normal(16, 2, 8), mesh={"x": 2, "y": 2}, ins=P("x", "y"), outs=P("y", "x"))) == []
+
+
+def pallas_matmul(x, w, interpret=True, **options):
+    def kernel(x, w, out):
+        out[...] = x[...] @ w[...]
+
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct((len(x), w.shape[1]), x.dtype), interpret=interpret, **options)(
+        x, w
+    )
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_a_rule_holds_for_the_backward_kernels_of_a_custom_vjp(platform):
+    matmul = partial(pallas_matmul, interpret=platform == "cpu")
+    product = jax.custom_vjp(lambda x, w: matmul(x, w))
+    product.defvjp(lambda x, w: (matmul(x, w), (x, w)), lambda xw, g: (matmul(g, xw[1].T), matmul(xw[0].T, g)))
+    ruled = sw.register_rule(product, "i k, k j -> i j", reduce="k")
+    gradients = jax.grad(lambda x, w: (ruled(x, w) ** 2).sum(), (0, 1))
+    x, w = numbers(64, 3), numbers(3, 5)
+    specs = (P("x"), P())
+    step = split(gradients, mesh={"x": 4}, in_shardings=specs, out_shardings=specs, platform=platform, strict=True)
+    assert kinds(step.plan(x, w)) == ["all_reduce"]
+    if platform == "cpu":
+        assert_same(step(x, w), (2 * x @ w @ w.T, 2 * x.T @ x @ w))
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_a_kernel_costs_what_it_states_or_else_what_its_rule_implies(stated):
+    def matmul(x, w):
+        estimate = pl.CostEstimate(10 * x.size * w.shape[1], 0, 0) if stated else None
+        return pallas_matmul(x, w, interpret=False, cost_estimate=estimate)
+
+    ruled = sw.register_rule(matmul, "i k, k j -> i j", reduce="k")
+    step = split(ruled, mesh={"x": 4}, in_shardings=P(), out_shardings=P(), platform="tpu")
+    assert step.plan(numbers(64, 128), numbers(128, 256)).cost.flops == (10 if stated else 2) * 64 * 128 * 256 / 4
 
 
 def test_a_shard_map_with_a_loop_passes_through_and_is_counted():

@@ -92,7 +92,7 @@ def plan_job(job: Job, settings: Settings, caller: Caller, warns: bool = False) 
 def announce_fallbacks(fallbacks: Iterable[Fallback], program: str, strict: bool) -> None:
     for fallback in dict.fromkeys(fallbacks):
         if strict:
-            raise ShardingError(f"{fallback}. Give it one with sw.register_rule, or plan without strict.")
+            raise ShardingError(f"{fallback}. Give it a rule with sw.register_rule, or plan without strict.")
         warnings.warn_explicit(str(fallback), FallbackWarning, fallback.source.file or program, fallback.source.line)
 
 

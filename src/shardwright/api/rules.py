@@ -19,9 +19,10 @@ from shardwright.core.ir import Op
 from shardwright.core.planner.decisions import Assignment
 from shardwright.core.rules import Option
 from shardwright.core.rules.options import all_options
-from shardwright.jax_runtime.kernels import with_rule
+from shardwright.jax_runtime.registered import with_rule
 from shardwright.stablehlo.rules import notation
-from shardwright.stablehlo.rules.custom import USER_RULES, call_target
+from shardwright.stablehlo.rules.custom import USER_RULES
+from shardwright.stablehlo.rules.opaque import call_target
 
 _PALLAS = re.compile(r"tpu_custom_call|mosaic_gpu.*|.*\.triton")
 

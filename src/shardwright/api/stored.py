@@ -102,10 +102,17 @@ def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
         "compiler_options": dict(convention.compiler_options),
         "cost": asdict(body.cost),
         "collectives": list(map(astuple, body.collectives)),
-        "fallbacks": list(map(astuple, body.fallbacks)),
+        "fallbacks": [(fallback.op, fallback.source) for fallback in body.fallbacks],
+        "fallback_reasons": [fallback.reason for fallback in body.fallbacks],
         "details": details,
         "line_tensors": line_tensors,
     }
+
+
+def _decode_fallbacks(entries: Sequence[Any], reasons: Sequence[str] | None) -> list[Fallback]:
+    """The reasons lie apart, since earlier releases wrote none and read none."""
+    pairs = zip(entries, reasons or [Fallback.reason] * len(entries), strict=True)
+    return [Fallback(op, Source(*source), reason) for (op, source), reason in pairs]
 
 
 def _encode_ports(names: Sequence[str], ports: Sequence[Port]) -> list[object]:
@@ -166,7 +173,7 @@ def _decode_plan(head: dict[str, Any], mesh: object, artifact: bytes) -> Stored:
             Collective(kind, tuple(axes), received, seconds, trips, Source(*source), reason)
             for kind, axes, received, seconds, trips, source, reason in head["collectives"]
         ],
-        fallbacks=[Fallback(op, Source(*source)) for op, source in head["fallbacks"]],
+        fallbacks=_decode_fallbacks(head["fallbacks"], head.get("fallback_reasons")),
         details=_decode_details(head),
         artifact=artifact,
         unused=head.get("unused", []),

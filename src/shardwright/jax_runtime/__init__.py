@@ -1,7 +1,9 @@
 """Get programs from JAX, and run per-device programs in it.
 
 trace       a JAX function to a module for one device
+registered  the JAX primitive for a function that was given a rule
 kernels     functions with their own sharding rule, which are traced again for their tiles
+cudnn       cuDNN's attention and scaled matmuls, which cross the planner as their custom calls
 callbacks   host callbacks, which cross the planner as custom calls
 unreduced   unreduced arrays on a module's boundary
 runner      run a per-device module on whole arrays

@@ -21,6 +21,9 @@ _comparisons: Counter[tuple[int, ...]] = Counter()
 
 def check_same_plan(devices: jax.sharding.Mesh, name: str, text: str) -> None:
     """Wait for the other processes of `devices`, and raise unless all have the same `text`, source lines apart."""
+    store = private.distributed_store()
+    if store is None or private.only_compiles(devices.devices.flat[0]):
+        return  # The other hosts exist only in a description, and this process compiles for them all.
     processes = tuple(sorted({device.process_index for device in devices.devices.flat}))
     if len(processes) == 1:
         return
@@ -28,7 +31,6 @@ def check_same_plan(devices: jax.sharding.Mesh, name: str, text: str) -> None:
     folder = f"shardwright/{_digest(repr(processes))}/{_comparisons[processes]}"
     me = jax.process_index()
     mine = _digest(re.sub(r" loc\(.*", "", text))
-    store = private.distributed_store()
     store.key_value_set(f"{folder}/{me}", mine)
     try:
         store.wait_at_barrier(folder, _TIMEOUT_MS, list(processes))

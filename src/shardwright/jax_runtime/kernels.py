@@ -1,80 +1,43 @@
 """Functions that bring their own sharding rule: those of `register_rule`, and of JAX's `custom_partitioning`.
 
 A kernel is compiled for the shapes that it was traced with. So it enters the module as a custom call that refers back
-to the Python function, and that is traced again for the tiles of each option.
+to the Python function, and that is traced again. Options are many, so a trace serves all whose tiles have one shape.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Region
+from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.types import DTYPES
 from shardwright.core.rules import Option
 from shardwright.core.sharding import Mesh, Sharding
 from shardwright.jax_runtime import private
+from shardwright.jax_runtime.registered import PyTree, call_flat, kernel_p, name_of
+from shardwright.stablehlo.lowering.hoist_callees import with_callees
 from shardwright.stablehlo.reader.functions import attach_hosted
 from shardwright.stablehlo.reader.module import read
 from shardwright.stablehlo.rewrites.inline import inline
 from shardwright.stablehlo.rewrites.scans import raise_scans
+from shardwright.stablehlo.rules.kernel import Kernel, Refusal
 from shardwright.stablehlo.rules.notation import Factors
 
-PyTree = Any
+Tiles = tuple[jax.ShapeDtypeStruct, ...]
 
-
-def with_rule(function: Callable[..., PyTree], factors: Factors) -> Callable[..., PyTree]:
-    """`function` as one op, which the planner splits as `factors` allow."""
-
-    @wraps(function)
-    def call(*arrays: jax.Array) -> PyTree:
-        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
-        if len(jaxpr.in_avals) != len(arrays) or any(isinstance(c, jax.core.Tracer) for c in jaxpr.consts):
-            raise ShardingError(
-                f"{_name_of(function)} has a rule, so pass it each traced array as an argument of its own."
-            )
-        results = _kernel_p.bind(*arrays, function=function, factors=factors, results=tuple(jaxpr.out_avals))
-        return jax.tree.structure(shapes).unflatten(results)
-
-    return call
-
-
-def _name_of(function: object) -> str:
-    return getattr(function, "__name__", "the function")
-
-
-def _call_flat(*arrays: jax.Array, function: Callable[..., PyTree], **_: object) -> list[jax.Array]:
-    return jax.tree.leaves(function(*arrays))
-
-
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any) -> PyTree:
-    return jax.jvp(partial(_call_flat, **params), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
-
-
-def _batch(arrays: Sequence[jax.Array], dims: Sequence[int | None], **params: Any) -> tuple[list[jax.Array], list[int]]:
-    results = jax.vmap(partial(_call_flat, **params), tuple(dims))(*arrays)
-    return results, [0] * len(results)
-
-
-# Anywhere but in our own lowering, and under `grad` and `vmap`, the primitive is only a call of its function.
-_kernel_p = Primitive("shardwright_kernel")
-_kernel_p.multiple_results = True
-_kernel_p.def_impl(_call_flat)
-_kernel_p.def_abstract_eval(lambda *_, results, **params: results)
-mlir.register_lowering(_kernel_p, mlir.lower_fun(_call_flat))
-ad.primitive_jvps[_kernel_p] = _jvp
-batching.primitive_batchers[_kernel_p] = _batch
+_REFUSAL_LENGTH = 300  # characters of a kernel's own message
 
 
 class KernelLowering:
@@ -87,25 +50,31 @@ class KernelLowering:
         self._mesh = mesh
         self._platform = platform
         self._hosted = hosted
-        self.rules = [(_kernel_p, self._lower_registered), (private.custom_partitioning_p(), self._lower_custom)]
+        self._kernels: dict[Hashable, Kernel] = {}  # Equal calls share one, or each layer would be traced anew.
+        self.rules = [(kernel_p, self._lower_registered), (private.custom_partitioning_p(), self._lower_custom)]
 
     def _lower_registered(
         self, ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params: Any
     ) -> Sequence[ir.Value]:
         if private.is_per_device(ctx):
-            return mlir.lower_fun(_call_flat)(ctx, *operands, **params)
-        kernel = _Kernel(self._mesh, self._platform, ctx, params["function"], params["factors"])
-        return self._emit_custom_call(ctx, operands, kernel).results
+            return mlir.lower_fun(call_flat)(ctx, *operands, **params)
+        kernel = _Registered(self._tracer(ctx), params["function"], params["factors"], params["flops"])
+        key = params["function"], repr(params["factors"]), tuple(operand.type for operand in operands)
+        return self._emit_custom_call(ctx, operands, self._kernels.setdefault(key, kernel)).results
 
     def _lower_custom(self, ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:
         if params["sharding_rule"] is None or private.is_per_device(ctx):
-            return mlir.lower_fun(jaxpr_as_fun(params["call"]))(ctx, *operands)
-        op = self._emit_custom_call(ctx, operands, _CustomPartitioningKernel(self._mesh, self._platform, ctx, params))
+            return _lower_unsplit(ctx, *operands, **params)
+        kernel = _CustomPartitioning(self._tracer(ctx), params)
+        op = self._emit_custom_call(ctx, operands, self._kernels.setdefault(_identity(params), kernel))
         op.attributes["sdy.sharding_rule"] = private.sharding_rule(params, self._mesh, op)
         return op.results
 
+    def _tracer(self, ctx: mlir.LoweringRuleContext) -> _TileTracer:
+        return _TileTracer(self._mesh, self._platform, ctx.avals_in, ctx.avals_out)  # type: ignore[arg-type]
+
     def _emit_custom_call(
-        self, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value], kernel: _Kernel
+        self, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value], kernel: Kernel
     ) -> ir.Operation:
         types = [private.ir_type(ctx, aval) for aval in ctx.avals_out]
         op = stablehlo.CustomCallOp(types, list(operands), call_target_name=ir.StringAttr.get(kernel.name))
@@ -113,107 +82,220 @@ class KernelLowering:
         return op
 
 
-class _Kernel:
-    """One call of a function with a rule. It is what `stablehlo.rules.custom` knows as a `Kernel`."""
+def _lower_unsplit(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:
+    """A `custom_partitioning` function as it runs on one device."""
+    return mlir.lower_fun(jaxpr_as_fun(params["call"]))(ctx, *operands)
+
+
+def _identity(params: dict[str, Any]) -> Hashable:
+    """Equal for two calls of a `custom_partitioning` function that do the same."""
+    static = tuple((type(arg), arg) for arg in params["static_args"])
+    key = params["partition"], id(params["sharding_rule"]), static, params["in_tree"], params["out_tree"]
+    try:
+        hash(key)
+    except TypeError:
+        return object()
+    return key, str(params["call"])
+
+
+class _TileTracer:
+    """Traces functions for the tiles of one call's operands."""
 
     def __init__(
-        self,
-        mesh: AbstractMesh,
-        platform: str,
-        ctx: mlir.LoweringRuleContext,
-        function: Callable[..., PyTree],
-        factors: Factors | None,
+        self, mesh: AbstractMesh, platform: str, ins: Sequence[ShapedArray], outs: Sequence[ShapedArray]
     ) -> None:
-        self.name = _name_of(function)
-        self.factors = factors
-        self._mesh = mesh
+        self.mesh = mesh
+        self.ins = list(ins)
+        self.outs = list(outs)
         self._platform = platform
-        self._function = function
-        self._in_avals: list[ShapedArray] = list(ctx.avals_in)  # type: ignore[arg-type]
-        self._out_avals: list[ShapedArray] = list(ctx.avals_out)  # type: ignore[arg-type]
-        self._regions: dict[object, Region] = {}  # by the function and its tiles
 
-    def on_tiles(self, option: Option) -> tuple[Option, Region] | None:
-        """The option as the function wants it, and its local program. None if it cannot run on such tiles."""
-        is_split = bool(option.placement.axes)
-        try:
-            wanted, function = self._negotiate(option)
-            if is_split and wanted.operands != option.operands:
-                return None
-            return wanted, self._local_program(function, wanted)
-        except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
-            # Kernels refuse shapes in all these ways. One that refuses its own shapes is at fault.
-            if is_split:
-                return None
-            raise ShardingError(f"{self.name} cannot be traced for a device of the mesh: {error}") from error
+    def tiles(self, option: Option) -> Tiles:
+        """Those of the operands, and then of the results."""
+        pairs = zip(self.ins + self.outs, option.shardings, strict=True)
+        return tuple(jax.ShapeDtypeStruct(sharding.tile_shape(aval.shape), aval.dtype) for aval, sharding in pairs)
 
-    def _negotiate(self, option: Option) -> tuple[Option, Callable[..., PyTree]]:
-        """The shardings that the kernel wants when it is offered `option`, and what it runs on their tiles."""
-        return option, self._function
-
-    def _local_program(self, function: Callable[..., PyTree], option: Option) -> Region:
-        operands = _tile_shapes(self._in_avals, option.operands)
-        results = _tile_shapes(self._out_avals, option.results)
-        if (function, operands) not in self._regions:
-            self._regions[function, operands] = self._trace(function, operands)
-        region = self._regions[function, operands]
-        if tuple(jax.ShapeDtypeStruct(value.shape, DTYPES[value.dtype]) for value in region.returns) != results:
+    def trace(self, function: Callable[..., PyTree], option: Option) -> Region:
+        """Under a `shard_map` that splits nothing, so that the function may use collectives."""
+        tiles = self.tiles(option)
+        whole = PartitionSpec()
+        flat = partial(call_flat, function=function)
+        per_device = jax.shard_map(flat, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        region = self._read(per_device, tiles[: len(self.ins)])
+        returned = tuple(jax.ShapeDtypeStruct(value.shape, DTYPES[value.dtype]) for value in region.returns)
+        if returned != tiles[len(self.ins) :]:
             types = ", ".join(str(value.type) for value in region.returns)
-            raise ShardingError(f"it returns {types}, which its rule does not give. Correct the rule.")
+            raise Refusal(f"it returns {types}, which its rule does not give")
         return region
 
-    def _trace(self, function: Callable[..., PyTree], tiles: Sequence[jax.ShapeDtypeStruct]) -> Region:
-        """Under a `shard_map` that splits nothing, so that the function may use collectives."""
-        whole = PartitionSpec()
-        flat = partial(_call_flat, function=function)
-        per_device = jax.shard_map(flat, mesh=self._mesh, in_specs=whole, out_specs=whole, check_vma=False)
-        with jax.sharding.use_abstract_mesh(self._mesh):
-            lowered = jax.jit(per_device, keep_unused=True).trace(*tiles).lower(lowering_platforms=(self._platform,))
-        module = read(lowered.compiler_ir("stablehlo"), Mesh.of(self._mesh), self.name)
-        return raise_scans(inline(module.program, per_device=True).body)
+    def trace_whole(self, jaxpr: Any) -> Region:
+        """A closed jaxpr that was traced outside any `shard_map`, for whole operands."""
+        shapes = [_typed_shape(aval) for aval in jaxpr.in_avals]
+        return self._read(jaxpr_as_fun(jaxpr), shapes)
+
+    def _read(self, function: Callable[..., PyTree], shapes: Sequence[jax.ShapeDtypeStruct]) -> Region:
+        rules: list[private.LoweringOverride] = [(private.custom_partitioning_p(), _lower_unsplit)]
+        try:
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                lowered = private.lower(jax.jit(function, keep_unused=True).trace(*shapes), self._platform, rules)
+        except Exception as error:  # Kernels refuse shapes with exceptions of every kind.
+            raise _refusal(error) from error
+        module = read(lowered.compiler_ir("stablehlo"), Mesh.of(self.mesh), name_of(function))
+        program = inline(module.program, per_device=True)
+        return with_callees(raise_scans(program.body), dict(program.functions))
 
 
-class _CustomPartitioningKernel(_Kernel):
-    """Its function is the `partition` callback, which says how it wants its operands, and what to run on them."""
+def _typed_shape(aval: ShapedArray) -> jax.ShapeDtypeStruct:
+    """On explicit axes, the sharding is part of the type."""
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def _refusal(error: Exception) -> Refusal:
+    message = " ".join(str(error).split())[:_REFUSAL_LENGTH]
+    return Refusal(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+
+
+def _untraceable(name: str, refusal: Refusal) -> ShardingError:
+    return ShardingError(f"{name} cannot be traced for a device of the mesh: {refusal}. Correct it, or its rule.")
+
+
+class _Registered(Kernel):
+    """It runs one function on all tiles, so only their shapes matter."""
 
     def __init__(
-        self, mesh: AbstractMesh, platform: str, ctx: mlir.LoweringRuleContext, params: dict[str, Any]
+        self, tracer: _TileTracer, function: Callable[..., PyTree], factors: Factors, flops: float | None
     ) -> None:
-        super().__init__(mesh, platform, ctx, params["partition"], None)
-        self.name = "a custom_partitioning function"
-        self._static_args = params["static_args"]
-        self._in_tree = params["in_tree"]
-        self._out_tree = params["out_tree"]
+        super().__init__(name_of(function), Mesh.of(tracer.mesh), factors, flops)
+        self._tracer = tracer
+        self._function = function
+        self._programs: dict[Tiles, Region] = {}
+        self._refusals: dict[Tiles, str] = {}
+
+    def review(self, option: Option) -> Option:
+        tiles = self._tracer.tiles(option)
+        if tiles not in self._programs and tiles not in self._refusals:
+            try:
+                self._programs[tiles] = self._tracer.trace(self._function, option)
+            except Refusal as refusal:
+                if not option.placement.axes:
+                    raise _untraceable(self.name, refusal) from refusal.__cause__
+                self._refusals[tiles] = str(refusal)
+        if tiles in self._refusals:
+            raise Refusal(self._refusals[tiles])
+        return option
+
+    def local_program(self, option: Option) -> Region:
+        return self._programs[self._tracer.tiles(option)]
+
+
+class _CustomPartitioning(Kernel):
+    """Its `partition` callback says how it wants its operands, and what to run on them.
+
+    That may name axes. So a trace for like tiles only tells whether an option can run, and its program is traced when
+    it is first needed.
+    """
+
+    negotiates = True
+
+    def __init__(self, tracer: _TileTracer, params: dict[str, Any]) -> None:
+        super().__init__(params["call"].jaxpr.debug_info.func_name, Mesh.of(tracer.mesh), None, None)
+        self._tracer = tracer
+        self._partition = partial(params["partition"], *params["static_args"], tracer.mesh)
+        self._on_one_device = params["call"]
+        self._in_tree: PyTreeDef = params["in_tree"]
+        self._out_tree: PyTreeDef = params["out_tree"]
+        self._functions: dict[tuple[Sharding, ...], Callable[..., PyTree]] = {}
+        self._programs: dict[tuple[Sharding, ...], Region] = {}
+        self._verdicts: dict[Hashable, str | None] = {}  # why tiles were refused, by their shapes and crossed axes
+
+    def review(self, option: Option) -> Option:
+        try:
+            wanted, function = self._negotiate(option)
+            self._check_can_run(wanted, function)
+        except Refusal:
+            if option.placement.axes:
+                raise
+            return option
+        self._functions.setdefault(wanted.shardings, function)
+        return wanted
+
+    def local_program(self, option: Option) -> Region:
+        """If the callback refuses even whole operands, they go to the function itself."""
+        shardings = option.shardings
+        try:
+            if shardings not in self._functions:
+                return self._tracer.trace_whole(self._on_one_device)
+            return self._programs.get(shardings) or self._tracer.trace(self._functions[shardings], option)
+        except Refusal as refusal:
+            raise _untraceable(self.name, refusal) from refusal.__cause__
 
     def _negotiate(self, option: Option) -> tuple[Option, Callable[..., PyTree]]:
-        ins = self._in_tree.unflatten(list(map(self._describe, self._in_avals, option.operands)))
-        outs = self._out_tree.unflatten(list(map(self._describe, self._out_avals, option.results)))
-        _, function, out_shardings, in_shardings = self._function(*self._static_args, self._mesh, ins, outs)
-        if isinstance(in_shardings, list | tuple):  # The callback may give either for the other.
-            in_shardings = type(ins)(in_shardings)
-        wanted = option._replace(
-            operands=self._read_shardings(in_shardings, self._in_tree, self._in_avals),
-            results=self._read_shardings(out_shardings, self._out_tree, self._out_avals),
-        )
+        """The shardings that the callback wants when it is offered `option`, and what it runs on their tiles."""
+        tracer = self._tracer
+        try:
+            ins = self._in_tree.unflatten(list(map(self._describe, tracer.ins, option.operands)))
+            outs = self._out_tree.unflatten(list(map(self._describe, tracer.outs, option.results)))
+            _, function, out_shardings, in_shardings = self._partition(ins, outs)
+            wanted = option._replace(
+                operands=self._read_shardings(in_shardings, self._in_tree, tracer.ins),
+                results=self._read_shardings(out_shardings, self._out_tree, tracer.outs),
+            )
+        except Exception as error:
+            raise _refusal(error) from error
+        if not _axis_names(wanted.shardings) >= {axis.name for axis in option.placement.axes}:
+            raise Refusal("its partition callback asks for whole operands")
+        for aval, sharding in zip(tracer.ins + tracer.outs, wanted.shardings, strict=True):
+            if not sharding.is_even(aval.shape):
+                raise Refusal(f'its partition callback asks for "{sharding}", which does not divide {aval.shape}')
         return wanted, lambda *tiles: function(*self._in_tree.unflatten(tiles))
+
+    def _check_can_run(self, wanted: Option, function: Callable[..., PyTree]) -> None:
+        crossed = _crossed_axes(wanted)
+        key = self._tracer.tiles(wanted), crossed
+        if key not in self._verdicts:
+            try:
+                program = self._tracer.trace(function, wanted)
+                _check_communicates(program, crossed)
+            except Refusal as refusal:
+                self._verdicts[key] = str(refusal)
+            else:
+                self._verdicts[key] = None
+                self._functions[wanted.shardings] = function
+                self._programs[wanted.shardings] = program
+        if verdict := self._verdicts[key]:
+            raise Refusal(verdict)
 
     def _describe(self, aval: ShapedArray, sharding: Sharding) -> jax.ShapeDtypeStruct:
         """What the callback is told of one array. The spec has an entry for every dimension."""
         entries = list(sharding.reduced().to_spec())
         entries += [None] * (aval.ndim - len(entries))
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=NamedSharding(self._mesh, PartitionSpec(*entries)))
+        named = NamedSharding(self._tracer.mesh, PartitionSpec(*entries))
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=named)
 
     def _read_shardings(self, prefix: PyTree, tree: PyTreeDef, avals: Sequence[ShapedArray]) -> tuple[Sharding, ...]:
-        mesh = Mesh.of(self._mesh)
-        leaves = jax.tree.leaves(jax.tree.broadcast(prefix, tree.unflatten(avals)))
+        full = tree.unflatten(avals)
+        if type(prefix) in (list, tuple) and type(full) in (list, tuple):  # The callback may give either for the other.
+            prefix = type(full)(prefix)
         shardings = []
-        for named, aval in zip(leaves, avals, strict=True):
-            # A spec may be longer than its array's rank, as those of cuDNN's attention are.
-            spec = PartitionSpec(*named.spec[: aval.ndim])
-            shardings.append(Sharding.from_spec(spec, mesh).with_rank(aval.ndim))
+        for named, aval in zip(jax.tree.leaves(jax.tree.broadcast(prefix, full)), avals, strict=True):
+            spec = PartitionSpec(*named.spec[: aval.ndim])  # JAX lets a spec be longer than its array's rank.
+            shardings.append(Sharding.from_spec(spec, self.mesh).with_rank(aval.ndim))
         return tuple(shardings)
 
 
-def _tile_shapes(avals: Sequence[ShapedArray], shardings: Sequence[Sharding]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    pairs = zip(avals, shardings, strict=True)
-    return tuple(jax.ShapeDtypeStruct(sharding.tile_shape(aval.shape), aval.dtype) for aval, sharding in pairs)
+def _axis_names(shardings: Sequence[Sharding]) -> set[str]:
+    return {axis.name for sharding in shardings for axis in sharding.axes}
+
+
+def _crossed_axes(option: Option) -> frozenset[str]:
+    """Those that split an operand, but not every result. A reduction that the rule declares is taken on trust."""
+    reduced = {axis.name for loop, axes in option.axes.items() if loop.reduction for axis in axes}
+    split = _axis_names(option.operands) - reduced
+    return frozenset(name for sharding in option.results for name in split - _axis_names([sharding]))
+
+
+def _check_communicates(program: Region, crossed: frozenset[str]) -> None:
+    """Many callbacks agree to whatever they are offered, and rely on never being offered what needs a collective."""
+    spanned = {axis.name for op in program.walk() for transfer in transfers_of(op) for axis in transfer.axes}
+    if lacking := crossed - spanned:
+        raise Refusal(f"it would split an operand over {min(lacking)} but not a result, without any collective")

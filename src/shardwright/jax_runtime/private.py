@@ -24,6 +24,7 @@ from jax._src import (
     util,
 )
 from jax._src import mesh as meshes
+from jax._src.cudnn import fused_attention_stablehlo, scaled_matmul_stablehlo
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
@@ -141,6 +142,26 @@ def custom_partitioning_p() -> Primitive:
     return custom_partitioning.custom_partitioning_p
 
 
+def attention_primitives() -> tuple[Primitive, Primitive]:
+    """cuDNN's attention, forward and backward. Their `impl` is the call for one device."""
+    cudnn = fused_attention_stablehlo
+    return cudnn._dot_product_attention_fwd_p_wrapper, cudnn._dot_product_attention_bwd_p_wrapper
+
+
+def scaled_primitives() -> list[Primitive]:
+    """cuDNN's attention in fp8, and `scaled_matmul`. Their `impl` is the call for one device."""
+    return [
+        fused_attention_stablehlo._dot_product_attention_fp8_fwd_p_wrapper,
+        fused_attention_stablehlo._dot_product_attention_fp8_bwd_p_wrapper,
+        scaled_matmul_stablehlo._scaled_matmul_p_wrapper,
+    ]
+
+
+def has_heads_second(layout: int) -> bool:
+    """Whether this is cuDNN's layout (batch, heads, sequence, width)."""
+    return layout == fused_attention_stablehlo.AttentionLayout.BNTH.value
+
+
 def sharding_rule(params: Mapping[str, Any], mesh: AbstractMesh, op: ir.Operation) -> ir.Attribute:
     """The `sdy.sharding_rule` of a `custom_partitioning` call, from any of the forms in which it may be given."""
     operand_types = [value.type for value in op.operands]
@@ -204,8 +225,13 @@ def load_lapack() -> None:
     lapack.prepare_lapack_call("potrf_ffi", jax.numpy.dtype("float32"))
 
 
+def only_compiles(device: jax.Device) -> bool:
+    """Whether it is one of a topology that was only described, as by `jax.experimental.topologies`."""
+    return isinstance(device.client, _jax.CompileOnlyPyClient)
+
+
 def distributed_store() -> Any:
-    """The client of `jax.distributed`'s store of keys and values."""
+    """The client of `jax.distributed`'s store of keys and values, or None if that was not initialised."""
     return distributed.global_state.client
 
 

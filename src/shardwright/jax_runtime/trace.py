@@ -24,7 +24,9 @@ from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import memory_of
 from shardwright.jax_runtime.callbacks import Callback, CallbackLowering
 from shardwright.jax_runtime.context import tracing_on
-from shardwright.jax_runtime.kernels import KernelLowering, PyTree
+from shardwright.jax_runtime.cudnn import cudnn_rules
+from shardwright.jax_runtime.kernels import KernelLowering
+from shardwright.jax_runtime.registered import PyTree
 from shardwright.jax_runtime.unreduced import with_partial_values
 from shardwright.stablehlo.reader.module import Module, read
 
@@ -194,9 +196,9 @@ def lower(staged: Staged, mesh: Mesh, platform: str, rules: Sequence[private.Low
     hosted: list[object] = []
     kernels = KernelLowering(staged.mesh, platform, hosted)
     callbacks = CallbackLowering(hosted)
-    rules = [*kernels.rules, *callbacks.rules, private.transfer_rule(), private.inspection_rule(), *rules]
+    own = [*kernels.rules, *cudnn_rules(), *callbacks.rules, private.transfer_rule(), private.inspection_rule()]
     with tracing_on(staged.mesh):
-        lowered = private.lower(staged.traced, platform, rules)
+        lowered = private.lower(staged.traced, platform, [*own, *rules])
     if private.host_callbacks(lowered):
         raise ShardingError(
             "The function has a kind of host callback that cannot be partitioned, such as buffer_callback or call_tf. "

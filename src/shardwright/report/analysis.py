@@ -13,6 +13,7 @@ from shardwright.core.compile import Compilation
 from shardwright.core.cost.memory import LiveBuffer
 from shardwright.core.ir import Op, Type, Value, traits
 from shardwright.core.partitioner.cause import cause_of
+from shardwright.core.rules import rules_for
 from shardwright.core.sharding import Sharding
 from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, MemoryPoint, SourceLine, Tensor
 from shardwright.report.layers import common_text, for_each_time, layer_pattern
@@ -28,7 +29,8 @@ _Line = tuple[str, int]  # a file, and a number in it
 
 def fallback_of(op: Op) -> Fallback:
     name = f"the custom call {op.attr('call_target_name')}" if op.name == "stablehlo.custom_call" else op.name
-    return Fallback(name, op.location())
+    rules = rules_for(op)
+    return Fallback(name, op.location(), rules[0].fallback) if rules else Fallback(name, op.location())
 
 
 class _Tensors:

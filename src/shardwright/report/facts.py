@@ -56,18 +56,20 @@ class Collective:
 
 @dataclass(frozen=True)
 class Fallback:
-    """An op without a sharding rule. Every device gathers its operands and runs all of it.
+    """An op that cannot be split. Every device gathers its operands and runs all of it.
 
     Attributes:
         op: its name. `sw.register_rule` can give a rule to a custom call.
         source: the line of your code that it comes from.
+        reason: that it has no rule, or what a kernel said when it refused to be split.
     """
 
     op: str
     source: Source
+    reason: str = "has no sharding rule"
 
     def __str__(self) -> str:
-        return f"{self.source}: {self.op} has no sharding rule, so every device gathers its operands and runs all of it"
+        return f"{self.source}: {self.op} {self.reason}, so every device gathers its operands and runs all of it"
 
 
 @dataclass(frozen=True)

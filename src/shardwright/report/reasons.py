@@ -225,7 +225,8 @@ class Reasons:
         if reshard.purpose is Purpose.RETURN or op not in self._decisions.options:
             return f"{start}, and {user} passes it on with {change}"
         if op in self._fallbacks:
-            return f"{start}, and {user} has no sharding rule, so it needs {change}"
+            why = self._decisions.options[op].rule.fallback or "has no sharding rule"
+            return f"{start}, and {user} {why}, so it needs {change}"
         if op.attr("constraint") or op.name == "sdy.manual_computation":
             return f"{start}, and {user} asks for {change}"
         key = id(self._decisions.options[op]), reshard.position, reshard.source  # Repeated layers share an option.

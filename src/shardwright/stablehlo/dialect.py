@@ -8,6 +8,7 @@ import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.job import Dialect
 from shardwright.core.passes import Pass
 from shardwright.core.target import Target
+from shardwright.stablehlo.lowering.hoist_callees import hoist_callees
 from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
 from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls
 from shardwright.stablehlo.lowering.scans import lower_scans
@@ -41,6 +42,7 @@ def lowerings(target: Target) -> Sequence[Pass]:
     passes = [Pass.on_main("lower-scans", lower_scans)]
     if target.needs(Workaround.MOVE_NARROW_FLOATS_AS_BITS):
         passes.append(Pass.on_main("keep-nan-bits", keep_nan_bits))
+    passes.append(Pass("hoist-callees", hoist_callees))
     passes.append(Pass("outline-marked-calls", outline_marked_calls))
     return passes
 

@@ -20,7 +20,7 @@ class OpKind:
     def __init__(self, op: Op) -> None:
         rules = rules_for(op)
         self.op = op
-        self.is_fallback = not rules
+        self.is_fallback = not rules or bool(rules[0].fallback)
         self.rules: Sequence[Rule] = rules or (unsplit(op),)
         self.linear = self.rules[0].linear
         self.constraint: Constraint | None = op.attr("constraint") if op.name == "sw.copy" else None

@@ -31,9 +31,11 @@ class Rule:
         reads, writes: the share of each operand, and of every result, that passes through memory. The defaults
             suit an op that is fused with its producers.
         allows: a further test of an option, given the number of devices on each loop.
+        allows_empty: whether it may be split although some tensor has no elements, as an unused workspace has.
         pinned: the shardings of the operands and results, for an op that leaves no choice.
         overlaps: whether it is only worth offering where transfers overlap with compute.
         review: gets each option, and may change its shardings, or refuse it with None.
+        fallback: for a rule that splits nothing though the user would expect it to, why. It follows the op's name.
     """
 
     operands: Sequence[Sequence[Index]]
@@ -47,9 +49,11 @@ class Rule:
     reads: Sequence[float] = ()
     writes: float = 1.0
     allows: Callable[[dict[Loop, int]], bool] | None = None
+    allows_empty: bool = False
     pinned: Pinned | None = None
     overlaps: bool = False
     review: Callable[[Option], Option | None] | None = None
+    fallback: str = ""
 
     @cached_property
     def tensors(self) -> tuple[Sequence[Index], ...]:

@@ -53,7 +53,8 @@ def make_option(op: Op, rule: Rule, mesh: Mesh, placement: Placement) -> Option 
     if rule.pinned:
         return Option(rule, placement, tuple(rule.pinned.operands), tuple(rule.pinned.results))
     split = {loop: axes for loop, axes in zip(rule.loops, placement.loops, strict=True) if axes}
-    if (split or placement.passing) and not all(value.type.size for value in op.operands + op.results):
+    is_split = split or placement.passing
+    if is_split and not (rule.allows_empty or all(value.type.size for value in op.operands + op.results)):
         return None
     if not _allows_counts(rule, split):
         return None

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
 
-from shardwright.core.ir import Op, Region, Value, traits
+from shardwright.core.ir import Op, Value, traits
 from shardwright.core.ir.types import identity
-from shardwright.core.rules import Index, Option, Pinned, Rule, parallel, rule, unsplit
+from shardwright.core.rules import Index, Pinned, Rule, parallel, rule, unsplit
 from shardwright.stablehlo.device import OWNER, DeviceBuilder, Local
+from shardwright.stablehlo.rules.approx_top_k import approx_top_k
+from shardwright.stablehlo.rules.attention import ATTENTION, attention
+from shardwright.stablehlo.rules.dot import block_scaled_dot
 from shardwright.stablehlo.rules.notation import Factors, from_sdy
+from shardwright.stablehlo.rules.opaque import FLOPS, call_target, fallback, json_config, with_partial_results
 
 CALLBACK = "shardwright.callback."  # starts the call target of every host callback
 LAST_TURN = "shardwright.last_turn"  # the call that follows all callbacks, and raises if one of them has
@@ -29,43 +32,61 @@ _ON_ELEMENTS = re.compile(r"(cu|hip)_threefry2x32(_ffi)?|mhlo\.(erf|tan)")
 _ON_ANY_TILES = ("dce_sink", "control_dep")
 
 
-class Kernel(Protocol):
-    """A Python function behind a custom call. It is traced again for its tiles."""
-
-    name: str
-    factors: Factors | None  # None leaves it to the call's `sdy.sharding_rule`
-
-    def on_tiles(self, option: Option) -> tuple[Option, Region] | None:
-        """The option as the function wants it, and its local program. None if it cannot run on such tiles."""
+def _on_any_tile(op: Op) -> list[Rule]:
+    """For a call that makes or copies one array, without regard to its elements' places."""
+    loops = parallel(op.result.shape)
+    return [Rule([loops] * len(op.operands), [loops])]
 
 
-def call_target(op: Op) -> str:
-    """The name that a custom call calls, without its quotes."""
-    return op.attr("call_target_name")[1:-1]
+# The rules of the calls that JAX itself emits, by patterns for their targets.
+_KNOWN_CALLS: dict[str, Callable[[Op], list[Rule]]] = {
+    ATTENTION: attention,
+    r"__op\$block_scaled_dot": block_scaled_dot,
+    "ApproxTopK": approx_top_k,
+    "AllocateBuffer|LayoutConstraint": _on_any_tile,
+}
 
 
 @rule("stablehlo.custom_call", traits=[traits.OWN_KERNEL])
 def custom_call(op: Op) -> list[Rule]:
-    """As its registered rule or its `sdy.sharding_rule` says; linear algebra calls along their batch dimensions."""
+    """As its registered rule or its `sdy.sharding_rule` says. [JAX's own calls](lowering.md) have rules here."""
     target = call_target(op)
     if target.startswith(CALLBACK):
         return [replace(unsplit(op), local=_emit_on_first_device)]
     if target == LAST_TURN:
         return [unsplit(op)]
     if kernel := op.attr("sw.hosted"):
-        return [_kernel_rule(op, kernel)]
+        return [kernel.rule(op)]
     if target in _ON_ANY_TILES and len({x.shape for x in op.operands}) == 1 and not op.results:
         return [Rule([parallel(op.operands[0].shape)] * len(op.operands), [])]
-    if op.attr("has_side_effect") or not all(value.type.is_tensor for value in op.operands + op.results):
-        return []
+    is_pure = not op.attr("has_side_effect") and all(value.type.is_tensor for value in op.operands + op.results)
+    if is_pure and (rules := _rules_of_pure_call(op)):
+        return rules
+    flops = op.attr(FLOPS) or _stated_flops(op)
+    return [fallback(op, "has no sharding rule", flops)] if flops else []
+
+
+def _rules_of_pure_call(op: Op) -> list[Rule]:
+    target = call_target(op)
     if target in USER_RULES:
         return [_written_rule(op, USER_RULES[target])]
+    for pattern, rules_of in _KNOWN_CALLS.items():
+        if re.fullmatch(pattern, target):
+            return rules_of(op)
     batch_rank = _batch_rank(op)
     if batch_rank is not None:
         return [_batched_rule(op, batch_rank)]
     if text := op.attr("sdy.sharding_rule"):
-        return [_written_rule(op, from_sdy(text))]
+        shapes = [value.shape for value in op.operands + op.results]
+        return [_written_rule(op, from_sdy(text).with_common_divisors(shapes))]
     return []
+
+
+def _stated_flops(op: Op) -> float:
+    """Those in the `cost_estimate` of a Pallas kernel for TPUs, or else 0."""
+    if call_target(op) != "tpu_custom_call" or "cost_estimate" not in op.attr("backend_config", ""):
+        return 0.0
+    return float(json_config(op).get("custom_call_config", {}).get("cost_estimate", {}).get("flops", 0))
 
 
 def _batch_rank(op: Op) -> int | None:
@@ -81,34 +102,17 @@ def _batch_rank(op: Op) -> int | None:
     return None
 
 
-def _guess_flops(op: Op) -> float:
-    """Of code that we cannot see: one operation for each element of its largest operand."""
-    return float(max((x.type.size for x in op.operands), default=0))
-
-
-def _written_rule(op: Op, factors: Factors) -> Rule:
-    operands, results = factors.indices(op, f'the custom call "{call_target(op)}"')
-    return Rule(operands, results, _emit_with_zeroed_padding, flops=_guess_flops(op), reads=[1] * len(operands))
-
-
-def _kernel_rule(op: Op, kernel: Kernel) -> Rule:
-    """The kernel is traced when an option is reviewed, and that trace is the option's local program."""
-    factors = kernel.factors or from_sdy(op.attr("sdy.sharding_rule"))
-    operands, results = factors.indices(op, kernel.name, opaque=True)
-    traces: dict[Hashable, Region] = {}
-
-    def review(option: Option) -> Option | None:
-        traced = kernel.on_tiles(option)
-        if not traced:
-            return None
-        option, region = traced
-        traces[option.shardings] = region
-        return option
-
-    def emit(local: Local) -> Sequence[Value]:
-        return local.b.inline(traces[local.option.shardings], local.tiles)
-
-    return Rule(operands, results, emit, flops=_guess_flops(op), reads=[1] * len(operands), review=review)
+def _written_rule(op: Op, written: Factors) -> Rule:
+    factors = written.fitted(op, f'the custom call "{call_target(op)}"')
+    operands, results = factors.indices()
+    return Rule(
+        operands,
+        results,
+        _emit_with_zeroed_padding,
+        flops=factors.implied_flops(),
+        reads=[1] * len(operands),
+        review=with_partial_results if factors.summed and len(results) > 1 else None,
+    )
 
 
 def _batched_rule(op: Op, batch_rank: int) -> Rule:

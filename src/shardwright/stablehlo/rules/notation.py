@@ -12,7 +12,8 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Op
@@ -28,39 +29,114 @@ _SDY_FACTOR = r"[a-z](?:_\d+)?"
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """A factor can be split if it is summed over, or else if it is in every result and in some operand."""
+    """A factor can be split if some operand has it, and it is in every result, summed over or `offered`.
+
+    A result that lacks a summed factor is a sum over it.
+    """
 
     operands: tuple[Term, ...]
     results: tuple[Term, ...]
     summed: frozenset[str] = frozenset()
     whole: frozenset[str] = frozenset()  # never split
-    sizes: dict[str, int] = field(default_factory=dict)  # those that the text states
+    sizes: dict[str, int] = field(default_factory=dict)  # those that the text states; once `fitted`, all
+    offered: frozenset[str] = frozenset()  # those whose split the op itself makes good, by communicating
 
-    def indices(self, op: Op, what: str, opaque: bool = False) -> tuple[list[list[Index]], list[list[Index]]]:
-        """What indexes the dimensions of the op's operands, and of its results. Errors call the op `what`.
+    def names(self) -> list[str]:
+        return _factors_in(self.operands + self.results)
 
-        An `opaque` op gets only even tiles, and is priced by its local program.
-        """
+    def of_operands(self) -> list[str]:
+        return _factors_in(self.operands)
+
+    def beside(self, name: str) -> set[str]:
+        """The factors that share a term with `name`, and that itself."""
+        return set(_factors_in(term for term in self.operands + self.results if name in _factors_in([term])))
+
+    def splittable(self) -> set[str]:
+        in_every_result = set(self.names()).intersection(*[_factors_in([term]) for term in self.results])
+        return set(self.of_operands()) & (self.summed | self.offered | in_every_result) - self.whole
+
+    def fitted(self, op: Op, what: str) -> Factors:
+        """With "..." spelt out and every size known, for the shapes of `op`. Errors call the op `what`."""
         n = len(op.operands)
         if len(self.operands) != n or len(self.results) != len(op.results):
             raise ShardingError(
                 f"{op.location()}: {what} has {n} operands and {len(op.results)} results, but its rule has "
                 f"{len(self.operands)} and {len(self.results)}. Give the rule one term for each."
             )
-        values = op.operands + op.results
-        terms = [_expand(term, value.rank) for term, value in zip(self.operands + self.results, values, strict=True)]
-        sizes = self._infer_sizes(terms, [value.shape for value in values])
+        shapes = [value.shape for value in op.operands + op.results]
+        expanded = self.expanded(map(len, shapes))
+        terms = expanded.operands + expanded.results
+        sizes = self._infer_sizes(terms, shapes)
         _check_shapes(op, what, terms, sizes)
+        return replace(expanded, sizes=sizes)
 
-        in_every_result = set(sizes).intersection(*[_factors_in([term]) for term in terms[n:]])
-        splittable = (_factors_in(terms[:n]) & (self.summed | in_every_result)) - self.whole
+    def expanded(self, ranks: Iterable[int]) -> Factors:
+        """With "..." spelt out, for operands and results of these ranks."""
+        return self._with_terms(map(_expand, self.operands + self.results, ranks))
+
+    def indices(self, opaque: bool = False) -> tuple[list[list[Index]], list[list[Index]]]:
+        """What indexes the dimensions of the operands, and of the results. The factors must be `fitted`.
+
+        An `opaque` op gets only even tiles, and is priced by its local program.
+        """
+        splittable = self.splittable()
+        in_results = _factors_in(self.results)
         loops = {}
-        for name, size in sizes.items():
+        for name, size in self.sizes.items():
             is_summed = name in self.summed
-            reduction = "sum" if is_summed else None
+            reduction = "sum" if is_summed and name not in in_results else None
             loops[name] = Loop(size, reduction, whole=name not in splittable, even=opaque or is_summed, moves=opaque)
-        indices: list[list[Index]] = [[tuple(loops[name] for name in dim) for dim in term] for term in terms]
-        return indices[:n], indices[n:]
+
+        def index(term: Term) -> list[Index]:
+            return [tuple(loops[name] for name in dim) for dim in term]
+
+        return list(map(index, self.operands)), list(map(index, self.results))
+
+    def implied_flops(self) -> float:
+        """A guess from `fitted` factors: a matmul of the two operands that span the most, or else an op an element."""
+
+        def size(*terms: Term) -> int:
+            return math.prod(self.sizes[name] for name in _factors_in(terms))
+
+        flops = max(map(size, self.operands + self.results), default=0)
+        for first, second in combinations(self.operands, 2):
+            if set(_factors_in([first])) & set(_factors_in([second])):
+                flops = max(flops, 2 * size(first, second))
+        return float(flops)
+
+    def tied(self, name: str, others: Iterable[str]) -> Factors:
+        """With the factor `name` in the place of `others`."""
+        renamed = dict.fromkeys(others, name)
+
+        def rename(term: Term) -> Term:
+            return tuple(tuple(renamed.get(old, old) for old in dim) for dim in term)
+
+        return self._with_terms(map(rename, self.operands + self.results))
+
+    def with_common_divisors(self, shapes: Sequence[tuple[int, ...]]) -> Factors:
+        """Shardy lets one factor stand for dimensions of several sizes, as for a matrix and the scales of its blocks.
+
+        It becomes their greatest common divisor, and what is left of each dimension stays whole.
+        """
+        terms = self.operands + self.results
+        if list(map(len, terms)) != list(map(len, shapes)):
+            return self  # `fitted` says what is wrong.
+        common: dict[str, int] = {}
+        for term, shape in zip(terms, shapes, strict=True):
+            for dim, size in zip(term, shape, strict=True):
+                if len(dim) == 1:
+                    common[dim[0]] = math.gcd(common.get(dim[0], 0), size)
+
+        def with_rest(dim: tuple[str, ...], size: int) -> tuple[str, ...]:
+            return (dim[0], f"{dim[0]}/{size}") if len(dim) == 1 and size != common[dim[0]] else dim
+
+        cut = self._with_terms(tuple(map(with_rest, term, shape)) for term, shape in zip(terms, shapes, strict=True))
+        rests = set(cut.names()) - set(self.names())
+        return replace(cut, whole=self.whole | rests, sizes=self.sizes | common)
+
+    def _with_terms(self, terms: Iterable[Term]) -> Factors:
+        every = tuple(terms)
+        return replace(self, operands=every[: len(self.operands)], results=every[len(self.operands) :])
 
     def _infer_sizes(self, terms: Sequence[Term], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
         """A dimension gives the size of its last unknown factor, so those with the fewest factors go first."""
@@ -84,8 +160,9 @@ def _expand(term: Term, rank: int) -> Term:
     return (*term[:at], *dims, *term[at + 1 :])
 
 
-def _factors_in(terms: Iterable[Term]) -> set[str]:
-    return {name for term in terms for dim in term for name in dim}
+def _factors_in(terms: Iterable[Term]) -> list[str]:
+    """In order of first appearance, so that every process tries them in the same order."""
+    return list(dict.fromkeys(name for term in terms for dim in term for name in dim))
 
 
 def _check_shapes(op: Op, what: str, terms: Sequence[Term], sizes: dict[str, int]) -> None:
@@ -129,11 +206,11 @@ def _check_names(text: str, factors: Factors) -> None:
         for name in names:
             if names.count(name) > 1:
                 raise ShardingError(f'The rule "{text}" has "{name}" twice in one term. Give each factor its own name.')
-    if unknown := (factors.summed | factors.whole) - _factors_in(terms):
+    if unknown := (factors.summed | factors.whole) - set(factors.names()):
         raise ShardingError(f'The rule "{text}" has no factor "{min(unknown)}". Name one of its factors.')
-    if kept := factors.summed & _factors_in(factors.results):
+    if kept := factors.summed.intersection(*[_factors_in([term]) for term in factors.results]):
         raise ShardingError(
-            f'The rule "{text}" sums over "{min(kept)}", which a result has. Leave it out of one of them.'
+            f'The rule "{text}" sums over "{min(kept)}", which every result has. Leave it out of one of them.'
         )
 
 
