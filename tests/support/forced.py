@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.backend import get_backend, get_compile_options
 
 from shardwright.core.compile import Driver
-from shardwright.core.ir import Program, Region
+from shardwright.core.ir import Op, Program, Region
 from shardwright.core.ir.types import DTYPES, bits, is_complex, is_float, is_integer
 from shardwright.core.job import CompileOptions, Job
 from shardwright.core.partitioner import partition as partitioner
@@ -59,11 +59,19 @@ def _with_junk(summed, b, op, option, tiles):
         spoilt.append(tile)
     results = emit_local(b, op, option, spoilt)
     if op.name == "chlo.ragged_dot":
-        tiles = b.ops.pop().operands
-        lowered = jax.jit(ragged_dot_by_masks).lower(*(jax.ShapeDtypeStruct(t.shape, DTYPES[t.dtype]) for t in tiles))
-        module = read(lowered.compiler_ir(), b.mesh, "test")
-        return b.inline(inline(module.program).body, tiles)
+        _stand_in_for_ragged_dot(b)
     return results
+
+
+def _stand_in_for_ragged_dot(b):
+    """In the place of the last one that `b` has written."""
+    at = max(i for i, op in enumerate(b.ops) if op.name == "chlo.ragged_dot")
+    ragged, *later = b.ops[at:]
+    del b.ops[at:]
+    shapes = [jax.ShapeDtypeStruct(tile.shape, DTYPES[tile.dtype]) for tile in ragged.operands]
+    module = read(jax.jit(ragged_dot_by_masks).lower(*shapes).compiler_ir(), b.mesh, "test")
+    product = b.inline(inline(module.program).body, ragged.operands)
+    b.ops += [Op("stablehlo.reshape", tuple(product), ragged.results), *later]
 
 
 def ragged_dot_by_masks(x, y, sizes):

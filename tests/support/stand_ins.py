@@ -106,7 +106,7 @@ def _backward(x, config):
 
 
 def ragged_dot(op, x, y, sizes):
-    """JAX defines it by masks, and lowers it so for the CPU."""
+    """JAX defines it by masks, and lowers it so for the CPU. A kernel may leave junk past the last group."""
     numbers = op.attr("ragged_dot_dimension_numbers")
     pairs = [
         [numbers.ints(f"{side}_{kind}_dimensions") for side in ("lhs", "rhs")] for kind in ("contracting", "batching")
@@ -115,7 +115,10 @@ def ragged_dot(op, x, y, sizes):
     assert sizes.min() >= 0 and sizes.sum(-1).max() <= x.shape[ragged[0]]
     assert not groups or y.shape[groups[0]] == sizes.shape[-1]
     dims = jax.lax.RaggedDotDimensionNumbers(pairs, ragged, groups)
-    return np.asarray(jax.lax.ragged_dot_general(x, y, sizes, dims))
+    product = np.array(jax.lax.ragged_dot_general(x, y, sizes, dims))
+    if groups and product.ndim == 2:
+        product[sizes.sum() :] = np.nan
+    return product
 
 
 def check_every_option(fn, *args, want=None, platform="cuda", tolerance=0, **axes):

@@ -50,8 +50,11 @@ class KernelLowering:
         self._mesh = mesh
         self._platform = platform
         self._hosted = hosted
-        self._kernels: dict[Hashable, Kernel] = {}  # Equal calls share one, or each layer would be traced anew.
-        self.rules = [(kernel_p, self._lower_registered), (private.custom_partitioning_p(), self._lower_custom)]
+        self._kernels: dict[object, Kernel] = {}  # Equal calls share one, or each layer would be traced anew.
+        self.rules: list[private.LoweringOverride] = [
+            (kernel_p, self._lower_registered),
+            (private.custom_partitioning_p(), self._lower_custom),
+        ]
 
     def _lower_registered(
         self, ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params: Any
@@ -87,15 +90,16 @@ def _lower_unsplit(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params:
     return mlir.lower_fun(jaxpr_as_fun(params["call"]))(ctx, *operands)
 
 
-def _identity(params: dict[str, Any]) -> Hashable:
+def _identity(params: dict[str, Any]) -> object:
     """Equal for two calls of a `custom_partitioning` function that do the same."""
     static = tuple((type(arg), arg) for arg in params["static_args"])
-    key = params["partition"], id(params["sharding_rule"]), static, params["in_tree"], params["out_tree"]
+    callbacks = params["partition"], id(params["sharding_rule"])
+    key = callbacks, static, params["in_tree"], params["out_tree"], str(params["call"])
     try:
         hash(key)
     except TypeError:
         return object()
-    return key, str(params["call"])
+    return key
 
 
 class _TileTracer:

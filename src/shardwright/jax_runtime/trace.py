@@ -196,7 +196,8 @@ def lower(staged: Staged, mesh: Mesh, platform: str, rules: Sequence[private.Low
     hosted: list[object] = []
     kernels = KernelLowering(staged.mesh, platform, hosted)
     callbacks = CallbackLowering(hosted)
-    own = [*kernels.rules, *cudnn_rules(), *callbacks.rules, private.transfer_rule(), private.inspection_rule()]
+    own: list[private.LoweringOverride] = [*kernels.rules, *cudnn_rules(), *callbacks.rules]
+    own += [private.transfer_rule(), private.inspection_rule()]
     with tracing_on(staged.mesh):
         lowered = private.lower(staged.traced, platform, [*own, *rules])
     if private.host_callbacks(lowered):

@@ -156,10 +156,10 @@ def test_scaled_matmul_is_cut_between_blocks():
     wide = [
         m.astype("f4") * np.repeat(s.astype("f4"), 24 // s.shape[2], 2) for m, s in zip((x, y), scales, strict=True)
     ]
-    assert check_every_option(jax.nn.scaled_matmul, x, y, *scales, want=[wide[0] @ wide[1].mT], x=2, y=2) == 26
+    assert check_every_option(jax.nn.scaled_matmul, x, y, *scales, want=[wide[0] @ wide[1].mT], x=2, y=2) == 27
 
 
-SIZES = np.int32([2, 0, 3, 1])
+SIZES = np.int32([2, 0, 4, 1])
 
 
 @pytest.mark.parametrize(("platform", "axes"), [("tpu", {"x": 2, "y": 2}), ("cuda", {"x": 4})])

@@ -112,7 +112,7 @@ class _RaggedDot:
         output = [loop for loop in result if loop not in self.matrices]
         if self.ragged.reduction:
             output.insert(0, self.groups)
-        operands = [left, weights, [*self._preceding()[: self.op.operands[2].rank - 1], None]]
+        operands: list[Sequence[Index]] = [left, weights, [*self._preceding()[: self.op.operands[2].rank - 1], None]]
         return Rule(operands, [output], self.emit, masked=(0, 1), flops=self.op.attr(FLOPS, flops), reads=(1, 1, 1))
 
     def _preceding(self) -> list[Loop]:
