@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from shardwright.core.ir import Table
 from shardwright.core.ir.types import DTYPES, bits, is_float, is_integer
 from shardwright.stablehlo.rules.convolution import dimension_numbers_of
 from shardwright.stablehlo.rules.indexing import Indexing
@@ -120,7 +121,8 @@ def select(op, mask, x, y):
 
 @meaning("constant", "sdy.constant")
 def constant(op):
-    return _literal(op.attr("value"))
+    value = op.attr("value")
+    return value.array().astype(DTYPES[value.dtype]) if isinstance(value, Table) else _literal(value)
 
 
 @cache

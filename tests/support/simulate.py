@@ -45,7 +45,7 @@ def _exchanged(op, tiles, mesh):
     if kind == "permute":
         received = [np.zeros(x.shape, f"V{x.itemsize}").view(x.dtype) for x in tiles]
         written = op.attr("source_target_pairs")
-        pairs = written.array() if written else mesh.groups(op.attr("axes"))[:, list(op.attr("pairs"))]
+        pairs = written.array() if written else mesh.groups(op.attr("axes"))[:, op.attr("pairs").array()]
         for source, target in pairs.reshape(-1, 2):
             received[target] = tiles[source]
         return received

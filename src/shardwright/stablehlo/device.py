@@ -6,17 +6,19 @@ The *members* of a collective are the devices that differ only along its `axes`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Self, TypeVar
+from itertools import product
+from typing import Self
 
 from shardwright.core import rules
-from shardwright.core.ir import Dense, Scalar, Type, Value
+from shardwright.core.ir import Scalar, Table, Type, Value
 from shardwright.core.ir.collectives import KINDS
-from shardwright.core.ir.types import bits, identity, is_complex, is_float, is_integer
+from shardwright.core.ir.types import bits, identity, index_dtype, is_complex, is_float, is_integer
 from shardwright.core.rules.builder import TileBuilder
 from shardwright.core.sharding import Axes, count, merge_axes
 from shardwright.stablehlo.builder import Operand, StableHloBuilder
+from shardwright.stablehlo.tables import Entries, Kind, TileKinds
 from shardwright.stablehlo.targets import Workaround
 
 # The collectives that users wrote themselves, inside a `shard_map`, with their kinds. They pass through as they are.
@@ -25,11 +27,17 @@ WRITTEN_COLLECTIVES |= {"stablehlo.collective_permute": "permute", "stablehlo.co
 # In place of a reduction: all terms but one are zero bits, and the result has the bits of that one.
 OWNER = "owner"
 INDEX = Type((), "i32")
-Kind = TypeVar("Kind", bound=Hashable)
 
 
 class DeviceBuilder(StableHloBuilder, TileBuilder):
     """`StableHloTileBuilder` completes it with what is built from these methods."""
+
+    is_pricing = False  # whether the program will never run
+
+    def for_pricing(self) -> Self:
+        pricing = self.nested()
+        pricing.is_pricing = True
+        return pricing
 
     # What differs from device to device.
 
@@ -39,7 +47,7 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
 
     def offset(self, axes: Axes, step: int) -> Value:
         """This device's tile number times `step`."""
-        dtype = _index_dtype(step * count(axes))
+        dtype = index_dtype(step * count(axes))
 
         def emit() -> Value:
             return self.multiply(self.convert(self.axis_index(axes), dtype), step)
@@ -48,34 +56,41 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
 
     def positions(self, axes: Axes, size: int, step: int | None = None) -> Value:
         """The global index of each element of a tile of `size`. Tiles start `step` apart, by default `size`."""
-        inside = self.iota((size,), 0, _index_dtype(size))
+        inside = self.iota((size,), 0, index_dtype(size))
         if not axes:
             return inside
         offset = self.offset(axes, size if step is None else step)
         return self.once(("at", axes, size, step), lambda: self.add(inside, offset))
 
-    def lookup(self, axes: Axes, table: dict[int, int]) -> Value | int:
-        """The entry for this device's tile, as a number if all agree. Tiles without an entry get any of them."""
-        if len(set(table.values())) == 1:
-            return next(iter(table.values()))
-        default = min(table.values())
-        entries = [table.get(tile, default) for tile in range(count(axes))]
-        literal = self.literal(Dense.ints(entries, _index_dtype(max(map(abs, entries)))))
-        return self.reshape(self.window(literal, 0, self.axis_index(axes), 1), ())
+    def lookup(self, axes: Axes, entries: Entries) -> Value | int:
+        """The entry for this device's tile, as a number if all agree."""
+        if isinstance(entries, int):
+            return entries
+
+        def emit() -> Value:
+            table = self.op("constant", (), Type((count(axes),), entries.dtype), value=entries)
+            return self.reshape(self.window(table, 0, self.axis_index(axes), 1), ())
+
+        return self.once((entries, axes), emit)
 
     def by_tile(
-        self, axes: Axes, kinds: Sequence[Kind], body: Callable[[Self, Kind], Iterable[Value]]
+        self, dims: Sequence[TileKinds[Kind]], body: Callable[[Self, tuple[Kind, ...]], Iterable[Value]]
     ) -> tuple[Value, ...]:
-        """Run static code for the kind of this device's tile. Devices diverge, so `body` must not communicate."""
-        distinct = list(dict.fromkeys(kinds))
-        index = self.lookup(axes, {tile: distinct.index(kind) for tile, kind in enumerate(kinds)})
-        if isinstance(index, int):
-            return tuple(body(self, distinct[0]))
+        """Run static code for the kind of this device's tile along each of `dims`.
 
-        def branch(kind: Kind, b: Self) -> Iterable[Value]:
-            return body(b, kind)
+        Devices diverge, so `body` must not communicate.
+        """
 
-        return self.case(index, [partial(branch, kind) for kind in distinct])
+        def branch(kinds: tuple[Kind, ...], b: Self) -> Iterable[Value]:
+            return body(b, kinds)
+
+        index = None
+        for dim in dims:
+            number = self.lookup(dim.axes, dim.numbers)
+            if isinstance(number, Value):
+                index = self.add(self.multiply(index, len(dim.kinds)), number) if index else number
+        branches = [partial(branch, kinds) for kinds in product(*[dim.kinds for dim in dims])]
+        return self.case(index, branches) if index else tuple(branches[0](self))
 
     def mask_padding(self, x: Value, dim: int, axes: Axes, size: int, fill: Operand) -> Value:
         """Put `fill` where a dimension of global `size` has ended."""
@@ -111,9 +126,17 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
         arrived = self.reshape(self.all_to_all(flat, axes, 0, 0), (members, *piece.shape))
         return self.reshape(self.move_dim(arrived, 0, concat), type.shape)
 
-    def permute(self, x: Value, axes: Axes, pairs: Iterable[tuple[int, int]], **attrs: object) -> Value:
+    def permute(self, x: Value, axes: Axes, pairs: Table, **attrs: object) -> Value:
         """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""
-        return self._move("sw.permute", x, x.type, axes, pairs=tuple(sorted(pairs)), **attrs)
+        return self._move("sw.permute", x, x.type, axes, pairs=pairs, **attrs)
+
+    def broadcast_from_first(self, x: Value, axes: Axes) -> Value:
+        """The first member's `x`, with all its bits."""
+        if not axes:
+            return x
+        has_zero = identity("sum", x.dtype) is not None
+        term = x if has_zero else self.bitcast(x, f"ui{bits(x.dtype)}")
+        return self.bitcast(self.all_reduce(self.count_once(term, axes, "sum"), axes, OWNER), x.dtype)
 
     def _move(self, name: str, x: Value, type: Type, axes: Axes, **attrs: object) -> Value:
         if not axes:
@@ -202,11 +225,6 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
 
 # What the `local` function of a StableHLO rule gets.
 Local = rules.Local[DeviceBuilder]
-
-
-def _index_dtype(largest: int) -> str:
-    """With room to spare, so that the sum of two such indices fits too."""
-    return "i32" if largest < 1 << 30 else "i64"
 
 
 def _neutral(reduction: str, dtype: str) -> Scalar:

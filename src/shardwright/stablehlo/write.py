@@ -13,14 +13,16 @@ module @"main" attributes {mhlo.num_partitions = 2 : i32, mhlo.num_replicas = 1 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 
-from shardwright.core.ir import Attrs, Dense, Location, Op, Program, Region, Source, Struct, Type, Value
+import numpy as np
+
+from shardwright.core.ir import Attrs, Dense, Location, Op, Program, Region, Source, Struct, Table, Type, Value
 from shardwright.core.ir.collectives import COLLECTIVES
 from shardwright.core.ir.text import string_literal
 from shardwright.core.planner.boundary import Port
-from shardwright.core.sharding import Mesh, count
+from shardwright.core.sharding import Axes, Mesh, count
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import FRONTEND
 
@@ -35,6 +37,8 @@ STABLEHLO_NAMES = {
 
 _CHANNEL = ("channel_handle", "#stablehlo.channel_handle<handle = 1, type = 1>")
 _GLOBAL_IDS = ("use_global_device_ids", "unit")
+# A list of devices with more numbers than this is written once, before the module, and ops refer to it by name.
+_MAX_INLINE_NUMBERS = 1024
 
 
 def write(program: Program, mesh: Mesh, boundary: tuple[Sequence[Port], Sequence[Port]] | None = None) -> str:
@@ -46,7 +50,37 @@ def write(program: Program, mesh: Mesh, boundary: tuple[Sequence[Port], Sequence
     writer.write_function("public @main", program.body, *(boundary or ()))
     for name, body in program.functions:
         writer.write_function(f"private @{string_literal(name)}", body)
-    return "\n".join([f"module @{string_literal(program.name)} attributes {{{attrs}}} {{", *writer.lines, "}", ""])
+    head = f"module @{string_literal(program.name)} attributes {{{attrs}}} {{"
+    return "\n".join([*writer.tables.definitions, head, *writer.lines, "}", ""])
+
+
+class _Tables:
+    """The texts of the attributes that grow with the mesh. Groups count positions in it, as `partition_id` does."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.definitions: list[str] = []
+        self._mesh = mesh
+        self._texts: dict[Hashable, str] = {}
+
+    def groups(self, axes: Axes) -> str:
+        return self._once(axes, lambda: self._mesh.groups(axes), "i64")
+
+    def pairs(self, axes: Axes, pairs: Table) -> str:
+        return self._once((axes, pairs), lambda: self._mesh.groups(axes)[:, pairs.array()].reshape(-1, 2), "i64")
+
+    def entries(self, table: Table) -> str:
+        return self._once(table, table.array, table.dtype)
+
+    def _once(self, key: Hashable, compute: Callable[[], np.ndarray], dtype: str) -> str:
+        if key not in self._texts:
+            array = compute()
+            text = f"dense<{array.tolist()}> : {_format_type(Type(array.shape, dtype))}"
+            if array.size > _MAX_INLINE_NUMBERS:
+                name = f"#table{len(self.definitions)}"
+                self.definitions.append(f"{name} = {text}")
+                text = name
+            self._texts[key] = text
+        return self._texts[key]
 
 
 class _Writer:
@@ -55,6 +89,7 @@ class _Writer:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.lines: list[str] = []
+        self.tables = _Tables(mesh)
         self._count = 0  # of the names given out
         self._names: dict[Value, str] = {}
         self._types: dict[Value, str] = {}
@@ -116,7 +151,7 @@ class _Writer:
         elif op.name in COLLECTIVES:
             key = (op.name, op.attrs)
             if key not in self._collectives:
-                self._collectives[key] = _lower_collective(op, self.mesh)
+                self._collectives[key] = _lower_collective(op, self.tables)
             name, attrs = self._collectives[key]
             if reduction := op.attr("reduction"):
                 regions = (StableHloBuilder().combiner(reduction, op.result.dtype),)
@@ -125,7 +160,7 @@ class _Writer:
     def _write_op(self, op: Op, indent: str) -> None:
         attrs = self._attr_texts.get(op.attrs)
         if attrs is None:
-            attrs = self._attr_texts[op.attrs] = _format_attrs(op.attrs)
+            attrs = self._attr_texts[op.attrs] = _format_attrs(op.attrs, self.tables)
         location = self._location_texts.get(op.location)
         if location is None:
             location = self._location_texts[op.location] = _format_location(op.location())
@@ -152,14 +187,13 @@ class _Writer:
             self._write_block(region, indent + "  ", "stablehlo.return")
 
 
-def _lower_collective(op: Op, mesh: Mesh) -> tuple[str, Attrs]:
-    """Its name and its attributes. Groups count positions in the mesh, as `partition_id` does, and not device ids."""
+def _lower_collective(op: Op, tables: _Tables) -> tuple[str, Attrs]:
+    """Its name and its attributes."""
     kind = COLLECTIVES[op.name]
-    groups = mesh.groups(op.attr("axes"))
     if kind == "permute":
-        pairs = groups[:, list(op.attr("pairs"))].reshape(-1, 2)
-        return "stablehlo.collective_permute", (_CHANNEL, ("source_target_pairs", Dense.ints(pairs)))
-    attrs: Attrs = (_CHANNEL, ("replica_groups", Dense.ints(groups)))
+        pairs = tables.pairs(op.attr("axes"), op.attr("pairs"))
+        return "stablehlo.collective_permute", (_CHANNEL, ("source_target_pairs", pairs))
+    attrs: Attrs = (_CHANNEL, ("replica_groups", tables.groups(op.attr("axes"))))
     if kind == "all_to_all":
         attrs += (
             ("split_dimension", op.attr("split")),
@@ -214,8 +248,12 @@ def _format_boundary(values: Sequence[Value], ports: Sequence[Port]) -> list[str
     return texts
 
 
-def _format_attrs(attrs: Attrs) -> str:
-    entries = [f"{_format_key(key)} = {_format_attribute(value)}" for key, value in attrs if not key.startswith("sw.")]
+def _format_attrs(attrs: Attrs, tables: _Tables) -> str:
+    entries = []
+    for key, value in attrs:
+        if not key.startswith("sw."):
+            text = tables.entries(value) if isinstance(value, Table) else _format_attribute(value)
+            entries.append(f"{_format_key(key)} = {text}")
     return f" {{{', '.join(entries)}}}" if entries else ""
 
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import shardwright as sw
-from shardwright.core.ir import Dense, Op, Program, Region, Source, Struct, Type, Value
+from shardwright.core.ir import Dense, Op, Program, Region, Source, Struct, Table, Type, Value
 from shardwright.core.ir.printer import format_program
 from shardwright.core.ir.verify import InvalidProgram, verify
 from shardwright.core.rules.verify import verify_shapes
@@ -58,7 +59,7 @@ DAMAGED = {
     "the body's results are 2 and not 1": only("sw.scan", [INDEX] * 3 + [MATRIX], [MATRIX], [passing(INDEX, MATRIX)]),
     "the bounds": only("sw.scan", [INDEX, INDEX, MATRIX], [], [passing(INDEX, returned=slice(0))]),
     r"the result is not f32\[8,6\]": only("sw.all_gather", [MATRIX], [MATRIX], axes=X, dim=0),
-    "no permutation": only("sw.permute", [MATRIX], [MATRIX], axes=X, pairs=((0, 1), (1, 1))),
+    "no permutation": only("sw.permute", [MATRIX], [MATRIX], axes=X, pairs=Table.of(np.array([(0, 1), (1, 1)]))),
 }
 
 

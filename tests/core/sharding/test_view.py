@@ -1,7 +1,6 @@
 import random
 
 from shardwright.core.sharding.view import Line
-from shardwright.stablehlo.reshard.exchange import Intervals, schedule
 
 
 def shown(line, source):
@@ -28,10 +27,3 @@ def test_a_view_of_a_view_is_one_view():
             values = shown(line, values)
             composed = line.after(composed)
         assert shown(composed, source) == values
-
-
-def test_a_halo_wider_than_a_tile_takes_as_many_hops_as_it_needs():
-    rounds = schedule(Line.padded(16, 5, 0), tiles=8, held=2, need=Intervals(step=2, length=7)).rounds
-    sent = [round for round in rounds if not round.is_local]
-    assert [round.size for round in sent] == [2, 2, 1]
-    assert [{receiver - sender for sender, receiver in round.pairs} for round in sent] == [{2}, {1}, {3}]

@@ -1,6 +1,6 @@
 """Programs as immutable values."""
 
-from shardwright.core.ir.attributes import Attrs, Dense, Struct
+from shardwright.core.ir.attributes import Attrs, Dense, Struct, Table
 from shardwright.core.ir.builder import Builder
 from shardwright.core.ir.program import Location, Op, Program, Region, Source, Value
 from shardwright.core.ir.types import Scalar, Type
@@ -16,6 +16,7 @@ __all__ = [
     "Scalar",
     "Source",
     "Struct",
+    "Table",
     "Type",
     "Value",
 ]

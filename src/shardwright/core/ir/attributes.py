@@ -1,18 +1,19 @@
 """Attributes of ops.
 
-An attribute is a bool, an int, a tuple of ints or of bools, a `Dense`, a `Struct`, or text in MLIR's syntax that is
-written out as it came. Shardwright's own ops may hold any hashable value.
+An attribute is a bool, an int, a tuple of ints or of bools, a `Dense`, a `Table`, a `Struct`, or text in MLIR's syntax
+that is written out as it came. Shardwright's own ops may hold any hashable value.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwright.core.ir.types import DTYPES, Scalar, Type, bits, is_complex, is_float
+from shardwright.core.ir.types import DTYPES, Scalar, Type, bits, index_dtype, is_complex, is_float
 
 Attrs = tuple[tuple[str, Any], ...]
 
@@ -46,6 +47,35 @@ class Dense(NamedTuple):
     def array(self) -> np.ndarray:
         assert self.values is not None
         return np.resize(np.array(self.values), self.type.shape)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Integers with a row for each of what may be thousands of devices: `compute(*args)`, as elements of `dtype`.
+
+    Most programs are only priced, and never written. So a table is hashed and compared without looking at its rows,
+    and those are not worked out before they are asked for.
+
+    >>> Table(np.arange, (3,)).array().tolist()
+    [0, 1, 2]
+    """
+
+    compute: Callable[..., np.ndarray]
+    args: tuple[Hashable, ...]
+    dtype: str = "i32"
+
+    @staticmethod
+    def of(array: np.ndarray) -> Table:
+        """The table of numbers that are at hand."""
+        dtype = index_dtype(int(np.abs(array).max(initial=0)))
+        return Table(_from_bytes, (array.astype(np.int64).tobytes(), array.shape), dtype)
+
+    def array(self) -> np.ndarray:
+        return self.compute(*self.args)
+
+
+def _from_bytes(content: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(content, np.int64).reshape(shape)
 
 
 def known_values(element: Scalar) -> tuple[Scalar] | None:

@@ -1,8 +1,9 @@
 """Collectives, as a per-device program has them.
 
 The partitioner's own are `sw.all_gather`, `sw.all_reduce`, `sw.reduce_scatter`, `sw.all_to_all` and `sw.permute`. Each
-has the attribute `axes`, and numbers the members of a group as tiles are numbered. A dialect's op that communicates,
-such as a collective that the user wrote, says what it sends in the attribute `sw.transfers`.
+has the attribute `axes`, and numbers the members of a group as tiles are numbered. A permute's `pairs` are a `Table`
+of senders and receivers. A dialect's op that communicates, such as a collective that the user wrote, says what it sends
+in the attribute `sw.transfers`.
 """
 
 from __future__ import annotations

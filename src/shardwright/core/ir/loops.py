@@ -83,7 +83,7 @@ class Scan:
     @staticmethod
     def of(loop: Op) -> Scan:
         body = body_of(loop)
-        captured = body.captures()
+        captured = dict.fromkeys(body.captures())
         reads = [op for op in body.walk() if op.attr(SCANNED) == READS_SLICE]
         inputs = [SlicedInput(op.operands[0], op.result) for op in reads if op.operands[0] in captured]
         stacks = {sliced.stack for sliced in inputs}

@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping, Set
 
-from shardwright.core.ir.attributes import Dense
+from shardwright.core.ir.attributes import Dense, Table
 from shardwright.core.ir.loops import Scan
 from shardwright.core.ir.program import Op, Program, Region, Source, Value
 from shardwright.core.ir.text import string_literal
@@ -103,6 +103,8 @@ class _Printer:
             return _type(value)
         if isinstance(value, Dense):
             return f"{value.text} : {_type(value.type)}"
+        if isinstance(value, Table):
+            return str(value.array().tolist())
         if isinstance(value, Axis | Mesh | Sharding):
             return f"<{value}>"
         return self._compound(value)

@@ -84,6 +84,11 @@ def is_integer(dtype: str) -> bool:
     return dtype.startswith(("i", "ui")) and dtype != "i1"
 
 
+def index_dtype(largest: int) -> str:
+    """With room to spare, so that the sum of two such indices fits too."""
+    return "i32" if largest < 1 << 30 else "i64"
+
+
 @cache
 def identity(reduction: str, dtype: str) -> Scalar | None:
     """The element that `reduction` ignores, or None if `dtype` has none."""

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from shardwright.core.ir.collectives import COLLECTIVES
 from shardwright.core.ir.loops import BOUNDS, SCANNED, WRITES_SLICE, Scan, body_of
 from shardwright.core.ir.printer import format_op
@@ -129,8 +131,10 @@ def _verify_collective(op: Op) -> None:
         shape[op.attr("dim", op.attr("concat"))] *= members
     wanted = op.operands[0].type.with_shape(shape)
     require(op.result.type == wanted, op, f"the result is not {wanted}")
-    for ends in zip(*op.attr("pairs", ()), strict=True):
-        require(len(set(ends)) == len(ends) and max(ends) < members, op, "the pairs are no permutation")
+    if kind == "permute":
+        for ends in op.attr("pairs").array().T:
+            uses = np.bincount(ends)
+            require(len(uses) <= members and uses.max(initial=0) <= 1, op, "the pairs are no permutation")
 
 
 _VERIFIERS: dict[str, Callable[[Op], None]] = {

@@ -34,13 +34,28 @@ def sites_that_mix_sums_and_data(sites: Sequence[Site], uses: Uses, carry_sites:
     while joining:
         partial = [s for s, site in enumerate(sites) if s in passing or site.kind.may_start_partial_sums]
         sums = _reached_by_sums(sites, uses, partial, passing)
-        found = {s for s in joining if len({value in sums for value in _data_operands(sites[s])}) > 1}
+        found = _first_to_mix(sites, passing, joining, sums)
         if not found:
             break
         mixing |= found
         passing -= found
         joining -= found
     return mixing
+
+
+def _first_to_mix(sites: Sequence[Site], passing: set[int], joining: set[int], sums: set[Value]) -> set[int]:
+    """Those of `joining` that mix. No sum passes such a site, so what it fed leaves `sums` on the way.
+
+    One sweep thus settles a whole chain of them. Only what goes round a loop takes another.
+    """
+    found = set()
+    for s in sorted(passing):
+        site = sites[s]
+        if s in joining and len({value in sums for value in _data_operands(site)}) > 1:
+            found.add(s)
+        if _only_copies(site) and (s in found or sums.isdisjoint(site.op.operands[i] for i in site.kind.linear)):
+            sums.difference_update(site.op.results)
+    return found
 
 
 def _reached_by_sums(sites: Sequence[Site], uses: Uses, partial: Iterable[int], passing: set[int]) -> set[Value]:

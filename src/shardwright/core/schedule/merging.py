@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from shardwright.core.cost import prices
 from shardwright.core.ir import Op, Region, Value
@@ -33,38 +33,45 @@ def merge_small_collectives(region: Region, builder: TileBuilder) -> Region:
     return region.with_ops(merger.b.ops)
 
 
+@dataclass
+class _Wave:
+    """Collectives that wait, in groups that can be merged, and the light ops `behind` them that need no later wave."""
+
+    groups: dict[Hashable, list[Op]] = field(default_factory=lambda: defaultdict(list))
+    behind: list[Op] = field(default_factory=list)
+
+
 class _Merger:
     def __init__(self, b: TileBuilder, small_bytes: float) -> None:
         self.b = b
         self.small_bytes = small_bytes
-        self.waiting: dict[Hashable, list[Op]] = defaultdict(list)  # collectives, in groups that can be merged
-        self.behind: list[Op] = []  # the light ops that wait for them
-        self.blocked: set[Value] = set()  # the results of both
+        self.waves: list[_Wave] = []
+        self.waves_before: dict[Value, int] = {}  # for each result of an op that waits, how many waves it takes
 
     def add(self, op: Op) -> None:
-        if self.blocked and not self.blocked.isdisjoint(op.inputs):
-            if op.name not in CONTROL_FLOW and self._is_light(op) and not op.has_effects:
-                self.behind.append(op)
-                self.blocked.update(op.results)
-                return
+        needed = max([self.waves_before.get(value, 0) for value in op.inputs], default=0) if self.waves else 0
+        if needed and (op.name in CONTROL_FLOW or not self._is_light(op) or op.has_effects):
             self.flush()
+            needed = 0
         if op.name in _MERGEABLE and self._is_light(op) and op.result.type.size:
-            self.waiting[op.name, op.attr("axes"), op.attr("reduction"), op.result.dtype].append(op)
-            self.blocked.update(op.results)
+            if needed == len(self.waves):
+                self.waves.append(_Wave())
+            self.waves[needed].groups[op.name, op.attr("axes"), op.attr("reduction"), op.result.dtype].append(op)
+            self.waves_before[op.result] = needed + 1
+        elif needed:
+            self.waves[needed - 1].behind.append(op)
+            self.waves_before.update(dict.fromkeys(op.results, needed))
         else:
             self.b.ops.append(op)
 
     def flush(self) -> None:
-        """Write all that waits. Among the ops behind it may be more collectives, which are merged in turn."""
-        while self.waiting:
-            for group in self.waiting.values():
+        """Write all that waits."""
+        for wave in self.waves:
+            for group in wave.groups.values():
                 self._emit(group)
-            behind = self.behind
-            self.waiting = defaultdict(list)
-            self.behind = []
-            self.blocked = set()
-            for op in behind:
-                self.add(op)
+            self.b.ops += wave.behind
+        self.waves = []
+        self.waves_before = {}
 
     def _is_light(self, op: Op) -> bool:
         return all(value.type.bytes <= self.small_bytes for value in op.operands + op.results)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.ir import Type, Value
+from shardwright.core.ir import Table, Type, Value
 from shardwright.core.reshard.arrangement import Arrangement, Digit, atoms_of, split_digits
 from shardwright.core.reshard.route import Step, find_route
 from shardwright.core.sharding import Axes, Sharding, count, cut_axes
@@ -81,7 +81,7 @@ def _emit_step(b: DeviceBuilder, x: Value, step: Step, reduction: str) -> Value:
         case "all_reduce":
             return b.all_reduce(x, axes, reduction)
         case "permute":
-            return b.permute(x, axes, _permute_pairs(axes, joined.digits, cut.digits))
+            return b.permute(x, axes, Table(_permute_pairs, (axes, joined.digits, cut.digits)))
         case "slice":
             return _emit_slice(b, x, axes, cut)
         case "all_gather":
@@ -162,7 +162,7 @@ def _from_front(b: DeviceBuilder, pieces: Value, joined: _Digits) -> Value:
     return b.reshape(b.transpose(x, np.argsort(order).tolist()), tile_shape)
 
 
-def _permute_pairs(axes: Axes, before: Arrangement, after: Arrangement) -> list[tuple[int, int]]:
+def _permute_pairs(axes: Axes, before: Arrangement, after: Arrangement) -> np.ndarray:
     """Match the members that hold a tile with those that need it. One that does both keeps its own."""
     members = count(axes)
     coordinates = np.unravel_index(np.arange(members), [axis.size for axis in axes])
@@ -182,6 +182,6 @@ def _permute_pairs(axes: Axes, before: Arrangement, after: Arrangement) -> list[
     needed = tile_starts(after)
     changes_tile = (held != needed).any(axis=0)
     # Sorted by tile, the two sides line up. Within one tile, those that keep it come first on both.
-    senders = np.lexsort((changes_tile, *held)).tolist()
-    receivers = np.lexsort((changes_tile, *needed)).tolist()
-    return list(zip(senders, receivers, strict=True))
+    senders = np.lexsort((changes_tile, *held))
+    receivers = np.lexsort((changes_tile, *needed))
+    return np.stack([senders, receivers], axis=1)[np.argsort(senders)]

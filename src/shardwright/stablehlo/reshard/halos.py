@@ -8,7 +8,8 @@ from shardwright.core.rules.builder import WindowRead
 from shardwright.core.sharding import tile_size
 from shardwright.core.sharding.view import Line
 from shardwright.stablehlo.device import DeviceBuilder
-from shardwright.stablehlo.reshard.exchange import Intervals, exchange
+from shardwright.stablehlo.reshard.exchange import exchange
+from shardwright.stablehlo.reshard.rounds import Intervals
 
 
 def fetch_window(b: DeviceBuilder, read: WindowRead) -> tuple[Value, Padding]:

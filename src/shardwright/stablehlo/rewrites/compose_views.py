@@ -24,6 +24,10 @@ _ABSORBING_OPERAND = {
     **dict.fromkeys(_WINDOWED, 0),
 }
 
+# How many views may lie between the parts of a concatenation and their common source. A roll has one, and padding that
+# wraps or reflects a few. Without a bound, each concatenation in a long chain would go through all before it.
+_MAX_DISTANCE = 16
+
 
 def compose_views(region: Region) -> Region:
     ops = [op.map_control_flow(compose_views) if op.regions else op for op in region.ops]
@@ -152,20 +156,33 @@ def _common_source(values: list[Value], views: dict[Value, Op]) -> tuple[Value, 
     if not values:
         return None
     chains = {value: _sources_of(value, views) for value in values}
-    for source in chains[values[0]]:
-        if all(source in chain for chain in chains.values()):
-            return source, {value: chain[source] for value, chain in chains.items()}
-    return None
+    source = next((source for source in chains[values[0]] if all(source in chain for chain in chains.values())), None)
+    if source is None:
+        return None
+    parts = {}
+    for value in chains:
+        part = _as_view_of(value, source, views)
+        if part is None:
+            return None
+        parts[value] = part
+    return source, parts
 
 
-def _sources_of(value: Value, views: dict[Value, Op]) -> dict[Value, View]:
-    """Each tensor of which `value` is a view, with that view. The nearest comes first, and is `value` itself."""
-    chain = {value: View.whole(value.shape)}
-    while value in views:
-        producer = views[value]
-        composed = chain[value].after(view_of(producer, 0))
-        if composed is None:
-            break
-        (value,) = producer.operands
-        chain[value] = composed
+def _sources_of(value: Value, views: dict[Value, Op]) -> list[Value]:
+    """The nearest tensors of which `value` is a view. The first is `value` itself."""
+    chain = [value]
+    while chain[-1] in views and len(chain) <= _MAX_DISTANCE:
+        chain += views[chain[-1]].operands
     return chain
+
+
+def _as_view_of(value: Value, source: Value, views: dict[Value, Op]) -> View | None:
+    """The views between the two as one, if that is a simple one."""
+    composed = View.whole(value.shape)
+    while value is not source:
+        further = composed.after(view_of(views[value], 0))
+        if further is None or not _has_few_runs(further):
+            return None
+        composed = further
+        (value,) = views[value].operands
+    return composed

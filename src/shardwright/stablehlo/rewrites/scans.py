@@ -15,6 +15,7 @@ from shardwright.core.ir.loops import READS_SLICE, SCANNED, TRIPS, WRITES_SLICE,
 from shardwright.core.ir.program import walk_all
 from shardwright.core.ir.types import is_integer, limits
 from shardwright.stablehlo.builder import StableHloBuilder
+from shardwright.stablehlo.rewrites.constant_indices import Producers
 
 
 class _Count(NamedTuple):
@@ -41,36 +42,37 @@ def raise_scans(region: Region) -> Region:
     return region.with_ops(b.ops)
 
 
-def _producer(region: Region, value: Value) -> Op | None:
-    return next((op for op in region.ops if value in op.results), None)
+def _producers_in(region: Region) -> dict[Value, Op]:
+    return {value: op for op in region.ops for value in op.results}
 
 
-def _unconverted(region: Region, value: Value) -> Value:
+def _unconverted(producers: Producers, value: Value) -> Value:
     """JAX converts a Python integer to its own type where it meets an array."""
-    op = _producer(region, value)
+    op = producers.get(value)
     is_identity = op and op.name == "stablehlo.convert" and op.operands[0].type == value.type
     return op.operands[0] if op and is_identity else value
 
 
 def _count_of(loop: Op) -> _Count | None:
     condition, body = loop.regions
-    test = _producer(condition, condition.returns[0])
+    producers = _producers_in(condition)
+    test = producers.get(condition.returns[0])
     if not test or test.name != "stablehlo.compare" or "LT" not in test.attr("comparison_direction"):
         return None
-    tested = _unconverted(condition, test.operands[0])
-    stop = _unconverted(condition, test.operands[1])
+    tested = _unconverted(producers, test.operands[0])
+    stop = _unconverted(producers, test.operands[1])
     if tested not in condition.args or not is_integer(tested.dtype) or any(op.has_effects for op in condition.ops):
         return None
     if stop.known is None and stop not in condition.captures():
         return None
     carry = carries_of(loop)[condition.args.index(tested)]
-    step = _step_of(body, carry.argument, carry.next)
+    step = _step_of(_producers_in(body), carry.argument, carry.next)
     return _Count(carry, stop, step) if step > 0 else None
 
 
-def _step_of(body: Region, argument: Value, following: Value) -> int:
+def _step_of(producers: Producers, argument: Value, following: Value) -> int:
     """The whole number that each trip adds to a carry, if that is all that happens to it. Otherwise 0."""
-    add = _producer(body, following)
+    add = producers.get(following)
     if not add or add.name != "stablehlo.add" or argument not in add.operands or not is_integer(argument.dtype):
         return 0
     return int(add.operands[0].known or add.operands[1].known or 0)
@@ -109,7 +111,8 @@ class _Slices:
         self._next = dict(zip(carries, body.returns, strict=True))
         self._uses = Counter([value for op in body.ops for value in op.inputs] + list(body.returns))
         # The values that the counter alone decides. A `fori_loop` has its index as a carry that goes in step with it.
-        in_step = [carry for carry in carries if not carry.rank and _step_of(body, carry, self._next[carry])]
+        producers = _producers_in(body)
+        in_step = [carry for carry in carries if not carry.rank and _step_of(producers, carry, self._next[carry])]
         self._from_counter = {counter, *in_step}
 
     def marked(self, region: Region) -> Region:

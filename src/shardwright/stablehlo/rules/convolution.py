@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from itertools import product
 from typing import NamedTuple
 
 from shardwright.core.ir import Dense, Op, Value, traits
@@ -15,6 +14,7 @@ from shardwright.core.sharding import count
 from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.rules.views import VIEWS, view_of
 from shardwright.stablehlo.rules.windows import padding_of, steps_of
+from shardwright.stablehlo.tables import TileKinds
 from shardwright.stablehlo.targets import Workaround
 
 
@@ -128,9 +128,8 @@ class _Convolution:
 
         So devices whose tiles of the kernel have different numbers of real taps run different code.
         """
-        taps = tuple(dim.taps for dim in self.spatial)
-        real_taps = list(product(*[_real_trips(local, loop) for loop in taps]))
-        return local.b.by_tile(local.axes(taps), real_taps, partial(self._emit_with_taps, local))
+        real_taps = [_real_trips(local, dim.taps) for dim in self.spatial]
+        return local.b.by_tile(real_taps, partial(self._emit_with_taps, local))
 
     def _emit_with_taps(self, local: Local, b: DeviceBuilder, real_taps: tuple[int, ...]) -> Sequence[Value]:
         """The code of the devices that have this many real taps along each spatial dimension."""
@@ -182,7 +181,12 @@ class _Convolution:
         return b.transpose(x, [source[d] for d in range(x.rank)]), numbers.replace(input_term, result_term, 1)
 
 
-def _real_trips(local: Local, loop: Loop) -> list[int]:
+def _real_trips(local: Local, loop: Loop) -> TileKinds[int]:
     """For each tile along `loop`, how many of its trips are not padding."""
+    axes = local.axes(loop)
     size = local.size(loop)
-    return [min(max(loop.size - tile * size, 0), size) for tile in range(count(local.axes(loop)))]
+    if not axes:
+        return TileKinds((), [size], 0)
+    full, rest = divmod(loop.size, size)
+    short = int(rest > 0)
+    return TileKinds.in_runs(axes, [(size, full), (rest, short), (0, count(axes) - full - short)])

@@ -15,6 +15,7 @@ from shardwright.stablehlo.rules.attention import ATTENTION, attention
 from shardwright.stablehlo.rules.dot import block_scaled_dot
 from shardwright.stablehlo.rules.notation import Factors, from_sdy
 from shardwright.stablehlo.rules.opaque import FLOPS, call_target, fallback, json_config, with_partial_results
+from shardwright.stablehlo.tables import TileKinds
 
 CALLBACK = "shardwright.callback."  # starts the call target of every host callback
 LAST_TURN = "shardwright.last_turn"  # the call that follows all callbacks, and raises if one of them has
@@ -136,12 +137,12 @@ def _emit_on_first_device(local: Local) -> Sequence[Value]:
     """A host callback runs once, on whole values. The other devices are sent what it returns, and its turn."""
     b = local.b
 
-    def call_or_skip(b: DeviceBuilder, is_first: bool) -> Sequence[Value]:
-        if is_first:
+    def call_or_skip(b: DeviceBuilder, is_first: tuple[bool, ...]) -> Sequence[Value]:
+        if all(is_first):
             return b.emit(local.op.name, local.tiles, local.types, local.op.attrs)
         return [b.full(0, type) for type in local.types]
 
-    results = b.by_tile(b.mesh.axes, [tile == 0 for tile in range(b.mesh.size)], call_or_skip)
+    results = b.by_tile([TileKinds.in_runs(b.mesh.axes, [(True, 1), (False, b.mesh.size - 1)])], call_or_skip)
     return [b.all_reduce(result, b.mesh.axes, OWNER) for result in results]
 
 

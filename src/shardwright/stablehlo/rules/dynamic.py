@@ -16,12 +16,16 @@ from shardwright.core.sharding import Axes
 from shardwright.core.sharding.view import Line
 from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.reshard.exchange import Intervals, exchange
+from shardwright.stablehlo.reshard.exchange import exchange
+from shardwright.stablehlo.reshard.rounds import Intervals
 from shardwright.stablehlo.rules.indexing import signed_index
 from shardwright.stablehlo.rules.views import changed_dims, emit_unsplit_view, view_of, viewed_index
 
 # Who sends to whom is fixed in a permute, so a shift at run time is a `case` with a branch for each distance.
 MAX_BRANCHES = 130
+# A `case` costs as much as its costliest branch. These differ little, and a price looks only at this many of the
+# first, and as many of the others.
+_PRICED_BRANCHES = 8
 
 
 @rule("stablehlo.dynamic_slice", traits=[traits.COPIES_ELEMENTS, traits.FUSES_INTO_USERS])
@@ -223,4 +227,7 @@ def _emit_shift(
         return [b.window(fetched, dim, b.subtract(start, first), tile_size)]
 
     whole_tiles = b.convert(b.binary("divide", start, tile_size), "i32")
-    return b.case(whole_tiles, [partial(branch, first=first) for first in range(0, last_start + 1, tile_size)])[0]
+    firsts = list(range(0, last_start + 1, tile_size))
+    if b.is_pricing:
+        firsts[_PRICED_BRANCHES:] = firsts[_PRICED_BRANCHES :: max(len(firsts) // _PRICED_BRANCHES, 1)]
+    return b.case(whole_tiles, [partial(branch, first=first) for first in firsts])[0]

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from itertools import product
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeVar
 
-from shardwright.core.ir import Dense, Op, Value
+import numpy as np
+
+from shardwright.core.ir import Dense, Op, Table, Value
 from shardwright.core.ir.types import identity
 from shardwright.core.rules import Index, Loop, Padding, Rule, Window, rule
-from shardwright.core.sharding import count
+from shardwright.core.sharding import Axes, count
 from shardwright.core.sharding.view import Line
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.reshard.exchange import Intervals, exchange
+from shardwright.stablehlo.reshard.exchange import exchange
+from shardwright.stablehlo.reshard.rounds import Intervals
 from shardwright.stablehlo.rules.cumulative import cumulative_window_rule
 from shardwright.stablehlo.rules.regions import reduction_of
 from shardwright.stablehlo.rules.views import VIEWS, changed_dims, emit_unsplit_view, view_of
 from shardwright.stablehlo.rules.windows import padding_of, steps_of
+from shardwright.stablehlo.tables import TileKinds, entries_of
+
+# In the gradient of a pool each kind of tile gets code of its own, so a split with more kinds than this is not offered.
+_MAX_KINDS = 128
+
+_Position = TypeVar("_Position", int, np.ndarray)
 
 
 @rule("stablehlo.reduce_window")
@@ -91,9 +99,13 @@ class _Sliding(NamedTuple):
 
     def touching(self, elements: range) -> range:
         """The windows that cover any of these elements. At the ends, some of those do not exist."""
-        first = -((self.extent - 1 - elements.start - self.low) // self.stride)
-        last = (elements.stop - 1 + self.low) // self.stride
-        return range(first, last + 1)
+        return range(self.first_touching(elements.start), self.last_touching(elements.stop - 1) + 1)
+
+    def first_touching(self, element: _Position) -> _Position:
+        return -((self.extent - 1 - element - self.low) // self.stride)
+
+    def last_touching(self, element: _Position) -> _Position:
+        return (element + self.low) // self.stride
 
     def covered_by(self, windows: range) -> range:
         """The elements from the start of the first of these windows to the end of the last, padding included."""
@@ -129,6 +141,44 @@ def _part_of_tile(sliding: _Sliding, tile: range) -> _Part:
     )
 
 
+class _Split(NamedTuple):
+    """Along one split dimension, what each device fetches of the two operands, and what it does with that."""
+
+    operand: Intervals
+    source: Intervals
+    parts: TileKinds[_Part]
+
+
+@lru_cache(maxsize=1024)
+def _split(sliding: _Sliding, axes: Axes, first: int, size: int) -> _Split:
+    """For tiles of `size` from element `first` on. All devices fetch equally much."""
+    starts = first + np.arange(count(axes)) * size
+    examples, example_of_tile = np.unique(_like_starts(sliding, starts, size), return_inverse=True)
+    tiles = [range(start, start + size) for start in examples.tolist()]
+    parts = [_part_of_tile(sliding, tile) for tile in tiles]
+    kinds = list(dict.fromkeys(parts))
+    numbers = np.array([kinds.index(part) for part in parts])[example_of_tile]
+
+    first_windows = sliding.first_touching(starts)
+    windows = max(1, int((sliding.last_touching(starts + size - 1) - first_windows).max()) + 1)
+    length = len(sliding.covered_by(range(windows)))
+    return _Split(
+        operand=Intervals(0, length, Table.of(first_windows * sliding.stride - sliding.low)),
+        source=Intervals(0, windows, Table.of(first_windows)),
+        parts=TileKinds(axes, kinds, entries_of(numbers)),
+    )
+
+
+def _like_starts(sliding: _Sliding, starts: np.ndarray, size: int) -> np.ndarray:
+    """For each tile, the start of one that does the same. Away from the ends, only the phase in a stride matters."""
+    covered = sliding.covered_by(range(sliding.windows))
+    begin = max(covered.start, 0) + sliding.extent
+    end = min(covered.stop, sliding.size)
+    is_inside = (starts >= begin) & (starts + size + sliding.extent <= end)
+    in_phase = begin + (starts - begin) % sliding.stride
+    return np.where(is_inside, in_phase, np.minimum(starts, end + sliding.extent))
+
+
 class _SelectAndScatter:
     def __init__(self, op: Op) -> None:
         x, source, _ = op.operands
@@ -147,46 +197,45 @@ class _SelectAndScatter:
             self.loops.append(Loop(size, moves=slides or d in self.viewed or size != x.shape[d]))
 
     def rule(self) -> Rule:
-        return Rule([self.loops, self.loops, []], [self.loops], self.emit, reads=(math.prod(self.extents), 1))
+        reads = (math.prod(self.extents), 1)
+        return Rule([self.loops, self.loops, []], [self.loops], self.emit, reads=reads, allows=self._has_few_kinds)
+
+    def _has_few_kinds(self, counts: dict[Loop, int]) -> bool:
+        """Tiles differ by their phase in a stride, and where a window reaches from them to an end."""
+        kinds = 1
+        for loop, sliding in zip(self.loops, self.sliding, strict=True):
+            if loop.moves and loop in counts:
+                size = -(-loop.size // counts[loop])
+                phases = sliding.stride // math.gcd(sliding.stride, size)
+                kinds *= min(counts[loop], loop.size, phases + 2 * (sliding.extent // size))
+        return kinds <= _MAX_KINDS
 
     def emit(self, local: Local) -> Sequence[Value]:
         """Padding is never selected, and no value can stand in for it, so each kind of tile gets static code."""
         x, source, _ = local.tiles
-        parts = []  # for each dimension, the part of each tile
+        parts = []
         for d, loop in enumerate(self.loops):
             axes = local.axes(loop)
             sliding = self.sliding[d]
             if axes and loop.moves:
-                size = local.size(loop)
-                starts = [self.crop[d] + i * size for i in range(count(axes))]
-                tiles = [range(start, start + size) for start in starts]
-                x, source = self._fetch_halos(local, x, source, d, tiles)
-                parts.append([_part_of_tile(sliding, tile) for tile in tiles])
+                split = _split(sliding, axes, self.crop[d], local.size(loop))
+                x, source = self._fetch_halos(local.b, x, source, d, split)
+                parts.append(split.parts)
             else:
                 if d in self.viewed:
                     x = emit_unsplit_view(local.b, x, d, self.view.lines[d], self.view.fill)
                 whole = _Part(range(x.shape[d]), range(source.shape[d]), (sliding.low, sliding.high), self.crop[d])
-                parts.append([whole] * count(axes))
-        emit_parts = partial(self._emit_parts, local, x, source)
-        return local.b.by_tile(local.axes(tuple(self.loops)), list(product(*parts)), emit_parts)
+                parts.append(TileKinds(axes, [whole], 0))
+        return local.b.by_tile(parts, partial(self._emit_parts, local, x, source))
 
-    def _fetch_halos(self, local: Local, x: Value, source: Value, dim: int, tiles: list[range]) -> tuple[Value, Value]:
-        """Of both operands, what the windows that touch this device's tile need. All devices fetch equally much."""
-        b = local.b
-        axes = local.axes(self.loops[dim])
-        sliding = self.sliding[dim]
-        touching = [sliding.touching(tile) for tile in tiles]
-        windows = max(1, *map(len, touching))
-
-        length = len(sliding.covered_by(range(windows)))
-        starts = tuple(sliding.covered_by(each).start for each in touching)
-        x = exchange(b, x, dim, axes, self.view.lines[dim], Intervals(0, length, starts), self.view.fill)
-
+    def _fetch_halos(self, b: DeviceBuilder, x: Value, source: Value, dim: int, split: _Split) -> tuple[Value, Value]:
+        """Of both operands, what the windows that touch this device's tile need."""
+        axes = split.parts.axes
+        x = exchange(b, x, dim, axes, self.view.lines[dim], split.operand, self.view.fill)
         known = self.op.operands[1].known
         if known is not None:
-            return x, b.full(known, source.type.with_dim(dim, windows))
-        starts = tuple(each.start for each in touching)
-        return x, exchange(b, source, dim, axes, Line.of(range(sliding.windows)), Intervals(0, windows, starts))
+            return x, b.full(known, source.type.with_dim(dim, split.source.length))
+        return x, exchange(b, source, dim, axes, Line.of(range(self.sliding[dim].windows)), split.source)
 
     def _emit_parts(
         self, local: Local, x: Value, source: Value, b: DeviceBuilder, parts: tuple[_Part, ...]

@@ -13,7 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardwright.core.ir import Type, Value
+import numpy as np
+
+from shardwright.core.ir import Table, Type, Value
 from shardwright.core.ir.collectives import OVERLAPS
 from shardwright.core.ir.types import bits, is_float
 from shardwright.core.rules import Loop, Rule
@@ -135,9 +137,13 @@ class _Ring:
     def _receive_from_next(self, local: Local, x: Value) -> Value:
         axes = local.axes(self.ring)
         steps = count(axes)
-        pairs = [((i + 1) % steps, i) for i in range(steps)]
         flops_of_one_step = self.flops / local.option.devices / steps
-        return local.b.permute(x, axes, pairs, **{OVERLAPS: flops_of_one_step})
+        return local.b.permute(x, axes, Table(_ring_pairs, (steps,)), **{OVERLAPS: flops_of_one_step})
+
+
+def _ring_pairs(devices: int) -> np.ndarray:
+    senders = np.arange(devices)
+    return np.stack([senders, (senders - 1) % devices], axis=1)
 
 
 def _accumulator_type(type: Type) -> Type:

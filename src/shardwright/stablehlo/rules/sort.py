@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from shardwright.core.ir import Op, Region, Struct, Type, Value
+import numpy as np
+
+from shardwright.core.ir import Op, Region, Struct, Table, Type, Value
 from shardwright.core.ir.types import bits, identity, is_float, is_integer
 from shardwright.core.rules import Loop, Rule, parallel, rule
 from shardwright.core.sharding import Axes, count
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.device import DeviceBuilder, Local
+from shardwright.stablehlo.device import INDEX, DeviceBuilder, Local
 from shardwright.stablehlo.rules.regions import apply_elementwise, is_elementwise
 
 # What a device does in one round of the sorting network.
@@ -50,8 +53,8 @@ def _emit_sort(dim: int, loop: Loop, local: Local) -> Sequence[Value]:
         return b.emit(op.name, tiles, [tile.type for tile in tiles], op.attrs_with(is_stable=None), (less,))
 
     tiles = sort_tiles(tiles)
-    for pairs in merge_exchange(count(axes)):
-        tiles = sort_tiles(_swap_with_partner(b, tiles, dim, axes, pairs, less))
+    for round in merge_exchange(count(axes)):
+        tiles = sort_tiles(_swap_with_partner(b, tiles, dim, axes, round, less))
     return tiles[: len(op.operands)]
 
 
@@ -64,7 +67,7 @@ def _ties_are_identical(op: Op) -> bool:
 
 
 def _swap_with_partner(
-    b: DeviceBuilder, tiles: Sequence[Value], dim: int, axes: Axes, pairs: list[tuple[int, int]], less: Region
+    b: DeviceBuilder, tiles: Sequence[Value], dim: int, axes: Axes, round: Swaps, less: Region
 ) -> list[Value]:
     """Of two sorted tiles, the first device of a pair gets the smaller half and the second the larger, unsorted."""
 
@@ -72,16 +75,11 @@ def _swap_with_partner(
         return apply_elementwise(b, less, [value for pair in zip(xs, ys, strict=True) for value in pair])[0]
 
     # Against its partner's tile in reverse, each element finds which side of the median it is on.
-    both_ways = pairs + [(second, first) for first, second in pairs]
-    others = [b.reverse(b.permute(tile, axes, both_ways), dim) for tile in tiles]
+    others = [b.reverse(b.permute(tile, axes, Table(Swaps.both_ways, (round,))), dim) for tile in tiles]
     other_is_smaller = is_less(others, tiles)
     other_is_larger = is_less(tiles, others)
 
-    roles = dict.fromkeys(range(count(axes)), _RESTS)
-    for first, second in pairs:
-        roles[first] = _KEEPS_SMALLER
-        roles[second] = _KEEPS_LARGER
-    role = b.full(b.lookup(axes, roles), Type((), "i32"))
+    role = b.full(b.lookup(axes, Table(Swaps.roles, (round,))), INDEX)
     keeps_smaller = b.compare(role, "EQ", _KEEPS_SMALLER)
     keeps_larger = b.compare(role, "EQ", _KEEPS_LARGER)
     swaps = b.select(keeps_smaller, other_is_smaller, b.select(keeps_larger, other_is_larger, False))
@@ -103,21 +101,45 @@ def _break_ties_by_position(b: StableHloBuilder, less: Region, dtype: str, size:
     return b.region([*(arg.type for arg in less.args), Type((), dtype), Type((), dtype)], compare)
 
 
-def merge_exchange(n: int) -> Iterator[list[tuple[int, int]]]:
-    """The rounds of Batcher's sorting network for any `n`: pairs of which the first gets the smaller.
+class Swaps(NamedTuple):
+    """A round among `devices`: each i with `i & bit == masked` is paired with `i + distance`, and gets the smaller."""
 
-    >>> list(merge_exchange(4))
-    [[(0, 2), (1, 3)], [(0, 1), (2, 3)], [(1, 2)]]
+    devices: int
+    bit: int
+    masked: int
+    distance: int
+
+    def firsts(self) -> np.ndarray:
+        return np.flatnonzero(np.arange(self.devices - self.distance) & self.bit == self.masked)
+
+    def both_ways(self) -> np.ndarray:
+        """The pairs of a permute, in the order of the senders."""
+        roles = self.roles()
+        senders = np.flatnonzero(roles != _RESTS)
+        receivers = senders + np.where(roles[senders] == _KEEPS_SMALLER, self.distance, -self.distance)
+        return np.stack([senders, receivers], axis=1)
+
+    def roles(self) -> np.ndarray:
+        firsts = self.firsts()
+        roles = np.full(self.devices, _RESTS)
+        roles[firsts] = _KEEPS_SMALLER
+        roles[firsts + self.distance] = _KEEPS_LARGER
+        return roles
+
+
+def merge_exchange(n: int) -> Iterator[Swaps]:
+    """The rounds of Batcher's sorting network for any `n`.
+
+    >>> [(round.firsts().tolist(), round.distance) for round in merge_exchange(4)]
+    [([0, 1], 2), ([0, 2], 1), ([1], 1)]
     """
     top_bit = 1 << ((n - 1).bit_length() - 1)
     bit = top_bit
     while bit:
-        yield [(i, i + bit) for i in range(n - bit) if not i & bit]
+        yield Swaps(n, bit, 0, bit)
         reach = top_bit
         while reach > bit:
-            distance = reach - bit
-            if pairs := [(i, i + distance) for i in range(n - distance) if i & bit]:
-                yield pairs
+            yield Swaps(n, bit, bit, reach - bit)
             reach //= 2
         bit //= 2
 

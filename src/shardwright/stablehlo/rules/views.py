@@ -15,7 +15,8 @@ from shardwright.core.rules import Index, Loop, Rule, Window, rule, splits_any
 from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import Operand, StableHloBuilder
 from shardwright.stablehlo.device import DeviceBuilder, Local
-from shardwright.stablehlo.reshard.exchange import Intervals, exchange, owned_elements
+from shardwright.stablehlo.reshard.exchange import exchange, owned_elements
+from shardwright.stablehlo.reshard.rounds import Intervals
 
 VIEWS = "sw.views"
 
