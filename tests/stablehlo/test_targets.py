@@ -60,3 +60,5 @@ def test_xla_compiles_a_training_step_for_gpus():
         assert summary["compiled"].keys() == summary["planned"].keys() != set()
         assert all(count <= summary["planned"][kind] for kind, count in summary["compiled"].items())
     assert summaries["training"]["uses_cublas"]
+    assert summaries["two hosts"]["compared"] == summaries["two hosts"]["planned"]
+    assert "only described" in summaries["two hosts"]["refusal"]

@@ -1,4 +1,4 @@
-"""Compile for eight H100s that are not there. Run as a program, since JAX looks for plugins when it starts.
+"""Compile for H100s that are not there. Run as a program, since JAX looks for plugins when it starts.
 
 It needs JAX's CUDA plugin in the folder $SHARDWRIGHT_TEST_CUDA_PLUGIN, which `.ci/run` sets up, and prints JSON.
 """
@@ -45,12 +45,12 @@ H100 = {
 }
 
 
-def h100s():
+def h100s(hosts=1):
     fields = " ".join(f"{name}: {figure}" for name, figure in H100.items())
     config = f'gpu_device_info {{ {fields} cuda_compute_capability {{ major: 9 }} }} platform_name: "CUDA"'
     config += " dnn_version_info { major: 9 } runtime_version { major: 13 }"
-    devices = get_topology_desc("h100", "cuda", target_config=config, topology="1x1x8").devices
-    return jax.sharding.Mesh(np.reshape(devices, (2, 4)), ("data", "model"))
+    devices = get_topology_desc("h100", "cuda", target_config=config, topology=f"1x{hosts}x8").devices
+    return jax.sharding.Mesh(np.reshape(devices, (2 * hosts, 4)), ("data", "model"))
 
 
 def summary(step, *shapes):
@@ -73,6 +73,19 @@ def without_the_cpus_workarounds(x, column):
     return jnp.fft.fft(x), column * 2
 
 
+def for_two_hosts():
+    """This process is alone, and compiles for both. The table is too large to stay in the program's text."""
+    table = np.ones((256, 128), "f4")
+    step = sw.jit(
+        lambda x: (x * table).sum(0), mesh=h100s(hosts=2), in_shardings=P(("data", "model")), out_shardings=P()
+    )
+    try:
+        step(table)
+    except sw.ShardingError as error:
+        refusal = str(error)
+    return summary(step, table) | {"compared": sw.compare(step, table).shardwright.collectives, "refusal": refusal}
+
+
 if __name__ == "__main__":
     mesh = h100s()
     model = Llama(layers=1, width=1024, hidden=4096, heads=8, kv_heads=4, vocabulary=4096, dtype="bfloat16")
@@ -83,5 +96,6 @@ if __name__ == "__main__":
     summaries = {
         "training": summary(training, model.shapes(), model.shapes(), shaped((16, 513), "int32")),
         "spectral": summary(spectral, shaped((8, 8, 64), "complex64"), shaped((4, 4096), "float32")),
+        "two hosts": for_two_hosts(),
     }
     print(json.dumps(summaries))

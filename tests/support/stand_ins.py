@@ -121,6 +121,11 @@ def ragged_dot(op, x, y, sizes):
     return product
 
 
+def cumulative_sum(op, x, init):
+    """The only `chlo.scan` that these programs have. Newer versions of JAX emit it for GPUs."""
+    return [np.cumsum(x, dtype=x.dtype), np.asarray(x.sum(dtype=x.dtype))]
+
+
 def check_every_option(fn, *args, want=None, platform="cuda", tolerance=0, **axes):
     """Simulate `fn` under every option of each of its kernels, and give the most options that one has.
 

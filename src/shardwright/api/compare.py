@@ -67,7 +67,7 @@ class Comparison:
 def compare(step: Callable[..., PyTree], /, *args: Any, timed: int = 0, **kwargs: Any) -> Comparison:
     """Compile `step`, which `sw.jit` returned, and the same function under `jax.jit`, and say what each costs.
 
-    Both get the plan's shardings for arguments and results. The arguments may be shapes, unless `timed` asks for the
+    Both get the plan's shardings and `compiler_options`. The arguments may be shapes, unless `timed` asks for the
     median of so many runs. The two take turns, and neither consumes a donated argument.
     """
     call = plan_call(step, args, kwargs)
@@ -89,7 +89,8 @@ def compare(step: Callable[..., PyTree], /, *args: Any, timed: int = 0, **kwargs
         return tuple(to_tensors(jax.tree.leaves(call.function(*leaves))))
 
     def lower(function: Callable[..., PyTree]) -> jax.stages.Lowered:
-        jitted = jax.jit(function, in_shardings=ins, out_shardings=outs, donate_argnums=donated, keep_unused=True)
+        options = runner.jit_options | {"keep_unused": True}
+        jitted = jax.jit(function, in_shardings=ins, out_shardings=outs, donate_argnums=donated, **options)
         return jitted.lower(*map(shape_of, call.leaves))
 
     with jax.set_mesh(runner.devices):

@@ -21,6 +21,7 @@ from shardwright.core.ir.program import DEVICE
 from shardwright.core.ir.types import DTYPES
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Axes, Mesh, Sharding, cut_axes
+from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import has_sharding, put, space_of
 from shardwright.jax_runtime.context import on_mesh
 from shardwright.jax_runtime.convention import Convention, Holding
@@ -77,6 +78,7 @@ class Runner:
     def __init__(self, program: DeviceProgram, devices: jax.sharding.Mesh | AbstractMesh) -> None:
         self._program = program
         self._spans_processes = isinstance(devices, jax.sharding.Mesh) and devices.is_multi_process
+        self._only_compiles = isinstance(devices, jax.sharding.Mesh) and private.only_compiles(devices.devices.flat[0])
 
         mesh = _BoundaryMesh(devices, [*program.ins, *program.outs])
         self.devices: Any = mesh.devices  # concrete, if the caller's are
@@ -94,6 +96,11 @@ class Runner:
 
     def place(self, arrays: Sequence[object]) -> list[Any]:
         """Pad what is uneven, and move what is committed to another sharding. Neither is part of the plan."""
+        if self._only_compiles and not private.is_tracing():
+            raise ShardingError(
+                f"{self._program.name} cannot run: its mesh is a topology that was only described. Lower, compile or "
+                "plan it; or give a mesh of jax.devices()."
+            )
         return [self._place_one(array, i) for i, array in enumerate(arrays)]
 
     def run(self, placed: Sequence[object], traced: bool = False) -> Sequence[Any]:
@@ -130,7 +137,7 @@ class Runner:
     def _place_one(self, given: object, i: int) -> object:
         slot = self._ins[i]
         array = _to_data(given, slot) if slot.is_uneven else value_of(given)
-        if isinstance(array, jax.core.Tracer):
+        if isinstance(array, jax.core.Tracer) or self._only_compiles:  # Described devices can hold nothing.
             return array
         # `jax.jit` itself moves an array that is committed to no device, but only to where it puts things by default.
         jit_can_move = i not in self._program.convention.ins

@@ -27,6 +27,7 @@ def accelerator(monkeypatch):
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
     monkeypatch.setitem(MEANINGS, "stablehlo.custom_call", stand_ins.custom_call)
     monkeypatch.setitem(MEANINGS, "chlo.ragged_dot", stand_ins.ragged_dot)
+    monkeypatch.setitem(MEANINGS, "chlo.scan", stand_ins.cumulative_sum)
 
 
 def halves(*shapes, dtype=np.float16):
