@@ -89,7 +89,7 @@ def compare(step: Callable[..., PyTree], /, *args: Any, timed: int = 0, **kwargs
         return tuple(to_tensors(jax.tree.leaves(call.function(*leaves))))
 
     def lower(function: Callable[..., PyTree]) -> jax.stages.Lowered:
-        options = runner.jit_options | {"keep_unused": True}
+        options: dict[str, Any] = {**runner.jit_options, "keep_unused": True}
         jitted = jax.jit(function, in_shardings=ins, out_shardings=outs, donate_argnums=donated, **options)
         return jitted.lower(*map(shape_of, call.leaves))
 
