@@ -74,7 +74,7 @@ class _Tables:
     def _once(self, key: Hashable, compute: Callable[[], np.ndarray], dtype: str) -> str:
         if key not in self._texts:
             array = compute()
-            text = f"dense<{array.tolist()}> : {_format_type(Type(array.shape, dtype))}"
+            text = f"dense<{_format_array(array)}> : {_format_type(Type(array.shape, dtype))}"
             if array.size > _MAX_INLINE_NUMBERS:
                 name = f"#table{len(self.definitions)}"
                 self.definitions.append(f"{name} = {text}")
@@ -235,6 +235,14 @@ def _format_type(type: Type) -> str:
         return type.dtype
     sizes = "".join(f"{size}x" for size in type.shape)
     return f"tensor<{sizes}{type.dtype}>"
+
+
+def _format_array(array: np.ndarray) -> str:
+    """As `str(array.tolist())`, but that makes a list for each of what may be thousands of short rows."""
+    template = "%d"
+    for size in reversed(array.shape):
+        template = f"[{', '.join([template] * size)}]"
+    return template % tuple(array.ravel().tolist())
 
 
 def _format_boundary(values: Sequence[Value], ports: Sequence[Port]) -> list[str]:
