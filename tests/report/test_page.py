@@ -223,8 +223,8 @@ class TestInput:
 @needs_chromium
 def test_advice_leads_to_its_line_and_a_notebook_does_not_plan_for_it(show):
     plan = plan_model()
-    assert "not looked for" in show(plan, in_notebook=True).texts("#advice li")[0]
-    for options in ({"advice": True}, {"in_notebook": True}):
+    assert "Not looked for" in show(plan, in_notebook=True).texts("#advice li")[0]
+    for options in ({"advice": None}, {"in_notebook": True}):
         page = show(plan, **options)
         assert len(page.texts("#advice li")) == len(plan.advice())
         assert plan.advice()[0].text in page.texts("#advice li")[0]
@@ -280,6 +280,15 @@ def test_the_page_of_405b_on_1024_devices_is_small(show, layers):
     assert_adds_up(page, plan)
     assert page.evaluate("document.querySelectorAll('*').length") < 4000
     assert page.evaluate("document.documentElement.outerHTML.length") < 400_000
+
+
+def test_the_report_of_a_large_plan_does_not_plan_again_unasked(tmp_path):
+    step = sw.jit(lambda arrays: arrays[0], mesh="x=2", in_shardings=P("x"), out_shardings=P(), hardware=SLOW_LINKS)
+    plan = step.plan([f32(64, 64), *[f32(2)] * 500])
+    path = tmp_path / "plan.html"
+    for options, has_advice in [({}, False), ({"advice": True}, True), ({}, True), ({"advice": False}, False)]:
+        plan.report(path, **options)
+        assert ("To save" in path.read_text()) == has_advice
 
 
 def test_nothing_that_is_shown_walks_over_devices(monkeypatch):

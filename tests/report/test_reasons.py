@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.report.scopes import user_scope
+from shardwright.report.units import format_bytes
 from tests.support import SLOW_LINKS
 
 TOKENS = jax.ShapeDtypeStruct((1 << 16, 64), "float32")
@@ -98,6 +99,27 @@ def test_a_parameter_keeps_its_path_through_a_scale_and_a_constraint():
     assert '(f32[64,64], from w["values"])' in gather.reason
 
 
+def test_a_quantized_parameter_keeps_its_path():
+    def model(w, x):
+        scale = jnp.abs(w["up"]).max(1, keepdims=True) / 127
+        return x @ lax.with_sharding_constraint(jnp.round(w["up"] / scale).astype("int8"), P("x"))
+
+    (gather,) = plan_of(model, {"up": WEIGHT}, TOKENS).collectives
+    assert 'from w["up"])' in gather.reason
+
+
+def test_constraints_that_pass_through_one_helper_have_their_callers_lines():
+    def maybe_shard(x, spec):
+        return lax.with_sharding_constraint(x, spec)
+
+    def model(x):
+        x = maybe_shard(jnp.sin(x), P(None, "x"))
+        return maybe_shard(jnp.cos(x), P("x"))
+
+    first, second = plan_of(model, TOKENS).collectives
+    assert "jnp.sin" in code_of(first) and "jnp.cos" in code_of(second)
+
+
 def test_an_activation_is_named_with_the_parameter_that_it_meets():
     def model(w, x):
         return jnp.tanh(x @ w["up"]) @ w["down"]
@@ -157,8 +179,8 @@ def test_a_figure_for_one_trip_says_so():
         return lax.scan(lambda x, w: (once(w, x), None), x, stack)[0]
 
     (single,) = plan_of(once, WEIGHT, TOKENS).collectives
-    (repeated,) = plan_of(
-        looped, jax.ShapeDtypeStruct((5, 64, 64), "f4"), TOKENS, ins=(P(None, "x"), P("x"))
-    ).collectives
+    plan = plan_of(looped, jax.ShapeDtypeStruct((5, 64, 64), "f4"), TOKENS, ins=(P(None, "x"), P("x")))
+    (repeated,) = plan.collectives
     assert (repeated.trips, repeated.bytes) == (5, 5 * single.bytes)
     assert repeated.reason.partition("instead")[2] == single.reason.partition("instead")[2] + " each time"
+    assert f"This one moves {format_bytes(single.bytes)} each time" in " ".join(plan.explain(advice=False).split())

@@ -28,8 +28,12 @@ from shardwright.jax_runtime.runner import DeviceProgram, Runner, named_sharding
 from shardwright.jax_runtime.uneven import UnevenArray, stored_array
 from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
+from shardwright.report.names import brief_mesh
 from shardwright.report.page.data import Contents
-from shardwright.report.units import format_count
+from shardwright.report.units import format_count, format_seconds
+
+# Advice plans again six times. With more arguments and collectives than this, a report would keep its user waiting.
+_MAX_ADVISED_SIZE = 500
 
 
 class Plan:
@@ -118,15 +122,10 @@ class Plan:
         """The changes to constraints and boundary shardings that save most. It plans again up to six times."""
         return list(self._advice)
 
-    @property
-    def _grid(self) -> Mesh:
-        """The mesh without the order of its devices, which may be thousands."""
-        return Mesh(self.mesh.names, self.mesh.sizes)
-
     def _heading(self) -> list[str]:
         name = self._body.name.removeprefix("jit_")
         return [
-            f"{name} on {self._grid}, for {self.platform}",
+            f"{name} on {brief_mesh(self.mesh)}, for {self.platform}",
             *explain.totals(self.cost, self.collectives, self._settings.options.memory_limit),
         ]
 
@@ -135,11 +134,13 @@ class Plan:
         advised = self.advice() if advice and self._can_plan_again else None
         return explain.explain(self._heading(), self.collectives, self._body.alive, self.fallbacks, advised, rows)
 
-    def report(self, path: str | os.PathLike[str], *, advice: bool = True) -> None:
+    def report(self, path: str | os.PathLike[str], *, advice: bool | None = None) -> None:
         """Write the plan as one HTML page, with advice, collectives, tiles, source and memory. It needs no network.
 
-        `advice=False` leaves out the advice, which plans again.
+        Advice plans again, so by default a large plan's page has it only if it has been asked for already.
         """
+        if advice is None:
+            advice = "_advice" in vars(self) or len(self._body.ins) + len(self.collectives) <= _MAX_ADVISED_SIZE
         advised = self.advice() if advice and self._can_plan_again else None
         files.write(path, self._page(advised).encode(errors="replace"))
 
@@ -208,9 +209,8 @@ class Plan:
         return list(self._runner.run(self._runner.place(given), is_traced))
 
     def __repr__(self) -> str:
-        count = sum(collective.trips for collective in self.collectives)
-        moved = f"{format_count(count, 'collective')}, {self.cost.bytes:,.0f} bytes"
-        return f"Plan({self._grid}: {moved}, {self.cost.seconds * 1e3:.3g} ms modelled)"
+        moved = f"{format_count(self._body.collective_runs, 'collective')}, {self.cost.bytes:,.0f} bytes"
+        return f"Plan({brief_mesh(self.mesh)}: {moved}, {format_seconds(self.cost.seconds)} modelled)"
 
 
 def _check_argument(position: int, array: jax.typing.ArrayLike, type: Type) -> None:

@@ -56,6 +56,10 @@ class Stored:
     def alive(self) -> list[Held]:
         return self.details.alive
 
+    @property
+    def collective_runs(self) -> int:
+        return sum(collective.trips for collective in self.collectives)
+
     def text(self, alone: bool) -> str:
         return str(parse(self.artifact, self.name).operation.get_asm(enable_debug_info=True))
 

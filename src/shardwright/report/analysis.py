@@ -101,6 +101,11 @@ class Analysis:
             collectives.append(collective)
         return collectives
 
+    @property
+    def collective_runs(self) -> int:
+        """The trips of all `collectives`, without the work of finding their reasons."""
+        return sum(event.trips for event, _ in self._timeline.collectives)
+
     @cached_property
     def alive(self) -> list[Held]:
         """What is held at the peak, largest first, with the like values of repeated layers in one row.
@@ -176,7 +181,7 @@ class Analysis:
             if op.name not in traits.BROADCASTS:
                 values += op.results[:1] if op.name == "sw.copy" else op.results
             for value in values:
-                if value.type.is_tensor:
+                if value.rank or value.type.is_tensor:
                     number = tensors.add(self.reasons.name(value), value.type, [shardings[value]])
                     by_line[source.file, source.line].add(number)
         return by_line

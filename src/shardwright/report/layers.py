@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from shardwright.report.facts import Collective
+from shardwright.report.units import format_bytes
 
 _LAYER_NUMBER = re.compile(
     r"""
@@ -22,6 +23,7 @@ _LAYER_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+_EACH_TIME = " each time"
 _SCOPE = re.compile(r"(`[^`]*`)")
 _NUMBER = re.compile(r"\d+")
 _ALTERNATIVE_BYTES = re.compile(r"(?<=\d) [kMGT]?B(?= and give each device |$)")
@@ -67,7 +69,7 @@ def for_each_time(reason: str) -> str:
     >>> for_each_time("leaving it as it is instead would all-gather 1 MB and all-to-all 2 MB")
     'leaving it as it is instead would all-gather 1 MB and all-to-all 2 MB each time'
     """
-    return _ALTERNATIVE_BYTES.sub(r"\g<0> each time", reason)
+    return _ALTERNATIVE_BYTES.sub(lambda figure: figure[0] + _EACH_TIME, reason)
 
 
 class CollectiveGroup(NamedTuple):
@@ -89,12 +91,18 @@ def group_by_layer(collectives: Sequence[Collective]) -> list[CollectiveGroup]:
 def _total(members: Sequence[Collective]) -> Collective:
     first = members[0]
     trips = sum(member.trips for member in members)
+    received = sum(member.bytes for member in members)
+    reason = first.reason
+    if trips > 1:
+        reason = common_text(for_each_time(member.reason) for member in members)
+        if _EACH_TIME in reason:
+            reason += f". This one moves {format_bytes(received / trips)}{_EACH_TIME}"
     return Collective(
         kind=first.kind,
         axes=first.axes,
-        bytes=sum(member.bytes for member in members),
+        bytes=received,
         seconds=sum(member.seconds for member in members),
         trips=trips,
         source=first.source,
-        reason=common_text(for_each_time(member.reason) for member in members) if trips > 1 else first.reason,
+        reason=reason,
     )

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import deque
-from collections.abc import Iterator
 from functools import cached_property
 
 from shardwright.core.ir import Op, Value, traits
@@ -19,8 +17,8 @@ _RELABELLINGS = {
     "convert": "converted",
     "broadcast_in_dim": "broadcast",
 }
-# An optimizer takes a gradient to a result through fewer values than this. An activation may lead through thousands.
-_MAX_FOLLOWED = 48
+# An optimizer takes a gradient to a result through fewer ops in a row than this.
+_MAX_UPDATE_OPS = 32
 _PATH = re.compile(r"[\[.]")
 
 
@@ -33,7 +31,6 @@ class Lineage:
         self._results = dict(zip(graph.body.returns, names.results, strict=True))
         outputs = [output for op in graph.body.walk() if op.name == "sw.scan" for output in Scan.of(op).outputs]
         self._stacked_from = {output.carry.result: output.slice for output in outputs}
-        self._stacked_into = {output.slice: output.carry.result for output in outputs}
 
     def producer(self, value: Value) -> Op:
         return self._graph.producer(value).op
@@ -55,7 +52,7 @@ class Lineage:
         return value, list(dict.fromkeys(steps))
 
     def parameter_in(self, value: Value) -> str:
-        """The parameter that the value is, perhaps scaled, sliced or constrained. "" if it is none."""
+        """The parameter that the value is, perhaps quantized, sliced or constrained. "" if it is none."""
         return self._parameters.get(value, "")
 
     def parameter_read_by(self, op: Op) -> str:
@@ -64,17 +61,8 @@ class Lineage:
         return self._parameters[max(operands, key=self._own_size)] if operands else ""
 
     def result_reached_by(self, value: Value) -> str:
-        """The nearest result to which the value leads element by element, as a gradient does to its weight, or ""."""
-        pending = deque([value])
-        seen = {value}
-        while pending and len(seen) < _MAX_FOLLOWED:
-            value = pending.popleft()
-            if value in self._results:
-                return self._results[value]
-            following = [later for later in self._elementwise_successors(value) if later not in seen]
-            seen.update(following)
-            pending += following
-        return ""
+        """A result to which the value leads element by element, as a gradient does to its weight, or ""."""
+        return self._reached_results.get(value, "")
 
     def _relabelled(self, value: Value) -> tuple[Value | None, str]:
         """The value whose elements this one shows, if there is one, and a word for how."""
@@ -98,7 +86,7 @@ class Lineage:
         found = {value: name for value, name in self.arguments.items() if value.rank and _PATH.search(name)}
         for site in self._graph.sites:
             op = site.op
-            if not _keeps_elements(op) or found.keys().isdisjoint(op.operands):
+            if not (_keeps_elements(op) or op.name in traits.REDUCES) or found.keys().isdisjoint(op.operands):
                 continue
             arrays = [value for value in op.operands if value in self._graph.definitions and self._own_size(value) > 1]
             if arrays and all(value in found for value in arrays):
@@ -106,13 +94,26 @@ class Lineage:
                 found.update({result: name for result in op.results if result not in self.arguments})
         return found
 
-    def _elementwise_successors(self, value: Value) -> Iterator[Value]:
-        if value in self._stacked_into:
-            yield self._stacked_into[value]
-        for use in self._graph.uses.get(value, ()):
-            op = self._graph.sites[use.site].op
-            if _keeps_elements(op):
-                yield from (result for result in op.results if result.type.size == value.type.size)
+    @cached_property
+    def _reached_results(self) -> dict[Value, str]:
+        found: dict[Value, str] = {}
+        # A gradient leads to its weight and to the optimizer's state, and the weight has the shorter path.
+        for result, name in sorted(self._results.items(), key=lambda item: len(item[1])):
+            latest = {result}
+            for _ in range(_MAX_UPDATE_OPS):
+                latest = {value for value in latest if value not in found}
+                found.update(dict.fromkeys(latest, name))
+                latest = {operand for value in latest for operand in self._elementwise_operands(value)}
+        return found
+
+    def _elementwise_operands(self, value: Value) -> list[Value]:
+        if value in self._stacked_from:
+            return [self._stacked_from[value]]
+        if value not in self._graph.definitions or value in self.arguments:
+            return []
+        op = self.producer(value)
+        size = value.type.size
+        return [operand for operand in op.operands if operand.type.size == size] if _keeps_elements(op) else []
 
 
 def _keeps_elements(op: Op) -> bool:

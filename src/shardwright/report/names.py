@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Source
-from shardwright.core.sharding import Axes
+from shardwright.core.sharding import Axes, Mesh
 from shardwright.stablehlo.rules.custom import CALLBACK
+
+_MAX_LISTED_AXES = 4  # Of more, most have size 1: some code bases name a dozen, and use two.
 
 _TITLES = {
     "dot_general": "matmul",
@@ -46,6 +48,17 @@ def op_title(op: Op) -> str:
     if op.attr("constraint"):
         return "sharding constraint"
     return _TITLES.get(name, name.replace("_", " "))
+
+
+def brief_mesh(mesh: Mesh) -> Mesh:
+    """Without the order of its devices, which may be thousands, and without a long list of idle axes.
+
+    >>> print(brief_mesh(Mesh.parse("data=2, stage=1, fsdp=1, expert=1, tensor=2; devices 0 2 1 3")))
+    data=2, tensor=2
+    """
+    if len(mesh.names) <= _MAX_LISTED_AXES or not mesh.axes:
+        return Mesh(mesh.names, mesh.sizes)
+    return Mesh.of({axis.name: axis.size for axis in mesh.axes})
 
 
 def axes_text(axes: Axes) -> str:

@@ -23,6 +23,7 @@ from shardwright.core.sharding.html import describe_group, offset_along
 from shardwright.report.explain import NO_ADVICE, describe_advice
 from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held
 from shardwright.report.layers import CollectiveGroup, group_by_layer
+from shardwright.report.names import brief_mesh
 from shardwright.report.page.tilings import Json, TensorList
 from shardwright.report.units import format_bytes, format_count, format_seconds
 
@@ -30,10 +31,7 @@ _MAX_DRAWN_DEVICES = 64
 _GROUP_WIDTH = 32  # characters
 # A limit further above the peak than this would flatten the curve, and is only named.
 _MAX_DRAWN_LIMIT = 2
-_NOT_ADVISED = (
-    "Advice was not looked for, since it plans again. plan.report(path) has it, and so has a notebook after "
-    "plan.advice(). A plan from a file has none."
-)
+_NOT_ADVISED = "Not looked for, since that plans again. Call plan.advice() first. A plan from a file cannot give any."
 
 
 class Contents(NamedTuple):
@@ -109,8 +107,9 @@ class _Encoder:
     def _grid(self) -> Json:
         mesh = self._mesh
         is_drawn = mesh.size <= _MAX_DRAWN_DEVICES
+        brief = brief_mesh(mesh)
         return {
-            "axes": [{"name": name, "size": size} for name, size in zip(mesh.names, mesh.sizes, strict=True)],
+            "axes": [{"name": name, "size": size} for name, size in zip(brief.names, brief.sizes, strict=True)],
             "devices": list(mesh.device_ids or range(mesh.size)) if is_drawn else [],
             "text": format_count(mesh.size, "device"),
         }

@@ -15,7 +15,8 @@ function sourcePart(data, choose) {
     addFigure(row, line.collectives, "moving");
     addFigure(row, line.compute, "compute");
     add(row, "td", "number line", line.number);
-    add(row, "td", "code", line.text);
+    const code = line.text.trimStart();
+    add(row, "td", "code", code).style.setProperty("--indent", line.text.length - code.length);
     if (line.collectives || line.compute || line.tensors.length) choices.add(number, row);
   });
 

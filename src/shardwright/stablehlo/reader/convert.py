@@ -10,7 +10,7 @@ from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Dense, Source, Struct, Type
 from shardwright.core.ir.attributes import known_values
 from shardwright.core.ir.types import DTYPES, is_integer
-from shardwright.stablehlo.reader.frames import is_library
+from shardwright.stablehlo.reader.frames import is_constraint_helper, is_library
 
 ELIDED_CONSTANT = "a constant's elements are missing from the text. Export it without eliding them."
 UNNAMED_FILE = "-"  # what MLIR calls the text that it is parsing
@@ -85,8 +85,11 @@ def source_of(location: ir.Location, name: str) -> Source:
     while pending:
         location = pending.pop()
         if isinstance(location, ir.NameLoc):
-            if not scope and not location.name_str.endswith(":"):  # A name with a colon is the op's kind.
-                scope = location.name_str
+            text = location.name_str  # the op's kind with a colon, its name stack, or the function of a frame
+            if scope and isinstance(location.child_loc, ir.FileLineColLoc) and is_constraint_helper(text):
+                continue
+            if not scope and not text.endswith(":"):
+                scope = text
             pending.append(location.child_loc)
         elif isinstance(location, ir.CallSiteLoc):
             pending += [location.caller, location.callee]

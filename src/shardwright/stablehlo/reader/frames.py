@@ -26,6 +26,18 @@ _LIBRARIES = frozenset(_ARRAYS + _LAYERS + _OPTIMIZERS + _WRAPPERS)
 _OWN_FOLDERS = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("api", "jax_runtime", "torch"))
 _GENERATED_CODE = ("<frozen ", "<@beartype")
 _INSTALLED_PACKAGE = re.compile(r".*\b(?:site|dist)-packages[/\\](\w+)")
+_CONSTRAINT_HELPER = re.compile(r"(?:^|[._])(?:with_(?:sharding|logical)_constraint|wsc|maybe_shard(?:_with_\w+)?)$")
+
+
+def is_constraint_helper(function: str) -> bool:
+    """Whether a function of this name only hands a constraint on to JAX.
+
+    Its frame is passed over too, or all of a model's constraints would have one line.
+
+    >>> is_constraint_helper("_compat_with_sharding_constraint"), is_constraint_helper("sharded_mlp")
+    (True, False)
+    """
+    return bool(_CONSTRAINT_HELPER.search(function))
 
 
 @lru_cache(maxsize=4096)
