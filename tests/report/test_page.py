@@ -42,7 +42,7 @@ def plan_model():
     return step.plan(weights, f32(1 << 16, 64))
 
 
-def plan_llama(llama, mesh, batch):
+def plan_llama(llama, mesh, batch, method="search"):
     state = llama.specs("data", "model")
     step = sw.jit(
         llama.step,
@@ -51,6 +51,7 @@ def plan_llama(llama, mesh, batch):
         out_shardings=(state, state, P()),
         hardware="h100",
         memory_limit="inf",
+        method=method,
     )
     return step.plan(llama.shapes(), llama.shapes(), jax.ShapeDtypeStruct((batch, 513), "int32"))
 
@@ -141,6 +142,21 @@ class TestFigures:
             page.click("#source .choice")
             assert page.texts(f"#source {CHOSEN}")
 
+    def test_a_collective_is_marked_at_its_own_moment_of_a_long_program(self, show):
+        def chain(x):
+            for _ in range(500):
+                x = jnp.sin(x)
+            whole = lax.with_sharding_constraint(x, P())
+            x = lax.with_sharding_constraint(whole * 2, P("x"))
+            for _ in range(400):
+                x = jnp.cos(x)
+            return x
+
+        page = show(sw.jit(chain, mesh="x=8", in_shardings=P("x"), hardware=SLOW_LINKS).plan(f32(64, 64)))
+        (mark,) = page.each("#memory .marks", "parseFloat(node.getAttribute('d').slice(1))")
+        (peak,) = page.each(CURVE, "Number(node.ariaValueNow)")
+        assert abs(mark - peak) <= 3
+
     def test_one_collective_and_none(self, show):
         one = plan_reshard((8, 8), "x=2", P("x"), P())
         assert " in 1 collective." in show(one).texts("#heading")[0] and "1 collective," in repr(one)
@@ -205,8 +221,9 @@ class TestInput:
 
         page.press("Tab", "Tab", "Home")
         assert page.texts("#tiles option:checked")[0].startswith('weights["embedding"]') and page.texts(".tile")
-        while focused_part(page) != "source":
-            page.press("Tab")
+        for _ in range(3):
+            if focused_part(page) != "source":
+                page.press("Tab")
         line = page.texts(f"#source {CHOSEN}")
         page.press("ArrowDown")
         assert line != page.texts(f"#source {CHOSEN}") == page.texts(":focus")
@@ -249,6 +266,10 @@ class TestTiles:
         assert filled == pytest.approx([1, 1, 1, 1, 0.5, 0, 0, 0], abs=0.05)
         assert page.texts(".dimension")[0] == "dim 0: 9 over x, as 4 tiles of 2, 1 of 1 and 3 empty"
 
+    def test_before_and_after_are_drawn_along_the_same_dimensions(self, show):
+        page = show(plan_reshard((8, 8, 8), "x=2, y=2", P("x", None, "y"), P("x")))
+        assert page.texts(".across") == ["dim 2 \u2192"] * 2
+
     @pytest.mark.parametrize("width", [375, 1280])
     def test_rank_3_on_a_large_mesh_can_be_read(self, show, width):
         page = show(plan_reshard((64, 64, 64), "a=8, b=16, c=8", P("a", "b", "c"), P("a", "b")), width=width)
@@ -272,10 +293,10 @@ def test_nothing_is_cut_off_and_no_choice_moves_the_page(show, llama, width, the
 
 
 @needs_chromium
-@pytest.mark.parametrize("layers", [1, pytest.param(126, marks=pytest.mark.sweep)])
-def test_the_page_of_405b_on_1024_devices_is_small(show, layers):
+@pytest.mark.parametrize(("layers", "method"), [(6, "propagate"), pytest.param(126, "search", marks=pytest.mark.sweep)])
+def test_the_page_of_405b_on_1024_devices_is_small(show, layers, method):
     llama = Llama(layers=layers, width=16384, hidden=53248, heads=128, checkpoint=True, dtype="bfloat16")
-    plan = plan_llama(llama, {"data": 128, "model": 8}, 1024)
+    plan = plan_llama(llama, {"data": 128, "model": 8}, 1024, method)
     page = show(plan)
     assert_adds_up(page, plan)
     assert page.evaluate("document.querySelectorAll('*').length") < 4000

@@ -120,6 +120,18 @@ def test_constraints_that_pass_through_one_helper_have_their_callers_lines():
     assert "jnp.sin" in code_of(first) and "jnp.cos" in code_of(second)
 
 
+def test_a_collective_that_the_user_wrote_has_its_own_line():
+    def total(tile):
+        with jax.named_scope("ring"):
+            return lax.psum(tile, "x")
+
+    def model(x):
+        return jax.shard_map(total, in_specs=P("x"), out_specs=P())(x)
+
+    (written,) = plan_of(model, TOKENS).collectives
+    assert "lax.psum" in code_of(written) and f":{written.source.line} in `ring`" in written.reason
+
+
 def test_an_activation_is_named_with_the_parameter_that_it_meets():
     def model(w, x):
         return jnp.tanh(x @ w["up"]) @ w["down"]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import linecache
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-
-import numpy as np
+from itertools import pairwise
 
 from shardwright.core.compile import Compilation
 from shardwright.core.cost.memory import LiveBuffer
@@ -144,13 +144,14 @@ class Analysis:
         moved = self._add_moved_tensors(tensors)
         by_line = self._add_tensors_of_lines(tensors)
         lines = self._lines(by_line)
-        length = len(self._compilation.program.body.ops)
+        bounds = self._curve_bounds()
+        moments = [bisect_right(bounds, event.position) - 1 for event, _ in self._timeline.collectives]
         return Details(
             alive=self.alive,
             tensors=tensors.finish(),
             moved=moved,
-            times=[event.position / length for event, _ in self._timeline.collectives],
-            curve=self._curve(),
+            times=[moment / (len(bounds) - 1) for moment in moments],
+            curve=self._curve(bounds),
             lines=lines,
             line_tensors=[sorted(by_line.get((line.file, line.line), ())) for line in lines],
         )
@@ -186,13 +187,19 @@ class Analysis:
                     by_line[source.file, source.line].add(number)
         return by_line
 
-    def _curve(self) -> list[MemoryPoint]:
-        """A point for each of equal stretches of the program."""
+    def _curve_bounds(self) -> list[int]:
+        """The positions that cut the program into equal stretches, with both of its ends."""
+        length = len(self._compilation.program.body.ops)
+        stretches = min(length, _CURVE_POINTS)
+        return [0, *(length * (i + 1) // stretches for i in range(stretches))]
+
+    def _curve(self, bounds: Sequence[int]) -> list[MemoryPoint]:
+        """A point for each stretch."""
         ops = self._compilation.program.body.ops
         held = self._timeline.memory.curve
         points = []
-        for stretch in np.array_split(np.arange(len(ops)), min(len(ops), _CURVE_POINTS)) if ops else []:
-            position = max(stretch.tolist(), key=held.__getitem__)
+        for start, end in pairwise(bounds):
+            position = max(range(start, end), key=held.__getitem__)
             source = self.reasons.source(cause_of(ops[position]))
             points.append(MemoryPoint(held[position], source.file, source.line))
         return points

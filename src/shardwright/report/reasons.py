@@ -156,7 +156,7 @@ class Reasons:
             reason = self._explain_reshard(cause.reshard, cause.op)
         else:
             assert cause.op
-            reason = self._explain_local(cause.op, axes)
+            reason = self._explain_local(cause.op, axes, cause())
         if cause.merged > 1:
             return f"{cause.merged} small ones travel as one. Of the largest: {reason}"
         return reason
@@ -273,11 +273,15 @@ class Reasons:
                     moved[step.kind] += step.bytes
         return moved
 
-    def _explain_local(self, op: Op, axes: Axes) -> str:
+    def _explain_local(self, op: Op, axes: Axes, source: Source) -> str:
+        """`source` is that of the collective itself, which may lie in a region of `op`."""
         option = self._decisions.options.get(op)
         the_op = self.describe_op(op)
         if option is None or op.name == "sdy.manual_computation" or op.attr("sw.hosted"):
-            return f"it is written in {the_op}"
+            place = _describe_place(source)
+            if place == _describe_place(self.source_of(op)):
+                return f"it is written in {the_op}"
+            return f"it is written {place}, inside {self.describe_op(op, said=place)}"
         if option.rule.overlaps:
             return f"{the_op} runs as a {option.rule.strategy}, to hide the transfer behind its compute"
         if exchanged := _find_exchanged(op, option, axes):

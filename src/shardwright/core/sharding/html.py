@@ -10,7 +10,7 @@ A drawing has a few tiles of each dimension, and names a few holders of each, so
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -56,9 +56,11 @@ def shown_tiles(tiles: int, wanted: Iterable[int] = ()) -> list[int | None]:
     return shown
 
 
-def draw(mesh: Mesh, dims: Sequence[Axes], wanted: Sequence[Iterable[int]] = ()) -> Drawing:
-    """Split dimensions are drawn before whole ones. `wanted` has for each dimension tiles that must be shown."""
-    by_interest = sorted(range(len(dims)), key=lambda d: not dims[d])
+def draw(
+    mesh: Mesh, dims: Sequence[Axes], wanted: Sequence[Iterable[int]] = (), preferred: Container[int] = ()
+) -> Drawing:
+    """Split dimensions are drawn first, then the `preferred`. `wanted` has for each the tiles that must be shown."""
+    by_interest = sorted(range(len(dims)), key=lambda d: (not dims[d], d not in preferred))
     sides: list[int | None] = [None, None, *sorted(by_interest[:2])]
     down, across = sides[-2:]
 

@@ -83,7 +83,7 @@ function meshPart({ mesh, collectives }) {
   const axes = mesh.axes.map(({ name, size }) => add($("#mesh .axes"), "span", "", `${name}=${size}`));
   const devices = mesh.devices.map((device) => add($("#mesh .devices"), "span", "", device));
   const minor = mesh.axes.findLast(({ size }) => size > 1)?.size ?? 1;
-  const columns = devices.length > 16 ? Math.min(minor * Math.ceil(8 / minor), 16) : minor;
+  const columns = minor > 16 ? 16 : minor * Math.ceil(8 / minor);
   $("#mesh .devices").style.gridTemplateColumns = `repeat(${columns}, minmax(0, 32px))`;
 
   return (selection) => {

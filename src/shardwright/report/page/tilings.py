@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from shardwright.core.sharding import Axes, Mesh, Sharding, count, tile_size
@@ -25,7 +25,8 @@ class TensorList:
         self.tilings: list[Json] = []
         self._mesh = mesh
         self._tensor_numbers: dict[str, int] = {}
-        self._tiling_numbers: dict[tuple[tuple[int, ...], str], int] = {}
+        self._tiling_numbers: dict[Hashable, int] = {}
+        self._shown: set[tuple[int, Sharding]] = set()  # the shardings that each tensor has a tiling for
         self._listed = listed
         self._found = [self._add(tensor) for tensor in listed]
 
@@ -45,15 +46,22 @@ class TensorList:
             self._tensor_numbers[name] = len(self.tensors)
             self.tensors.append({"name": name, "tilings": []})
         number = self._tensor_numbers[name]
-        tilings = [self._add_tiling(_shape_of(tensor), text) for text in tensor.shardings]
-        self.tensors[number]["tilings"] = list(dict.fromkeys(self.tensors[number]["tilings"] + tilings))
+        shardings = [Sharding.parse(text, self._mesh) for text in tensor.shardings]
+        # Before and after a reshard, the same dimensions run down and across.
+        split = frozenset(d for sharding in shardings for d, axes in enumerate(sharding.dims) if axes)
+        tilings = [self._add_tiling(_shape_of(tensor), sharding, split) for sharding in shardings]
+        for sharding, tiling in zip(shardings, tilings, strict=True):
+            if (number, sharding) not in self._shown:
+                self._shown.add((number, sharding))
+                self.tensors[number]["tilings"].append(tiling)
         return number, tilings
 
-    def _add_tiling(self, shape: tuple[int, ...], text: str) -> int:
-        if (shape, text) not in self._tiling_numbers:
-            self._tiling_numbers[shape, text] = len(self.tilings)
-            self.tilings.append(_encode_tiling(shape, Sharding.parse(text, self._mesh)))
-        return self._tiling_numbers[shape, text]
+    def _add_tiling(self, shape: tuple[int, ...], sharding: Sharding, preferred: frozenset[int]) -> int:
+        key = shape, sharding, preferred
+        if key not in self._tiling_numbers:
+            self._tiling_numbers[key] = len(self.tilings)
+            self.tilings.append(_encode_tiling(shape, sharding, preferred))
+        return self._tiling_numbers[key]
 
 
 def _shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -61,10 +69,10 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", found[1]))) if found else ()
 
 
-def _encode_tiling(shape: tuple[int, ...], sharding: Sharding) -> Json:
+def _encode_tiling(shape: tuple[int, ...], sharding: Sharding, preferred: frozenset[int]) -> Json:
     mesh = sharding.mesh
     dims = sharding.dims
-    drawing = draw(mesh, dims, [_first_short_tile(size, axes) for size, axes in zip(shape, dims, strict=True)])
+    drawing = draw(mesh, dims, list(map(_first_short_tile, shape, dims)), preferred)
 
     def side(d: int | None, tiles: Sequence[int | None]) -> Json:
         if d is None:
