@@ -122,10 +122,14 @@ class Plan:
         """The changes to constraints and boundary shardings that save most. It plans again up to six times."""
         return list(self._advice)
 
+    @property
+    def _grid(self) -> Mesh:
+        return brief_mesh(self.mesh)
+
     def _heading(self) -> list[str]:
         name = self._body.name.removeprefix("jit_")
         return [
-            f"{name} on {brief_mesh(self.mesh)}, for {self.platform}",
+            f"{name} on {self._grid}, for {self.platform}",
             *explain.totals(self.cost, self.collectives, self._settings.options.memory_limit),
         ]
 
@@ -210,7 +214,7 @@ class Plan:
 
     def __repr__(self) -> str:
         moved = f"{format_count(self._body.collective_runs, 'collective')}, {self.cost.bytes:,.0f} bytes"
-        return f"Plan({brief_mesh(self.mesh)}: {moved}, {format_seconds(self.cost.seconds)} modelled)"
+        return f"Plan({self._grid}: {moved}, {format_seconds(self.cost.seconds)} modelled)"
 
 
 def _check_argument(position: int, array: jax.typing.ArrayLike, type: Type) -> None:

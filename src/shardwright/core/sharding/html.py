@@ -150,7 +150,7 @@ def tiles_html(mesh: Mesh, dims: Sequence[Axes], title: str) -> str:
     for grid in drawing.grids:
         caption = ", ".join(f"tile {number} of dimension {d}" for d, number in grid.fixed.items())
         rows = "".join(f"<tr>{''.join(map(_cell_html, row))}</tr>" for row in grid.cells)
-        parts.append(f"<table><caption>{caption}</caption>{rows}</table>")
+        parts.append(f"<table><caption style='white-space:nowrap'>{caption}</caption>{rows}</table>")
     if drawing.grids_left_out:
         parts.append(_paragraph(f"{drawing.grids_left_out:,} grids between these two are left out."))
     if sharing := other_axes(mesh, sum(dims, ())):
