@@ -233,7 +233,7 @@ def module_text():
 MISTAKES = {
     "sw.jit has no mesh": lambda: plan_of(mesh=None),
     "The mesh ... needs ... devices, and JAX has": lambda: plan_of(mesh={"x": 16}).run(X),
-    "The mesh has ... axes of size 2 or more": lambda: plan_of(mesh=dict.fromkeys("abcdefg", 2)),
+    "The mesh has ... axes of size 2 or more": lambda: plan_of(mesh=dict.fromkeys("abcdefghi", 2)),
     "... the mesh has no axis": lambda: plan_of(in_shardings=P("y")),
     "... An axis can split only one dimension, once": lambda: plan_of(in_shardings="x, x"),
     "... it has entries for ... dimensions and the array has": lambda: plan_of(in_shardings="x, _, _"),

@@ -25,7 +25,7 @@ from shardwright.report.units import parse_size
 from shardwright.stablehlo.targets import TARGETS
 
 # An op's options grow about sevenfold with each axis.
-MAX_AXES = 6
+MAX_AXES = 8
 
 FolderPath = str | os.PathLike[str]
 

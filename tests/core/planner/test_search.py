@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright as sw
 from shardwright.core.compile import Driver
 from shardwright.core.planner.boundary import Boundary
-from shardwright.core.planner.candidates import CandidateGenerator, RoundAxes
+from shardwright.core.planner.candidates import CandidateGenerator, Habits, RoundAxes
 from shardwright.core.planner.option_costs import OptionCosts
 from shardwright.core.planner.reshard_costs import ReshardCosts
 from shardwright.core.reshard.route import find_route
@@ -51,7 +51,7 @@ def test_the_search_finds_what_brute_force_finds(ins, rows):
             total += find_route(value.type, options[maker].results[j], options[user].operands[i], machine).seconds
         return total
 
-    generator = CandidateGenerator(costs, ReshardCosts(machine), RoundAxes(mesh.axes))
+    generator = CandidateGenerator(costs, ReshardCosts(machine), RoundAxes(mesh.axes), Habits.of([], mesh))
     least = min(map(seconds, itertools.product(*(generator.candidates(site, None).options for site in graph.sites))))
     assert seconds(driver.assign().options) == pytest.approx(least, rel=1e-3)
 

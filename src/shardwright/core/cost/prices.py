@@ -8,13 +8,14 @@ Collectives are priced as on a ring: a latency, plus the bytes that the busiest 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.sharding import Axes, Axis
+from shardwright.core.sharding import Axes, Axis, Mesh
 from shardwright.core.target import Hardware
 
 # The search prices whole tables at once.
@@ -60,6 +61,13 @@ class Link(NamedTuple):
 def link_over(hardware: Hardware, axes: Axes) -> Link:
     """A ring over `axes` is as fast as its slowest link."""
     return Link(min([_bandwidth(hardware, axis) for axis in axes]), hardware.latency_s)
+
+
+def parts_inside_hosts(hardware: Hardware, mesh: Mesh) -> Axes:
+    """For each axis that spans hosts, the minor part of it that stays inside one, if there is such a part."""
+    per_host = int(hardware.devices_per_host or 1)
+    sizes = {axis: math.gcd(axis.size, per_host // axis.stride) for axis in mesh.axes if per_host % axis.stride == 0}
+    return tuple(axis.part(axis.size // size, size) for axis, size in sizes.items() if 1 < size < axis.size)
 
 
 def hidden_seconds(hardware: Hardware, flops_beside: float) -> float:

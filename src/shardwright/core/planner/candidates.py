@@ -1,8 +1,15 @@
-"""The options that a site is offered in one round of the search, with their costs."""
+"""The options that a site is offered in one round of the search, with their costs.
+
+Tables grow with the square of their number, and the solver's work with its cube. So some are left out before anything
+is priced: cuts that leave most devices idle; and, where there would be too many, unusual orders of the axes on a loop,
+and then changes of several axes at once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +18,17 @@ from shardwright.core.planner.option_costs import OptionCosts
 from shardwright.core.planner.reshard_costs import LabelShardings, ReshardCosts
 from shardwright.core.planner.sites import OpKind, Site
 from shardwright.core.rules import Option, Placement, Rule
-from shardwright.core.rules.options import all_options, closest_option, placements
-from shardwright.core.sharding import Axes, Sharding, count, cut_axes
+from shardwright.core.rules.options import closest_option, make_option, placements
+from shardwright.core.sharding import Axes, Mesh, Sharding, count, cut_axes
+
+# About the most options that one rule of a site is offered. Two axes on 12 loops come under it, and three on four.
+_MAX_PLACEMENTS = 210
+
+# Past so many, the axes on a loop are offered only in their usual order.
+_MAX_IN_ANY_ORDER = 60
+
+# A loop is *overcut* if it has more than so many devices for each of its trips.
+_MAX_DEVICES_A_TRIP = 8
 
 
 class RoundAxes(NamedTuple):
@@ -23,6 +39,43 @@ class RoundAxes(NamedTuple):
 
     free: Axes
     postponed: frozenset[str] = frozenset()
+
+
+class _Change(NamedTuple):
+    """Some axes that may go anywhere, and for each rule of a site where the others stay."""
+
+    free: Axes
+    bases: tuple[Placement | None, ...]
+    in_usual_order: bool = False
+
+
+class Habits(NamedTuple):
+    """What the user's constraints show. It may be cheapest to go on so, and such options are never left out."""
+
+    overcuts: bool
+    orders: frozenset[tuple[str, str]]  # the usual ones: pairs of axes, of which the first may be the major
+
+    @staticmethod
+    def of(kinds: Iterable[OpKind], mesh: Mesh) -> Habits:
+        """Two axes that no constraint puts on one dimension have the order of the mesh."""
+        overcuts = False
+        orders: set[tuple[str, str]] = set()
+        for kind in kinds:
+            if kind.constraint:
+                dims = kind.constraint.sharding.dims
+                overcuts |= _is_overcut((kind.op.operands + kind.op.results)[0].shape, dims)
+                orders.update((major.name, minor.name) for axes in dims for major, minor in combinations(axes, 2))
+        orders |= {(major, minor) for major, minor in combinations(mesh.names, 2) if (minor, major) not in orders}
+        return Habits(overcuts, frozenset(orders))
+
+    def is_usual(self, placement: Placement, free: Axes) -> bool:
+        """Whether each of the axes `free` lies in its usual order with those on the same loop."""
+        for axes in placement.loops:
+            for major, minor in combinations(axes, 2):
+                is_in_order = (major.name, minor.name) in self.orders or (major.name == minor.name and major < minor)
+                if not is_in_order and (major in free or minor in free):
+                    return False
+        return True
 
 
 class Candidates(NamedTuple):
@@ -37,53 +90,83 @@ class Candidates(NamedTuple):
 class CandidateGenerator:
     """Makes the candidates of one round. Sites that are alike get the same object."""
 
-    def __init__(self, option_costs: OptionCosts, reshard_costs: ReshardCosts, axes: RoundAxes) -> None:
+    def __init__(self, option_costs: OptionCosts, reshard_costs: ReshardCosts, axes: RoundAxes, habits: Habits) -> None:
+        self._habits = habits
         self.option_costs = option_costs
         self.reshard_costs = reshard_costs
         self.axes = axes
         self._machine = reshard_costs.machine
         self._by_current: dict[Hashable, Candidates] = {}
-        self._by_bases: dict[Hashable, Candidates] = {}
+        self._by_changes: dict[Hashable, Candidates] = {}
 
     def candidates(self, site: Site, current: Option | None) -> Candidates:
         """`current` is the site's option from the rounds before."""
         key = site.key, id(current)
         if key not in self._by_current:
-            bases = tuple(self._fixed_part(site.kind, rule, current) for rule in self._rules(site.kind))
-            if (site.key, bases) not in self._by_bases:
-                self._by_bases[site.key, bases] = self._priced(site, self._options(site, bases))
-            self._by_current[key] = self._by_bases[site.key, bases]
+            changes = tuple(self._changes(site.kind, current))
+            if (site.key, changes) not in self._by_changes:
+                options = {option[:2]: option for change in changes for option in self._options(site, change)}
+                self._by_changes[site.key, changes] = self._priced(site, list(options.values()))
+            self._by_current[key] = self._by_changes[site.key, changes]
         return self._by_current[key]
+
+    def _changes(self, kind: OpKind, current: Option | None) -> Iterator[_Change]:
+        together = self._change(kind, current, self.axes.free)
+        free = len(self.axes.free)
+        placed = max(len(base.axes) if base else 0 for base in together.bases)
+        if not current or free < 2 or _count_placements(kind, free, placed) <= _MAX_IN_ANY_ORDER:
+            yield together
+            return
+        if has_few_placements(kind, free):
+            yield together._replace(in_usual_order=placed > 0)
+        # Each axis by itself, which keeps the current option among them.
+        for name in dict.fromkeys(axis.name for axis in self.axes.free):
+            yield self._change(kind, current, (self._machine.mesh.axis(name),))
+
+    def _change(self, kind: OpKind, current: Option | None, free: Axes) -> _Change:
+        return _Change(free, tuple(self._fixed_part(kind, rule, current, free) for rule in self._rules(kind)))
 
     def _rules(self, kind: OpKind) -> list[Rule]:
         return [rule for rule in kind.rules if self._machine.hardware.overlap or not rule.overlaps]
 
-    def _fixed_part(self, kind: OpKind, rule: Rule, current: Option | None) -> Placement | None:
-        """Where `rule` has the axes that this round leaves alone."""
+    def _fixed_part(self, kind: OpKind, rule: Rule, current: Option | None, free: Axes) -> Placement | None:
+        """Where `rule` has the axes that are not `free`."""
         if current and current.rule is not rule:
             hints = zip((*rule.results, *rule.operands), current.results + current.operands, strict=True)
             current = closest_option(kind.op, rule, self._machine.mesh, hints)
         if not current:
             return None
-        free = {axis.name for axis in self.axes.free}
+        free_names = {axis.name for axis in free}
 
         def fixed(axes: Axes) -> Axes:
-            return tuple(axis for axis in axes if axis.name not in free)
+            return tuple(axis for axis in axes if axis.name not in free_names)
 
         return Placement(tuple(map(fixed, current.placement.loops)), fixed(current.placement.passing))
 
-    def _options(self, site: Site, bases: Sequence[Placement | None]) -> list[Option]:
+    def _options(self, site: Site, change: _Change) -> list[Option]:
         kind = site.kind
-        mesh = self._machine.mesh
         if kind.constraint:
-            options = list(constrained_options(kind, self.axes, bases[0]))
+            options = list(constrained_options(kind, self.axes._replace(free=change.free), change.bases[0]))
         else:
             options = []
-            for rule, base in zip(self._rules(kind), bases, strict=True):
-                options += all_options(kind.op, rule, mesh, self.axes.free, site.may_pass_sums, base)
+            for rule, base in zip(self._rules(kind), change.bases, strict=True):
+                options += self._options_of_rule(site, rule, change, base)
             if not options:  # The other axes lie where no option is left. Start this site afresh.
-                options += all_options(kind.op, kind.rules[0], mesh, self.axes.free, site.may_pass_sums)
+                options += self._options_of_rule(site, kind.rules[0], change, None)
         return _with_enough_tiles(options, site.min_tiles) if site.min_tiles > 1 else options
+
+    def _options_of_rule(self, site: Site, rule: Rule, change: _Change, base: Placement | None) -> Iterator[Option]:
+        mesh = self._machine.mesh
+        sizes = [loop.size for loop in rule.loops]
+        may_overcut = self._habits.overcuts or mesh.size <= _MAX_DEVICES_A_TRIP * min(sizes, default=1)
+        base = base or Placement.empty(len(sizes))
+        for placement in placements(base, change.free, site.may_pass_sums and bool(rule.linear)):
+            if change.in_usual_order and not self._habits.is_usual(placement, change.free):
+                continue
+            if not may_overcut and _is_overcut(sizes, placement.loops):
+                continue
+            if option := make_option(site.kind.op, rule, mesh, placement):
+                yield option
 
     def _priced(self, site: Site, options: list[Option]) -> Candidates:
         seconds = np.array([site.trips * self.option_costs.seconds(site.kind.op, option) for option in options])
@@ -91,6 +174,22 @@ class CandidateGenerator:
         results = zip(*[option.results for option in options], strict=True)
         numbered = self.reshard_costs.label_shardings
         return Candidates(options, seconds, list(map(numbered, operands)), list(map(numbered, results)))
+
+
+def has_few_placements(kind: OpKind, free: int) -> bool:
+    """Whether a site can be offered every way to place so many axes at once."""
+    return free < 2 or _count_placements(kind, free, 0) <= _MAX_PLACEMENTS
+
+
+def _count_placements(kind: OpKind, free: int, placed: int) -> int:
+    """About how many ways there are to add `free` axes to the `placed` ones."""
+    loops = len(kind.constraint.open) if kind.constraint else max(len(rule.loops) for rule in kind.rules)
+    places = loops + placed + 1
+    return math.prod(range(places, places + free))
+
+
+def _is_overcut(sizes: Sequence[int], splits: Sequence[Axes]) -> bool:
+    return any(axes and count(axes) > _MAX_DEVICES_A_TRIP * size for size, axes in zip(sizes, splits, strict=True))
 
 
 def _with_enough_tiles(options: list[Option], min_tiles: int) -> list[Option]:

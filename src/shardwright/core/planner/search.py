@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from shardwright.core.planner.candidates import CandidateGenerator, RoundAxes
+from shardwright.core.planner.candidates import CandidateGenerator, Habits, RoundAxes, has_few_placements
 from shardwright.core.planner.cost_graph import CostGraph
 from shardwright.core.planner.decisions import Assignment, UseGroup
 from shardwright.core.planner.graph import Graph
@@ -17,14 +17,14 @@ from shardwright.core.planner.reshard_costs import ReshardCosts
 from shardwright.core.planner.round import Round
 from shardwright.core.rules import Option
 from shardwright.core.rules.builder import TileBuilder
-from shardwright.core.sharding import Mesh, Sharding, cut_axes
+from shardwright.core.sharding import Mesh, Sharding, count, cut_axes
 from shardwright.core.solver import Solution, solve
 
 # Up to this many sites, three axes are placed at once. The options of an op grow sevenfold with the third.
 _FEW_SITES = 12
 # Values that take less than this share of the limit, even whole, are left out of the solver's count of memory.
 _NEGLIGIBLE_MEMORY = 1e-4
-# In a large program, a round over two axes that gains less than this share is the last.
+# A round over two axes that gains less than this share is *fruitless*.
 _NEGLIGIBLE_GAIN = 0.01
 # The solver's steps under a limit; and in a round whose result later axes will overturn in part.
 _STEPS = 24
@@ -55,7 +55,8 @@ class Search:
             rounds += _rounds_over_sub_axes(graph, machine.mesh)
         option_costs = OptionCosts(builder)
         reshard_costs = ReshardCosts(machine)
-        self._generators = [CandidateGenerator(option_costs, reshard_costs, axes) for axes in rounds]
+        habits = Habits.of(graph.kinds.values(), machine.mesh)
+        self._generators = [CandidateGenerator(option_costs, reshard_costs, axes, habits) for axes in rounds]
         self._best_limited: Round | None = None
 
     def unlimited(self) -> Assignment:
@@ -88,15 +89,18 @@ class Search:
         best: _SolvedRound | None = None  # of the rounds that had all axes
         current: dict[int, Option] = {}
         doing = "searching" if limit is None else "searching under the memory limit"
+        patience = self._patience(merged)
+        fruitless = 0
         for number, generator in enumerate(self._generators, 1):
+            if fruitless == patience and self._is_over_a_pair(generator.axes):
+                continue
             self._report(f"{doing}, round {number} of {len(self._generators)}")
             solved = _solve_round(Round(merged, generator, current), self._limit_in(generator.axes, limit))
-            is_last = best is not None and merged.is_merged and self._has_converged(best, solved)
+            if best and self._is_over_a_pair(generator.axes):
+                fruitless = 0 if _is_fruitful(best, solved) else fruitless + 1
             if best is None or solved.rank < best.rank:
                 current = solved.round.options(solved.solution.labels)
                 best = None if generator.axes.postponed else solved
-            if is_last:
-                break
         assert best
         return best
 
@@ -106,10 +110,18 @@ class Search:
             return None
         return limit * math.prod(axis.size for axis in self._mesh.axes if axis.name in axes.postponed)
 
-    def _has_converged(self, best: _SolvedRound, latest: _SolvedRound) -> bool:
-        was_over_a_pair = latest.round.axes.free in list(combinations(self._mesh.axes, 2))
-        gained = latest.solution.cost <= best.solution.cost * (1 - _NEGLIGIBLE_GAIN)
-        return was_over_a_pair and not best.excess_bytes and not gained
+    def _patience(self, merged: MergedGraph) -> int:
+        """After so many fruitless rounds in a row, the other pairs are passed over."""
+        axes = len(self._mesh.axes)
+        return max(axes - 2, 1) if merged.is_merged else axes
+
+    def _is_over_a_pair(self, axes: RoundAxes) -> bool:
+        return len({axis.name for axis in axes.free}) == 2
+
+
+def _is_fruitful(best: _SolvedRound, latest: _SolvedRound) -> bool:
+    """While nothing fits, every round is worth trying."""
+    return best.excess_bytes > 0 or latest.solution.cost <= best.solution.cost * (1 - _NEGLIGIBLE_GAIN)
 
 
 def _solve_round(round: Round, limit: float | None) -> _SolvedRound:
@@ -142,14 +154,19 @@ def _assignment(round: Round, labels: Sequence[int], gap: float, peak: float) ->
 
 
 def _rounds_over_axes(graph: Graph, mesh: Mesh) -> Iterator[RoundAxes]:
-    """All axes at once if there are few. Otherwise one at a time, and then each pair again."""
+    """All axes at once if there are few. Otherwise one at a time, each again beside the rest, and then pairs."""
     axes = mesh.axes
-    if len(axes) <= 2 or (len(axes) == 3 and len(graph.sites) <= _FEW_SITES):
+    has_few_axes = len(axes) <= 2 or (len(axes) == 3 and len(graph.sites) <= _FEW_SITES)
+    if has_few_axes and all(has_few_placements(kind, len(axes)) for kind in graph.kinds.values()):
         yield RoundAxes(axes)
         return
-    for i, axis in enumerate(axes):
-        yield RoundAxes((axis,), frozenset(later.name for later in axes[i + 1 :]))
-    for pair in reversed(list(combinations(axes, 2))):
+    # The axes and the pairs that span the most devices have the most to gain.
+    by_size = sorted(axes, key=lambda axis: -axis.size)
+    for i, axis in enumerate(by_size):
+        yield RoundAxes((axis,), frozenset(later.name for later in by_size[i + 1 :]))
+    for axis in by_size[:-1]:
+        yield RoundAxes((axis,))
+    for pair in sorted(combinations(by_size, 2), key=count, reverse=True):
         yield RoundAxes(pair)
 
 

@@ -6,7 +6,7 @@ may use any, which lets one collective do what would take several between shardi
 
 >>> sharding = Sharding.parse("_, x", "x=6")
 >>> arrangement_of(sharding, atoms_of(sharding, sharding))
-(Digit(dim=1, pre=1, size=2), Digit(dim=1, pre=2, size=3))
+(Digit(dim=1, pre=1, size=3), Digit(dim=1, pre=3, size=2))
 """
 
 from __future__ import annotations
@@ -44,10 +44,10 @@ PARTIAL = Digit(-2, 1, 1)
 Arrangement = tuple[Digit, ...]  # a digit for each atom
 
 
-def primes(number: int, least: int = 2) -> list[int]:
-    """The prime factors, smallest first. If `number` is a power of `least`, that counts as a prime."""
+def primes(number: int) -> list[int]:
+    """The prime factors, smallest first."""
     factors = []
-    trial = least
+    trial = 2
     while number > 1:
         while number % trial:
             trial += 1
@@ -56,7 +56,7 @@ def primes(number: int, least: int = 2) -> list[int]:
     return factors
 
 
-def atoms_of(source: Sharding, destination: Sharding, least: int = 2) -> Axes | None:
+def atoms_of(source: Sharding, destination: Sharding) -> Axes | None:
     """Prime parts of the mesh's axes from which both shardings can be put together, if there are any."""
     parts = cut_axes(source.mesh.axes, source.axes + destination.axes)
     if parts is None:
@@ -64,7 +64,7 @@ def atoms_of(source: Sharding, destination: Sharding, least: int = 2) -> Axes | 
     atoms = []
     for part in parts:
         pre = 1
-        for prime in primes(part.size, least):
+        for prime in reversed(primes(part.size)):  # The twos come last, as they are what may stay inside a host.
             atoms.append(part.part(pre, prime))
             pre *= prime
     return tuple(atoms)

@@ -6,7 +6,7 @@ Atoms are named by their positions in an arrangement.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardwright.core.reshard.arrangement import (
@@ -21,6 +21,7 @@ from shardwright.core.reshard.arrangement import (
 from shardwright.core.sharding import Axes
 
 Changes = dict[int, Digit]  # the new digit of each atom that takes part in a move
+_Stage = tuple[str, Callable[[Arrangement], Changes]]  # a kind of move, and what it changes, if anything
 
 
 class Move(NamedTuple):
@@ -39,13 +40,12 @@ class Moves:
         self.slow = slow
 
     def starting_at(self, now: Arrangement) -> Iterator[Move]:
-        astray = [atom for atom, digit in enumerate(now) if digit != self.goal[atom]]
-        replicated = [atom for atom in astray if now[atom] == REPLICATED]
+        replicated = self._astray(now, REPLICATED)
         if sliced := self._settle(now, replicated):  # It costs nothing and makes all else smaller, so it comes first.
             yield Move("slice", with_digits(now, sliced))
             return
-        partial = [atom for atom in astray if now[atom] == PARTIAL]
-        misplaced = [atom for atom in astray if now[atom].dim >= 0]
+        partial = self._astray(now, PARTIAL)
+        misplaced = self._misplaced(now)
         tries = [*self._slices(now, replicated), *self._reductions(now, partial), *self._exchanges(now, misplaced)]
         if self.slow:
             tries += self._sparing_slow_links(now, partial, misplaced)
@@ -54,6 +54,52 @@ class Moves:
             permuted = self._permuted(now)
             if permuted != now:
                 yield Move("permute", permuted)
+
+    def constructive_route(self, now: Arrangement) -> Iterator[Move]:
+        """A route to the goal that needs no search: make the tile small, put the atoms in place, and then gather."""
+        for kind, changes_from in self._constructive_stages():
+            if changes := changes_from(now):
+                now = with_digits(now, changes)
+                yield Move(kind, now)
+
+    def _constructive_stages(self) -> list[_Stage]:
+        def settling(state: Digit) -> Callable[[Arrangement], Changes]:
+            return lambda now: self._park(now, self._astray(now, state), self._settle(now, self._astray(now, state)))
+
+        def exchanging(now: Arrangement) -> Changes:
+            return self._settle(now, self._misplaced(now))
+
+        def exchanging_for_a_permute(now: Arrangement) -> Changes:
+            surplus = [atom for atom in self._misplaced(now) if now[atom] not in self.goal_digits]
+            return self._park(now, surplus, exchanging(now), anywhere=False)
+
+        def permuting(now: Arrangement) -> Changes:
+            if all(self.goal[atom] == REPLICATED for atom in self._misplaced(now)):
+                return {}
+            return {atom: digit for atom, digit in enumerate(self._permuted(now)) if digit != now[atom]}
+
+        return [
+            ("slice", settling(REPLICATED)),
+            ("reduce_scatter", settling(PARTIAL)),
+            ("all_to_all", exchanging_for_a_permute),
+            ("permute", permuting),
+            ("all_to_all", exchanging),
+            *self._last_resort(),
+        ]
+
+    def _last_resort(self) -> list[_Stage]:
+        """These stages reach the goal from anywhere."""
+        return [
+            ("all_reduce", lambda now: dict.fromkeys(self._astray(now, PARTIAL), REPLICATED)),
+            ("all_gather", lambda now: dict.fromkeys(self._misplaced(now), REPLICATED)),
+            ("slice", lambda now: self._settle(now, self._astray(now, REPLICATED))),
+        ]
+
+    def _astray(self, now: Arrangement, state: Digit) -> list[int]:
+        return [atom for atom, digit in enumerate(now) if digit == state and self.goal[atom] != state]
+
+    def _misplaced(self, now: Arrangement) -> list[int]:
+        return [atom for atom, digit in enumerate(now) if digit.dim >= 0 and digit != self.goal[atom]]
 
     def _slices(self, now: Arrangement, replicated: list[int]) -> list[tuple[str, Changes]]:
         """Split along idle atoms for the time being, so that the collectives that follow move less."""
@@ -149,12 +195,11 @@ class Moves:
 
     def _cut_like_the_goal(self, run: Digit) -> list[Digit]:
         """Prime digits that make up `run`, with those of the goal among them where they lie inside it."""
-        least = min(self.sizes)
         inside = [d for d in self.goal_digits if d.dim == run.dim and d.pre % run.pre == 0 and run.end % d.end == 0]
         digits = []
         pre = run.pre
         for wanted in [*sorted(inside), Digit(run.dim, run.end, 1)]:
-            for size in primes(wanted.pre // pre, least) + primes(wanted.size, least):
+            for size in primes(wanted.pre // pre) + primes(wanted.size):
                 digits.append(Digit(run.dim, pre, size))
                 pre *= size
         return digits

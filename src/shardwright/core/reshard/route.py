@@ -1,6 +1,7 @@
 """Find the cheapest collectives between two shardings.
 
 Arrangements are nodes and collectives are edges. No step holds more than the larger end tile, unless all routes do.
+The search has a bound on its steps, and past that it takes a constructive route, so its time is small on any mesh.
 
 >>> from shardwright.core.target import Hardware, Target
 >>> rows, columns = Sharding.parse("x, _", "x=4"), Sharding.parse("_, x", "x=4")
@@ -12,6 +13,7 @@ all_to_all over x, dimension 0 -> 1: 48 bytes a device
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,12 +22,16 @@ from shardwright.core.cost import prices
 from shardwright.core.ir import Type
 from shardwright.core.reshard.arrangement import PARTIAL, REPLICATED, Arrangement, arrangement_of, atoms_of
 from shardwright.core.reshard.moves import Move, Moves
+from shardwright.core.reshard.route_prices import COPIED_PER_STEP
 from shardwright.core.reshard.whole_axis_moves import WholeAxisMoves
 from shardwright.core.sharding import Axes, Sharding, count, cut_axes, merge_axes
 from shardwright.core.target import Machine
 
-# The share of its result that a collective is taken to copy in memory: it breaks ties towards fewer steps.
-_COPIED_PER_STEP = 0.1
+# The arrangements from which the search tries every move. Most routes are found after a few.
+_MAX_EXPANDED = 100
+
+# If it has not arrived by then, so many of the most promising paths are completed by the constructive route.
+_COMPLETED = 6
 
 
 class Step(NamedTuple):
@@ -74,12 +80,9 @@ class Route(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 14)
-def find_route(type: Type, source: Sharding, destination: Sharding, machine: Machine, least: int = 2) -> Route:
-    """If the two cut an axis in ways that do not nest, the route only gathers that axis: go on from its `end`.
-
-    Where every axis is a power of `least`, cutting them no finer makes the search quicker.
-    """
-    atoms = atoms_of(source, destination, least) if machine.target.has_sub_axes else source.mesh.axes
+def find_route(type: Type, source: Sharding, destination: Sharding, machine: Machine) -> Route:
+    """If the two cut an axis in ways that do not nest, the route only gathers that axis: go on from its `end`."""
+    atoms = atoms_of(source, destination) if machine.target.has_sub_axes else source.mesh.axes
     if atoms is None:
         return find_route(type, source, _without_unnested_axes(source, destination), machine)
     start = arrangement_of(source, atoms)
@@ -87,7 +90,7 @@ def find_route(type: Type, source: Sharding, destination: Sharding, machine: Mac
     partial = tuple(atom for atom, digit in zip(atoms, goal, strict=True) if digit == PARTIAL)
     end = Sharding.of(destination.mesh, destination.dims, partial, source.reduction)
     padded = type.with_shape(_common_shape(type.shape, source, destination))
-    return Route(padded.shape, _PathSearch(padded, atoms, goal, machine).steps_from(start), end)
+    return Route(padded.shape, _PathSearch(padded, atoms, start, goal, machine).find_steps(), end)
 
 
 def _without_unnested_axes(source: Sharding, destination: Sharding) -> Sharding:
@@ -124,40 +127,50 @@ class _Path(NamedTuple):
 
 
 class _PathSearch:
-    """A* to one goal."""
+    """A* to one goal, with a bound on its steps."""
 
-    def __init__(self, type: Type, atoms: Axes, goal: Arrangement, machine: Machine) -> None:
+    def __init__(self, type: Type, atoms: Axes, start: Arrangement, goal: Arrangement, machine: Machine) -> None:
         self.atoms = atoms
+        self.start = start
         self.goal = goal
         self.hardware = machine.hardware
         self.total_bytes = max(type.bytes, 1)
         self.goal_bytes = self._tile_bytes(goal)
+        self.room = max(self._tile_bytes(start), self.goal_bytes)
+        self.serials = itertools.count(1)
         self.links = [prices.link_over(machine.hardware, (atom,)) for atom in atoms]
         slow = {atom for atom, link in enumerate(self.links) if link < max(self.links)}
         has_every_move = machine.target.has_permute and machine.target.has_sub_axes
         self.moves = (Moves if has_every_move else WholeAxisMoves)(atoms, type.shape, goal, slow)
 
-    def steps_from(self, start: Arrangement) -> tuple[Step, ...]:
-        room = max(self._tile_bytes(start), self.goal_bytes)
-        queue = [_Path(0, 0.0, 0, 0.0, start, ())]
-        visited = set()
-        serial = 0
-        while True:
+    def find_steps(self) -> tuple[Step, ...]:
+        empty = _Path(0, 0.0, 0, 0.0, self.start, ())
+        queue = [empty]
+        visited: set[Arrangement] = set()
+        while len(visited) < _MAX_EXPANDED:
             path = heapq.heappop(queue)
             if path.end == self.goal:
                 return path.steps
-            if path.end in visited:
-                continue
-            visited.add(path.end)
-            held = self._tile_bytes(path.end)
-            for move in self.moves.starting_at(path.end):
-                result = self._tile_bytes(move.after)
-                step = self._step(path.end, move, held, result)
-                seconds = path.seconds + step.seconds
-                bound = seconds + self._least_seconds_from(move.after)
-                serial += 1
-                oversized = path.oversized + (result > room)
-                heapq.heappush(queue, _Path(oversized, bound, serial, seconds, move.after, (*path.steps, step)))
+            if path.end not in visited:
+                visited.add(path.end)
+                for move in self.moves.starting_at(path.end):
+                    heapq.heappush(queue, self._extend(path, move))
+        arrived = [path for path in queue if path.end == self.goal]
+        completed = map(self._complete, [empty, *heapq.nsmallest(_COMPLETED, queue)])
+        return min([*arrived, *completed]).steps
+
+    def _extend(self, path: _Path, move: Move) -> _Path:
+        result = self._tile_bytes(move.after)
+        step = self._step(path.end, move, self._tile_bytes(path.end), result)
+        seconds = path.seconds + step.seconds
+        bound = seconds + self._least_seconds_from(move.after)
+        oversized = path.oversized + (result > self.room)
+        return _Path(oversized, bound, next(self.serials), seconds, move.after, (*path.steps, step))
+
+    def _complete(self, path: _Path) -> _Path:
+        for move in self.moves.constructive_route(path.end):
+            path = self._extend(path, move)
+        return path
 
     def _tile_bytes(self, arrangement: Arrangement) -> float:
         return self.total_bytes / math.prod([digit.size for digit in arrangement])
@@ -169,7 +182,7 @@ class _PathSearch:
         changed = [atom for atom, digit in enumerate(before) if digit != move.after[atom]]
         received = prices.received_bytes(move.kind, held_bytes, count([self.atoms[atom] for atom in changed]))
         link = min([self.links[atom] for atom in changed])
-        seconds = link.seconds(received) + _COPIED_PER_STEP * writing
+        seconds = link.seconds(received) + COPIED_PER_STEP * writing
         return Step(move.kind, self.atoms, before, move.after, received, seconds)
 
     def _least_seconds_from(self, arrangement: Arrangement) -> float:

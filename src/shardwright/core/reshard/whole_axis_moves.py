@@ -21,11 +21,24 @@ class WholeAxisMoves(Moves):
                 return
         for dim in dims:
             yield from self._appending("reduce_scatter", now, self._next_of_goal(now, dim, PARTIAL), dim)
-        partial = [atom for atom, digit in enumerate(now) if digit == PARTIAL and self.goal[atom] != PARTIAL]
-        if partial:
+        if partial := self._astray(now, PARTIAL):
             yield Move("all_reduce", with_digits(now, dict.fromkeys(partial, REPLICATED)))
         yield from self._detours(now)
         yield from self._removals(now)
+
+    def constructive_route(self, now: Arrangement) -> Iterator[Move]:
+        """Reduce, gather in each dimension what follows the axes that are right, and slice."""
+        dims = range(len(self.shape))
+        removals = [("all_reduce", self._astray(now, PARTIAL))]
+        removals += [("all_gather", _atoms_on(now, dim)[self._settled(now, dim) :]) for dim in dims]
+        for kind, atoms in removals:
+            if atoms:
+                now = with_digits(now, dict.fromkeys(atoms, REPLICATED))
+                yield Move(kind, now)
+        for dim in dims:
+            for move in self._appending("slice", now, self._next_of_goal(now, dim, REPLICATED), dim):
+                now = move.after
+                yield move
 
     def _detours(self, now: Arrangement) -> Iterator[Move]:
         """Put an axis that the goal will need on any dimension for the time being."""
