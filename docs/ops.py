@@ -9,8 +9,13 @@ import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.rules.registry import REGISTRY
 
 # What users know our own ops as.
-ARRIVE_AS = {"sw.view": "slice, pad, reverse", "sw.fft": "fft", "sw.copy": "sharding constraints, optimization_barrier"}
-INTERNAL = {"sw.halos"}
+ARRIVE_AS = {
+    "sw.view": "slice, pad, reverse",
+    "sw.fft": "fft",
+    "sw.copy": "sharding constraints, optimization_barrier",
+    "sw.to_manual": "sdy.manual_computation over some axes",
+}
+INTERNAL = {"sw.from_manual", "sw.halos"}
 
 TEXT = """# Ops
 

@@ -22,7 +22,7 @@ from shardwright.core.rules.registry import REGISTRY
 from shardwright.stablehlo.device import DeviceBuilder
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.rewrites import inline
-from shardwright.stablehlo.rules.custom import manual_computation
+from shardwright.stablehlo.rules.manual import manual_computation
 from tests.support import assert_same
 from tests.support.forced import on_one_device
 from tests.support.generate import Program, recipe

@@ -115,10 +115,13 @@ class Forced:
     def _passes(self, site):
         return site.may_pass_sums if self.as_planned else bool(site.op.results)
 
+    def _mesh_at(self, site):
+        return self.mesh.with_manual(site.kind.manual)
+
     def _menu(self, site):
         if site.kind.constraint:
-            return list(constrained_options(site.kind, RoundAxes(self.mesh.axes)))
-        kind, mesh = site.kind, self.mesh
+            return list(constrained_options(site.kind, RoundAxes(self._mesh_at(site).axes)))
+        kind, mesh = site.kind, self._mesh_at(site)
         return [o for rule in kind.rules for o in all_options(kind.op, rule, mesh, mesh.axes, self._passes(site))]
 
     def first(self, site):
@@ -129,16 +132,17 @@ class Forced:
         """Any entry of the site's menu, each as likely as the others, without making the menu."""
         if site.kind.constraint:
             return rng.choice(self._menu(site))
+        mesh = self._mesh_at(site)
         candidates = [
             (rule, placement)
             for rule in site.kind.rules
             for placement in placements(
-                Placement.empty(len(rule.loops)), self.mesh.axes, self._passes(site) and bool(rule.linear)
+                Placement.empty(len(rule.loops)), mesh.axes, self._passes(site) and bool(rule.linear)
             )
         ]
         while True:
             rule, placement = rng.choice(candidates)
-            if found := make_option(site.kind.op, rule, self.mesh, placement):
+            if found := make_option(site.kind.op, rule, mesh, placement):
                 return found
 
     def partitioned(self, picks):

@@ -26,7 +26,7 @@ _TITLES = {
     "scan": "loop",
     "barrier": "optimization barrier",
     "case": "conditional",
-    "manual_computation": "shard_map",
+    **dict.fromkeys(("manual_computation", "manual", "to_manual", "from_manual"), "shard_map"),
     "copy": "loop, branch or checkpoint boundary",
 }
 

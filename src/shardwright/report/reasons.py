@@ -12,6 +12,8 @@ from typing import NamedTuple
 from shardwright.core.compile import Compilation
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op, Source, Value
+from shardwright.core.ir.collectives import TRANSFERS
+from shardwright.core.ir.manual import FROM_MANUAL, TO_MANUAL
 from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
 from shardwright.core.reshard.route import find_route
 from shardwright.core.rules import Option, Window, loops_of
@@ -227,7 +229,7 @@ class Reasons:
         if op in self._fallbacks:
             why = self._decisions.options[op].rule.fallback or "has no sharding rule"
             return f"{start}, and {user} {why}, so it needs {change}"
-        if op.attr("constraint") or op.name == "sdy.manual_computation":
+        if op.attr("constraint") or op.name in ("sdy.manual_computation", TO_MANUAL):
             return f"{start}, and {user} asks for {change}"
         key = id(self._decisions.options[op]), reshard.position, reshard.source  # Repeated layers share an option.
         if key not in self._alternatives:
@@ -236,7 +238,7 @@ class Reasons:
 
     def _describe_alternative(self, op: Op, position: int, source: Sharding) -> str:
         """A clause on what it would take to run `op` on one operand as it is, with all around it unchanged."""
-        if source.partial:
+        if source.partial or op.name == FROM_MANUAL:
             return ""
         chosen = self._decisions.options[op]
         rule = chosen.rule
@@ -282,6 +284,8 @@ class Reasons:
             if place == _describe_place(self.source_of(op)):
                 return f"it is written in {the_op}"
             return f"it is written {place}, inside {self.describe_op(op, said=place)}"
+        if op.attr(TRANSFERS):
+            return f"it is written {_describe_place(source)}"
         if option.rule.overlaps:
             return f"{the_op} runs as a {option.rule.strategy}, to hide the transfer behind its compute"
         if exchanged := _find_exchanged(op, option, axes):

@@ -15,6 +15,7 @@ from shardwright.stablehlo.lowering.scans import lower_scans
 from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.compose_views import compose_views
 from shardwright.stablehlo.rewrites.inline import inline
+from shardwright.stablehlo.rewrites.manual_regions import plan_manual_regions
 from shardwright.stablehlo.rewrites.order_callbacks import order_callbacks
 from shardwright.stablehlo.rewrites.prune import prune
 from shardwright.stablehlo.rewrites.scans import raise_scans
@@ -27,6 +28,7 @@ from shardwright.stablehlo.tile_builder import StableHloTileBuilder
 # The passes before the search, from `stablehlo.rewrites`. `lowerings` has those after it.
 REWRITES = (
     Pass("inline", inline),
+    Pass.on_main("manual-regions", plan_manual_regions),
     Pass.on_main("simplify", simplify),
     Pass.on_main("split-weights", split_weights),
     Pass.on_main("share-halos", share_halos),

@@ -59,10 +59,10 @@ def _copies(op: Op) -> Iterator[tuple[Value, Value]]:
     if op.name in LOOPS:
         for carry in carries_of(op):
             yield from permutations([carry.init, carry.argument, carry.next, carry.result, *carry.tested], 2)
-    elif op.name == "sw.case":
+    elif op.name in ("sw.case", "sw.manual"):
         for branch in op.regions:
             yield from zip(branch.returns, op.results, strict=True)
-    elif op.name in ("sw.copy", "sw.barrier"):
+    elif op.name in ("sw.copy", "sw.barrier", "sw.to_manual", "sw.from_manual"):
         yield from zip(op.operands, op.results, strict=True)
     elif op.name not in traits.COPIES_ELEMENTS:
         return

@@ -100,7 +100,7 @@ class Timeline:
         elif op.name in LOOPS:
             for region in op.regions:
                 yield from self._events_in(region, position, trips * op.attr(TRIPS, 1))
-        elif op.name == "sw.case":
+        elif op.name in ("sw.case", "sw.manual"):
             branches = [self._events_in(branch, position, trips) for branch in op.regions]
             yield from max(branches, key=lambda events: sum(event.seconds for event in events))
         elif op.operands and op.results:

@@ -7,6 +7,7 @@ An op's name starts with its dialect. The core itself knows only these ops, and 
 
     sw.while, sw.scan   loops: see `core.ir.loops`
     sw.case             runs the region that its operand picks
+    sw.manual           a region for tiles, with sw.to_manual and sw.from_manual: see `core.ir.manual`
     sw.barrier          gives its operands again, and nothing is moved or merged across it
     sw.copy             gives its operands again, all in one sharding. It may have a `constraint`
     sw.place            copies a value to the kind of memory in its attribute `memory`
@@ -26,7 +27,7 @@ MAX_NESTING = 64  # of regions and calls, so that passes may recurse
 MAX_OPS = 5_000_000  # once calls are inlined
 
 LOOPS = frozenset({"sw.while", "sw.scan"})
-CONTROL_FLOW = LOOPS | {"sw.case"}
+CONTROL_FLOW = LOOPS | {"sw.case", "sw.manual"}
 
 # Kinds of memory, as JAX names them.
 DEVICE = "device"

@@ -90,6 +90,16 @@ def _verify_case(op: Op) -> None:
         _require_types(op, branch.returns, op.results, "a branch's results")
 
 
+def _verify_manual(op: Op) -> None:
+    require(len(op.regions) == 1 and not op.operands and not op.regions[0].args, op, "a manual region takes nothing")
+    _require_types(op, op.regions[0].returns, op.results, "the region's results")
+
+
+def _verify_port(op: Op) -> None:
+    whole, tile = (op.operands[0], op.result) if op.name == "sw.to_manual" else (op.result, op.operands[0])
+    require(op.attr("sharding").tile_shape(whole.shape) == tile.shape, op, f"{tile.type} is no tile of {whole.type}")
+
+
 def _verify_while(op: Op) -> None:
     require(len(op.regions) == 2, op, "a while has a condition and a body")
     condition, body = op.regions
@@ -142,6 +152,9 @@ _VERIFIERS: dict[str, Callable[[Op], None]] = {
     "sw.barrier": _verify_identity,
     "sw.place": _verify_identity,
     "sw.case": _verify_case,
+    "sw.manual": _verify_manual,
+    "sw.to_manual": _verify_port,
+    "sw.from_manual": _verify_port,
     "sw.while": _verify_while,
     "sw.scan": _verify_scan,
     **dict.fromkeys(COLLECTIVES, _verify_collective),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Program, Region, Value, traits
+from shardwright.core.ir.manual import MANUAL, manual_axes_of
 from shardwright.core.ir.program import DEVICE, HOST
 from shardwright.core.ir.types import identity
 from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
@@ -49,13 +50,21 @@ class _RegionWriter:
         decisions = self.decisions
         args = tuple(Value(b.tile_type(arg.type, decisions.shardings[arg])) for arg in region.args)
         self._define(region.args, args)
-        program_args = set() if owner else set(region.args)
+        self._write_ops(region, set() if owner else set(region.args))
+        b.location = Cause(owner)
+        returns = self._tiles(region.returns, returned, owner, Purpose.RETURN)
+        return Region(args, tuple(b.ops), tuple(returns))
+
+    def _write_ops(self, region: Region, program_args: set[Value]) -> None:
+        decisions = self.decisions
         for op in region.ops:
-            b.location = Cause(op)
+            self.b.location = Cause(op)
             if op in decisions.options:
                 self._define(op.results, self._write_op(op, decisions.options[op]))
             elif op.results and op.results[0] in decisions.constants:
                 self.tiles[op.results[0]] = {}
+            elif op.name == MANUAL:
+                self._define(op.results, self._write_manual(op))
             else:
                 self._define(op.results, self._write_control(op))
             for value, sharding, tree in decisions.stores.get(op, ()):
@@ -63,9 +72,18 @@ class _RegionWriter:
                 kept = [sharding, decisions.shardings[value]] if value in program_args else [sharding]
                 self.tiles[value] = {s: self._tile(value, s, _Need(op, Purpose.STORE)) for s in kept}
                 self.trees[value] = tree
-        b.location = Cause(owner)
-        returns = self._tiles(region.returns, returned, owner, Purpose.RETURN)
-        return Region(args, tuple(b.ops), tuple(returns))
+
+    def _write_manual(self, op: Op) -> Sequence[Value]:
+        """Every op is for one device now, so those of the region simply join the others."""
+        b = self.b
+        (region,) = op.regions
+        around = b.mesh
+        b.mesh = around.with_manual(around.manual | manual_axes_of(op))
+        self._write_ops(region, set())
+        b.location = Cause(op)
+        tiles = self._tiles(region.returns, self.decisions.return_shardings(op, region), op, Purpose.RETURN)
+        b.mesh = around
+        return tiles
 
     def _define(self, values: Sequence[Value], tiles: Sequence[Value]) -> None:
         for value, tile in zip(values, tiles, strict=True):
@@ -90,11 +108,11 @@ class _RegionWriter:
         """A loop, a branch or a barrier."""
         b = self.b
         decisions = self.decisions
-        operands = self._tiles(op.operands, decisions.operand_shardings(op), op, Purpose.OPERAND)
+        operands = self._tiles(op.operands, decisions.operand_shardings(op, b.mesh), op, Purpose.OPERAND)
         regions = []
         for region in op.regions:
             inner = _RegionWriter(b.nested(), decisions, self.trees, self)
-            regions.append(inner.write(region, decisions.return_shardings(op, region), op))
+            regions.append(inner.write(region, decisions.return_shardings(op, region, b.mesh), op))
         types = [b.tile_type(value.type, decisions.shardings[value]) for value in op.results]
         return b.emit(op.name, operands, types, op.attrs, regions)
 

@@ -20,6 +20,7 @@ from shardwright.core.planner.sites import OpKind, Site
 from shardwright.core.rules import Option, Placement, Rule
 from shardwright.core.rules.options import closest_option, make_option, placements
 from shardwright.core.sharding import Axes, Mesh, Sharding, count, cut_axes
+from shardwright.core.sharding.sharding import without_axes
 
 # About the most options that one rule of a site is offered. Two axes on 12 loops come under it, and three on four.
 _MAX_PLACEMENTS = 210
@@ -111,8 +112,8 @@ class CandidateGenerator:
         return self._by_current[key]
 
     def _changes(self, kind: OpKind, current: Option | None) -> Iterator[_Change]:
-        together = self._change(kind, current, self.axes.free)
-        free = len(self.axes.free)
+        together = self._change(kind, current, tuple(axis for axis in self.axes.free if axis.name not in kind.manual))
+        free = len(together.free)
         placed = max(len(base.axes) if base else 0 for base in together.bases)
         if not current or free < 2 or _count_placements(kind, free, placed) <= _MAX_IN_ANY_ORDER:
             yield together
@@ -120,7 +121,7 @@ class CandidateGenerator:
         if has_few_placements(kind, free):
             yield together._replace(in_usual_order=placed > 0)
         # Each axis by itself, which keeps the current option among them.
-        for name in dict.fromkeys(axis.name for axis in self.axes.free):
+        for name in dict.fromkeys(axis.name for axis in together.free):
             yield self._change(kind, current, (self._machine.mesh.axis(name),))
 
     def _change(self, kind: OpKind, current: Option | None, free: Axes) -> _Change:
@@ -133,7 +134,7 @@ class CandidateGenerator:
         """Where `rule` has the axes that are not `free`."""
         if current and current.rule is not rule:
             hints = zip((*rule.results, *rule.operands), current.results + current.operands, strict=True)
-            current = closest_option(kind.op, rule, self._machine.mesh, hints)
+            current = closest_option(kind.op, rule, self._machine.mesh.with_manual(kind.manual), hints)
         if not current:
             return None
         free_names = {axis.name for axis in free}
@@ -156,7 +157,7 @@ class CandidateGenerator:
         return _with_enough_tiles(options, site.min_tiles) if site.min_tiles > 1 else options
 
     def _options_of_rule(self, site: Site, rule: Rule, change: _Change, base: Placement | None) -> Iterator[Option]:
-        mesh = self._machine.mesh
+        mesh = self._machine.mesh.with_manual(site.kind.manual)
         sizes = [loop.size for loop in rule.loops]
         may_overcut = self._habits.overcuts or mesh.size <= _MAX_DEVICES_A_TRIP * min(sizes, default=1)
         base = base or Placement.empty(len(sizes))
@@ -170,10 +171,16 @@ class CandidateGenerator:
 
     def _priced(self, site: Site, options: list[Option]) -> Candidates:
         seconds = np.array([site.trips * self.option_costs.seconds(site.kind.op, option) for option in options])
-        operands = zip(*[option.operands for option in options], strict=True)
-        results = zip(*[option.results for option in options], strict=True)
+        seen = list(map(self._without_postponed, options)) if site.kind.is_pinned and self.axes.postponed else options
+        operands = zip(*[option.operands for option in seen], strict=True)
+        results = zip(*[option.results for option in seen], strict=True)
         numbered = self.reshard_costs.label_shardings
         return Candidates(options, seconds, list(map(numbered, operands)), list(map(numbered, results)))
+
+    def _without_postponed(self, option: Option) -> Option:
+        """A pinned sharding is read as a constraint is."""
+        shardings = tuple(without_axes(sharding, self.axes.postponed) for sharding in option.shardings)
+        return option._replace(operands=shardings[: len(option.operands)], results=shardings[len(option.operands) :])
 
 
 def has_few_placements(kind: OpKind, free: int) -> bool:

@@ -78,22 +78,22 @@ class Decisions:
     real_sums: set[Value]
     host: set[Value]
 
-    def operand_shardings(self, op: Op) -> list[Sharding]:
-        """Those of a loop, a branch or a barrier. What steers control is replicated, so all devices go the same way."""
+    def operand_shardings(self, op: Op, mesh: Mesh | None = None) -> list[Sharding]:
+        """Those of a loop, a branch or a barrier. What steers control is replicated, so all devices go the same way.
+
+        `mesh` is the one that is seen at `op`, if that lies in a manual region.
+        """
+        scalar = Sharding.replicated(mesh or self.mesh, 0)
         if op.name == "sw.case":
-            return [self._replicated_scalar]
-        bounds = [self._replicated_scalar] * BOUNDS if op.name == "sw.scan" else []
+            return [scalar]
+        bounds = [scalar] * BOUNDS if op.name == "sw.scan" else []
         return bounds + [self.shardings[value] for value in op.results]
 
-    def return_shardings(self, op: Op, region: Region) -> list[Sharding]:
+    def return_shardings(self, op: Op, region: Region, mesh: Mesh | None = None) -> list[Sharding]:
         """Those of what a region of a loop or a branch returns."""
         if op.name == "sw.while" and region is not body_of(op):
-            return [self._replicated_scalar]
+            return [Sharding.replicated(mesh or self.mesh, 0)]
         return [self.shardings[value] for value in op.results]
-
-    @property
-    def _replicated_scalar(self) -> Sharding:
-        return Sharding.replicated(self.mesh, 0)
 
 
 def decide(graph: Graph, assignment: Assignment, machine: Machine) -> Decisions:

@@ -12,6 +12,7 @@ from shardwright.core.cost.host_memory import values_on_host
 from shardwright.core.cost.memory import Residence
 from shardwright.core.ir import Attrs, Location, Op, Region, Source, Value
 from shardwright.core.ir.loops import BOUNDS, TRIPS, Scan, body_of, carries_of
+from shardwright.core.ir.manual import MANUAL, PORTS, manual_axes_of
 from shardwright.core.ir.program import LOOPS
 from shardwright.core.planner.boundary import Boundary, tie_by_type
 from shardwright.core.planner.partial_sums import sites_that_mix_sums_and_data
@@ -53,6 +54,7 @@ class Graph:
         self.anchors: dict[int, Sequence[Anchor]] = {}
         self.carry_sites: set[int] = set()
         self.exits: dict[int, int] = {}
+        self._manual: frozenset[str] = frozenset()  # the axes of the manual regions around the op that is being added
 
         ties = tie_by_type(body, boundary, boundary.donated)
         self.residence = Residence(ties.pairs, boundary.host_arguments)
@@ -104,6 +106,8 @@ class Graph:
                 self._add_loop(op, trips)
             elif op.name == "sw.case":
                 self._add_case(op, trips)
+            elif op.name == MANUAL:
+                self._add_manual(op, trips)
             elif op.name == "sw.barrier":
                 for operand, result in zip(op.operands, op.results, strict=True):
                     self._add_slot([operand], [op], [result], trips, op.location)
@@ -116,6 +120,15 @@ class Graph:
 
     def _add_case(self, op: Op, trips: float) -> None:
         self._add_slot(op.operands, [op], [], trips)
+        self._add_branches(op, trips)
+
+    def _add_manual(self, op: Op, trips: float) -> None:
+        around = self._manual
+        self._manual = around | manual_axes_of(op)
+        self._add_branches(op, trips)
+        self._manual = around
+
+    def _add_branches(self, op: Op, trips: float) -> None:
         for branch in op.regions:
             self._add_region(branch, trips)
         for i, result in enumerate(op.results):
@@ -164,10 +177,11 @@ class Graph:
         self._add_site(op, self._kind_of(op), trips)
 
     def _kind_of(self, op: Op) -> OpKind:
-        signature = op.signature()
-        kind = self.kinds.get(signature)
+        manual = self._manual | manual_axes_of(op) if op.name in PORTS else self._manual
+        key = op.signature(), manual
+        kind = self.kinds.get(key)
         if kind is None:
-            kind = self.kinds[signature] = OpKind(op)
+            kind = self.kinds[key] = OpKind(op, manual)
         return kind
 
     def _add_site(self, op: Op, kind: OpKind, trips: float) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Hashable
 from shardwright.core.cost import prices
 from shardwright.core.cost.timeline import Work, estimate, touched_bytes
 from shardwright.core.ir import Op
+from shardwright.core.ir.collectives import TRANSFERS
+from shardwright.core.ir.manual import PORTS
 from shardwright.core.rules import Option
 from shardwright.core.rules.builder import TileBuilder, padded_tile_type
 from shardwright.core.rules.local import local_program
@@ -28,7 +30,8 @@ class OptionCosts:
 
     def seconds(self, op: Op, option: Option) -> float:
         loops = option.placement.loops
-        may_communicate = option.moves or option.rule.review is not None
+        is_traced = option.rule.review is not None and op.name not in PORTS
+        may_communicate = option.moves or is_traced or bool(op.attr(TRANSFERS))
         links = [prices.link_over(self._hardware, axes) for axes in loops if axes] if may_communicate else []
         key = option.rule, *map(count, loops), *links
         # The shardings of a constraint are its own, and do not follow from its placement.

@@ -72,7 +72,9 @@ def _program_order(graph: Graph) -> list[int]:
 
 def _closest(kind: OpKind, hints: tuple[_Hint, ...], mesh: Mesh) -> Option:
     rule = kind.rules[0]
-    option = closest_option(kind.op, rule, mesh, [(rule.tensors[i], sharding) for i, sharding in hints])
+    option = closest_option(
+        kind.op, rule, mesh.with_manual(kind.manual), [(rule.tensors[i], sharding) for i, sharding in hints]
+    )
     assert option
     if not kind.constraint:
         return option

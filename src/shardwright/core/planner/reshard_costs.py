@@ -15,7 +15,7 @@ from shardwright.core.cost import prices
 from shardwright.core.ir import Type
 from shardwright.core.ir.types import bits
 from shardwright.core.reshard.route_prices import RoutePricer, RoutePrices, ShardingTable
-from shardwright.core.sharding import Sharding
+from shardwright.core.sharding import Sharding, count
 from shardwright.core.target import Machine
 
 
@@ -75,7 +75,7 @@ class ReshardCosts:
             tile_shapes = -(-np.array(type.shape, float) // self._tabulate(shardings.distinct).tiles)
             elements = tile_shapes.prod(axis=1)[shardings.index]
             if only_excess:
-                elements = elements - type.size / self.machine.mesh.size
+                elements = elements - type.size / count(self.shardings[shardings.distinct[0]].mesh.axes)
             self._tile_bytes[key] = np.ceil(elements * bits(type.dtype) / 8)
         return self._tile_bytes[key]
 

@@ -96,17 +96,18 @@ class RoutePricer:
         self._fast_parts = (
             prices.parts_inside_hosts(machine.hardware, machine.mesh) if machine.target.has_sub_axes else ()
         )
-        self._by_sub_axes: dict[frozenset[Axis], _PartPricer] = {}
+        self._by_sub_axes: dict[tuple[Axes, frozenset[Axis]], _PartPricer] = {}
         self._by_parts: dict[Axes, _PartPricer] = {}
 
     def prices(self, sources: ShardingTable, destinations: ShardingTable) -> RoutePrices:
         sub_axes = sources.sub_axes | destinations.sub_axes
-        if sub_axes not in self._by_sub_axes:
-            parts = _nested_parts(self._machine.mesh.axes, [*sorted(sub_axes), *self._fast_parts])
+        axes = sources.shardings[0].mesh.axes
+        if (axes, sub_axes) not in self._by_sub_axes:
+            parts = _nested_parts(axes, [*sorted(sub_axes), *self._fast_parts])
             if parts not in self._by_parts:
                 self._by_parts[parts] = _PartPricer(parts, self._machine)
-            self._by_sub_axes[sub_axes] = self._by_parts[parts]
-        return self._by_sub_axes[sub_axes].prices(sources, destinations)
+            self._by_sub_axes[axes, sub_axes] = self._by_parts[parts]
+        return self._by_sub_axes[axes, sub_axes].prices(sources, destinations)
 
 
 def _nested_parts(axes: Axes, sub_axes: Iterable[Axis]) -> Axes:

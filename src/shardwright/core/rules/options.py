@@ -10,6 +10,7 @@ from shardwright.core.ir.types import identity
 from shardwright.core.rules.definition import Option, Placement, Rule
 from shardwright.core.rules.indices import Index, Loop, Window, loops_of
 from shardwright.core.sharding import Axes, Axis, Mesh, Sharding, count
+from shardwright.core.sharding.sharding import seen_where_manual
 
 # A tensor of a rule, and the sharding that it would best have.
 Hint = tuple[Sequence[Index], Sharding]
@@ -51,7 +52,8 @@ def all_options(
 def make_option(op: Op, rule: Rule, mesh: Mesh, placement: Placement) -> Option | None:
     """The option with this placement, or None if the rule does not allow it."""
     if rule.pinned:
-        return Option(rule, placement, tuple(rule.pinned.operands), tuple(rule.pinned.results))
+        operands, results = (tuple(seen_where_manual(s, mesh.manual) for s in side) for side in rule.pinned)
+        return Option(rule, placement, operands, results)
     split = {loop: axes for loop, axes in zip(rule.loops, placement.loops, strict=True) if axes}
     is_split = split or placement.passing
     if is_split and not (rule.allows_empty or all(value.type.size for value in op.operands + op.results)):
@@ -62,17 +64,17 @@ def make_option(op: Op, rule: Rule, mesh: Mesh, placement: Placement) -> Option 
     if reduced and not _can_be_partial(op, placement, reduction):
         return None
     shardings = []
-    operands = len(rule.operands)
+    first_result = len(rule.operands)
     for i, tensor in enumerate(rule.tensors):
         dims = tuple([split.get(index, ()) if isinstance(index, Loop) else _axes_on(index, split) for index in tensor])
         if None in dims:
             return None
-        if i >= operands or i in rule.once:
+        if i >= first_result or i in rule.once:
             partial = reduced
         else:
             partial = placement.passing if i in rule.linear else ()
         shardings.append(Sharding.of(mesh, dims, partial, reduction if partial else "sum"))
-    option = Option(rule, placement, tuple(shardings[:operands]), tuple(shardings[operands:]))
+    option = Option(rule, placement, tuple(shardings[:first_result]), tuple(shardings[first_result:]))
     return rule.review(option) if rule.review else option
 
 
@@ -127,7 +129,7 @@ def closest_option(op: Op, rule: Rule, mesh: Mesh, hints: Iterable[Hint]) -> Opt
     """
     placed: dict[Loop, Axes] = dict.fromkeys(rule.loops, ())
     best = make_option(op, rule, mesh, Placement.empty(len(placed)))
-    for loop, wanted in _wishes(hints):
+    for loop, wanted in _wishes(hints, mesh):
         if loop not in placed or wanted[: len(placed[loop])] != placed[loop]:
             continue
         for axis in wanted[len(placed[loop]) :]:
@@ -142,10 +144,10 @@ def closest_option(op: Op, rule: Rule, mesh: Mesh, hints: Iterable[Hint]) -> Opt
     return best
 
 
-def _wishes(hints: Iterable[Hint]) -> Iterator[tuple[Loop, Axes]]:
+def _wishes(hints: Iterable[Hint], mesh: Mesh) -> Iterator[tuple[Loop, Axes]]:
     """Each loop that a hint would have split, with the axes for it."""
     for tensor, sharding in hints:
-        for index, axes in zip(tensor, sharding.dims, strict=True):
+        for index, axes in zip(tensor, seen_where_manual(sharding, mesh.manual).dims, strict=True):
             if axes:
                 yield from _spread_over_loops(index, axes)
 

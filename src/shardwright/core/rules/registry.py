@@ -23,7 +23,7 @@ F = TypeVar("F", bound=RuleFunction)
 REGISTRY: dict[str, RuleFunction] = {}
 
 # A copy that keeps its sharding is no op at all. It costs just enough to prefer small tiles where all else is equal.
-_COPY_WRITES = 0.05
+COPY_WRITES = 0.05
 
 
 def rule(*names: str, traits: Iterable[Trait] = ()) -> Callable[[F], F]:
@@ -55,7 +55,7 @@ def copy(op: Op) -> Rule:
         [loops] * len(op.results),
         lambda local: local.tiles,
         linear=range(len(op.operands)),
-        writes=_COPY_WRITES,
+        writes=COPY_WRITES,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from shardwright.core.ir import Op, Program
+from shardwright.core.ir.manual import PORTS
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.ir.verify import require
@@ -19,7 +20,7 @@ def verify_shapes(program: Program, checked: set[Hashable] | None = None) -> Non
     """
     checked = set() if checked is None else checked
     for op in program.body.walk():
-        if op.name in CONTROL_FLOW:
+        if op.name in CONTROL_FLOW or op.name in PORTS:
             continue
         signature = op.signature()
         if signature not in checked:

@@ -16,8 +16,8 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from numbers import Integral
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -121,11 +121,13 @@ class Mesh:
     """A grid of devices with named axes, major first.
 
     `device_ids` gives the device at each position, in row-major order. None stands for 0, 1, 2 and so on.
+    Inside a `shard_map`, `manual` has the names of its axes. No sharding there can use them.
     """
 
     names: tuple[str, ...]
     sizes: tuple[int, ...]
     device_ids: tuple[int, ...] | None = None
+    manual: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
         for name, size in zip(self.names, self.sizes, strict=True):
@@ -177,8 +179,15 @@ class Mesh:
 
     @cached_property
     def axes(self) -> Axes:
-        """The axes that can split something: those of size 2 or more."""
-        return tuple(axis for axis in map(self.axis, self.names) if axis.size > 1)
+        """The axes that can split something: those of size 2 or more that are not manual."""
+        return tuple(axis for axis in map(self.axis, self.names) if axis.size > 1 and axis.name not in self.manual)
+
+    def with_manual(self, names: frozenset[str]) -> Mesh:
+        """The same grid, as it is seen where the axes of these names are manual."""
+        return self if names == self.manual else _with_manual(self, names)
+
+    def __hash__(self) -> int:
+        return hash((self.names, self.sizes))  # It leaves out the devices, which may be many.
 
     def axis(self, name: str) -> Axis:
         """The whole axis of this name."""
@@ -225,3 +234,8 @@ class Mesh:
     def __str__(self) -> str:
         axes = ", ".join(f"{quote(name)}={size}" for name, size in zip(self.names, self.sizes, strict=True))
         return axes + (f"; devices {' '.join(map(str, self.device_ids))}" if self.device_ids else "")
+
+
+@lru_cache(maxsize=64)
+def _with_manual(mesh: Mesh, names: frozenset[str]) -> Mesh:
+    return replace(mesh, manual=names)

@@ -171,6 +171,23 @@ class Sharding:
         return f"Sharding.parse({str(self)!r}, {str(self.mesh)!r})"
 
 
+def without_axes(sharding: Sharding, names: frozenset[str]) -> Sharding:
+    """The sharding that is left if the axes of these names replicate."""
+
+    def kept(axes: Axes) -> Axes:
+        return tuple(axis for axis in axes if axis.name not in names)
+
+    return Sharding.of(sharding.mesh, tuple(map(kept, sharding.dims)), kept(sharding.partial), sharding.reduction)
+
+
+def seen_where_manual(sharding: Sharding, names: frozenset[str]) -> Sharding:
+    """The same sharding in a region that makes the axes of these names manual."""
+    if names == sharding.mesh.manual:
+        return sharding
+    free = without_axes(sharding, names)
+    return Sharding.of(sharding.mesh.with_manual(names), free.dims, free.partial, free.reduction)
+
+
 def _names_in(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     """The axes in one entry of a PartitionSpec."""
     if entry is None:

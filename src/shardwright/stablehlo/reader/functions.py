@@ -1,7 +1,7 @@
 """Walk the functions, regions and ops of an MLIR module, and build ours.
 
 An op is copied as it is unless `_HANDLERS` names it. A `ShardingError` from here lacks its place, which is the reader's
-`location` at that moment. Code is *manual* inside a `shard_map`: it is written for one device's tiles already.
+`location` at that moment. Code is *manual* inside a `shard_map`: it is written for the tiles along some axes.
 
 This runs once for each op of a large program, and each question to an MLIR object is slow, so few are asked twice.
 """
@@ -16,9 +16,9 @@ from typing import TypeAlias
 from jax.extend.mlir import ir
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Attrs, Location, Op, Region, Type, Value
+from shardwright.core.ir import Attrs, Dense, Location, Op, Region, Type, Value
 from shardwright.core.ir.attributes import symbols
-from shardwright.core.ir.collectives import TRANSFERS, Transfer
+from shardwright.core.ir.collectives import TRANSFERS
 from shardwright.core.ir.program import MAX_NESTING
 from shardwright.core.ir.types import is_complex
 from shardwright.core.sharding import Constraint
@@ -26,6 +26,7 @@ from shardwright.stablehlo.device import WRITTEN_COLLECTIVES
 from shardwright.stablehlo.marks import FRONTEND
 from shardwright.stablehlo.reader.convert import ELIDED_CONSTANT, SourceCache, attribute_of, complex_literal, type_of
 from shardwright.stablehlo.reader.shardings import ShardingReader
+from shardwright.stablehlo.reader.transfers import COLLECTIVE_CALLS, TransferReader
 from shardwright.stablehlo.write import PLACEMENT, STABLEHLO_NAMES
 
 # What stands for an MLIR value: one of our values, or for a tuple a list of what stands for its elements.
@@ -68,6 +69,7 @@ class FunctionReader:
         self, functions: Mapping[str, ir.Operation], shardings: ShardingReader, name: str, hosted: Sequence[object]
     ) -> None:
         self.shardings = shardings
+        self.transfers = TransferReader(shardings)
         self.hosted = hosted
         self.bodies: dict[str, Region] = {}
         self.values: dict[ir.Value, Tree] = {}
@@ -86,7 +88,7 @@ class FunctionReader:
     def read_function(self, name: str, is_manual: bool) -> Region:
         if name in self._call_stack:
             raise ShardingError(f"the function @{name} calls itself. Write the recursion as a loop.")
-        # In manual code constraints mean nothing, so what was read there will not do elsewhere.
+        # In manual code XLA's shardings are not read, so what was read there will not do elsewhere.
         if name not in self.bodies or (name in self._read_as_manual and not is_manual):
             self._read_body(name, is_manual)
         self._deepest = max(self._deepest, self._depth + self._heights[name])
@@ -158,7 +160,7 @@ class FunctionReader:
     def _convert_attribute(self, attribute: ir.Attribute) -> object:
         ours = attribute_of(attribute)
         if isinstance(ours, str) and ours.startswith("#stablehlo.replica_group_mesh_axes"):
-            return self.shardings.replica_groups(ours)
+            return Dense.ints(self.shardings.replica_groups(ours))
         if isinstance(ours, str) and ours.startswith("dense_resource<"):
             raise ShardingError(ELIDED_CONSTANT)
         return ours
@@ -222,6 +224,8 @@ class _BlockReader:
                 (key, value if key == "has_side_effect" else str(attributes[key]))
                 for key, value in self.reader.read_attributes(attributes)
             ]
+            if target in COLLECTIVE_CALLS and self.is_manual:
+                attrs.append((TRANSFERS, (self.reader.transfers.of_custom_call(op, target, _bytes_of(operands[:1])),)))
             if _HOSTED in attributes:
                 attrs.append(("sw.hosted", self.reader.hosted[attributes[_HOSTED].value]))
             self.emit_call(op, name, operands, tuple(attrs))
@@ -234,27 +238,35 @@ class _BlockReader:
             )
         attrs = self.reader.read_attributes(op.attributes)
         if name in WRITTEN_COLLECTIVES:
-            axes, members = self.reader.shardings.span_of(op)
-            sent = sum(value.type.bytes for value in _leaves(operands))
-            attrs += ((TRANSFERS, (Transfer(WRITTEN_COLLECTIVES[name], axes, members, sent),)),)
+            attrs += ((TRANSFERS, (self.reader.transfers.of_op(op, _bytes_of(operands)),)),)
+        self.emit(op, name, operands, attrs)
+
+    def read_send(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        attrs = self.reader.read_attributes(op.attributes)
+        if self.is_manual and "source_target_pairs" in op.attributes:
+            attrs += ((TRANSFERS, (self.reader.transfers.of_op(op, _bytes_of(operands[:-1])),)),)
         self.emit(op, name, operands, attrs)
 
     def read_shard_map(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
-        if self.is_manual:
-            raise ShardingError("one shard_map lies inside another. Merge them into one over all their axes.")
-        shardings = self.reader.shardings
+        """What its specs say of the free axes becomes constraints around it."""
+        specs = self.reader.shardings.of_shard_map(op)
         attrs = (
-            ("in_shardings", shardings.of_shard_map(op, "in_shardings")),
-            ("out_shardings", shardings.of_shard_map(op, "out_shardings")),
-            ("mesh", shardings.mesh),
+            ("in_shardings", tuple(spec.over_manual_axes for spec in specs.operands)),
+            ("out_shardings", tuple(spec.over_manual_axes for spec in specs.results)),
+            ("manual_axes", specs.manual_axes),
+            ("mesh", self.reader.shardings.mesh),
         )
-        self.emit(op, name, operands, attrs, has_manual_regions=True)
+        promises = (spec.with_free_axes for spec in specs.operands)
+        self.emit(op, name, [self.constrain(tree, promises) for tree in operands], attrs, has_manual_regions=True)
+        promises = (spec.with_free_axes for spec in specs.results)
+        for result in op.results:
+            self.values[result] = self.constrain(self.values[result], promises)
 
     def read_constraint(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
-        if self.is_manual and name == "sdy.sharding_constraint":
+        constraint = self.reader.shardings.from_sdy(op.attributes["sharding"])
+        if self.is_manual and _promises_nothing(constraint):  # JAX puts one after nearly every op there.
             self.skip(op, name, operands)
         else:
-            constraint = self.reader.shardings.from_sdy(op.attributes["sharding"])
             self.emit(op, "sw.copy", operands, (("constraint", constraint),))
 
     def read_sharding_group(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
@@ -318,7 +330,7 @@ class _BlockReader:
 
     def constrain_results(self, op: ir.Operation) -> None:
         """If an attribute of `op` gives the shardings of its results, later ops use copies that have them."""
-        if self.is_manual:
+        if self.is_manual and "sdy.sharding" not in op.attributes:
             return
         results = op.results
         tensors = list(_leaves([self.values[result] for result in results]))
@@ -368,6 +380,7 @@ _HANDLERS: dict[str, Callable[[_BlockReader, ir.Operation, str, list[Tree]], Non
     "stablehlo.get_tuple_element": _BlockReader.read_tuple_element,
     "stablehlo.partition_id": _BlockReader.read_per_device,
     **dict.fromkeys(WRITTEN_COLLECTIVES, _BlockReader.read_per_device),
+    "stablehlo.send": _BlockReader.read_send,
     "sdy.manual_computation": _BlockReader.read_shard_map,
     "sdy.sharding_constraint": _BlockReader.read_constraint,
     "sdy.reshard": _BlockReader.read_constraint,
@@ -384,6 +397,18 @@ def _leaves(trees: Iterable[Tree]) -> Iterator[Value]:
             yield from _leaves(tree)
         else:
             yield tree
+
+
+def _bytes_of(trees: Iterable[Tree]) -> float:
+    return sum(value.type.bytes for value in _leaves(trees))
+
+
+def _promises_nothing(constraint: Constraint | None) -> bool:
+    if not constraint:
+        return True
+    return (
+        not constraint.sharding.axes and not constraint.barred and len(constraint.open) == len(constraint.sharding.dims)
+    )
 
 
 def _memory_kind(placement: ir.Operation) -> str:

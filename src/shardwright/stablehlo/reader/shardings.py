@@ -8,14 +8,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Dense, Value
+from shardwright.core.ir import Value
 from shardwright.core.sharding import Axes, Axis, Constraint, Mesh, Sharding
 from shardwright.stablehlo.reader import hlo
+
+_SPEC_KEYS = ("in_shardings", "out_shardings")
+
+
+class Spec(NamedTuple):
+    """How an operand or a result of a `shard_map` lies. The second is None unless it names a free axis."""
+
+    over_manual_axes: Sharding
+    with_free_axes: Constraint | None
+
+
+class ShardMapSpecs(NamedTuple):
+    manual_axes: Axes
+    operands: list[Spec]
+    results: list[Spec]
 
 
 def mesh_of(attribute: ir.Attribute) -> Mesh | None:
@@ -33,12 +50,16 @@ class ShardingReader:
     def __init__(self, mesh: Mesh, declared: Mapping[str, Mesh | None]) -> None:
         self.mesh = mesh
         self._declared = declared
+        self._constraints: dict[ir.Attribute, Constraint | None] = {}
 
     def from_sdy(self, attribute: ir.Attribute) -> Constraint | None:
         """None for a sharding on a placeholder mesh."""
-        theirs = sdy.TensorShardingAttr(attribute)
-        mesh = theirs.mesh_or_ref
-        declared = self._declared[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else mesh_of(mesh)
+        if attribute not in self._constraints:
+            self._constraints[attribute] = self._read_constraint(sdy.TensorShardingAttr(attribute))
+        return self._constraints[attribute]
+
+    def _read_constraint(self, theirs: sdy.TensorShardingAttr) -> Constraint | None:
+        declared = self._mesh_of(theirs)
         if declared is None:
             return None
         dims = [sdy.DimensionShardingAttr(dim) for dim in theirs.dimension_shardings]
@@ -89,42 +110,43 @@ class ShardingReader:
         (constraint,) = self.from_hlo([_hlo_text(op.attributes)], [operand], frozenset(open_dims))
         return constraint
 
-    def of_shard_map(self, op: ir.Operation, key: str) -> tuple[Sharding, ...]:
-        """The shardings of the operands or the results of an `sdy.manual_computation`, over its manual axes alone."""
+    def of_shard_map(self, op: ir.Operation) -> ShardMapSpecs:
+        """Those of an `sdy.manual_computation`."""
+        operands, results = (sdy.TensorShardingPerValueAttr(op.attributes[key]).shardings for key in _SPEC_KEYS)
+        declared = self._mesh_of_shard_map([*operands, *results])
         manual_names = set(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
-        shardings = sdy.TensorShardingPerValueAttr(op.attributes[key]).shardings
-        return tuple(self._over_manual_axes(sharding, manual_names) for sharding in shardings)
+        manual: Axes = ()
+        for axis in declared.axes:
+            if axis.name in manual_names:
+                manual += self._find_axis(axis, declared)
+        return ShardMapSpecs(manual, *([self._read_spec(s, manual) for s in side] for side in (operands, results)))
 
-    def _over_manual_axes(self, attribute: ir.Attribute, manual_names: set[str]) -> Sharding:
-        declared = self._declared[sdy.TensorShardingAttr(attribute).mesh_or_ref.value]
-        constraint = self.from_sdy(attribute)
-        assert declared and constraint
+    def _mesh_of_shard_map(self, shardings: Sequence[ir.Attribute]) -> Mesh:
+        declared = self._mesh_of(sdy.TensorShardingAttr(shardings[0])) if shardings else None
+        declared = declared or next(filter(None, self._declared.values()), self.mesh)
         # The body's collectives and indices count devices in the order of the declared mesh.
         if declared.size != self.mesh.size or any(
             self._find_axis(axis, declared) != self.mesh.adopt(axis) for axis in declared.axes
         ):
             raise ShardingError(f"a shard_map over {declared} cannot run on {self.mesh}. Give both the same mesh.")
-        manual: list[Axis] = []
-        for axis in declared.axes:
-            if axis.name in manual_names:
-                manual += self._find_axis(axis, declared)
-        dims = [tuple(axis for axis in axes if any(map(axis.clashes, manual))) for axes in constraint.sharding.dims]
-        return constraint.sharding.with_dims(dims)
+        return declared
 
-    def replica_groups(self, text: str) -> Dense:
+    def _read_spec(self, attribute: ir.Attribute, manual: Axes) -> Spec:
+        constraint = self.from_sdy(attribute)
+        assert constraint
+        dims = [tuple(axis for axis in axes if any(map(axis.clashes, manual))) for axes in constraint.sharding.dims]
+        over_manual_axes = constraint.sharding.with_dims(dims)
+        return Spec(over_manual_axes, constraint if over_manual_axes != constraint.sharding else None)
+
+    def replica_groups(self, text: str) -> np.ndarray:
         """Replica groups that are given as axes of a named mesh, as lists of positions."""
         declared = self._declared[re.findall(r"mesh = @(\w+)", text)[0]]
         assert declared
-        axes = tuple(map(declared.axis, re.findall(r'name = "(.*?)"', text)))
-        return Dense.ints(declared.groups(axes))
+        return declared.groups(tuple(map(declared.axis, re.findall(r'name = "(.*?)"', text))))
 
-    def span_of(self, collective: ir.Operation) -> tuple[Axes, int]:
-        """For the cost model: the axes that a collective's groups or pairs reach across, and a group's size."""
-        text = str(collective.attributes.get("replica_groups") or collective.attributes["source_target_pairs"])
-        literal = self.replica_groups(text).text if "mesh_axes" in text else text.rpartition(" : ")[0]
-        groups = [list(map(int, row.split(","))) for row in re.findall(r"\[([\d, ]+)\]", literal)]
-        axes = tuple(axis for axis in self.mesh.axes if any(_differ_along(axis, group) for group in groups))
-        return axes, max(map(len, groups), default=1)
+    def _mesh_of(self, sharding: sdy.TensorShardingAttr) -> Mesh | None:
+        mesh = sharding.mesh_or_ref
+        return self._declared[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else mesh_of(mesh)
 
     def _read_axes(self, references: Iterable[ir.Attribute], declared: Mesh) -> Axes:
         axes: list[Axis] = []
@@ -154,7 +176,3 @@ class ShardingReader:
 
 def _hlo_text(attributes: ir.DictAttr | ir.OpAttributeMap) -> str:
     return attributes["mhlo.sharding"].value if "mhlo.sharding" in attributes else ""
-
-
-def _differ_along(axis: Axis, positions: Iterable[int]) -> bool:
-    return len({position // axis.stride % axis.size for position in positions}) > 1

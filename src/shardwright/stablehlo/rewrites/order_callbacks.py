@@ -13,9 +13,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir.manual import FROM_MANUAL, MANUAL, MANUAL_AXES, TO_MANUAL
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding import Sharding
 from shardwright.stablehlo.builder import StableHloBuilder
+from shardwright.stablehlo.rewrites.manual_regions import manual_axes_in
 from shardwright.stablehlo.rules.custom import CALLBACK, LAST_TURN
 
 _TURN = Type((), "i32")
@@ -51,6 +53,9 @@ def _thread_ops(b: StableHloBuilder, ops: Iterable[Op], turn: Value, is_shared: 
         if _is_callback(op):
             op = op.with_operands((turn, *op.operands[1:]))
             turn = op.results[0]
+        elif op.name == MANUAL and _have_callback([op]):
+            turn = _thread_opened(b, op, turn)
+            continue
         elif op.name in _THREADERS and (may_stop or _have_callback([op])):
             op = _THREADERS[op.name](b, op, turn, is_shared)
             turn = Value(_TURN)
@@ -75,14 +80,27 @@ def _thread_case(b: StableHloBuilder, op: Op, turn: Value, is_shared: bool) -> O
 def _thread_manual(b: StableHloBuilder, op: Op, turn: Value, is_shared: bool) -> Op:
     """The turn that comes out is the greatest of any device, so all learn if one has raised."""
     mesh = op.attr("mesh")
+    axes = manual_axes_in(op)
     turn_in = Sharding.replicated(mesh, 0)
-    turn_out = Sharding.of(mesh, (), mesh.axes, "max" if mesh.axes else "sum")
+    turn_out = Sharding.of(mesh, (), axes, "max" if axes else "sum")
     shardings = {
         "in_shardings": (*op.attr("in_shardings"), turn_in),
         "out_shardings": (*op.attr("out_shardings"), turn_out),
     }
     body = _thread_region(b, op.regions[0], is_shared=False)
     return op.with_operands((*op.operands, turn)).with_attrs(shardings).with_regions([body])
+
+
+def _thread_opened(b: StableHloBuilder, op: Op, turn: Value) -> Value:
+    """Append a manual region that has free axes, with ports for the turn, and give the turn that comes out."""
+    mesh = op.attr("mesh")
+    names = op.attr(MANUAL_AXES)
+    greatest = Sharding.of(mesh, (), tuple(map(mesh.axis, names)), "max")
+    turn = b.op(TO_MANUAL, (turn,), _TURN, **{MANUAL_AXES: names, "sharding": greatest.reduced()})
+    body = _thread_region(b, op.regions[0], is_shared=False, captured_turn=turn)
+    turn = Value(_TURN)
+    b.ops.append(op.with_regions([body]).with_results((*op.results, turn)))
+    return b.op(FROM_MANUAL, (turn,), _TURN, **{MANUAL_AXES: names, "sharding": greatest})
 
 
 def _thread_scan(b: StableHloBuilder, op: Op, turn: Value, is_shared: bool) -> Op:

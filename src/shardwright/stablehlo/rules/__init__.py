@@ -13,6 +13,7 @@ from shardwright.stablehlo.rules import (  # noqa: F401
     elementwise,
     fft,
     indexing,
+    manual,
     pooling,
     reduce,
     shapes,

@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardwright.core.ir import Op, Value, traits
+from shardwright.core.ir.collectives import TRANSFERS
 from shardwright.core.ir.types import identity
-from shardwright.core.rules import Index, Pinned, Rule, parallel, rule, unsplit
+from shardwright.core.rules import Index, Rule, parallel, rule, unsplit
+from shardwright.core.sharding import count
 from shardwright.stablehlo.device import OWNER, DeviceBuilder, Local
 from shardwright.stablehlo.rules.approx_top_k import approx_top_k
 from shardwright.stablehlo.rules.attention import ATTENTION, attention
 from shardwright.stablehlo.rules.dot import block_scaled_dot
+from shardwright.stablehlo.rules.manual import ragged_all_to_all
 from shardwright.stablehlo.rules.notation import Factors, from_sdy
 from shardwright.stablehlo.rules.opaque import FLOPS, call_target, fallback, json_config, with_partial_results
 from shardwright.stablehlo.tables import TileKinds
@@ -56,6 +59,8 @@ def custom_call(op: Op) -> list[Rule]:
         return [replace(unsplit(op), local=_emit_on_first_device)]
     if target == LAST_TURN:
         return [unsplit(op)]
+    if target == "ragged_all_to_all" and op.attr(TRANSFERS):
+        return [ragged_all_to_all(op)]
     if kernel := op.attr("sw.hosted"):
         return [kernel.rule(op)]
     if target in _ON_ANY_TILES and len({x.shape for x in op.operands}) == 1 and not op.results:
@@ -142,7 +147,7 @@ def _emit_on_first_device(local: Local) -> Sequence[Value]:
             return b.emit(local.op.name, local.tiles, local.types, local.op.attrs)
         return [b.full(0, type) for type in local.types]
 
-    results = b.by_tile([TileKinds.in_runs(b.mesh.axes, [(True, 1), (False, b.mesh.size - 1)])], call_or_skip)
+    results = b.by_tile([TileKinds.in_runs(b.mesh.axes, [(True, 1), (False, count(b.mesh.axes) - 1)])], call_or_skip)
     return [b.all_reduce(result, b.mesh.axes, OWNER) for result in results]
 
 
@@ -169,12 +174,3 @@ def triangular_solve(op: Op) -> Rule:
     sides = [*batch, None, columns] if op.attr("left_side") else [*batch, rows, None]
     flops = op.result.type.size * float(op.operands[0].shape[-1])
     return Rule([[*batch, None, None], sides], [sides], flops=flops, reads=(1, 1))
-
-
-@rule("sdy.manual_computation")
-def manual_computation(op: Op) -> Rule:
-    """As its specs say: the region is per-device already, and passes through."""
-    operands = [[None] * value.rank for value in op.operands]
-    results = [[None] * value.rank for value in op.results]
-    pinned = Pinned(op.attr("in_shardings"), op.attr("out_shardings"))
-    return Rule(operands, results, lambda local: local.b.inline(local.op.regions[0], local.tiles), pinned=pinned)
