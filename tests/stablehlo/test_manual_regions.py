@@ -196,17 +196,27 @@ def test_written_collectives_are_priced_on_a_large_mesh():
     ]
 
 
-def test_a_kernel_inside_is_split_over_the_free_axis():
-    @custom_partitioning
-    def softmax(a):
-        return jax.nn.softmax(a)
+def partitioned_softmax():
+    softmax = custom_partitioning(lambda a: jax.nn.softmax(a))
 
     def partition(mesh, operands, result):
         rows = NamedSharding(mesh, P(operands[0].sharding.spec[0]))
         return mesh, jax.nn.softmax, rows, (rows,)
 
     softmax.def_partition(partition, sharding_rule="i j -> i j", need_replication_factors=("j",))
+    return softmax
+
+
+@pytest.mark.parametrize("check_vma", [False, True])
+@pytest.mark.parametrize(
+    "make", [partitioned_softmax, lambda: sw.register_rule(jax.nn.softmax, "i j -> i j", whole="j")]
+)
+def test_a_kernel_inside_is_split_over_the_free_axis_by_its_rule(make, check_vma):
     a = normal(16, 8)
-    rows = P(("x", "y"))
-    fn = over("x", softmax, P("x"), P("x"), GRID, check_vma=False)
-    assert not planned(fn, (a,), jax.nn.softmax(a), in_shardings=rows, out_shardings=rows).collectives
+    fn = over("x", make(), P("x"), P("x"), GRID, check_vma=check_vma)
+    by_rows, by_columns = (
+        planned(fn, (a,), jax.nn.softmax(a), in_shardings=spec, out_shardings=spec)
+        for spec in (P(("x", "y")), P("x", "y"))
+    )
+    assert kinds(by_rows) == []
+    assert kinds(by_columns) == ["all_to_all"] * 2

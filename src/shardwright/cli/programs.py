@@ -140,7 +140,7 @@ def explain(
     )
     plan = plan_file(file, flags)
     if html:
-        plan.report(html)
+        plan.report(html, advice=None if advice else False)
     if json:
         changes = plan.advice() if advice and plan._can_plan_again else []
         savings = [{"text": change.text, "seconds": change.seconds, "bytes": change.bytes} for change in changes]

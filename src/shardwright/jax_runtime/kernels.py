@@ -25,6 +25,7 @@ from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.types import DTYPES
 from shardwright.core.rules import Option
 from shardwright.core.sharding import Mesh, Sharding
+from shardwright.core.sharding.sharding import without_axes
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.registered import PyTree, call_flat, kernel_p, name_of
 from shardwright.stablehlo.lowering.hoist_callees import with_callees
@@ -240,9 +241,10 @@ class _CustomPartitioning(Kernel):
             ins = self._in_tree.unflatten(list(map(self._describe, tracer.ins, option.operands)))
             outs = self._out_tree.unflatten(list(map(self._describe, tracer.outs, option.results)))
             _, function, out_shardings, in_shardings = self._partition(ins, outs)
+            mesh = option.shardings[0].mesh
             wanted = option._replace(
-                operands=self._read_shardings(in_shardings, self._in_tree, tracer.ins),
-                results=self._read_shardings(out_shardings, self._out_tree, tracer.outs),
+                operands=_read_shardings(in_shardings, self._in_tree, tracer.ins, mesh),
+                results=_read_shardings(out_shardings, self._out_tree, tracer.outs, mesh),
             )
         except Exception as error:
             raise _refusal(error) from error
@@ -276,15 +278,16 @@ class _CustomPartitioning(Kernel):
         named = NamedSharding(self._tracer.mesh, PartitionSpec(*entries))
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=named)
 
-    def _read_shardings(self, prefix: PyTree, tree: PyTreeDef, avals: Sequence[ShapedArray]) -> tuple[Sharding, ...]:
-        full = tree.unflatten(avals)
-        if type(prefix) in (list, tuple) and type(full) in (list, tuple):  # The callback may give either for the other.
-            prefix = type(full)(prefix)
-        shardings = []
-        for named, aval in zip(jax.tree.leaves(jax.tree.broadcast(prefix, full)), avals, strict=True):
-            spec = PartitionSpec(*named.spec[: aval.ndim])  # JAX lets a spec be longer than its array's rank.
-            shardings.append(Sharding.from_spec(spec, self.mesh).with_rank(aval.ndim))
-        return tuple(shardings)
+
+def _read_shardings(prefix: PyTree, tree: PyTreeDef, avals: Sequence[ShapedArray], mesh: Mesh) -> tuple[Sharding, ...]:
+    full = tree.unflatten(avals)
+    if type(prefix) in (list, tuple) and type(full) in (list, tuple):  # The callback may give either for the other.
+        prefix = type(full)(prefix)
+    shardings = []
+    for named, aval in zip(jax.tree.leaves(jax.tree.broadcast(prefix, full)), avals, strict=True):
+        spec = PartitionSpec(*named.spec[: aval.ndim])  # JAX lets a spec be longer than its array's rank.
+        shardings.append(without_axes(Sharding.from_spec(spec, mesh), mesh.manual).with_rank(aval.ndim))
+    return tuple(shardings)
 
 
 def _axis_names(shardings: Sequence[Sharding]) -> set[str]:

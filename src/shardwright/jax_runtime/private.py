@@ -130,8 +130,10 @@ def ir_type(ctx: mlir.LoweringRuleContext, aval: core.AbstractValue) -> ir.Type:
 
 
 def is_per_device(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the op lies inside a `shard_map`."""
-    return bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+    """Whether the op lies inside `shard_map`s that leave no axis to split it."""
+    context = ctx.module_context.axis_context
+    manual = getattr(context, "manual_axes", ())
+    return bool(manual) and all(size == 1 or name in manual for name, size in context.mesh.shape.items())  # type: ignore[union-attr]
 
 
 def callback_primitives() -> list[Primitive]:

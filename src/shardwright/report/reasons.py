@@ -13,7 +13,7 @@ from shardwright.core.compile import Compilation
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op, Source, Value
 from shardwright.core.ir.collectives import TRANSFERS
-from shardwright.core.ir.manual import FROM_MANUAL, TO_MANUAL
+from shardwright.core.ir.manual import FROM_MANUAL, SUMMED_AT, TO_MANUAL
 from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
 from shardwright.core.reshard.route import find_route
 from shardwright.core.rules import Option, Window, loops_of
@@ -143,6 +143,8 @@ class Reasons:
         reshard = cause.reshard
         if cause.inner and not reshard and cause().file:
             return cause()
+        if reshard and (written := self._written_sum(reshard)):
+            return written
         producers = []
         if reshard and reshard.value not in self._lineage.arguments:
             producers = [self._lineage.producer(value) for value in (reshard.value, self.origin(reshard.value))]
@@ -152,10 +154,18 @@ class Reasons:
                 return self.source_of(op)
         return self._names.home
 
+    def _written_sum(self, reshard: Reshard) -> Source | None:
+        """Where the user wrote the sum that this reshard finishes, at the end of a `shard_map`."""
+        op = self._graph.producer(reshard.value).op
+        lines = op.attr(SUMMED_AT, ()) if reshard.source.partial else ()
+        return dict(zip(op.results, lines, strict=False)).get(reshard.value)
+
     def explain(self, cause: Cause, axes: Axes) -> str:
         """Why the collective over `axes` with this cause is there. Its figures are for one run."""
         if cause.reshard:
             reason = self._explain_reshard(cause.reshard, cause.op)
+            if written := self._written_sum(cause.reshard):
+                reason = f"the sum is written {_describe_place(written)}: {reason}"
         else:
             assert cause.op
             reason = self._explain_local(cause.op, axes, cause())

@@ -11,6 +11,8 @@ from functools import partial
 from itertools import product
 from typing import Self
 
+import numpy as np
+
 from shardwright.core import rules
 from shardwright.core.ir import Scalar, Table, Type, Value
 from shardwright.core.ir.collectives import KINDS
@@ -128,7 +130,17 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
 
     def permute(self, x: Value, axes: Axes, pairs: Table, **attrs: object) -> Value:
         """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""
+        if self.may_diverge and axes and self.target.needs(Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE):
+            return self._permute_by_gathering(x, axes, pairs)
         return self._move("sw.permute", x, x.type, axes, pairs=pairs, **attrs)
+
+    def _permute_by_gathering(self, x: Value, axes: Axes, pairs: Table) -> Value:
+        """The zeros go after the last member's `x`."""
+        members = count(axes)
+        senders = np.full(members, members)
+        senders[pairs.array()[:, 1]] = pairs.array()[:, 0]
+        everyones = self.pad(self.stack(x, axes), 0, 0, 1, fill=0)
+        return self.reshape(self.window(everyones, 0, self.lookup(axes, Table.of(senders)), 1), x.shape)
 
     def broadcast_from_first(self, x: Value, axes: Axes) -> Value:
         """The first member's `x`, with all its bits."""

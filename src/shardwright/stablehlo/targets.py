@@ -31,6 +31,9 @@ class Workaround(Enum):
     SINGLE_CONTRACTION = auto()
     """It copies an operand transposed, unless a matmul contracts over one dimension only."""
 
+    NO_PERMUTE_WHERE_DEVICES_DIVERGE = auto()
+    """Its permute waits for all devices of the mesh, and so for ever in a branch that only some of them take."""
+
     MOVE_NARROW_FLOATS_AS_BITS = auto()
     """It widens bf16 and f8 for most ops that move data, and the way back replaces each NaN by one of its own."""
 
@@ -46,6 +49,7 @@ CPU = Target(
             Workaround.PAD_BEFORE_FILTER_GRADIENT,
             Workaround.POINTWISE_CONVOLUTION_ORDER,
             Workaround.SINGLE_CONTRACTION,
+            Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE,
             Workaround.MOVE_NARROW_FLOATS_AS_BITS,
         }
     ),

@@ -36,7 +36,7 @@ def test_a_program_within_the_limits_is_planned_for_the_largest_real_mesh():
 
 
 def test_a_mesh_or_a_file_past_a_limit_is_refused(tmp_path):
-    for mesh in ({"x": 1 << 21}, dict.fromkeys("abcdefg", 2)):
+    for mesh in ({"x": 1 << 21}, dict.fromkeys("abcdefghi", 2)):
         with pytest.raises(sw.ShardingError, match="at most"):
             sw.partition(calls(1), mesh=mesh)
     with open(tmp_path / "sparse", "wb") as file:

@@ -20,6 +20,9 @@ FROM_MANUAL = "sw.from_manual"
 PORTS = (TO_MANUAL, FROM_MANUAL)
 MANUAL_AXES = "sw.manual_axes"
 
+# On an op whose results leave a region: for each, the `Source` of the user's sum that it still lacks, or None.
+SUMMED_AT = "sw.summed_at"
+
 
 def manual_axes_of(op: Op) -> frozenset[str]:
     """The names of the axes that a region or a port makes manual. Empty for any other op."""

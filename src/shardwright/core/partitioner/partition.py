@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Program, Region, Value, traits
+from shardwright.core.ir.loops import TRIPS
 from shardwright.core.ir.manual import MANUAL, manual_axes_of
 from shardwright.core.ir.program import DEVICE, HOST
 from shardwright.core.ir.types import identity
@@ -112,6 +113,7 @@ class _RegionWriter:
         regions = []
         for region in op.regions:
             inner = _RegionWriter(b.nested(), decisions, self.trees, self)
+            inner.b.may_diverge |= bool(b.mesh.manual) and op.attr(TRIPS) is None
             regions.append(inner.write(region, decisions.return_shardings(op, region, b.mesh), op))
         types = [b.tile_type(value.type, decisions.shardings[value]) for value in op.results]
         return b.emit(op.name, operands, types, op.attrs, regions)

@@ -29,13 +29,17 @@ class WindowRead(NamedTuple):
 
 
 class TileBuilder(Builder, ABC):
-    """A builder whose values are tiles. A method that only some targets need says which."""
+    """A builder whose values are tiles. A method that only some targets need says which.
+
+    In a manual region `mesh` lacks the manual axes, and `may_diverge` says that not all devices may come this way.
+    """
 
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.machine = machine
         self.mesh = machine.mesh
         self.target = machine.target
+        self.may_diverge = False
 
     def for_pricing(self) -> Self:
         """An empty builder for a program that is only priced, as on the busiest device."""

@@ -165,7 +165,7 @@ class Sharding:
         return dims + (f"; {self.reduction} {'*'.join(map(str, self.partial))}" if self.partial else "")
 
     def _repr_html_(self) -> str:
-        return tiles_html(self.mesh, self.dims, f"{self} on {self.mesh}")
+        return tiles_html(self.mesh, self.dims, f"{self} on {Mesh(self.mesh.names, self.mesh.sizes)}")
 
     def __repr__(self) -> str:
         return f"Sharding.parse({str(self)!r}, {str(self.mesh)!r})"

@@ -11,13 +11,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from shardwright.core.errors import ShardingError
-from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir import Op, Region, Source, Type, Value
 from shardwright.core.ir.collectives import TRANSFERS
-from shardwright.core.ir.dead_code import without_dead_ops
-from shardwright.core.ir.manual import FROM_MANUAL, MANUAL, MANUAL_AXES, TO_MANUAL
+from shardwright.core.ir.manual import FROM_MANUAL, MANUAL, MANUAL_AXES, SUMMED_AT, TO_MANUAL
 from shardwright.core.ir.types import is_float
 from shardwright.core.sharding import Axes, Sharding, count
 from shardwright.stablehlo.builder import StableHloBuilder
@@ -31,17 +31,21 @@ _REARRANGEMENTS = {"stablehlo.transpose", "stablehlo.reshape"}
 _FINISHERS = {"stablehlo.convert", "stablehlo.divide", "stablehlo.multiply"}
 
 
-def plan_manual_regions(region: Region, manual: Axes = ()) -> Region:
-    """`manual` are the axes that the regions around this one have made manual."""
+def plan_manual_regions(region: Region) -> Region:
     if not any(op.name == SHARD_MAP for op in region.walk()):
         return region
+    return _rewrite(_without_dead_parts(region, set()), ())
+
+
+def _rewrite(region: Region, manual: Axes) -> Region:
+    """`manual` are the axes that the regions around this one have made manual."""
     b = StableHloBuilder()
     for op in region.ops:
         if op.name == SHARD_MAP:
             b.location = op.location
             _add_shard_map(b, op, manual)
         else:
-            b.ops.append(op.map_control_flow(lambda inner: plan_manual_regions(inner, manual)))
+            b.ops.append(op.map_control_flow(lambda inner: _rewrite(inner, manual)))
     return region.with_ops(b.ops)
 
 
@@ -55,8 +59,8 @@ def _add_shard_map(b: StableHloBuilder, op: Op, manual_around: Axes) -> None:
     has_free_axes = count(manual) < op.attr("mesh").size
     # If the module has another mesh than the plan, an axis of its own may be a mere part of ours.
     is_opened = has_free_axes and all(axis.size == axis.full for axis in own)
-    body = plan_manual_regions(op.regions[0], manual) if is_opened else _as_per_device_code(op.regions[0])
-    op, finishers = _leave_sums_partial(_without_unused_operands(op.with_regions([body])))
+    body = _rewrite(op.regions[0], manual) if is_opened else _as_per_device_code(op.regions[0])
+    op, finishers = _leave_sums_partial(op.with_regions([body]))
     if is_opened:
         _add_opened(b, op)
     else:
@@ -66,14 +70,36 @@ def _add_shard_map(b: StableHloBuilder, op: Op, manual_around: Axes) -> None:
         b.ops.append(finisher.with_operands([finisher.operands[0], *numbers]))
 
 
-def _without_unused_operands(op: Op) -> Op:
-    """Each would be resharded to its spec for nothing."""
-    body = without_dead_ops(op.regions[0])
-    used = set(body.returns).union(*(inner.inputs for inner in body.ops))
-    kept = [i for i, arg in enumerate(body.args) if arg in used]
-    body = Region(tuple(body.args[i] for i in kept), body.ops, body.returns)
-    shardings = tuple(op.attr("in_shardings")[i] for i in kept)
-    return op.with_operands(op.operands[i] for i in kept).with_regions([body]).with_attrs({"in_shardings": shardings})
+def _without_dead_parts(region: Region, used: set[Value]) -> Region:
+    """Without the results of `shard_map`s that nothing needs, and then their unused operands, which would be resharded.
+
+    `used` collects what the live ops read, also from around the region.
+    """
+    used.update(region.returns)
+    backwards = []
+    for op in reversed(region.ops):
+        if used.isdisjoint(op.results) and not op.has_effects:
+            continue
+        if op.name == SHARD_MAP:
+            op = _live_part(op, used)
+        else:
+            op = op.map_control_flow(lambda inner: _without_dead_parts(inner, used))
+        used.update(op.operands)
+        backwards.append(op)
+    return region.with_ops(reversed(backwards))
+
+
+def _live_part(op: Op, used: set[Value]) -> Op:
+    (body,) = op.regions
+    is_needed = [result in used for result in op.results]
+    body = _without_dead_parts(Region(body.args, body.ops, tuple(compress(body.returns, is_needed))), used)
+    is_read = [arg in used for arg in body.args]
+    shardings = {
+        "in_shardings": tuple(compress(op.attr("in_shardings"), is_read)),
+        "out_shardings": tuple(compress(op.attr("out_shardings"), is_needed)),
+    }
+    op = op.with_operands(compress(op.operands, is_read)).with_results(compress(op.results, is_needed))
+    return op.with_attrs(shardings).with_regions([Region(tuple(compress(body.args, is_read)), body.ops, body.returns)])
 
 
 def _add_opened(b: StableHloBuilder, op: Op) -> None:
@@ -83,8 +109,9 @@ def _add_opened(b: StableHloBuilder, op: Op) -> None:
         b.ops.append(Op(TO_MANUAL, (whole,), (tile,), (axes, ("sharding", sharding)), (), op.location))
     types = [value.type for value in body.returns]
     tiles = b.emit(MANUAL, (), types, (axes, ("mesh", op.attr("mesh"))), [Region((), body.ops, body.returns)])
-    for tile, whole, sharding in zip(tiles, op.results, op.attr("out_shardings"), strict=True):
-        b.ops.append(Op(FROM_MANUAL, (tile,), (whole,), (axes, ("sharding", sharding)), (), op.location))
+    for i, (tile, whole) in enumerate(zip(tiles, op.results, strict=True)):
+        attrs = (axes, ("sharding", op.attr("out_shardings")[i]), (SUMMED_AT, (op.attr(SUMMED_AT)[i],)))
+        b.ops.append(Op(FROM_MANUAL, (tile,), (whole,), attrs, (), op.location))
 
 
 def _as_per_device_code(region: Region, same: dict[Value, Value] | None = None) -> Region:
@@ -128,6 +155,7 @@ def _leave_sums_partial(op: Op) -> tuple[Op, list[Op]]:
     uses = Counter([value for inner in body.ops for value in inner.inputs] + list(body.returns))
     shardings = list(op.attr("out_shardings"))
     results = list(op.results)
+    summed_at: list[Source | None] = [None] * len(results)
     bypassed: dict[Value, Value] = {}  # the result of each op that goes, and its operand
     retyped: dict[Op, Op] = {}
     finishers: list[Op] = []
@@ -137,6 +165,7 @@ def _leave_sums_partial(op: Op) -> tuple[Op, list[Op]]:
         if not final or not partial:
             continue
         shardings[i] = partial
+        summed_at[i] = final.all_reduce.location()
         dtype = final.all_reduce.result.dtype
         results[i] = Value(Type(op.results[i].shape, dtype)) if _has_finishers(final) else op.results[i]
         finishers += _finishers_outside(final, results[i], op.results[i])
@@ -150,7 +179,8 @@ def _leave_sums_partial(op: Op) -> tuple[Op, list[Op]]:
         retyped.get(inner, inner) for inner in body.ops if inner in retyped or bypassed.keys().isdisjoint(inner.results)
     ]
     body = Region(body.args, tuple(ops), tuple(bypassed.get(value, value) for value in body.returns))
-    return op.with_results(results).with_regions([body]).with_attrs({"out_shardings": tuple(shardings)}), finishers
+    attrs = {"out_shardings": tuple(shardings), SUMMED_AT: tuple(summed_at)}
+    return op.with_results(results).with_regions([body]).with_attrs(attrs), finishers
 
 
 def _find_final_sum(value: Value, producers: dict[Value, Op], uses: Counter[Value]) -> _FinalSum | None:
