@@ -159,11 +159,7 @@ def test_one_factor_of_a_callbacks_rule_may_have_several_sizes():
 
 
 def test_a_callback_that_refuses_every_split_is_quoted():
-    def partition(mesh, operands, result):
-        raise RuntimeError("I only run on a Tuesday")
-
-    kernel = custom_partitioning(lambda x: x * 2)
-    kernel.def_partition(partition=partition, sharding_rule="i -> i")
+    kernel = refusing(lambda x: x * 2, "i -> i")
     x = numbers(8)
     with pytest.warns(sw.FallbackWarning, match="test_kernels.py.*RuntimeError: I only run on a Tuesday"):
         assert_same(split(kernel)(x), x * 2)
@@ -193,6 +189,34 @@ def test_a_kernel_is_traced_by_the_shapes_of_its_tiles_and_not_by_options_or_lay
     step.plan(jax.ShapeDtypeStruct((16, 16), "float32"))
     tiles = [shape for shape in traced if shape != (16, 16)]
     assert len(set(tiles)) <= len(tiles) <= len(set(tiles)) + 3
+
+
+def refusing(fn, rule):
+    def partition(mesh, operands, result):
+        raise RuntimeError("I only run on a Tuesday")
+
+    kernel = custom_partitioning(fn)
+    kernel.def_partition(partition=partition, sharding_rule=rule)
+    return kernel
+
+
+@pytest.mark.filterwarnings("ignore:.*Tuesday")
+@pytest.mark.parametrize(("wrap", "moved"), [(sw.register_rule, []), (as_offered, []), (refusing, ["all_gather"])])
+def test_a_kernel_in_a_shard_map_is_split_over_the_free_axes(wrap, moved):
+    mesh = mesh_of(x=2, y=4)
+    kernel = wrap(lambda x: jnp.cumsum(x, 0) if wrap is refusing else x * 2, "i j -> i j")
+    fn = jax.shard_map(kernel, mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+    x = numbers(4, 8)
+    step = split(fn, mesh=mesh, in_shardings=P("x", "y"), out_shardings=P("x", "y"))
+    assert_same(step(x), x.reshape(2, 2, 8).cumsum(1).reshape(4, 8) if moved else x * 2)
+    assert kinds(step.plan(x)) == moved
+
+
+@pytest.mark.parametrize("wrap", [sw.register_rule, as_offered])
+def test_a_kernel_is_split_on_every_mesh_of_a_search(wrap):
+    kernel = wrap(lambda x, w: x @ w, "i k, k j -> i j")
+    plans = sw.search(kernel, numbers(8, 2), numbers(2, 8), devices=4, hardware=SPLITTING)
+    assert [plan.cost.flops for plan in plans] == [2 * 8 * 2 * 8 / 4] * 2
 
 
 def test_a_result_that_lacks_a_summed_factor_is_a_sum_beside_one_that_has_it():

@@ -10,6 +10,7 @@ from shardwright.core.ir import Op, Program, Region
 from shardwright.core.ir.program import drop_constraints, walk_all
 from shardwright.core.sharding import Axes, Axis, Constraint, Mesh, Sharding
 from shardwright.report.names import op_title
+from shardwright.stablehlo.rules.kernel import Kernel
 
 
 def _all_ops(program: Program) -> Iterator[Op]:
@@ -40,7 +41,8 @@ def without_constraints(program: Program) -> Program:
 def check_can_leave(own: Mesh, program: Program) -> None:
     """Refuse a program that has more than constraints to tie it to its `own` mesh."""
     for op in _all_ops(program):
-        if op.attr("sw.hosted") or op.name == "sdy.manual_computation":
+        is_callback = not isinstance(op.attr("sw.hosted"), Kernel | None)
+        if is_callback or op.name == "sdy.manual_computation":
             raise ShardingError(
                 f"{op.location()}: the {op_title(op)} belongs to one mesh, {own}. Leave it out to try others."
             )

@@ -26,6 +26,7 @@ from shardwright.core.sharding import Constraint, Mesh
 from shardwright.jax_runtime.convention import Convention, Holding, non_default_holdings
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import Module, read
+from shardwright.stablehlo.rules.kernel import with_kernels_on
 
 
 class Request(NamedTuple):
@@ -88,6 +89,8 @@ def _plan_if_possible(request: Request, warns: bool) -> Plan | None:
 def _plan_program(program: Program, request: Request, warns: bool) -> Plan:
     """By way of the disk cache, if there is one."""
     module, ins, outs, donated, settings, caller = request
+    if module.mesh != settings.mesh:
+        program = with_kernels_on(settings.mesh, program)
     caller = caller or _caller_of(module)
     if not caller.home.file:
         caller = caller._replace(home=module.home)

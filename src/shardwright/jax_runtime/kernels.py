@@ -7,8 +7,9 @@ to the Python function, and that is traced again. Options are many, so a trace s
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.core import ShapedArray
@@ -16,7 +17,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from shardwright.core.errors import ShardingError
@@ -42,7 +43,7 @@ _REFUSAL_LENGTH = 300  # characters of a kernel's own message
 
 
 class KernelLowering:
-    """Lowering `rules` that put a custom call in the place of each kernel, unless that is inside a `shard_map`.
+    """Lowering `rules` that put a custom call in the place of each kernel, unless no axis is left to split it.
 
     The kernels are added to `hosted`: the Python objects that the module's custom calls refer to.
     """
@@ -64,22 +65,25 @@ class KernelLowering:
             return mlir.lower_fun(call_flat)(ctx, *operands, **params)
         kernel = _Registered(self._tracer(ctx), params["function"], params["factors"], params["flops"])
         key = params["function"], repr(params["factors"]), tuple(operand.type for operand in operands)
-        return self._emit_custom_call(ctx, operands, self._kernels.setdefault(key, kernel)).results
+        return self._emit_custom_call(ctx, operands, kernel, key).results
 
     def _lower_custom(self, ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:
         if params["sharding_rule"] is None or private.is_per_device(ctx):
             return _lower_unsplit(ctx, *operands, **params)
         kernel = _CustomPartitioning(self._tracer(ctx), params)
-        op = self._emit_custom_call(ctx, operands, self._kernels.setdefault(_identity(params), kernel))
+        op = self._emit_custom_call(ctx, operands, kernel, _identity(params))
         op.attributes["sdy.sharding_rule"] = private.sharding_rule(params, self._mesh, op)
         return op.results
 
     def _tracer(self, ctx: mlir.LoweringRuleContext) -> _TileTracer:
-        return _TileTracer(self._mesh, self._platform, ctx.avals_in, ctx.avals_out)  # type: ignore[arg-type]
+        ins, outs = cast(tuple[Sequence[ShapedArray], ...], (ctx.avals_in, ctx.avals_out))
+        return _TileTracer(self._mesh, private.manual_axes(ctx), self._platform, list(ins), list(outs))
 
     def _emit_custom_call(
-        self, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value], kernel: Kernel
+        self, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value], kernel: Kernel, key: object
     ) -> ir.Operation:
+        """An earlier kernel with the same `key` is used instead."""
+        kernel = self._kernels.setdefault((key, kernel.mesh), kernel)
         types = [private.ir_type(ctx, aval) for aval in ctx.avals_out]
         op = stablehlo.CustomCallOp(types, list(operands), call_target_name=ir.StringAttr.get(kernel.name))
         attach_hosted(op, kernel, self._hosted)
@@ -103,16 +107,22 @@ def _identity(params: dict[str, Any]) -> object:
     return key
 
 
+@dataclass(frozen=True)
 class _TileTracer:
-    """Traces functions for the tiles of one call's operands."""
+    """Traces functions for the tiles of one call's operands. `manual` are the axes of the `shard_map`s around it."""
 
-    def __init__(
-        self, mesh: AbstractMesh, platform: str, ins: Sequence[ShapedArray], outs: Sequence[ShapedArray]
-    ) -> None:
-        self.mesh = mesh
-        self.ins = list(ins)
-        self.outs = list(outs)
-        self._platform = platform
+    mesh: AbstractMesh
+    manual: frozenset[str]
+    platform: str
+    ins: list[ShapedArray]
+    outs: list[ShapedArray]
+
+    @property
+    def free_mesh(self) -> Mesh:
+        return Mesh.of(self.mesh).with_manual(self.manual)
+
+    def on(self, mesh: Mesh) -> _TileTracer:
+        return replace(self, mesh=AbstractMesh(mesh.sizes, mesh.names, (AxisType.Auto,) * len(mesh.names)))
 
     def tiles(self, option: Option) -> Tiles:
         """Those of the operands, and then of the results."""
@@ -133,15 +143,18 @@ class _TileTracer:
         return region
 
     def trace_whole(self, jaxpr: Any) -> Region:
-        """A closed jaxpr that was traced outside any `shard_map`, for whole operands."""
-        shapes = [_typed_shape(aval) for aval in jaxpr.in_avals]
-        return self._read(jaxpr_as_fun(jaxpr), shapes)
+        """A closed jaxpr, on whole operands and with the mesh that it was traced with."""
+        function = jaxpr_as_fun(jaxpr)
+        if self.manual:
+            whole = PartitionSpec()
+            function = jax.shard_map(function, in_specs=whole, out_specs=whole, axis_names=self.manual, check_vma=False)
+        return self._read(function, list(map(_typed_shape, jaxpr.in_avals)))
 
     def _read(self, function: Callable[..., PyTree], shapes: Sequence[jax.ShapeDtypeStruct]) -> Region:
         rules: list[private.LoweringOverride] = [(private.custom_partitioning_p(), _lower_unsplit)]
         try:
             with jax.sharding.use_abstract_mesh(self.mesh):
-                lowered = private.lower(jax.jit(function, keep_unused=True).trace(*shapes), self._platform, rules)
+                lowered = private.lower(jax.jit(function, keep_unused=True).trace(*shapes), self.platform, rules)
         except Exception as error:  # Kernels refuse shapes with exceptions of every kind.
             raise _refusal(error) from error
         module = read(lowered.compiler_ir("stablehlo"), Mesh.of(self.mesh), name_of(function))
@@ -170,11 +183,15 @@ class _Registered(Kernel):
     def __init__(
         self, tracer: _TileTracer, function: Callable[..., PyTree], factors: Factors, flops: float | None
     ) -> None:
-        super().__init__(name_of(function), Mesh.of(tracer.mesh), factors, flops)
+        super().__init__(name_of(function), tracer.free_mesh, factors, flops)
         self._tracer = tracer
         self._function = function
         self._programs: dict[Tiles, Region] = {}
         self._refusals: dict[Tiles, str] = {}
+
+    def on(self, mesh: Mesh) -> Kernel:
+        assert self.factors
+        return _Registered(self._tracer.on(mesh), self._function, self.factors, self.flops)
 
     def review(self, option: Option) -> Option:
         tiles = self._tracer.tiles(option)
@@ -202,16 +219,22 @@ class _CustomPartitioning(Kernel):
 
     negotiates = True
 
-    def __init__(self, tracer: _TileTracer, params: dict[str, Any]) -> None:
-        super().__init__(params["call"].jaxpr.debug_info.func_name, Mesh.of(tracer.mesh), None, None)
+    def __init__(self, tracer: _TileTracer, params: dict[str, Any], home: _TileTracer | None = None) -> None:
+        """`home` is for the mesh on which the function was first traced, if that is another."""
+        name = params["call"].jaxpr.debug_info.func_name
+        super().__init__(name, tracer.free_mesh, None, None)
         self._tracer = tracer
+        self._home = home or tracer
+        self._params = params
         self._partition = partial(params["partition"], *params["static_args"], tracer.mesh)
-        self._on_one_device = params["call"]
         self._in_tree: PyTreeDef = params["in_tree"]
         self._out_tree: PyTreeDef = params["out_tree"]
         self._functions: dict[tuple[Sharding, ...], Callable[..., PyTree]] = {}
         self._programs: dict[tuple[Sharding, ...], Region] = {}
         self._verdicts: dict[Hashable, str | None] = {}  # why tiles were refused, by their shapes and crossed axes
+
+    def on(self, mesh: Mesh) -> Kernel:
+        return _CustomPartitioning(self._tracer.on(mesh), self._params, self._home)
 
     def review(self, option: Option) -> Option:
         try:
@@ -229,7 +252,7 @@ class _CustomPartitioning(Kernel):
         shardings = option.shardings
         try:
             if shardings not in self._functions:
-                return self._tracer.trace_whole(self._on_one_device)
+                return self._home.trace_whole(self._params["call"])
             return self._programs.get(shardings) or self._tracer.trace(self._functions[shardings], option)
         except Refusal as refusal:
             raise _untraceable(self.name, refusal) from refusal.__cause__

@@ -129,11 +129,18 @@ def ir_type(ctx: mlir.LoweringRuleContext, aval: core.AbstractValue) -> ir.Type:
     return mlir.aval_to_ir_type(ctx.module_context, aval)
 
 
+def manual_axes(ctx: mlir.LoweringRuleContext) -> frozenset[str]:
+    """Those of the `shard_map`s around the op."""
+    return frozenset(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+
+
 def is_per_device(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the op lies inside `shard_map`s that leave no axis to split it."""
-    context = ctx.module_context.axis_context
-    manual = getattr(context, "manual_axes", ())
-    return bool(manual) and all(size == 1 or name in manual for name, size in context.mesh.shape.items())  # type: ignore[union-attr]
+    manual = manual_axes(ctx)
+    if not manual:
+        return False
+    sizes = ctx.module_context.axis_context.mesh.shape  # type: ignore[union-attr]
+    return all(name in manual or size == 1 for name, size in sizes.items())
 
 
 def callback_primitives() -> list[Primitive]:

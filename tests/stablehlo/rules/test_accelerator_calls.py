@@ -137,6 +137,15 @@ def test_attention_is_set_up_as_jax_sets_it_up_for_the_tile(spec):
     assert step.plan(*shapes).cost.flops == pytest.approx(7 * 2 * causal_scores * 64 / 8)
 
 
+def test_attention_in_a_shard_map_is_split_over_the_free_axes():
+    stage = jax.shard_map(attention, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+    spec = P("x", None, "y")
+    step = split(
+        with_gradients(stage, 3), mesh={"x": 2, "y": 2}, in_shardings=spec, out_shardings=spec, platform="cuda"
+    )
+    assert kinds(step.plan(*halves(QUERY, KEY, KEY))) == []
+
+
 def test_the_gradient_of_a_shared_mask_is_not_reduced():
     fn = with_gradients(lambda q, k, v: attention(q, k, v, mask=jnp.tri(6, dtype=bool)[None, None]), 3)
     assert kinds(split(fn, mesh={"x": 2}, platform="cuda").plan(*halves(QUERY, KEY, KEY))) == []

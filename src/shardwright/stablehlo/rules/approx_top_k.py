@@ -5,6 +5,7 @@ Its operands are the values, their indices, and the initial value of each. So a 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -36,7 +37,8 @@ def approx_top_k(op: Op) -> list[Rule]:
         return ranked not in counts or ranked.size // counts[ranked] >= k
 
     emit = partial(_emit, key, dim, ranked)
-    return [Rule([loops] * n + [[]] * n, [kept] * n, emit, reads=(_READS,), allows=leaves_k)]
+    flops = op.operands[0].type.size * math.log2(2 * k)  # the comparisons that keep a heap of k
+    return [Rule([loops] * n + [[]] * n, [kept] * n, emit, flops=flops, reads=(_READS,), allows=leaves_k)]
 
 
 def _emit(key: str, dim: int, ranked: Loop, local: Local) -> Sequence[Value]:

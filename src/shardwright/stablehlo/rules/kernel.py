@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir import Op, Program, Region, Value
 from shardwright.core.ir.loops import TRIPS
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.rules import Option, Rule, rules_for, unsplit
@@ -53,11 +53,34 @@ class Kernel(ABC):
     def local_program(self, option: Option) -> Region:
         """What it runs under an option that `review` has given."""
 
+    @abstractmethod
+    def on(self, mesh: Mesh) -> Kernel:
+        """The same function, for the tiles of another mesh."""
+
     def rule(self, op: Op) -> Rule:
         """All ops that call one kernel have the same types, so the first stands for them."""
         if self._rule is None:
             self._rule = _KernelRule(op, self).rule()
         return self._rule
+
+
+def with_kernels_on(mesh: Mesh, program: Program) -> Program:
+    """A program that was lowered for another mesh, with each of its kernels made ready for this one."""
+    moved: dict[Kernel, Kernel] = {}
+
+    def move(op: Op) -> Op:
+        kernel = op.attr("sw.hosted")
+        if not isinstance(kernel, Kernel):
+            return op.with_regions(map(move_all, op.regions)) if op.regions else op
+        if kernel not in moved:
+            moved[kernel] = kernel.on(mesh)
+        return op.with_attrs({"sw.hosted": moved[kernel]})
+
+    def move_all(region: Region) -> Region:
+        return region.with_ops(map(move, region.ops))
+
+    functions = tuple((name, move_all(body)) for name, body in program.functions)
+    return Program(move_all(program.body), program.name, functions)
 
 
 class _KernelRule:
@@ -72,7 +95,7 @@ class _KernelRule:
 
     def rule(self) -> Rule:
         rule = self._rule_of(self._negotiated() if self.kernel.negotiates else self.written)
-        if self._takes_a_split(rule, _AXES_TRIED) or not self.refusals:
+        if self._takes_a_split(rule) or not self.refusals:
             return rule
         reasons = "; ".join(list(self.refusals)[:_REFUSALS_SHOWN])
         whole = unsplit(self.op)
@@ -88,14 +111,15 @@ class _KernelRule:
         reads = [1] * len(operands)
         return Rule(operands, results, self.emit, flops=self.flops, reads=reads, allows_empty=True, review=self.review)
 
-    def _takes_a_split(self, rule: Rule, most_axes: int) -> bool:
-        mesh = self.kernel.mesh
+    def _takes_a_split(self, rule: Rule) -> bool:
+        options = self._options(rule, _AXES_TRIED)
+        return any(sharding.axes for option in options for sharding in option.shardings)
+
+    def _options(self, rule: Rule, most_axes: int) -> Iterator[Option]:
+        """Those that the kernel takes, with the fewest axes first."""
         for number in range(1, most_axes + 1):
-            for axes in combinations(mesh.axes, number):
-                for option in all_options(self.op, rule, mesh, axes):
-                    if any(sharding.axes for sharding in option.shardings):
-                        return True
-        return False
+            for axes in combinations(self.kernel.mesh.axes, number):
+                yield from all_options(self.op, rule, self.kernel.mesh, axes)
 
     # Finding the splits that a kernel takes.
 
@@ -119,8 +143,7 @@ class _KernelRule:
         """Whether some axis may split this factor alone."""
         others = frozenset(factors.names()) - {name}
         rule = self._rule_of(replace(factors, whole=others, offered=frozenset([name])))
-        mesh = self.kernel.mesh
-        return any(option.placement.axes for axis in mesh.axes for option in all_options(self.op, rule, mesh, (axis,)))
+        return any(option.placement.axes for option in self._options(rule, 1))
 
     def _partners(self, factors: Factors, name: str, taken: set[str]) -> Iterator[list[str]]:
         """What may have to be split with `name`: in all operands, in those of its rank, or in those of its shape."""
