@@ -270,6 +270,12 @@ def test_a_kernel_costs_what_it_states_or_else_what_its_rule_implies(stated):
     assert step.plan(numbers(64, 128), numbers(128, 256)).cost.flops == (10 if stated else 2) * 64 * 128 * 256 / 4
 
 
+def test_a_kernel_in_a_shard_map_costs_what_it_states():
+    matmul = partial(pallas_matmul, interpret=False, cost_estimate=pl.CostEstimate(12345, 0, 0))
+    fn = jax.shard_map(matmul, in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    assert split(fn, mesh={"x": 2}, platform="tpu").plan(numbers(16, 128), numbers(256, 128)).cost.flops == 12345
+
+
 def test_a_shard_map_with_a_loop_passes_through_and_is_counted():
     mesh = mesh_of(x=4)
 
