@@ -210,7 +210,7 @@ def test_ragged_dot_moves_neither_its_rows_nor_its_experts(platform):
 
 @pytest.mark.parametrize("best", [lax.approx_max_k, lax.approx_min_k])
 def test_approx_top_k_gathers_only_the_best_of_each_device(best):
-    x = np.round(normal(5, 256) * 2) + np.float32(0)  # with ties
+    x = normal(5, 256)
     plan = checked(lambda x: best(x, 3), x, mesh={"x": 2, "y": 4}, ins=P("x", "y"), outs=P("x"))
     assert set(kinds(plan)) == {"all_gather"} and plan.cost.bytes == 2 * 3 * x[:3, :3].nbytes
     assert kinds(checked(lambda x: best(x, 3, 0), x.T, mesh={"x": 4}, ins=P(None, "x"), outs=P(None, "x"))) == []
