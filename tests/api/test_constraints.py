@@ -88,6 +88,20 @@ def test_a_gradient_around_it_sets_them_aside_too():
     assert_same(jax.grad(lambda w: step(w, X).sum())(W), jax.grad(lambda w: 2 * (X @ w).sum())(jnp.asarray(W)))
 
 
+def test_check_needs_a_mesh_with_their_axes():
+    sw.check(by_rows(model_with(P(None, "x"))), W, X)
+    with pytest.raises(sw.ShardingError, match="for another mesh than x=8"):
+        sw.check(by_rows(model_with(SPEC)), W, X)
+
+
+def test_those_inside_a_shard_map_are_set_aside_too():
+    model = jax.shard_map(model_with(P()), in_specs=(P(), P("x")), out_specs=P("x"), axis_names={"x"})
+    rows = P(("x", "y"))
+    step = by_rows(model, mesh=mesh_of(x=2, y=4), in_shardings=(P(), rows), out_shardings=rows)
+    assert_same(step(W, X), WANT)
+    assert not kinds(step.plan(W, X)) and kinds(step.plan(W, X).constrained) == ["all_gather"]
+
+
 def test_the_models_own_mesh_is_tried_and_shows_the_cost():
     model = model_with(NamedSharding(mesh_of(data=2, model=4), P("data")))
     ranking = sw.search(model, W, X, devices=8, hardware=SPLITTING)

@@ -14,7 +14,9 @@ from shardwright.api.boundary import PyTree
 from shardwright.api.first_difference import first_difference
 from shardwright.api.jit import plan_call
 from shardwright.api.plan import Plan
+from shardwright.api.unconstrained import UnconstrainedPlan
 from shardwright.core.errors import ShardingError
+from shardwright.core.ir.manual import MANUAL
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import to_tensors
 from shardwright.jax_runtime.runner import DeviceProgram, Runner
@@ -67,7 +69,8 @@ def _run_unsplit(plan: Plan, function: Callable[..., PyTree], leaves: list[jax.A
     """A function that names the mesh must run on it. Without its constraints, every device then does all the work."""
     mesh = plan._settings.devices
     ops = plan._planned.compilation.job.program.body.walk()
-    names_the_mesh = any(op.attr("constraint") or op.name == "sdy.manual_computation" for op in ops)
+    names_the_mesh = any(op.attr("constraint") or op.name in ("sdy.manual_computation", MANUAL) for op in ops)
+    names_the_mesh |= isinstance(plan, UnconstrainedPlan) and bool(plan.constraints)
     needs_mesh = names_the_mesh or mesh.explicit_axes  # Those stay in an array's type, also on one device.
     where = NamedSharding(mesh, PartitionSpec()) if needs_mesh else mesh.local_devices[0]
     with jax.set_mesh(mesh if needs_mesh else None):

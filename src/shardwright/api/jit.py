@@ -20,7 +20,7 @@ from shardwright.api.parameters import Dynamic, Parameters, Selection, Static
 from shardwright.api.plan import Plan
 from shardwright.api.planning import Request
 from shardwright.api.settings import Settings
-from shardwright.api.signature import Leaf
+from shardwright.api.signature import Leaf, is_on
 from shardwright.api.transforms import bind
 from shardwright.core.errors import ShardingError
 from shardwright.core.target.hardware import Hardware
@@ -353,4 +353,9 @@ def plan_call(step: object, args: tuple[PyTree, ...], kwargs: dict[str, PyTree])
     call, leaves = step._find_call(*step._split(args, kwargs))
     if call.staged.refs:
         raise ShardingError("The function writes to refs, so it cannot be run twice. Pass and return their values.")
+    if not is_on(call.settings, call.staged):
+        raise ShardingError(
+            f"The function's constraints are for another mesh than {call.settings.mesh}, so JAX cannot run it there "
+            "beside the plan. Give sw.jit a mesh with their axes."
+        )
     return PlannedCall(call.plan, call.function, leaves)

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from tests.support import checked, mesh_of, numbers
+from tests.support import SLOW_LINKS, assert_same, checked, mesh_of, numbers, split
 from tests.support.forced import Forced
 from tests.support.simulate import simulate
 
@@ -69,6 +69,21 @@ def test_narrow_gradients_are_reduced_once(loop, name):
         return loop(lambda total, x, i: UPDATES[name](total, gradient(w, x), i), jnp.zeros(w.shape), batches)
 
     assert reductions(step, numbers(8, 8, dtype=bf16)) == 1
+
+
+@pytest.mark.parametrize("axes", [{"x": 4}, {"x": 4, "y": 2}])
+def test_gradients_of_a_shard_map_are_reduced_once(axes):
+    layer = jax.shard_map(lambda w, x: x @ w.astype(bf16), in_specs=(P(), P("x")), out_specs=P("x"), axis_names={"x"})
+
+    def step(w, batches):
+        grad = jax.grad(lambda w, x: jax.nn.relu(layer(w, x)).astype("f4").sum())
+        return in_scan(lambda total, x, i: total + grad(w, x), jnp.zeros_like(w), batches)
+
+    w = numbers(8, 8)
+    batches = np.sign(numbers(MICROBATCHES, 128, 8)).astype(bf16)
+    jitted = split(step, mesh=mesh_of(**axes), in_shardings=(P(), P(None, "x")), out_shardings=P(), hardware=SLOW_LINKS)
+    assert_same(jitted(w, batches), sum(widened(gradient(w.astype(bf16), x)) for x in batches))
+    assert {collective.trips for collective in jitted.plan(w, batches).collectives} == {1}
 
 
 def results_of_passing(function, *args):

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.loops import carries_of
-from shardwright.core.ir.program import LOOPS
+from shardwright.core.ir.program import CONTROL_FLOW, LOOPS
 from shardwright.core.ir.types import is_float, limits
 from shardwright.stablehlo.rewrites.bounds import Bounds
 from shardwright.stablehlo.rules.elementwise import LINEAR_IN
@@ -106,9 +106,9 @@ def _flows(op: Op, linear: _Linear) -> Iterator[tuple[Value, Value]]:
     if op.name in LOOPS:
         for carry in carries_of(op):
             yield from _each_to_each((carry.init, carry.next), (carry.argument, carry.result, *carry.tested))
-    elif op.name == "sw.case":
-        for branch in op.regions:
-            yield from zip(branch.returns, op.results, strict=True)
+    elif op.name in CONTROL_FLOW:
+        for region in op.regions:
+            yield from zip(region.returns, op.results, strict=True)
     elif op.name in ("sw.copy", "sw.barrier"):
         yield from zip(op.operands, op.results, strict=True)
     elif op.name in traits.COPIES_ELEMENTS or op.name == "stablehlo.negate":
