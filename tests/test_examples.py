@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import io
 import os
 import re
@@ -79,6 +80,23 @@ def test_an_example_runs(command, expected, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", command.split())
     runpy.run_path(str(ROOT / "examples" / f"{sys.argv[0]}.py"), run_name="__main__")
     assert expected in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("maxtext"), reason="needs MaxText, as docs/maxtext.md installs it")
+@pytest.mark.parametrize(
+    ("what", "expected"),
+    [
+        ("train", "The losses are those of jax.jit"),
+        ("decode", "The tokens are those of jax.jit"),
+        pytest.param("70B", "Costliest collectives", marks=pytest.mark.sweep),
+        pytest.param("405B", "Costliest collectives", marks=pytest.mark.sweep),
+    ],
+)
+def test_the_maxtext_example_runs(what, expected):
+    """In a process of its own, since it chooses the number of devices."""
+    assert expected in subprocess.check_output(
+        [sys.executable, ROOT / "examples" / "maxtext_steps.py", what], text=True
+    )
 
 
 @pytest.mark.parametrize("page", pages_with("python"), ids=lambda page: page.name)
