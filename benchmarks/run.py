@@ -1,6 +1,6 @@
 """Our figures beside our peers', measured in one run. docs/benchmarks.md gives the method and the targets.
 
-python benchmarks/run.py [traffic] [time] [planning] [limits] [calls] [ranking] [cluster] [chain] [gemm]
+python benchmarks/run.py [traffic] [time] [planning] [limits] [scale] [calls] [ranking] [cluster] [chain] [gemm]
 """
 
 import os
@@ -19,6 +19,7 @@ from dialects import chain
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from kernels import gemm
+from scale import scale
 from workloads import SMALL_LLAMA, llama, workloads
 
 import shardwright as sw
@@ -193,7 +194,7 @@ def ranking():
 
 
 SUITES = {"time": timed} | {
-    suite.__name__: suite for suite in (traffic, planning, limits, calls, ranking, cluster, chain, gemm)
+    suite.__name__: suite for suite in (traffic, planning, limits, scale, calls, ranking, cluster, chain, gemm)
 }
 
 if __name__ == "__main__":
