@@ -5,6 +5,7 @@ import math
 import random
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,6 +90,15 @@ def test_any_sharding_becomes_any_other(axes, chosen):
     for case in cases[chosen]:
         message = f"{case.type}: {case.source} -> {case.destination}"
         np.testing.assert_array_equal(run_compiled(case, axes), np.asarray(case.array), message)
+
+
+@pytest.mark.parametrize("axes", [{"x": 4, "y": 2}, {"x": 2, "y": 3}, {"x": 2, "y": 2, "z": 2}], ids=str)
+def test_the_constructive_route_is_right_too(axes):
+    rng = random.Random(f"constructive {axes}")
+    with mock.patch("shardwright.core.reshard.route._MAX_EXPANDED", 0):
+        for case in [random_case(rng, axes) for _ in range(12)]:
+            np.testing.assert_array_equal(run_compiled(case, axes), np.asarray(case.array))
+    find_route.cache_clear()
 
 
 def route(type, source, destination, hardware):
