@@ -25,6 +25,7 @@ UPDATES = {
     "mean": lambda total, grad, i: total + widened(grad) / MICROBATCHES,
     "scaled while narrow": lambda total, grad, i: total - widened(0.25 * grad),
     "transposed": lambda total, grad, i: total + widened(grad.T).reshape(-1).reshape(total.shape),
+    "running mean": lambda total, grad, i: total + (widened(grad) - total) / (i + 1),
     "weighted running mean": lambda total, grad, i: total * (i / (i + 1)) + widened(grad) * (1 / (i + 1)),
 }
 
@@ -62,13 +63,23 @@ def reductions(step, w, tolerance=1e-6):
 @pytest.mark.parametrize(
     ("loop", "name"),
     [(in_scan, name) for name in UPDATES]
-    + [(loop, "weighted running mean") for loop in (in_scan_with_counter, in_fori_loop, in_python)],
+    + [(loop, "running mean") for loop in (in_scan_with_counter, in_fori_loop, in_python)],
 )
 def test_narrow_gradients_are_reduced_once(loop, name):
     def step(w, batches):
         return loop(lambda total, x, i: UPDATES[name](total, gradient(w, x), i), jnp.zeros(w.shape), batches)
 
     assert reductions(step, numbers(8, 8, dtype=bf16)) == 1
+
+
+def test_stacked_layers_with_master_weights_are_reduced_once():
+    def loss(stack, x):
+        return lax.scan(lambda x, w: (x @ w.astype(bf16), None), x, stack)[0].astype("f4").sum()
+
+    def step(stack, batches):
+        return in_scan(lambda total, x, i: total + jax.grad(loss)(stack, x), jnp.zeros_like(stack), batches)
+
+    assert reductions(step, np.stack([np.eye(8, dtype="f4")] * 3)) == 1
 
 
 @pytest.mark.parametrize("axes", [{"x": 4}, {"x": 4, "y": 2}])
@@ -129,3 +140,18 @@ def test_a_lookup_that_is_only_widened_keeps_its_bits():
     index = np.zeros((), "i4")
     for got in results_of_passing(lambda table, i: table[i].astype("f4"), table, index):
         assert got.tobytes() == table[0].astype("f4").tobytes()
+
+
+@pytest.mark.parametrize("start", [2, None])
+def test_terms_pass_through_every_way_to_write_a_slice(start):
+    def function(stack, update, i):
+        return lax.dynamic_update_slice(stack.sum(0), update.sum(0), [start or i]) + 1
+
+    args = [numbers(4, 9), numbers(4, 5), np.array(3, "i4")]
+    forced = Forced(jax.jit(function, keep_unused=True).lower(*args).as_text(), as_planned=True, x=2, y=2)
+    (write,) = [s for s, site in enumerate(forced.graph.sites) if site.op.name.endswith("update_slice")]
+    passing = [option for option in forced.menus[write] if option.placement.passing]
+    assert {option.rule.strategy for option in passing} == {"", "shift"}
+    for option in passing:
+        picks = [option if site == write else menu[0] for site, menu in enumerate(forced.menus)]
+        np.testing.assert_array_equal(simulate(forced.partitioned(picks), args, forced.mesh)[0][0], function(*args))

@@ -150,7 +150,7 @@ class _ReshardPlanner:
             return dict.fromkeys(wanted, held)
         key = type, held, hub, *wanted
         if key not in self._known_trees:
-            firsts = [hub] if hub else []
+            firsts = [hub] if hub and not hub.partial else []
             firsts += [sharding.reduced() for sharding in wanted]
             trees = [self._grow_tree(type, held, first, wanted) for first in dict.fromkeys(firsts)]
             self._known_trees[key] = min(trees, key=lambda tree: self._total_seconds(type, tree))

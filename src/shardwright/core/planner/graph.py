@@ -80,6 +80,10 @@ class Graph:
     def producer(self, value: Value) -> Site:
         return self.sites[self.definitions[value].site]
 
+    def may_take_partial_sums(self, use: Use) -> bool:
+        site = self.sites[use.site]
+        return site.may_pass_sums and use.operand in site.kind.linear
+
     def _add_boundary(
         self, arguments: Sequence[Constraint], results: Sequence[Constraint], tied: dict[int, int], must_be_even: bool
     ) -> None:

@@ -87,21 +87,24 @@ class Round:
         return self._value_labels[self.merged.group_of[node]].shardings[label]
 
     def _labels_for(self, value: Value, is_argument_store: bool) -> _ValueLabels:
-        """Every sharding in which the value may be made or wanted. One that is shared is reduced before it is."""
+        """Every sharding in which the value may be made or wanted.
+
+        One that is shared is reduced before it is, unless all its users may pass the sum on.
+        """
         graph = self.merged.graph
         uses = graph.graph.uses[value]
         tensors = [graph.defining(value), *map(graph.using, uses)]
         ends = list(dict.fromkeys([self._shardings_of(self.merged.of_group(tensor)) for tensor in tensors]))
-        is_shared = len(uses) > 1
-        key = is_shared, is_argument_store, *ends
+        must_reduce = len(uses) > 1 and not all(map(graph.graph.may_take_partial_sums, uses))
+        key = must_reduce, is_argument_store, *ends
         if key not in self._shared_labels:
-            self._shared_labels[key] = self._make_labels(ends, is_shared, is_argument_store)
+            self._shared_labels[key] = self._make_labels(ends, must_reduce, is_argument_store)
         return self._shared_labels[key]
 
-    def _make_labels(self, ends: list[LabelShardings], is_shared: bool, is_argument_store: bool) -> _ValueLabels:
+    def _make_labels(self, ends: list[LabelShardings], must_reduce: bool, is_argument_store: bool) -> _ValueLabels:
         known = self._costs.shardings
         shardings = [known[number] for number in sorted({number for end in ends for number in end.distinct})]
-        if is_shared:
+        if must_reduce:
             shardings = list(dict.fromkeys(sharding.reduced() for sharding in shardings))
         is_copy = None
         if is_argument_store:

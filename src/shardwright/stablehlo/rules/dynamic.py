@@ -18,6 +18,7 @@ from shardwright.stablehlo.builder import Operand
 from shardwright.stablehlo.device import DeviceBuilder, Local
 from shardwright.stablehlo.reshard.exchange import exchange
 from shardwright.stablehlo.reshard.rounds import Intervals
+from shardwright.stablehlo.rules.elementwise import LINEAR_IN
 from shardwright.stablehlo.rules.indexing import signed_index
 from shardwright.stablehlo.rules.views import changed_dims, emit_unsplit_view, view_of, viewed_index
 
@@ -110,6 +111,7 @@ class _DynamicUpdate:
     def __init__(self, op: Op, shifts: bool) -> None:
         operand, self.update, *starts = op.operands
         self.shifts = shifts
+        self.linear = op.attr(LINEAR_IN, ())
         self.shape = operand.shape
         self.view = view_of(op, 1)
         self.viewed = changed_dims(self.view, self.update.shape)
@@ -134,6 +136,7 @@ class _DynamicUpdate:
             [self.loops],
             self.emit,
             "shift" if self.shifts else "",
+            self.linear,
             # It works in place, so hardly anything but the update passes through memory.
             reads=(0, 2),
             writes=0.05,
