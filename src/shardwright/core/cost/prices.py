@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from shardwright.core.errors import ShardingError
+from shardwright.core.ir.collectives import Transfer
 from shardwright.core.sharding import Axes, Axis, Mesh
 from shardwright.core.target import Hardware
 
@@ -70,9 +71,11 @@ def parts_inside_hosts(hardware: Hardware, mesh: Mesh) -> Axes:
     return tuple(axis.part(axis.size // size, size) for axis, size in sizes.items() if 1 < size < axis.size)
 
 
-def hidden_seconds(hardware: Hardware, flops_beside: float) -> float:
-    """How much of a transfer the compute beside it hides."""
-    return compute_seconds(hardware, flops_beside) if hardware.overlap else 0.0
+def collective_seconds(hardware: Hardware, transfer: Transfer, flops_beside: float = 0.0) -> float:
+    """One run. With one stream, only a windowed matmul can hide a transfer: behind its `flops_beside`."""
+    received = received_bytes(transfer.kind, transfer.operand_bytes, transfer.members)
+    hidden_s = compute_seconds(hardware, flops_beside) if hardware.overlap else 0.0
+    return link_over(hardware, transfer.axes).seconds(received, hidden_s)
 
 
 def _bandwidth(hardware: Hardware, axis: Axis) -> float:

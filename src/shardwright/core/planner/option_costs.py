@@ -6,7 +6,8 @@ import math
 from collections.abc import Hashable
 
 from shardwright.core.cost import prices
-from shardwright.core.cost.timeline import Work, estimate, touched_bytes
+from shardwright.core.cost.kernels import KernelCosts, touched_bytes
+from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op
 from shardwright.core.ir.collectives import TRANSFERS
 from shardwright.core.ir.manual import PORTS
@@ -26,7 +27,7 @@ class OptionCosts:
         self._builder = builder
         self._hardware = builder.machine.hardware
         self._seconds: dict[Hashable, float] = {}
-        self._work: dict[Hashable, Work] = {}
+        self._kernels = KernelCosts(self._hardware)
 
     def seconds(self, op: Op, option: Option) -> float:
         loops = option.placement.loops
@@ -45,8 +46,8 @@ class OptionCosts:
         touched = touched_bytes(option.rule, operands, results)
         if may_communicate:
             # It is priced by writing its local program, so that price and program cannot disagree.
-            timeline = estimate(local_program(self._builder, op, option), self._hardware, work=self._work)
-            busy_s = sum([event.compute_s + event.transfer_s for event in timeline.events])
+            timeline = estimate(local_program(self._builder, op, option), self._hardware, kernels=self._kernels)
+            busy_s = sum([event.compute_s + event.exposed_s for event in timeline.events])
             return busy_s + prices.memory_seconds(self._hardware, touched + _GLUE_PASSES * sum(results))
         share = math.prod([tile_size(loop.size, axes) / loop.size for loop, axes in option.axes.items()])
         compute_s = prices.compute_seconds(self._hardware, option.rule.flops * share)

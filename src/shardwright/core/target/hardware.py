@@ -18,6 +18,7 @@ class Hardware:
     `bytes_per_s` is the one-way link bandwidth: a number, a dict with a number for each mesh axis, or a pair
     (inside a host, between hosts) together with `devices_per_host`. Hosts hold consecutive positions of the mesh.
     `overlap` says that transfers can run during compute, which makes windowed matmuls pay.
+    With `streams=2`, all collectives run beside the kernels, and cost only what those wait for them.
     """
 
     flops_per_s: float
@@ -27,6 +28,7 @@ class Hardware:
     memory_bytes: float | None = None
     devices_per_host: int | None = None
     overlap: bool = False
+    streams: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.bytes_per_s, tuple) and (len(self.bytes_per_s) != 2 or not self.devices_per_host):
