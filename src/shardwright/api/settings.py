@@ -19,8 +19,8 @@ from shardwright.core.job import CompileOptions, check_method
 from shardwright.core.passes import Debugging
 from shardwright.core.sharding import Mesh
 from shardwright.core.target import Hardware, Machine
-from shardwright.core.target.hardware import PRESETS
 from shardwright.core.target.hardware_file import find_hardware
+from shardwright.core.target.presets import PRESETS
 from shardwright.report.units import parse_size
 from shardwright.stablehlo.targets import TARGETS
 

@@ -28,7 +28,7 @@ from shardwright.core.ir import Source, Type
 from shardwright.core.ir.types import DTYPES
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh, Sharding
-from shardwright.core.target.hardware import Hardware
+from shardwright.core.target.hardware import Hardware, encode_fields
 from shardwright.jax_runtime.arrays import to_tensors
 from shardwright.jax_runtime.convention import Convention, Holding
 from shardwright.jax_runtime.portable import serialize_portable
@@ -90,11 +90,13 @@ def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
     in_tree = caller.in_tree(list(range(len(body.ins) - len(caller.constants))))
     out_tree = caller.out_tree(list(range(len(body.outs))))
     *details, line_tensors = body.details  # The first files had no line_tensors, so they have a key of their own.
+    hardware, later_hardware = encode_fields(settings.options.machine.hardware)  # Earlier releases read only the first.
     return {
         "name": body.name,
         "mesh": str(settings.mesh),
         "platform": settings.platform,
-        "hardware": asdict(settings.options.machine.hardware),
+        "hardware": hardware,
+        "later_hardware": later_hardware,
         "memory_limit": settings.options.memory_limit,
         "method": settings.method,
         "arguments": _encode_ports(caller.arguments, body.ins),
@@ -164,7 +166,8 @@ def _check_same_axes(name: str, own: Mesh, given: Mesh) -> None:
 
 def _decode_plan(head: dict[str, Any], mesh: object, artifact: bytes) -> Stored:
     # A file may hold any value for `overlap`, and its plan was made for that value's truth.
-    hardware = Hardware.of(head["hardware"] | {"overlap": bool(head["hardware"]["overlap"])})
+    overlap = bool(head["hardware"]["overlap"])
+    hardware = Hardware.of(head["hardware"] | head.get("later_hardware", {}) | {"overlap": overlap})
     settings = Settings(mesh, hardware, head["platform"], head["memory_limit"] or math.inf, head["method"])
     return Stored(
         name=head["name"],

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from shardwright.core.target.hardware import PRESETS
+from shardwright.core.target.presets import PRESETS
 from shardwright.report.tables import printable
 
 _SHARDING = 'such as "data,_" or "auto". Repeat it in order, or start with a position, as in "3=data,_".'

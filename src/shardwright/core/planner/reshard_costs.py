@@ -101,7 +101,7 @@ class ReshardCosts:
     def _with_padding(self, type: Type, old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bytes of the tensor once both shardings cut it evenly, and the seconds to bring tiles into that form."""
         mesh = self.machine.mesh
-        link = prices.link_over(self.machine.hardware, mesh.axes)
+        link = prices.link_over(self.machine.hardware, mesh.axes, "permute")
         shape = np.array(type.shape)
         unit = np.lcm(old, new)
         common = -(-shape // unit) * unit
@@ -130,6 +130,6 @@ class ReshardCosts:
     def _transposes_matter(self) -> bool:
         """Where a copy takes less than half as long as the transfer, avoiding it is not worth moving more bytes."""
         hardware = self.machine.hardware
-        links = [prices.link_over(hardware, (axis,)) for axis in self.machine.mesh.axes]
+        axes = self.machine.mesh.axes
         copy_s = prices.memory_seconds(hardware, float(prices.TRANSPOSE_PASSES))
-        return bool(links) and copy_s >= max(links).wire_seconds(1.0) / 2
+        return bool(axes) and copy_s >= prices.best_link(hardware, axes).wire_seconds(1.0) / 2

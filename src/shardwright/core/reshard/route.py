@@ -15,7 +15,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from shardwright.core.cost import prices
@@ -138,8 +138,8 @@ class _PathSearch:
         self.goal_bytes = self._tile_bytes(goal)
         self.room = max(self._tile_bytes(start), self.goal_bytes)
         self.serials = itertools.count(1)
-        self.links = [prices.link_over(machine.hardware, (atom,)) for atom in atoms]
-        slow = {atom for atom, link in enumerate(self.links) if link < max(self.links)}
+        rates = [prices.bandwidth(machine.hardware, atom) for atom in atoms]
+        slow = {atom for atom, rate in enumerate(rates) if rate < max(rates)}
         has_every_move = machine.target.has_permute and machine.target.has_sub_axes
         self.moves = (Moves if has_every_move else WholeAxisMoves)(atoms, type.shape, goal, slow)
 
@@ -179,9 +179,9 @@ class _PathSearch:
         writing = prices.memory_seconds(self.hardware, result_bytes)
         if move.kind == "slice":
             return Step(move.kind, self.atoms, before, move.after, 0.0, writing)
-        changed = [atom for atom, digit in enumerate(before) if digit != move.after[atom]]
-        received = prices.received_bytes(move.kind, held_bytes, count([self.atoms[atom] for atom in changed]))
-        link = min([self.links[atom] for atom in changed])
+        changed = tuple([atom for atom, old, new in zip(self.atoms, before, move.after, strict=True) if old != new])
+        received = prices.received_bytes(move.kind, held_bytes, count(changed))
+        link = prices.link_over(self.hardware, changed, move.kind)
         seconds = link.seconds(received) + COPIED_PER_STEP * writing
         return Step(move.kind, self.atoms, before, move.after, received, seconds)
 
@@ -191,4 +191,8 @@ class _PathSearch:
         for atom, digit, wanted in zip(self.atoms, arrangement, self.goal, strict=True):
             if digit != wanted and digit != REPLICATED:
                 share_held *= 1 / atom.size
-        return 0.0 if share_held == 1 else max(self.links).seconds(self.goal_bytes * (1 - share_held))
+        return 0.0 if share_held == 1 else self._best_link.seconds(self.goal_bytes * (1 - share_held))
+
+    @cached_property
+    def _best_link(self) -> prices.Link:
+        return prices.best_link(self.hardware, self.atoms)

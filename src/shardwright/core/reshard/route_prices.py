@@ -14,6 +14,7 @@ gather. `core.reshard.route` searches for the route that is written. Mostly that
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -128,8 +129,8 @@ class _PartPricer:
         self._members = np.ones(1)  # for each mask
         for part in parts:
             self._members = np.concatenate([self._members, self._members * part.size])
-        links = [prices.link_over(machine.hardware, (part,)) for part in parts]
-        self._fast = sum(1 << i for i, link in enumerate(links) if link == max(links))
+        rates = [prices.bandwidth(machine.hardware, part) for part in parts]
+        self._fast = sum(1 << i for i, rate in enumerate(rates) if rate == max(rates))
         self._collectives: dict[tuple[str, bool], np.ndarray] = {}
         self._digits: dict[ShardingTable, _Digits] = {}
         self._rows: dict[Sharding, list[tuple[int, int]] | None] = {}
@@ -269,11 +270,13 @@ class _PartPricer:
         return _Price(known[0][masks], known[1][masks] * operand_share)
 
     def _split_by_link(self, kind: str, axes: Axes) -> list[Axes]:
-        def link(axis: Axis) -> prices.Link:
-            return prices.link_over(self._hardware, (axis,))
-
-        ordered = sorted(axes, key=link, reverse=kind == "reduce_scatter")
-        return [tuple(group) for _, group in groupby(ordered, link)]
+        """Where a ring enters each host through several cards, one collective may be as quick as those in turn."""
+        bandwidth = partial(prices.bandwidth, self._hardware)
+        ordered = sorted(axes, key=bandwidth, reverse=kind == "reduce_scatter")
+        groups = [tuple(group) for _, group in groupby(ordered, bandwidth)]
+        if self._hardware.network is None:
+            return groups
+        return min([[axes], groups], key=lambda tried: self._price_in_turn(kind, tried)[1])
 
     def _price_in_turn(self, kind: str, groups: Sequence[Axes]) -> tuple[float, float]:
         """The latency of a collective over each of `groups`, and their seconds for a byte of the first operand."""
@@ -281,7 +284,7 @@ class _PartPricer:
         s_per_byte = 0.0
         held = 1.0
         for axes in filter(None, groups):
-            link = prices.link_over(self._hardware, axes)
+            link = prices.link_over(self._hardware, axes, kind)
             latency_s += link.latency_s
             s_per_byte += link.wire_seconds(prices.received_bytes(kind, held, count(axes)))
             held *= {"all_gather": count(axes), "reduce_scatter": 1 / count(axes)}.get(kind, 1)

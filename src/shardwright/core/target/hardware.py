@@ -4,11 +4,71 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any
 
 from shardwright.core.errors import ShardingError, suggestion
+from shardwright.core.target.presets import PRESETS
+
+# What a matmul can compute in, besides 16-bit floats. "tf32" is f32 at JAX's default precision, "f32" at its highest.
+ARITHMETIC = ("f4", "f8", "i8", "tf32", "f32", "f64")
+
+# The fields that a file of format 1 does not have.
+_LATER_FIELDS = ("streams", "chip", "network")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    """How a device runs kernels.
+
+    Attributes:
+        launch_s: what every kernel takes on top of its work.
+        rates: for some of `ARITHMETIC`, its flops a second as a multiple of `flops_per_s`. Any other runs at that rate.
+        tile: the side of the matrix unit, to which a matmul is padded.
+    """
+
+    launch_s: float
+    rates: Mapping[str, float] = field(default_factory=dict, hash=False)
+    tile: int = 1
+
+    def __post_init__(self) -> None:
+        _check_figure("chip.launch_s", self.launch_s, may_be_zero=True)
+        _check_count("chip.tile", self.tile)
+        for name, rate in self.rates.items():
+            if name not in ARITHMETIC:
+                raise ShardingError(f"Hardware's chip.rates has {name!r}. Use some of {', '.join(ARITHMETIC)}.")
+            _check_figure(f"chip.rates[{name!r}]", rate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """How devices are joined. Fast links join those of one *domain*: a host, an NVLink rack or a TPU slice.
+
+    Attributes:
+        hop_s: the time from one device to the next.
+        ramp_s: for how long a collective runs at half its rate, before the pipeline is full.
+        torus_dims: the dimensions of a domain's torus, or 0 if a switch joins its devices.
+        wraps_from: the least side of the torus whose ends are joined.
+        inside: where the devices of a domain are not consecutive in the mesh, the stride and the size of each run of
+            positions that stays in one.
+    """
+
+    hop_s: float
+    ramp_s: float = 0.0
+    torus_dims: int = 0
+    wraps_from: int = 1
+    inside: tuple[tuple[int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_figure("network.hop_s", self.hop_s, may_be_zero=True)
+        _check_figure("network.ramp_s", self.ramp_s, may_be_zero=True)
+        _check_count("network.torus_dims", self.torus_dims, may_be_zero=True)
+        _check_count("network.wraps_from", self.wraps_from)
+        object.__setattr__(self, "inside", tuple((stride, size) for stride, size in self.inside))
+        for number in sum(self.inside, ()):
+            _check_count("network.inside", number)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +79,8 @@ class Hardware:
     (inside a host, between hosts) together with `devices_per_host`. Hosts hold consecutive positions of the mesh.
     `overlap` says that transfers can run during compute, which makes windowed matmuls pay.
     With `streams=2`, all collectives run beside the kernels, and cost only what those wait for them.
+    The accelerators' presets also describe their `chip` and their `network`. Without the one, each op pays for its
+    flops and for its bytes. Without the other, a collective is a ring at the rate of its slowest link.
     """
 
     flops_per_s: float
@@ -29,6 +91,8 @@ class Hardware:
     devices_per_host: int | None = None
     overlap: bool = False
     streams: int = 1
+    chip: Chip | None = None
+    network: Network | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.bytes_per_s, tuple) and (len(self.bytes_per_s) != 2 or not self.devices_per_host):
@@ -46,25 +110,55 @@ class Hardware:
             raise ShardingError(f"Hardware's devices_per_host is {self.devices_per_host!r}. Give a whole number.")
         if self.overlap not in (True, False, None):
             raise ShardingError(f"Hardware's overlap is {self.overlap!r}. Give true or false, without quotes.")
+        if self.streams not in (1, 2):
+            raise ShardingError(f"Hardware's streams is {self.streams!r}. Give 1 or 2.")
+        for name, part, kind in (("chip", self.chip, Chip), ("network", self.network, Network)):
+            if part is not None and not isinstance(part, kind):
+                raise ShardingError(f"Hardware's {name} is {part!r}. Give that of a preset, or None.")
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Every link that is looked up has the hardware in its key."""
         return hash((self.flops_per_s, self.latency_s, frozenset(self._link_rates)))
 
     @staticmethod
     def of(fields: Mapping[str, Any]) -> Hardware:
         """From its fields as JSON has them, with a list for a pair."""
         arguments: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+        for name, kind in (("chip", Chip), ("network", Network)):
+            if arguments.get(name) is not None:
+                arguments[name] = kind(**arguments[name])
         return Hardware(**arguments)
 
     @staticmethod
-    def preset(name: str) -> Hardware:
-        """One of the machines that docs/cost.md lists, such as "h100"."""
+    def preset(
+        name: str, *, devices_per_slice: int | None = None, between_hosts_bytes_per_s: float | None = None
+    ) -> Hardware:
+        """One of the machines that docs/cost.md lists, such as "h100".
+
+        `devices_per_slice` is how many devices the fast links join: those of a TPU slice, or of an NVLink domain.
+        `between_hosts_bytes_per_s` is what one device can receive from outside of those.
+        """
         if name not in PRESETS:
             raise ShardingError(
                 f'There is no hardware preset "{name}". Use {", ".join(PRESETS)} or a Hardware.'
                 + suggestion(str(name), PRESETS)
             )
-        return PRESETS[name].hardware
+        hardware = Hardware.of(PRESETS[name].fields)
+        if devices_per_slice is None and between_hosts_bytes_per_s is None:
+            return hardware
+        if not isinstance(hardware.bytes_per_s, tuple):
+            raise ShardingError(f'The preset "{name}" has one level of links. Give a Hardware for one with two.')
+        if devices_per_slice is not None:
+            _check_count("devices_per_slice", devices_per_slice)
+            hardware = replace(hardware, devices_per_host=int(devices_per_slice))
+        if between_hosts_bytes_per_s is not None:
+            _check_figure("between_hosts_bytes_per_s", between_hosts_bytes_per_s)
+            hardware = replace(hardware, bytes_per_s=(hardware._link_rates[0], between_hosts_bytes_per_s))
+        return hardware
 
     @property
     def _link_rates(self) -> tuple[float, ...]:
@@ -82,45 +176,14 @@ def _check_figure(name: str, figure: object, may_be_zero: bool = False) -> None:
     raise ShardingError(f"Hardware's {name} is {figure!r}. Give a finite number of {least}.")
 
 
-class Preset(NamedTuple):
-    hardware: Hardware
-    platform: str  # what programs are lowered for, unless there are devices that say otherwise
+def _check_count(name: str, number: int, may_be_zero: bool = False) -> None:
+    _check_figure(name, number, may_be_zero)
+    if not isinstance(number, Integral):
+        raise ShardingError(f"Hardware's {name} is {number!r}. Give a whole number.")
 
 
-# docs/cost.md gives the source of every figure.
-PRESETS = {
-    "h100": Preset(
-        Hardware(
-            flops_per_s=990e12,
-            bytes_per_s=(450e9, 50e9),
-            latency_s=10e-6,
-            memory_bytes_per_s=3.35e12,
-            memory_bytes=80e9,
-            devices_per_host=8,
-        ),
-        "cuda",
-    ),
-    "tpu-v5e": Preset(
-        Hardware(
-            flops_per_s=197e12,
-            bytes_per_s=45e9,
-            latency_s=5e-6,
-            memory_bytes_per_s=0.81e12,
-            memory_bytes=16e9,
-            overlap=True,
-        ),
-        "tpu",
-    ),
-    "tpu-v5p": Preset(
-        Hardware(
-            flops_per_s=459e12,
-            bytes_per_s=90e9,
-            latency_s=5e-6,
-            memory_bytes_per_s=2.8e12,
-            memory_bytes=96e9,
-            overlap=True,
-        ),
-        "tpu",
-    ),
-    "cpu": Preset(Hardware(flops_per_s=11e9, bytes_per_s=1.1e9, latency_s=0.26e-3, memory_bytes_per_s=3.3e9), "cpu"),
-}
+def encode_fields(hardware: Hardware) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For JSON: the fields that format 1 has, and those of the others that are set. `Hardware.of` takes their union."""
+    first = asdict(hardware)
+    later = {name: first.pop(name) for name in _LATER_FIELDS}
+    return first, {name: value for name, value in later.items() if value != getattr(Hardware, name)}

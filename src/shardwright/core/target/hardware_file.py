@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
-from shardwright.core.target.hardware import PRESETS, Hardware
+from shardwright.core.target.hardware import Hardware, encode_fields
+from shardwright.core.target.presets import PRESETS
 
-VERSION = 1
+VERSION = 2  # It adds streams, chip and network. A file without those is written as version 1.
 
 
 def encode_hardware(hardware: Hardware, device: str) -> bytes:
-    content = {"version": VERSION, "device": device, "hardware": asdict(hardware)}
+    first, later = encode_fields(hardware)
+    content = {"version": VERSION if later else 1, "device": device, "hardware": first | later}
     return (json.dumps(content, indent=2) + "\n").encode()
 
 

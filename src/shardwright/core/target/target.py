@@ -5,7 +5,7 @@ Each dialect defines its own. Nothing else in the compiler asks which platform a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
@@ -50,6 +50,12 @@ class Machine:
     mesh: Mesh
     hardware: Hardware
     target: Target
+
+    def __post_init__(self) -> None:
+        # A mesh that fits into one domain is all of it. That decides where groups lie, and the shape of a torus.
+        hardware = self.hardware
+        if hardware.network and self.mesh.size < (hardware.devices_per_host or 1):
+            object.__setattr__(self, "hardware", replace(hardware, devices_per_host=self.mesh.size))
 
     def __hash__(self) -> int:
         return self._hash
