@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwright.core.cost import prices
-from shardwright.core.ir import Op, Region
+from shardwright.core.cost.arithmetic import arithmetic_seconds
+from shardwright.core.cost.fusion import traffic_of
+from shardwright.core.ir import Op, Region, traits
 from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.rules import Rule, rules_for
@@ -18,7 +21,7 @@ _UNKNOWN_WRITES = 0.5
 
 
 class Kernel(NamedTuple):
-    """One run of an op. It takes the sum of the two times."""
+    """One run of an op. It takes the sum of the two times, so `memory_s` has only what the arithmetic does not hide."""
 
     flops: float
     compute_s: float
@@ -35,45 +38,76 @@ def touched_bytes(rule: Rule, operand_bytes: Sequence[float], result_bytes: Sequ
     return read + rule.writes * sum(result_bytes)
 
 
+class _Work(NamedTuple):
+    """What an op's rule says of it."""
+
+    flops: float
+    compute_s: float
+    touched_bytes: float
+
+
 class KernelCosts:
     """Those who estimate many programs for one machine can share one of these, as a cache."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self._by_signature: dict[Hashable, Kernel] = {}
+        self._by_signature: dict[Hashable, _Work] = {}
 
     def of_region(self, region: Region) -> dict[Op, Kernel]:
         """For each op directly in `region` that takes any time there. A collective has the copies that it needs."""
-        kernels = {}
+        kernels = self._fused(region) if self.hardware.chip else self._op_by_op(region)
         for op in region.ops:
             if transfers_of(op):
-                kernels[op] = Kernel(0, 0, prices.memory_seconds(self.hardware, _transposed_bytes(op)))
-            elif op.operands and op.results and op.name not in CONTROL_FLOW:
-                kernels[op] = self._of_op(op)
+                kernels[op] = Kernel(0, 0, prices.transpose_seconds(self.hardware, self._transposed_bytes(op)))
         return kernels
 
-    def _of_op(self, op: Op) -> Kernel:
+    def _op_by_op(self, region: Region) -> dict[Op, Kernel]:
+        kernels = {}
+        for op in region.ops:
+            if op.operands and op.results and op.name not in CONTROL_FLOW and not transfers_of(op):
+                flops, compute_s, touched = self._work_of(op)
+                kernels[op] = Kernel(flops, compute_s, prices.memory_seconds(self.hardware, touched))
+        return kernels
+
+    def _fused(self, region: Region) -> dict[Op, Kernel]:
+        kernels = {}
+        for op, traffic in traffic_of(region).items():
+            if traffic.launches:
+                kernels[op] = self._launched(op, traffic.bytes)
+            else:
+                kernels[op] = Kernel(0, 0, prices.memory_seconds(self.hardware, traffic.bytes))
+        return kernels
+
+    def _launched(self, op: Op, touched: float) -> Kernel:
+        if op.name in traits.ELEMENTWISE or op.name in traits.COPIES_ELEMENTS or op.name in traits.REDUCES:
+            return Kernel(0, 0, prices.kernel_seconds(self.hardware, 0, touched))
+        work = self._work_of(op)
+        if op.name not in traits.CONVERTS_OPERANDS:  # A sort, say, passes over its operands many times.
+            touched = max(touched, work.touched_bytes)
+        seconds = prices.kernel_seconds(self.hardware, work.compute_s, touched)
+        return Kernel(work.flops, work.compute_s, seconds - work.compute_s)
+
+    def _work_of(self, op: Op) -> _Work:
         signature = op.signature()
         if signature not in self._by_signature:
-            flops, touched = _work_of(op)
-            compute_s = prices.compute_seconds(self.hardware, flops)
-            self._by_signature[signature] = Kernel(flops, compute_s, prices.memory_seconds(self.hardware, touched))
+            self._by_signature[signature] = self._work_by_rule(op)
         return self._by_signature[signature]
 
+    def _work_by_rule(self, op: Op) -> _Work:
+        result_bytes = [value.type.bytes for value in op.results]
+        rules = rules_for(op)
+        if not rules:
+            return _Work(0, 0.0, _UNKNOWN_WRITES * sum(result_bytes))
+        rule = rules[0]
+        operands = [value.type for value in op.operands]
+        compute_s = arithmetic_seconds(self.hardware, op, rule, rule.flops, operands)
+        return _Work(rule.flops, compute_s, touched_bytes(rule, [type.bytes for type in operands], result_bytes))
 
-def _work_of(op: Op) -> tuple[float, float]:
-    """Its flops, and its bytes through memory."""
-    result_bytes = [value.type.bytes for value in op.results]
-    rules = rules_for(op)
-    if not rules:
-        return 0, _UNKNOWN_WRITES * sum(result_bytes)
-    operand_bytes = [value.type.bytes for value in op.operands]
-    return rules[0].flops, touched_bytes(rules[0], operand_bytes, result_bytes)
-
-
-def _transposed_bytes(collective: Op) -> float:
-    """The memory traffic of the copies that bring the dimensions of a collective to the front."""
-    larger = max(collective.operands + collective.results, key=lambda value: value.type.size)
-    dims = {collective.attr(name, 0) for name in ("dim", "split", "concat")}
-    copies = sum(math.prod(larger.shape[:dim]) > 1 for dim in dims)
-    return prices.TRANSPOSE_PASSES * larger.type.bytes * copies
+    def _transposed_bytes(self, collective: Op) -> float:
+        """What is copied to bring the dimensions of a collective to the front."""
+        larger = max(collective.operands + collective.results, key=lambda value: value.type.size)
+        dims = {collective.attr(name) for name in ("dim", "split", "concat")}
+        if dims <= {0, None}:
+            return 0
+        along = np.array([dim in dims for dim in range(larger.rank)])
+        return larger.type.bytes * int(prices.transposes(self.hardware, larger.shape, along))

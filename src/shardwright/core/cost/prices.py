@@ -26,9 +26,10 @@ from shardwright.core.target.hardware import Network
 # The search prices whole tables at once.
 Amount = TypeVar("Amount", float, np.ndarray)
 
-# Collectives work along the leading dimension. For any other the tile is copied transposed, which reads and writes it
-# at half speed, and so takes as long as this many passes over it.
-TRANSPOSE_PASSES = 4
+# Collectives work along the leading dimension. For any other the tile is copied transposed. On a CPU that reads and
+# writes it at half speed, and so takes as long as four passes over it.
+_TRANSPOSE_PASSES = 4
+_TRANSPOSE_PASSES_ON_CHIP = 2
 
 # NCCL, as measured on five kinds of GPU: what a byte of a device's own share costs beside one that it receives, and
 # how many hops of a ring take as long as going up and down one level of a tree.
@@ -47,6 +48,12 @@ def memory_seconds(hardware: Hardware, touched_bytes: Amount) -> Amount:
     return touched_bytes / hardware.memory_bytes_per_s
 
 
+def kernel_seconds(hardware: Hardware, compute_s: float, touched_bytes: float) -> float:
+    """On a `chip` this is a roofline. Its corner is round, since arithmetic and traffic never overlap perfectly."""
+    memory_s = memory_seconds(hardware, touched_bytes)
+    return hardware.chip.launch_s + math.hypot(compute_s, memory_s) if hardware.chip else compute_s + memory_s
+
+
 def received_bytes(kind: str, operand_bytes: float, members: int) -> float:
     """The bytes into one of the `members` of a group, where each brings an operand of `operand_bytes`."""
     if kind == "permute":
@@ -55,6 +62,25 @@ def received_bytes(kind: str, operand_bytes: float, members: int) -> float:
         return operand_bytes * (members - 1)
     rounds = 2 if kind == "all_reduce" else 1
     return operand_bytes * (members - 1) / members * rounds
+
+
+def transposes(hardware: Hardware, shape: Sequence[int], along: np.ndarray) -> np.ndarray:
+    """How often a collective has an array copied. The last dimension of `along` says along which of its own it works.
+
+    XLA:GPU can lay out an array so that its last dimension leads, since matmuls take either order. TPUs need no copies.
+    """
+    long = [dim for dim, size in enumerate(shape) if size > 1]
+    if not long or (hardware.network and hardware.network.torus_dims):
+        return np.zeros(along.shape[:-1], int)
+    if not hardware.chip:
+        return np.minimum(along[..., long[0] + 1 :].sum(axis=-1), 2)
+    along_inner = along[..., long[0] + 1 : long[-1]].any(axis=-1)
+    along_several = along[..., long].sum(axis=-1) > 1
+    return (along_inner | along_several).astype(int)
+
+
+def transpose_seconds(hardware: Hardware, copied_bytes: Amount) -> Amount:
+    return memory_seconds(hardware, (_TRANSPOSE_PASSES_ON_CHIP if hardware.chip else _TRANSPOSE_PASSES) * copied_bytes)
 
 
 class Link(NamedTuple):

@@ -46,6 +46,9 @@ UPDATES_IN_PLACE: Trait = set()
 OWN_KERNEL: Trait = set()
 """It is a long kernel of its own, as a matmul is, so its result is always stored."""
 
+CONVERTS_OPERANDS: Trait = set()
+"""It is a product of its first two operands, which it can transpose and widen as it reads them."""
+
 
 def declare(names: Iterable[str], traits: Iterable[Trait]) -> None:
     """Give `traits` to the ops with these names."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable
 
 from shardwright.core.cost import prices
+from shardwright.core.cost.arithmetic import arithmetic_seconds
 from shardwright.core.cost.kernels import KernelCosts, touched_bytes
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op
@@ -41,14 +42,16 @@ class OptionCosts:
         return self._seconds[key]
 
     def _price(self, op: Op, option: Option, may_communicate: bool) -> float:
-        operands = [padded_tile_type(v.type, s).bytes for v, s in zip(op.operands, option.operands, strict=True)]
+        operands = [padded_tile_type(v.type, s) for v, s in zip(op.operands, option.operands, strict=True)]
         results = [padded_tile_type(v.type, s).bytes for v, s in zip(op.results, option.results, strict=True)]
-        touched = touched_bytes(option.rule, operands, results)
+        touched = touched_bytes(option.rule, [type.bytes for type in operands], results)
         if may_communicate:
             # It is priced by writing its local program, so that price and program cannot disagree.
             timeline = estimate(local_program(self._builder, op, option), self._hardware, kernels=self._kernels)
             busy_s = sum([event.compute_s + event.exposed_s for event in timeline.events])
             return busy_s + prices.memory_seconds(self._hardware, touched + _GLUE_PASSES * sum(results))
         share = math.prod([tile_size(loop.size, axes) / loop.size for loop, axes in option.axes.items()])
-        compute_s = prices.compute_seconds(self._hardware, option.rule.flops * share)
-        return compute_s + prices.memory_seconds(self._hardware, touched)
+        compute_s = arithmetic_seconds(self._hardware, op, option.rule, option.rule.flops * share, operands)
+        if compute_s:
+            return prices.kernel_seconds(self._hardware, compute_s, touched)
+        return prices.memory_seconds(self._hardware, touched)

@@ -119,17 +119,21 @@ class ReshardCosts:
 
     def _transposing_seconds(self, type: Type, old: np.ndarray, new: np.ndarray) -> np.ndarray | float:
         """Collectives work along the leading dimension. For any other, the tile is copied transposed."""
-        after_leading = next((dim + 1 for dim, size in enumerate(type.shape) if size > 1), type.rank)
-        if after_leading == type.rank or not self._transposes_matter:
+        if type.rank < 2 or not self._transposes_matter:
             return 0.0
-        copies = np.minimum((old != new)[..., after_leading:].sum(axis=-1), 2)
+        copies = prices.transposes(self.machine.hardware, type.shape, old != new)
         larger_tile = type.bytes / np.minimum(old.prod(-1), new.prod(-1))
-        return prices.memory_seconds(self.machine.hardware, prices.TRANSPOSE_PASSES * copies * larger_tile)
+        return prices.transpose_seconds(self.machine.hardware, copies * larger_tile)
 
     @cached_property
     def _transposes_matter(self) -> bool:
-        """Where a copy takes less than half as long as the transfer, avoiding it is not worth moving more bytes."""
+        """Where a copy takes less than half as long as the transfer, avoiding it is not worth moving more bytes.
+
+        On two streams it is, since the transfer may be hidden and the copy never is.
+        """
         hardware = self.machine.hardware
+        if hardware.streams > 1:
+            return True
         axes = self.machine.mesh.axes
-        copy_s = prices.memory_seconds(hardware, float(prices.TRANSPOSE_PASSES))
+        copy_s = prices.transpose_seconds(hardware, 1.0)
         return bool(axes) and copy_s >= prices.best_link(hardware, axes).wire_seconds(1.0) / 2

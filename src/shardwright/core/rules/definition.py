@@ -28,6 +28,7 @@ class Rule:
         once: operands that enter a reduction once, such as its initial value. They arrive partial.
         masked: operands whose padding along a reduction loop must hold the reduction's identity.
         flops: arithmetic of the whole op, where it outweighs memory traffic.
+        full_precision: whether f32 operands are multiplied as they are, which is slower than rounding them first.
         reads, writes: the share of each operand, and of every result, that passes through memory. The defaults
             suit an op that is fused with its producers.
         allows: a further test of an option, given the number of devices on each loop.
@@ -46,6 +47,7 @@ class Rule:
     once: Sequence[int] = ()
     masked: Sequence[int] = ()
     flops: float = 0.0
+    full_precision: bool = False
     reads: Sequence[float] = ()
     writes: float = 1.0
     allows: Callable[[dict[Loop, int]], bool] | None = None

@@ -20,13 +20,13 @@ class Preset(NamedTuple):
     device_kinds: tuple[str, ...] = ()  # words by which JAX's `device_kind` names it
 
 
-_AMPERE = {"launch_s": 5e-6, "rates": {"i8": 2, "tf32": 1 / 2, "f32": 1 / 16, "f64": 1 / 16}}
+_AMPERE = {"launch_s": 5.3e-6, "rates": {"i8": 2, "tf32": 1 / 2, "f32": 1 / 16, "f64": 1 / 16}}
 _HOPPER = {"launch_s": 3.2e-6, "rates": {"f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 15, "f64": 1 / 15}}
 _BLACKWELL = {"launch_s": 3.2e-6, "rates": {"f4": 4, "f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 30, "f64": 1 / 60}}
 
 _A100 = {
-    "flops_per_s": 260e12,
-    "memory_bytes_per_s": 1.5e12,
+    "flops_per_s": 255e12,
+    "memory_bytes_per_s": 1.53e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 85.1e9,
     "bytes_per_s": (230e9, _SUSTAINED * 25e9),
     "devices_per_host": 8,
@@ -37,8 +37,8 @@ _A100 = {
 }
 
 _H100 = {
-    "flops_per_s": 790e12,
-    "memory_bytes_per_s": 2.85e12,
+    "flops_per_s": 800e12,
+    "memory_bytes_per_s": 2.95e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 85.0e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
     "devices_per_host": 8,
@@ -49,8 +49,8 @@ _H100 = {
 }
 
 _H200 = {
-    "flops_per_s": 790e12,
-    "memory_bytes_per_s": 4.1e12,
+    "flops_per_s": 800e12,
+    "memory_bytes_per_s": 4.2e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 150.1e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
     "devices_per_host": 8,
@@ -165,7 +165,5 @@ PRESETS = {
     "tpu-v5e": Preset(_V5E, "tpu", ("v5e", "v5 lite")),
     "tpu-v5p": Preset(_V5P, "tpu", ("v5p", "v5")),
     "tpu-v6e": Preset(_V6E, "tpu", ("v6e", "v6 lite")),
-    "cpu": Preset(
-        _CPU, "cpu"
-    ),
+    "cpu": Preset(_CPU, "cpu"),
 }

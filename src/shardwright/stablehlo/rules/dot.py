@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from shardwright.core.ir import Op, Struct, Value, traits
@@ -33,7 +34,7 @@ def _contraction_loops(op: Op, numbers: Struct) -> Contraction:
     return Contraction(left, right, batch + free)
 
 
-@rule("stablehlo.dot_general", "stablehlo.dot", traits=[traits.OWN_KERNEL])
+@rule("stablehlo.dot_general", "stablehlo.dot", traits=[traits.OWN_KERNEL, traits.CONVERTS_OPERANDS])
 def dot(op: Op) -> list[Rule]:
     """Batch and free dimensions, for nothing; contracted ones leave a partial sum. Where the hardware overlaps, a ring
     can hide the gather of an operand or the reduction of the result."""
@@ -46,7 +47,13 @@ def dot(op: Op) -> list[Rule]:
     is_weight_gradient = n > 1 and left[:n] == right[:n] == contracted and not numbers.ints("lhs_batching_dimensions")
     emit = partial(_emit_weight_gradient, n) if is_weight_gradient else None
     plain = Rule([left, right], [result], emit, masked=(0, 1), flops=flops, reads=(1, 1))
-    return [plain, *ring_rules(loops, flops)] if op.name == "stablehlo.dot_general" else [plain]
+    rules = [plain, *ring_rules(loops, flops)] if op.name == "stablehlo.dot_general" else [plain]
+    return [replace(each, full_precision=True) for each in rules] if wants_full_precision(op) else rules
+
+
+def wants_full_precision(op: Op) -> bool:
+    """Whether a product of f32 operands may not round them first."""
+    return "HIGHEST" in str(op.attr("precision_config"))
 
 
 def _emit_weight_gradient(contracted: int, local: Local) -> Sequence[Value]:
