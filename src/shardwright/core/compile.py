@@ -3,13 +3,14 @@
 rewrite     bring the program into the form that the rules expect
 search      choose an option for every op, by cost or by propagation
 partition   write the program that each device runs
-schedule    pace its gathers and merge its small collectives
-estimate    its time, bytes and memory. If the limit is passed, search again
+schedule    merge its small collectives, overlap them with compute, and pace its gathers
+estimate    its time, bytes and memory. If the limit is passed or transfers are exposed, search again
 lower       make it ready to be written for the target
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,7 +29,9 @@ from shardwright.core.planner.propagate import propagate
 from shardwright.core.planner.search import Search
 from shardwright.core.rules.builder import padded_tile_type
 from shardwright.core.schedule.merging import merge_small_collectives
+from shardwright.core.schedule.overlap import overlap
 from shardwright.core.schedule.pacing import pace
+from shardwright.core.target import Ordering
 
 _MAX_SEARCHES = 6  # under one limit
 # The solver's count of memory is off by about this share. A plan that leaves less of the limit is not worth another
@@ -36,6 +39,13 @@ _MAX_SEARCHES = 6  # under one limit
 _MEMORY_TOLERANCE = 0.05
 # Past so many sites a search takes seconds, so one whose result would probably be thrown away is left out.
 _LARGE_PROGRAM = 3000
+
+# The first search counts every transfer in full. If its plan waits for them during more than this share of its time,
+# further searches count only these shares of those that could be hidden. They are not free, since they fill the link.
+_TOLERATED_EXPOSURE = 0.015
+_EXPOSED_SHARES = (0.1, 0.4)
+
+_SHARES_OF_SPARE_MEMORY = (1, 0.5, 0.25, 0.0)
 
 
 class Observer:
@@ -107,13 +117,16 @@ class Driver:
         self._observer.on_fallbacks(self.graph.fallbacks)
 
     def compile(self) -> Compilation:
-        if self._limit is None:
-            return self.finish(self.assign())
-        attempts = list(self._attempts(self._limit))
-        fitting = [attempt for attempt in attempts if attempt.peak_memory <= self._limit]
-        if not fitting:
-            raise OverLimit(min(attempts, key=lambda attempt: attempt.peak_memory))
-        return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
+        attempts = list(self._attempts(self._search))
+        for exposed_share in _EXPOSED_SHARES:
+            if not self._could_hide_more(attempts):
+                break
+            self._observer.on_progress("searching for transfers that can be hidden")
+            attempts += self._attempts(self._search.with_exposed_share(exposed_share))
+        best = self._best(attempts)
+        if not self._fits(best):
+            raise OverLimit(best)
+        return best
 
     def assign(self) -> Assignment:
         """An option for every site, without regard to memory."""
@@ -132,18 +145,55 @@ class Driver:
         decisions = self.decide(assignment)
         partitioned = partition(self.job.program, decisions, self._builder)
         self._recorder.record("partition", partitioned)
-        pacing = Pass.on_main("pace", partial(pace, builder=self._builder))
-        merging = Pass.on_main("merge-collectives", partial(merge_small_collectives, builder=self._builder))
+        builder = self._builder
+        pacing = Pass.on_main("pace", partial(pace, builder=builder))
+        merging = Pass.on_main("merge-collectives", partial(merge_small_collectives, builder=builder))
 
-        def schedule(*passes: Pass) -> Compilation:
-            program = self._recorder.run(passes, partitioned)
+        def schedule(program: Program, *passes: Pass) -> Compilation:
+            program = self._recorder.run(passes, program)
             return Compilation(self.job, self.graph, assignment, decisions, program, self._recorder)
 
-        if not must_pace:
-            unpaced = schedule(merging)
-            if not self._needs_pacing(unpaced):
-                return unpaced
-        return schedule(pacing, merging)
+        if not self._can_overlap:
+            unpaced = None if must_pace else schedule(partitioned, merging)
+            return unpaced if unpaced and not self._needs_pacing(unpaced) else schedule(partitioned, pacing, merging)
+
+        in_order = schedule(partitioned, merging)
+        for spare_bytes in self._room_for_overlap(in_order):
+            overlapping = Pass.on_main("overlap", partial(overlap, builder=builder, spare_bytes=spare_bytes))
+            scheduled = schedule(in_order.program, overlapping)
+            if self._fits(scheduled):
+                break
+        else:
+            scheduled = in_order
+        return schedule(scheduled.program, pacing) if must_pace or self._needs_pacing(scheduled) else scheduled
+
+    @property
+    def _can_overlap(self) -> bool:
+        machine = self.job.options.machine
+        return machine.hardware.streams > 1 and machine.target.ordering is Ordering.BARRIER
+
+    def _room_for_overlap(self, in_order: Compilation) -> Iterator[float]:
+        """The bytes to offer the scheduler, until its program fits. Its own count of them is rough."""
+        if self._limit is None:
+            yield math.inf
+        elif (spare := self._limit - in_order.peak_memory) >= 0:
+            yield from (spare * share for share in _SHARES_OF_SPARE_MEMORY)
+
+    def _fits(self, compilation: Compilation) -> bool:
+        return self._limit is None or compilation.peak_memory <= self._limit
+
+    def _best(self, attempts: Sequence[Compilation]) -> Compilation:
+        """The quickest that fits, or else the one with the least peak."""
+        fitting = list(filter(self._fits, attempts))
+        if not fitting:
+            return min(attempts, key=lambda attempt: attempt.peak_memory)
+        return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
+
+    def _could_hide_more(self, attempts: Sequence[Compilation]) -> bool:
+        if self.job.options.traversal or not self._can_overlap or not self._search.has_hideable_values:
+            return False
+        best = self._best(attempts)
+        return self._fits(best) and best.timeline.exposed_seconds > _TOLERATED_EXPOSURE * best.timeline.seconds
 
     def _rewrite(self, job: Job) -> Job:
         self._recorder.record("input", job.program)
@@ -169,19 +219,22 @@ class Driver:
         gathered = sum(op.result.type.bytes for op in unpaced.program.body.walk() if op.name == "sw.all_gather")
         return unpaced.peak_memory + gathered > self._limit
 
-    def _attempts(self, limit: float) -> Iterator[Compilation]:
-        propagates = self.job.options.traversal is not None
-        if propagates or not (self._is_large and self._limit_may_bind(limit)):
-            unlimited = self.finish(self.assign())
+    def _attempts(self, search: Search) -> Iterator[Compilation]:
+        limit = self._limit
+        if self.job.options.traversal:
+            yield self.finish(self.assign())
+            return
+        if limit is None or not (self._is_large and self._limit_may_bind(limit)):
+            unlimited = self.finish(search.unlimited())
             yield unlimited
-            if propagates or unlimited.peak_memory <= limit:
+            if limit is None or unlimited.peak_memory <= limit:
                 return
         # The solver counts memory more coarsely than the estimate does, so its own limit is corrected by each miss.
         solver_limit: float | None = limit
         for attempt in range(_MAX_SEARCHES):
             if solver_limit is None:
                 return
-            assignment = self._search.within(solver_limit)
+            assignment = search.within(solver_limit)
             compilation = self.finish(assignment, must_pace=assignment.peak >= limit / 2)
             yield compilation
             solver_limit = self._corrected_limit(limit, solver_limit, compilation, attempt)

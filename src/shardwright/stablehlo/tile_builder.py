@@ -43,6 +43,9 @@ class StableHloTileBuilder(DeviceBuilder):
             tile = self.select(never, self.full(different, tile.type), tile)
         return tile
 
+    def advance(self, counter: Value, step: Value) -> Value:
+        return self.add(counter, step)
+
     def _never_true(self, x: Value) -> Value:
         """A boolean that depends on the float tensor `x`, and that XLA cannot prove false."""
         for dim in range(x.rank):

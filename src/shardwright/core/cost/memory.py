@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardwright.core.cost.host_memory import values_on_host
 from shardwright.core.ir import Op, Region, Value, traits
+from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.program import CONTROL_FLOW, LOOPS
 
 # A value that would keep more buffers alive than this is taken to be stored. It keeps a long chain of fused ops linear.
@@ -23,6 +24,11 @@ class Residence:
     on_host: Collection[int] = ()
 
 
+class _Context(NamedTuple):
+    host: Collection[Value]  # They need no buffer on the device.
+    is_asynchronous: bool
+
+
 class LiveBuffer(NamedTuple):
     value: Value
     op: Op | None  # the op that wrote it, or None for an argument
@@ -34,12 +40,15 @@ class MemoryProfile(NamedTuple):
     alive: list[LiveBuffer]  # at the peak
 
 
-def memory_profile(body: Region, residence: Residence) -> MemoryProfile:
-    """Arguments are held throughout, and what lies on the host takes no room."""
+def memory_profile(body: Region, residence: Residence, is_asynchronous: bool = False) -> MemoryProfile:
+    """Arguments are held throughout, and what lies on the host takes no room.
+
+    If collectives are asynchronous, each holds its operand until its result is first used.
+    """
     host = values_on_host(body, residence.on_host)
     arguments = [arg for arg in body.args if arg not in host]
     in_donated = {body.returns[r] for i, r in residence.replaced.items() if body.args[i] not in host}
-    return _profile(body, arguments, in_donated, host)
+    return _profile(body, arguments, in_donated, _Context(host, is_asynchronous))
 
 
 def fusing_ops() -> set[str]:
@@ -75,8 +84,9 @@ class _Lifetimes(NamedTuple):
     last: dict[Value, int]
 
 
-def _lifetimes(region: Region, in_place: Collection[Value], host: Collection[Value]) -> _Lifetimes:
-    """Values that are written `in_place` of others, or on the `host`, need no buffer here."""
+def _lifetimes(region: Region, in_place: Collection[Value], context: _Context) -> _Lifetimes:
+    """Values that are written `in_place` of others need no buffer here."""
+    in_flight: dict[Value, Collection[Value]] = {}  # what each collective reads, by its result
     fused = fused_values(region)
     buffers: dict[Value, Collection[Value]] = {}  # those that reading a value reads
     first: dict[Value, int] = {}
@@ -84,10 +94,14 @@ def _lifetimes(region: Region, in_place: Collection[Value], host: Collection[Val
     for position, op in enumerate(region.ops):
         read = {buffer: position for value in op.inputs for buffer in buffers.get(value, ())}
         last.update(read)
+        if in_flight:
+            last.update({buffer: position for value in op.inputs for buffer in in_flight.pop(value, ())})
+        if context.is_asynchronous and transfers_of(op):
+            in_flight.update(dict.fromkeys(op.results, read))
         for i, value in enumerate(op.results):
             if op.name == "sw.barrier":
                 buffers[value] = buffers.get(op.operands[i], ())
-            elif value in in_place or value in host:
+            elif value in in_place or value in context.host:
                 buffers[value] = ()
             elif value in fused and len(read) < _MAX_FUSED_BUFFERS:
                 buffers[value] = read
@@ -100,9 +114,9 @@ def _lifetimes(region: Region, in_place: Collection[Value], host: Collection[Val
 
 
 def _profile(
-    region: Region, arguments: Sequence[Value], in_place: Collection[Value], host: Collection[Value]
+    region: Region, arguments: Sequence[Value], in_place: Collection[Value], context: _Context
 ) -> MemoryProfile:
-    first, last = _lifetimes(region, in_place, host)
+    first, last = _lifetimes(region, in_place, context)
     allocated = [0.0] * (len(region.ops) + 1)
     freed = [0.0] * (len(region.ops) + 1)
     for value, position in first.items():
@@ -116,7 +130,7 @@ def _profile(
         growth = allocated[position] - freed[position]
         during = max(growth, 0) if op.name in reuses_operands else allocated[position]
         if op.name in CONTROL_FLOW:
-            inside[position] = _largest_region(op, host)
+            inside[position] = _largest_region(op, context)
             during += inside[position].peak
         curve.append(live + during)
         live += growth
@@ -128,7 +142,7 @@ def _profile(
     return MemoryProfile(max(curve, default=live), curve, alive)
 
 
-def _largest_region(op: Op, host: Collection[Value]) -> MemoryProfile:
+def _largest_region(op: Op, context: _Context) -> MemoryProfile:
     """A region writes what it returns into the buffers of the op's results."""
-    profiles = [_profile(region, (), set(region.returns), host) for region in op.regions]
+    profiles = [_profile(region, (), set(region.returns), context) for region in op.regions]
     return max(profiles, key=lambda profile: profile.peak)

@@ -7,7 +7,7 @@ between them says in which sharding the value waits. That is how a weight comes 
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class Edge(NamedTuple):
     source: NodeTensor
     destination: NodeTensor
     type: Type
-    trips: float  # how often the reshard runs; 0 for the edge that ties an argument's store to the argument
+    trips: float  # how often the reshard runs, times its exposed share; 0 for the edge that ties an argument's store to the argument
 
 
 class HeldTile(NamedTuple):
@@ -78,8 +78,10 @@ class CostGraph:
             more bytes than that.
     """
 
-    def __init__(self, graph: Graph, counted_above: float | None = None) -> None:
+    def __init__(self, graph: Graph, counted_above: float | None, exposed_shares: Mapping[Value, float]) -> None:
+        """`exposed_shares` has the values whose reshards count for less than their whole time."""
         self.graph = graph
+        self._exposed_shares = exposed_shares
         self.nodes: list[Node] = []
         self.edges: list[Edge] = []
         self.node_of: list[int] = []
@@ -140,7 +142,7 @@ class CostGraph:
 
     def _add_edges(self, value: Value, served: list[ServedSpan]) -> None:
         type = value.type
-        trips = self.graph.trips[value]
+        trips = self.graph.trips[value] * self._exposed_shares.get(value, 1)
         source = self.defining(value)
         for span, hub, store in served:
             if hub is not None:

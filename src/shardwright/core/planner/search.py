@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
+from shardwright.core.ir import Value
 from shardwright.core.planner.candidates import CandidateGenerator, Habits, RoundAxes, has_few_placements
 from shardwright.core.planner.cost_graph import CostGraph
 from shardwright.core.planner.decisions import Assignment, UseGroup
 from shardwright.core.planner.graph import Graph
+from shardwright.core.planner.hiding import hideable_values
 from shardwright.core.planner.merged_graph import MergedGraph
 from shardwright.core.planner.option_costs import OptionCosts
 from shardwright.core.planner.reshard_costs import ReshardCosts
@@ -58,10 +62,27 @@ class Search:
         habits = Habits.of(graph.kinds.values(), machine.mesh)
         self._generators = [CandidateGenerator(option_costs, reshard_costs, axes, habits) for axes in rounds]
         self._best_limited: Round | None = None
+        self._exposed_shares: Mapping[Value, float] = {}
+
+    @cached_property
+    def _hideable(self) -> set[Value]:
+        return hideable_values(self._graph)
+
+    @property
+    def has_hideable_values(self) -> bool:
+        return bool(self._hideable)
+
+    def with_exposed_share(self, share: float) -> Search:
+        """A search that counts only this share of the reshards that compute could hide. It reuses all prices."""
+        shares = dict.fromkeys(self._hideable, share)
+        search = copy.copy(self)
+        search._exposed_shares = shares
+        search._best_limited = None
+        return search
 
     def unlimited(self) -> Assignment:
         """The cheapest options, whatever memory they take."""
-        merged = MergedGraph(CostGraph(self._graph))
+        merged = MergedGraph(CostGraph(self._graph, None, self._exposed_shares))
         best = self._solve_rounds(merged, None)
         labels = _labels_of_nodes(merged, best.solution.labels)
         return _assignment(best.round, labels, _gap(best.solution.cost, best.solution.bound), 0.0)
@@ -71,7 +92,8 @@ class Search:
         if self._best_limited:
             best = _solve_round(self._best_limited, limit)
         else:
-            best = self._solve_rounds(MergedGraph(CostGraph(self._graph, limit * _NEGLIGIBLE_MEMORY)), limit)
+            graph = CostGraph(self._graph, limit * _NEGLIGIBLE_MEMORY, self._exposed_shares)
+            best = self._solve_rounds(MergedGraph(graph), limit)
             self._best_limited = best.round
         merged = best.round.merged
         problem = best.round.unmerged_problem(limit)

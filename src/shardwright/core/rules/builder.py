@@ -78,6 +78,10 @@ class TileBuilder(Builder, ABC):
         """`tile`, but not before `others` exist. Needed where the target may reorder ops."""
         raise NotImplementedError
 
+    def advance(self, counter: Value, step: Value) -> Value:
+        """A scan's counter in the next trip. Needed where the target may reorder ops."""
+        raise NotImplementedError
+
     def emit_as_one(self, collectives: Sequence[Op]) -> None:
         """Append one collective that gives the results of several, which differ only in shape and dimension."""
         self.ops.extend(collectives)

@@ -1,0 +1,113 @@
+"""Order a per-device program so that its collectives run beside its kernels, on a machine with two streams."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from shardwright.core.cost.kernels import KernelCosts
+from shardwright.core.cost.timeline import estimate
+from shardwright.core.ir import Op, Region
+from shardwright.core.ir.loops import TRIPS, body_of
+from shardwright.core.ir.program import CONTROL_FLOW
+from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.schedule import across_trips
+from shardwright.core.schedule.issue_early import issue_early
+from shardwright.core.schedule.tasks import Tasks, bytes_of
+from shardwright.core.schedule.use_late import use_late
+
+# A loop gets more carries only for a gain of this share of its time, as the back end may have to copy them.
+_WORTHWHILE = 0.003
+
+# The gathers and the reductions of a trip share one link, so the best number of each depends on that of the others.
+_SWEEPS = 2
+
+
+class _Trial(NamedTuple):
+    ops: list[Op]
+    seconds: float  # of one trip
+    fetched: list[Op]
+    deferred: list[Op]
+
+
+def overlap(region: Region, builder: TileBuilder, spare_bytes: float) -> Region:
+    """What is fetched early or held late takes about `spare_bytes` at most."""
+    return _Scheduler(builder, spare_bytes).schedule(region)
+
+
+class _Scheduler:
+    def __init__(self, builder: TileBuilder, spare_bytes: float) -> None:
+        self._builder = builder
+        self._spare_bytes = spare_bytes
+        self._kernels = KernelCosts(builder.machine.hardware)
+
+    def schedule(self, region: Region) -> Region:
+        ops: list[Op] = []
+        for op in region.ops:
+            if op.name == "sw.scan" and op.attr(TRIPS, 0) > 1:
+                ops += self._schedule_scan(op)
+            else:
+                ops.append(op.map_control_flow(self.schedule) if op.name in CONTROL_FLOW else op)
+        return self._reorder(region.with_ops(ops))
+
+    def _reorder(self, region: Region) -> Region:
+        tasks = Tasks(region, self._kernels)
+        if not tasks.on_link or not tasks.anchors:
+            return region
+        early = issue_early(tasks, self._spare_bytes)
+        return use_late(tasks if early is region else Tasks(early, self._kernels), self._spare_bytes)
+
+    def _schedule_scan(self, scan: Op) -> list[Op]:
+        """The scan, between its prologue and its epilogue. It tries how much to move across trips."""
+        scan = scan.with_regions([self.schedule(body_of(scan))])
+        tasks = Tasks(body_of(scan), self._kernels)
+        if not tasks.on_link:
+            return [scan]
+        fetched = self._affordable(across_trips.prefetchable(tasks), lambda op: bytes_of(op.results))
+        deferred = self._affordable(reversed(across_trips.deferrable(scan, tasks)), lambda op: bytes_of(op.operands))
+        best = _Trial([scan], self._seconds_of_trip(scan), [], [])
+        for _ in range(_SWEEPS):
+            for some in _beginnings(fetched):
+                best = self._better(best, scan, tasks, some, best.deferred)
+            for some in _beginnings(deferred):
+                best = self._better(best, scan, tasks, best.fetched, some)
+            if not (best.fetched and best.deferred):
+                break
+        return best.ops
+
+    def _better(self, best: _Trial, scan: Op, tasks: Tasks, fetched: list[Op], deferred: list[Op]) -> _Trial:
+        ops = self._move_across_trips(scan, tasks, fetched, deferred)
+        seconds = self._seconds_of_trip(next(op for op in ops if op.name == "sw.scan"))
+        return _Trial(ops, seconds, fetched, deferred) if seconds < best.seconds * (1 - _WORTHWHILE) else best
+
+    def _affordable(self, collectives: Iterable[Op], size_of: Callable[[Op], float]) -> list[Op]:
+        """The first of them, while their carries take no more than half of what is spare."""
+        kept = []
+        total = 0.0
+        for op in collectives:
+            total += size_of(op)
+            if total > self._spare_bytes / 2:
+                break
+            kept.append(op)
+        return kept
+
+    def _move_across_trips(self, scan: Op, tasks: Tasks, fetched: list[Op], deferred: list[Op]) -> list[Op]:
+        b = self._builder.nested()
+        b.location = scan.location
+        if fetched:
+            scan = across_trips.prefetch(b, scan, tasks, fetched)
+            tasks = Tasks(body_of(scan), self._kernels)
+        if deferred:
+            tails = across_trips.deferrable(scan, tasks)
+            across_trips.defer(b, scan, tasks, [tails[op] for op in deferred if op in tails])
+        else:
+            b.ops.append(scan)
+        return [op.map_control_flow(self._reorder) for op in b.ops]
+
+    def _seconds_of_trip(self, scan: Op) -> float:
+        return estimate(body_of(scan), self._kernels.hardware, kernels=self._kernels).seconds
+
+
+def _beginnings(ops: list[Op]) -> list[list[Op]]:
+    """The first one, two, four and so on."""
+    return [ops[: 1 << i] for i in range((2 * len(ops) - 1).bit_length())] if ops else []
