@@ -170,7 +170,7 @@ class Driver:
     @property
     def _can_overlap(self) -> bool:
         machine = self.job.options.machine
-        return machine.hardware.streams > 1 and machine.target.ordering is Ordering.BARRIER
+        return machine.hardware.streams > 1 and machine.target.ordering is not Ordering.PROGRAM_ORDER
 
     def _room_for_overlap(self, in_order: Compilation) -> Iterator[float]:
         """The bytes to offer the scheduler, until its program fits. Its own count of them is rough."""

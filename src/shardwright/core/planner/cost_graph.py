@@ -44,7 +44,7 @@ class Edge(NamedTuple):
     source: NodeTensor
     destination: NodeTensor
     type: Type
-    trips: float  # how often the reshard runs, times its exposed share; 0 for the edge that ties an argument's store to the argument
+    trips: float  # how often the reshard counts; 0 for the edge that ties an argument's store to the argument
 
 
 class HeldTile(NamedTuple):

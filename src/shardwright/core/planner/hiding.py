@@ -1,7 +1,8 @@
 """Which values can be resharded behind compute, judged from the program for one device.
 
 A value is *early* if no long kernel leads to it, as to a weight: it can be fetched while earlier kernels run. It is
-*late* if it leads to none, as a gradient does: it can be reduced while later ones run. All others lie on the critical path.
+*late* if it leads to none, as a gradient does: it can be reduced while later ones run. All others are on the
+critical path.
 """
 
 from __future__ import annotations

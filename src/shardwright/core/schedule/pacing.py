@@ -97,7 +97,7 @@ class _Pacer:
             self._already_late.update(op.results)
             if usable and op.name in traits.REDUCES:  # It is later still, and small to keep alive.
                 self._computed = usable
-        if usable and op.name in _SHRINKING:
+        if usable and op.name in _SHRINKING and self.b.machine.hardware.streams == 1:  # Else it is still in flight.
             self._received = usable
 
     def _note_dependence(self, operands: list[Value], results: list[Value]) -> None:
