@@ -28,6 +28,7 @@ from shardwright.core.planner.graph import Graph
 from shardwright.core.planner.propagate import propagate
 from shardwright.core.planner.search import Search
 from shardwright.core.rules.builder import padded_tile_type
+from shardwright.core.schedule.fences import fence
 from shardwright.core.schedule.merging import merge_small_collectives
 from shardwright.core.schedule.overlap import overlap
 from shardwright.core.schedule.pacing import pace
@@ -158,14 +159,14 @@ class Driver:
             return unpaced if unpaced and not self._needs_pacing(unpaced) else schedule(partitioned, pacing, merging)
 
         in_order = schedule(partitioned, merging)
+        paced = [pacing] if must_pace or self._needs_pacing(in_order) else []
+        fenced = [Pass.on_main("fence", partial(fence, builder=builder))] if builder.target.needs_fences else []
         for spare_bytes in self._room_for_overlap(in_order):
             overlapping = Pass.on_main("overlap", partial(overlap, builder=builder, spare_bytes=spare_bytes))
-            scheduled = schedule(in_order.program, overlapping)
-            if self._fits(scheduled):
-                break
-        else:
-            scheduled = in_order
-        return schedule(scheduled.program, pacing) if must_pace or self._needs_pacing(scheduled) else scheduled
+            overlapped = schedule(in_order.program, overlapping, *paced, *fenced)
+            if self._fits(overlapped):
+                return overlapped
+        return schedule(in_order.program, *paced)
 
     @property
     def _can_overlap(self) -> bool:

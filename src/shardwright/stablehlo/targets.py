@@ -54,7 +54,7 @@ CPU = Target(
         }
     ),
 )
-GPU = Target(name="gpu")
+GPU = Target(name="gpu", needs_fences=True)
 TPU = Target(name="tpu")
 
 # By the names of JAX's lowering platforms.

@@ -29,6 +29,7 @@ class Target:
         has_sub_axes: whether a collective may span a part of a mesh axis.
         pads_tiles: whether all devices' tiles have one shape, so that uneven ones end in padding that must be masked.
         ordering: how a gather is kept from running early.
+        needs_fences: whether the order in which collectives overlap with kernels must be forced on it.
         workarounds: the back end's faults that its programs steer round. The dialect lists them.
     """
 
@@ -37,6 +38,7 @@ class Target:
     has_sub_axes: bool = True
     pads_tiles: bool = True
     ordering: Ordering = Ordering.BARRIER
+    needs_fences: bool = False
     workarounds: frozenset[Enum] = frozenset()
 
     def needs(self, workaround: Enum) -> bool:
