@@ -5,7 +5,7 @@ additive approximation, and are built from the same `prices`.
 
 Ops are issued in the program's order. On a machine with two streams, kernels run one after another on the first, and
 collectives on the second. A collective starts when its operand and the link are ready, and costs only what a later
-kernel waits for it: its *exposed* time. A trip of a loop ends when all its collectives have.
+op waits for it: its *exposed* time. A trip of a loop ends when all its collectives have.
 """
 
 from __future__ import annotations
@@ -130,6 +130,7 @@ class _Streams:
             position = position if self._position is None else self._position
             kernel = kernels.get(op, _NO_KERNEL)
             if transfers := transfers_of(op):
+                self._wait_until(self._arrival_of(op.operands))
                 self._communicate(op, position, kernel, transfers)
             elif op.name in CONTROL_FLOW:
                 self._wait_until(self._arrival_of(op.inputs))

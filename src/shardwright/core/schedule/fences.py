@@ -8,6 +8,9 @@ before and for the collectives that are over.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.rules.builder import TileBuilder
@@ -15,49 +18,78 @@ from shardwright.core.schedule.tasks import is_anchor
 
 
 def fence(region: Region, builder: TileBuilder) -> Region:
+    region = region.with_ops(op.map_control_flow(lambda inner: fence(inner, builder)) for op in region.ops)
+    if not any(map(transfers_of, region.ops)):
+        return region
     fencer = _Fencer(builder.nested(), region)
     slot: list[Op] = []
     for op in region.ops:
         if is_anchor(op):
-            fencer.add(slot, op.map_control_flow(lambda inner: fence(inner, builder)))
+            fencer.add(slot, op)
             slot = []
         else:
             slot.append(op)
-    return region.with_ops([*fencer.b.ops, *slot])
+    fencer.append(slot)
+    return Region(region.args, tuple(fencer.b.ops), tuple(map(fencer.latest, region.returns)))
 
 
 class _Fencer:
+    """XLA drops what a barrier takes and does not hand on. So all later ops use the values that come out of it."""
+
     def __init__(self, b: TileBuilder, region: Region) -> None:
         self.b = b
         self._producers = {value: op for op in region.ops for value in op.results}
-        self._in_flight: dict[Value, None] = {}  # the results of the collectives that nothing has used yet
+        self._passed: dict[Value, Value] = {}  # the latest copy of each value that has passed a fence
+        self._events = {event.op: event for event in estimate(region, b.machine.hardware).events}
+        self._in_flight: list[Op] = []
         self._last_anchor: Op | None = None
+
+    def latest(self, value: Value) -> Value:
+        return self._passed.get(value, value)
+
+    def append(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            op = op.with_operands(map(self.latest, op.operands))
+            self.b.ops.append(op.map_control_flow(lambda inner: inner.renamed(self._passed)))
 
     def add(self, slot: list[Op], anchor: Op) -> None:
         """An anchor, after the ops that lie between it and the one before."""
-        b = self.b
         issued = _left_in_flight(slot, anchor)
-        before = [op for op in slot if op not in issued]
-        used = {value for op in (*before, anchor) for value in op.inputs}
-        arrived = [value for value in self._in_flight if value in used]
-        self._in_flight = {value: None for value in self._in_flight if value not in used}
-        self._in_flight.update({value: None for op in issued for value in op.results})
-        b.ops += before
+        used = {value for op in (*slot, anchor) for value in op.inputs}
+        over = [op for op in self._in_flight if not used.isdisjoint(op.results) or self._ends_before(op, anchor)]
+        arrived = [value for op in over for value in op.results]
+        self._in_flight = [*(op for op in self._in_flight if op not in over), *issued]
         entry = self._entry_of(anchor)
         if entry and (self._in_flight or arrived):
-            sent = [value for op in issued for value in op.operands if self._producers.get(value) not in issued]
-            passing = list(dict.fromkeys([entry, *sent]))
-            last = self._last_anchor.results[:1] if self._last_anchor else ()
-            awaited = _not_implied([*last, *arrived], passing, before)
-            b.location = anchor.location
-            passed = dict(zip(passing, b.barrier([*passing, *awaited]), strict=False))
-            issued = {op.with_operands(passed.get(value, value) for value in op.operands): None for op in issued}
-            anchor = anchor.with_operands(passed.get(value, value) for value in anchor.operands)
-        b.ops += [*issued, anchor]
+            sent = [value for op in issued for value in op.operands]
+            awaited = [*(self._last_anchor.results[:1] if self._last_anchor else ()), *arrived]
+            self._add_fence(slot, [entry, *sent], awaited)
+        else:
+            self.append(slot)
+        self.append([anchor])
         self._last_anchor = anchor
 
+    def _ends_before(self, collective: Op, anchor: Op) -> bool:
+        if collective not in self._events or anchor not in self._events:
+            return False
+        sent = self._events[collective]
+        return sent.start_s + sent.transfer_s <= self._events[anchor].start_s
+
+    def _add_fence(self, slot: list[Op], held_back: list[Value], awaited: list[Value]) -> None:
+        """Only the ops that make what is held back come before it. What they read needs no awaiting."""
+        ancestors = set(held_back)
+        for op in reversed(slot):
+            if not ancestors.isdisjoint(op.results):
+                ancestors.update(op.operands)
+        self.append(op for op in slot if not ancestors.isdisjoint(op.results))
+        passing = [*held_back, *(value for value in awaited if value not in ancestors)]
+        passing = [value for value in dict.fromkeys(passing) if value.type.is_tensor]
+        self.b.location = (self._last_anchor or slot[-1]).location
+        self._passed.update(zip(passing, self.b.barrier(list(map(self.latest, passing))), strict=True))
+        self.append(op for op in slot if ancestors.isdisjoint(op.results))
+
     def _entry_of(self, anchor: Op) -> Value | None:
-        """The operand by which the anchor waits: one that is stored anyway, so that no fusion is lost."""
+        """The operand by which the anchor waits: if possible one that is stored anyway, so that no fusion is lost."""
 
         def is_fused(value: Value) -> bool:
             producer = self._producers.get(value)
@@ -78,15 +110,5 @@ def _left_in_flight(slot: list[Op], anchor: Op) -> dict[Op, None]:
     for op in reversed(slot):
         if transfers_of(op) and needed.isdisjoint(op.results):
             backwards.append(op)
-        else:
-            needed.update(op.operands)
+        needed.update(op.operands)
     return dict.fromkeys(reversed(backwards))
-
-
-def _not_implied(awaited: list[Value], passing: list[Value], slot: list[Op]) -> list[Value]:
-    """Those of `awaited` that the values `passing` are not made of, by way of the ops of `slot`."""
-    ancestors = set(passing)
-    for op in reversed(slot):
-        if not ancestors.isdisjoint(op.results):
-            ancestors.update(op.operands)
-    return [value for value in dict.fromkeys(awaited) if value not in ancestors and value.type.is_tensor]

@@ -1,7 +1,7 @@
 """Issue each collective early enough that the kernels before its user hide it.
 
-A reduction goes as soon as its operand exists, since that also frees memory. Any other collective fills memory, so it
-goes as late as it can while the link still keeps up. That is how the next layer's weights come to be prefetched.
+A reduction goes as soon as its operand exists, since that also frees memory, and so do the later steps of its reshard.
+Any other collective fills memory, so it goes as late as it can while the link still keeps up. That is how the next layer's weights come to be prefetched.
 
 The anchors cut a region into *slots*: slot i has the ops just before anchor i.
 """
@@ -22,6 +22,7 @@ class Deadlines:
     Attributes:
         anchor_starts: when each anchor starts.
         slots, first_slots: for each collective, the slot that it is in, and the first in which it could be.
+        eager: the collectives that go as soon as they can.
         latest_starts: one that is negative cannot be met inside the region.
     """
 
@@ -29,6 +30,7 @@ class Deadlines:
         self.anchor_starts: list[float] = []
         self.slots: dict[Op, int] = {}
         self.first_slots: dict[Op, int] = {}
+        self.eager: set[Op] = set()
         self._tasks = tasks
         self._issued: dict[Op, float] = {}
         self._walk()
@@ -38,6 +40,7 @@ class Deadlines:
         tasks = self._tasks
         now = 0.0
         first_slot_of: dict[Value, int] = {}
+        reduced: set[Value] = set()  # the results of reductions, and what is made of them alone
         for op in tasks.region.ops:
             if op in tasks.anchors:
                 self.anchor_starts.append(now)
@@ -48,6 +51,9 @@ class Deadlines:
                 self.slots[op] = len(self.anchor_starts)
                 self.first_slots[op] = first_slot
                 self._issued[op] = now
+            if op not in tasks.anchors and (is_reduction(op) or _is_made_of(op, reduced)):
+                self.eager.add(op)
+                reduced.update(op.results)
             for value in op.results:
                 first_slot_of[value] = first_slot
             now += tasks.seconds.get(op, 0.0)
@@ -64,9 +70,14 @@ class Deadlines:
 
     def _wanted_end(self, op: Op) -> float:
         first_slot = self.first_slots[op]
-        if not is_reduction(op) or first_slot == len(self.anchor_starts):
+        if op not in self.eager or first_slot == len(self.anchor_starts):
             return self._issued[op]
         return self.anchor_starts[first_slot] + self._tasks.on_link[op]
+
+
+def _is_made_of(op: Op, values: set[Value]) -> bool:
+    """Scalars, such as the offsets of a slice, do not count."""
+    return not values.isdisjoint(op.operands) and values.issuperset(value for value in op.operands if value.rank)
 
 
 def issue_early(tasks: Tasks, spare_bytes: float) -> Region:
@@ -76,7 +87,7 @@ def issue_early(tasks: Tasks, spare_bytes: float) -> Region:
     by_slot: dict[int, list[Op]] = defaultdict(list)
     for op, own_slot in deadlines.slots.items():
         slot = deadlines.first_slots[op]
-        if not is_reduction(op):
+        if op not in deadlines.eager:
             in_time = bisect_right(deadlines.anchor_starts, deadlines.latest_starts[op]) - 1
             slot = _reserve(early_bytes, max(slot, in_time, own_slot - MAX_DISTANCE), own_slot, op, spare_bytes)
         if slot < own_slot:

@@ -1,4 +1,4 @@
-"""Put off the light ops that use a collective's result until it has arrived, or until an anchor needs them.
+"""Put off the ops that use a collective's result until it has arrived, or until an anchor needs them.
 
 So a gradient is reduced behind the backward pass of the layers before it, and only then added or stored.
 """
@@ -75,12 +75,11 @@ class _Order:
                 self._run(op)
 
     def _can_run(self, op: Op) -> bool:
-        """A collective may queue behind the one whose result it takes."""
         if not self.waiting and self._link_free <= self._now:
             return True
         if any(self._tasks.producers.get(value) in self.waiting for value in op.operands):
             return False
-        return op in self._tasks.on_link or self._arrival_of(op) <= self._now
+        return self._arrival_of(op) <= self._now
 
     def _arrival_of(self, op: Op) -> float:
         return max([self._arrivals.get(value, 0.0) for value in op.inputs], default=0.0)
@@ -88,7 +87,7 @@ class _Order:
     def _run(self, op: Op) -> None:
         self.ops.append(op)
         on_link = self._tasks.on_link.get(op)
-        if on_link is None and self._link_free > self._now:
+        if self._link_free > self._now:
             self._now = max(self._now, self._arrival_of(op))
         self._now += self._tasks.seconds.get(op, 0.0)
         if on_link is not None:
