@@ -23,6 +23,7 @@ from shardwright.core.ir.program import DEVICE
 from shardwright.core.job import Job
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.sharding import Constraint, Mesh
+from shardwright.core.target import Machine
 from shardwright.jax_runtime.convention import Convention, Holding, non_default_holdings
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import Module, read
@@ -92,6 +93,7 @@ def _plan_program(program: Program, request: Request, warns: bool) -> Plan:
     if module.mesh != settings.mesh:
         program = with_kernels_on(settings.mesh, program)
     caller = caller or _caller_of(module)
+    caller = _with_overlap_options(caller, settings.options.machine)
     if not caller.home.file:
         caller = caller._replace(home=module.home)
     boundary = Boundary(
@@ -113,6 +115,14 @@ def _plan_program(program: Program, request: Request, warns: bool) -> Plan:
     if entry:
         cache.write_entry(entry, planned)
     return Plan(planned, caller)
+
+
+def _with_overlap_options(caller: Caller, machine: Machine) -> Caller:
+    """The user's own options win."""
+    if machine.hardware.streams == 1 or machine.mesh.size == 1:
+        return caller
+    options = {**dict(machine.target.overlap_options), **caller.convention.compiler_options}
+    return caller._replace(convention=caller.convention._replace(compiler_options=options))
 
 
 def _caller_of(module: Module) -> Caller:

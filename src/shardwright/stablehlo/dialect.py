@@ -14,6 +14,7 @@ from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_c
 from shardwright.stablehlo.lowering.scans import lower_scans
 from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.compose_views import compose_views
+from shardwright.stablehlo.rewrites.idle_checkpoints import remove_idle_checkpoints
 from shardwright.stablehlo.rewrites.inline import inline
 from shardwright.stablehlo.rewrites.manual_regions import plan_manual_regions
 from shardwright.stablehlo.rewrites.order_callbacks import order_callbacks
@@ -34,6 +35,7 @@ REWRITES = (
     Pass.on_main("share-halos", share_halos),
     Pass.on_main("compose-views", compose_views),
     Pass.on_main("raise-scans", raise_scans),
+    Pass.on_main("remove-idle-checkpoints", remove_idle_checkpoints),
     Pass.on_main("prune", prune),
     Pass.on_main("mark-accumulation", mark_accumulation),
     Pass.on_main("order-callbacks", order_callbacks),

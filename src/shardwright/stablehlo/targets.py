@@ -54,7 +54,18 @@ CPU = Target(
         }
     ),
 )
-GPU = Target(name="gpu", needs_fences=True)
+GPU = Target(
+    name="gpu",
+    needs_fences=True,
+    overlap_options=(
+        ("xla_gpu_enable_latency_hiding_scheduler", True),
+        # Between two fences, all collectives are to start at once, and may queue on their stream.
+        ("xla_gpu_experimental_collective_start_as_early_as_possible", True),
+        ("xla_gpu_experimental_parallel_collective_overlap_limit", 16),
+        # Loops are pipelined already, as far as memory allows.
+        ("xla_gpu_enable_pipelined_reduce_scatter", False),
+    ),
+)
 TPU = Target(name="tpu")
 
 # By the names of JAX's lowering platforms.

@@ -26,7 +26,7 @@ def _is_long(op: Op) -> bool:
 
 
 def _dependences(op: Op) -> list[tuple[list[Value], list[Value]]]:
-    """Inputs, each with the results that depend on them. The scheduler looks through barriers."""
+    """Inputs, each with the results that depend on them. A weight behind a barrier is still there before its user."""
     if op.name == "sw.barrier":
         return [([operand], [result]) for operand, result in zip(op.operands, op.results, strict=True)]
     return [(list(op.inputs), list(op.results))]

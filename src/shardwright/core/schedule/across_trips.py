@@ -19,21 +19,14 @@ from shardwright.core.schedule.tasks import Tasks, is_reduction
 
 
 class CounterCode:
-    """The values of a scan's body that follow from the counter and from what is around the loop, without an anchor.
-
-    Barriers are looked through. `jax.checkpoint` has them to keep apart what a loop keeps apart anyway.
-    """
+    """The values of a scan's body that follow from the counter and from what is around the loop, without an anchor."""
 
     def __init__(self, tasks: Tasks) -> None:
         _, *carries = tasks.region.args
-        self._tasks = tasks
-        self._behind_barrier: dict[Value, Value] = {}
+        self._body = tasks.region
         self._others = set(carries)
         for op in tasks.region.ops:
-            if op.name == "sw.barrier":
-                self._behind_barrier.update(zip(op.results, op.operands, strict=True))
-                self._others.update(result for result in op.results if not self.has(self._behind_barrier[result]))
-            elif op in tasks.anchors or op.name in traits.NONDETERMINISTIC or not all(map(self.has, op.operands)):
+            if op in tasks.anchors or op.name in traits.NONDETERMINISTIC or not all(map(self.has, op.operands)):
                 self._others.update(op.results)
 
     def has(self, value: Value) -> bool:
@@ -43,15 +36,11 @@ class CounterCode:
         """Append the ops that give `values` for another value of the counter."""
         needed = set(values)
         backwards = []
-        for op in reversed(self._tasks.region.ops):
-            if op.name == "sw.barrier":
-                pairs = [(op.operands[i], result) for i, result in enumerate(op.results) if result in needed]
-                backwards += [Op("sw.copy", (operand,), (result,)) for operand, result in pairs]
-                needed.update(operand for operand, _ in pairs)
-            elif not needed.isdisjoint(op.results):
+        for op in reversed(self._body.ops):
+            if not needed.isdisjoint(op.results):
                 backwards.append(op)
                 needed.update(op.operands)
-        names = _copy_ops(b, reversed(backwards), {self._tasks.region.args[0]: counter})
+        names = _copy_ops(b, reversed(backwards), {self._body.args[0]: counter})
         return [names.get(value, value) for value in values]
 
 
@@ -72,7 +61,7 @@ def prefetch(b: TileBuilder, scan: Op, tasks: Tasks, collectives: Sequence[Op]) 
     inner = b.nested()
     following = code.emit(inner, fetched, inner.advance(body.args[0], step))
     body = Region((*body.args, *fetched), (*rest.ops, *inner.ops), (*body.returns, *following))
-    return _with_more_carries(scan, code.emit(b, fetched, start), _without_unused_barrier_operands(body))
+    return _with_more_carries(scan, code.emit(b, fetched, start), body)
 
 
 class Tail(NamedTuple):
@@ -176,20 +165,7 @@ def _copy_ops(b: TileBuilder, ops: Iterable[Op], names: dict[Value, Value]) -> d
     """Append copies that keep their causes. `names` has what stands for each value, and gets the new ones."""
     for op in ops:
         operands = [names.get(value, value) for value in op.operands]
-        results = operands if op.name == "sw.copy" else [Value(value.type, value.known) for value in op.results]
-        if op.name != "sw.copy":
-            b.ops.append(op.with_operands(operands).with_results(results))
+        results = [Value(value.type, value.known) for value in op.results]
+        b.ops.append(op.with_operands(operands).with_results(results))
         names.update(zip(op.results, results, strict=True))
     return names
-
-
-def _without_unused_barrier_operands(body: Region) -> Region:
-    """A slice that is now prefetched would otherwise still be made, only to pass a barrier."""
-    used = set(body.returns).union(*(op.inputs for op in body.ops))
-    ops = []
-    for op in body.ops:
-        if op.name == "sw.barrier":
-            kept = [i for i, result in enumerate(op.results) if result in used]
-            op = op.with_operands(op.operands[i] for i in kept).with_results(op.results[i] for i in kept)
-        ops.append(op)
-    return without_dead_ops(body.with_ops(ops))

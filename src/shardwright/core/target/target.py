@@ -30,6 +30,7 @@ class Target:
         pads_tiles: whether all devices' tiles have one shape, so that uneven ones end in padding that must be masked.
         ordering: how a gather is kept from running early.
         needs_fences: whether the order in which collectives overlap with kernels must be forced on it.
+        overlap_options: the options of its compiler that such an order counts on.
         workarounds: the back end's faults that its programs steer round. The dialect lists them.
     """
 
@@ -39,6 +40,7 @@ class Target:
     pads_tiles: bool = True
     ordering: Ordering = Ordering.BARRIER
     needs_fences: bool = False
+    overlap_options: tuple[tuple[str, object], ...] = ()
     workarounds: frozenset[Enum] = frozenset()
 
     def needs(self, workaround: Enum) -> bool:
