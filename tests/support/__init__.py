@@ -12,6 +12,8 @@ import shardwright as sw
 # On a real machine a tiny program is best left whole. On the first every split pays; on the second every byte counts.
 SPLITTING = sw.Hardware(flops_per_s=1e6, bytes_per_s=1e12, latency_s=0)
 SLOW_LINKS = sw.Hardware(flops_per_s=1e14, bytes_per_s=1e10, latency_s=0)
+# On this one a tiny program's transfers take about as long as its matmuls, and run beside them.
+TWO_STREAMS = sw.Hardware(flops_per_s=1e6, bytes_per_s=3e5, latency_s=0, streams=2)
 
 
 def mesh_of(**axes):

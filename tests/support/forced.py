@@ -98,13 +98,13 @@ class Forced:
     Partial sums may pass through any linear op, or with `as_planned` only where the planner would let them.
     """
 
-    def __init__(self, source, as_planned=False, target=CPU, **axes):
+    def __init__(self, source, as_planned=False, target=CPU, hardware=SPLITTING, **axes):
         """`source` is a module, or its text."""
         self.axes = axes
         self.mesh = Mesh.of(axes)
         self.as_planned = as_planned
         self.module = read(parse(source, "test") if isinstance(source, str) else source, self.mesh, "test")
-        self.driver = Driver(job_of(self.module, Machine(self.mesh, SPLITTING, target)))
+        self.driver = Driver(job_of(self.module, Machine(self.mesh, hardware, target)))
         self.program = self.driver.job.program
         self.graph = self.driver.graph
 

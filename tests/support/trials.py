@@ -5,6 +5,7 @@ makes of it.
 """
 
 import random
+from dataclasses import replace
 from functools import cached_property
 
 import jax
@@ -13,7 +14,8 @@ import numpy as np
 
 from shardwright.core.sharding import Mesh
 from shardwright.stablehlo.reader.module import read
-from tests.support import assert_same
+from shardwright.stablehlo.targets import CPU
+from tests.support import TWO_STREAMS, assert_same
 from tests.support.forced import Forced, on_one_device, on_the_mesh
 from tests.support.generate import Program
 from tests.support.simulate import simulate
@@ -30,7 +32,11 @@ class Trial:
 
     @cached_property
     def forced(self):
-        return Forced(self.lowered.compiler_ir(), as_planned=self.recipe.only_moves, **self.recipe.axes)
+        """Every other program is also scheduled for overlap, and fenced as for a GPU."""
+        overlapped = (
+            {"hardware": TWO_STREAMS, "target": replace(CPU, needs_fences=True)} if self.recipe.seed % 2 else {}
+        )
+        return Forced(self.lowered.compiler_ir(), as_planned=self.recipe.only_moves, **overlapped, **self.recipe.axes)
 
     @cached_property
     def picks(self):

@@ -7,7 +7,7 @@ Nothing inside a trip can hide its first gathers, or its last reductions. So a g
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -79,16 +79,18 @@ def deferrable(scan: Op, tasks: Tasks) -> dict[Op, Tail]:
     for op in body.ops:
         for value in op.inputs:
             users[value].append(op)
+    returned = Counter(body.returns)
     writes = {}
     for carry in carries_of(scan):
         write = tasks.producers.get(carry.next)
-        if write and _only_stacks(write, carry, code) and users[carry.argument] == [write] and not users[carry.next]:
+        is_unread = users[carry.argument] == [write] and not users[carry.next] and returned[carry.next] == 1
+        if write and is_unread and not returned[carry.argument] and _only_stacks(write, carry, code):
             writes[write] = carry
     tails: dict[Op, Tail] = {}
     taken: set[Op] = set()
     for op in filter(is_reduction, tasks.on_link):
         ops = None if op in taken else _descendants(op, users, tasks)
-        if ops and all(other in writes or set(body.returns).isdisjoint(other.results) for other in ops):
+        if ops and all(other in writes or returned.keys().isdisjoint(other.results) for other in ops):
             tails[op] = Tail(ops, [writes[other] for other in ops if other in writes])
             taken.update(ops)
     return tails

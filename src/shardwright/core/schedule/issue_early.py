@@ -1,7 +1,8 @@
 """Issue each collective early enough that the kernels before its user hide it.
 
 A reduction goes as soon as its operand exists, since that also frees memory, and so do the later steps of its reshard.
-Any other collective fills memory, so it goes as late as it can while the link still keeps up. That is how the next layer's weights come to be prefetched.
+Any other collective fills memory, so it goes as late as it can while the link still keeps up. That is how the next
+layer's weights come to be prefetched.
 
 The anchors cut a region into *slots*: slot i has the ops just before anchor i.
 """

@@ -1,0 +1,167 @@
+"""On two streams, transfers are hidden behind compute, within the memory limit, and the values stay the same."""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import shardwright as sw
+from shardwright.core.ir.loops import body_of
+from shardwright.core.schedule import across_trips
+from shardwright.stablehlo import targets
+from tests.support import TWO_STREAMS, assert_same, checked, normal
+from tests.support.forced import Forced
+from tests.support.simulate import simulate
+
+FENCED = replace(targets.CPU, needs_fences=True)
+ROWS = P("x")
+STACKED = P(None, "x")
+
+
+@pytest.fixture(autouse=True)
+def fenced_as_for_gpus():
+    with mock.patch.dict(targets.TARGETS, cpu=FENCED):
+        yield
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+def unrolled(weights, x):
+    for w in weights:
+        x = layer(x, w)
+    return x
+
+
+def scanned(weights, x, body=layer, **options):
+    return lax.scan(lambda x, w: (body(x, w), None), x, weights, **options)[0]
+
+
+def gradient(model):
+    return jax.grad(lambda weights, x: (model(weights, x) ** 2).sum())
+
+
+def timeline(plan):
+    return plan._planned.compilation.timeline
+
+
+def hidden_share(plan):
+    return 1 - timeline(plan).exposed_seconds / sum(event.transfer_s for event, _ in timeline(plan).collectives)
+
+
+def fsdp(fn, weights, spec, outs, **options):
+    x = normal(512, 16)
+    return checked(
+        fn, weights, x, mesh={"x": 8}, ins=(spec, ROWS), outs=outs, hardware=TWO_STREAMS, tolerance=1e-4, **options
+    )
+
+
+def test_all_gathers_but_the_first_are_hidden_behind_earlier_layers():
+    plan = fsdp(unrolled, [normal(16, 16, seed=i) / 4 for i in range(6)], ROWS, ROWS)
+    assert [event.exposed_s > 0 for event, _ in timeline(plan).collectives] == [True] + [False] * 5
+
+
+def test_one_stream_hides_nothing():
+    step = sw.jit(unrolled, mesh={"x": 8}, in_shardings=ROWS, hardware=replace(TWO_STREAMS, streams=1))
+    assert hidden_share(step.plan([normal(16, 16)] * 6, normal(512, 16))) == pytest.approx(0)
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True}, {"body": jax.checkpoint(layer)}, {"unroll": 2}], ids=str)
+def test_a_scan_prefetches_its_weights_and_reduces_behind_the_next_trip(options):
+    plan = fsdp(gradient(lambda w, x: scanned(w, x, **options)), normal(12, 16, 16) / 4, STACKED, STACKED)
+    in_loops = [event for event, _ in timeline(plan).collectives if event.trips > 1]
+    assert {event.transfer.kind for event in in_loops} == {"all_gather", "reduce_scatter"}
+    assert [event.exposed_s for event in in_loops] == pytest.approx([0] * len(in_loops), abs=1e-9)
+
+
+def test_a_reduction_that_ends_a_trip_is_deferred():
+    def outer_products(xs):
+        return lax.map(lambda x: x.T @ x, xs)
+
+    plan = checked(outer_products, normal(10, 512, 16), mesh={"x": 8}, ins=STACKED, outs=STACKED, hardware=TWO_STREAMS)
+    assert [(event.trips, event.exposed_s > 0) for event, _ in timeline(plan).collectives] == [(10, False), (1, True)]
+
+
+def test_prefetching_stays_within_the_memory_limit():
+    shapes = [jax.ShapeDtypeStruct((1024, 1024), "f4")] * 8, jax.ShapeDtypeStruct((32768, 1024), "f4")
+    hardware = sw.Hardware(flops_per_s=1e12, bytes_per_s=1e9, latency_s=0, streams=2)
+
+    def plan(**options):
+        return sw.jit(unrolled, mesh={"x": 8}, in_shardings=ROWS, out_shardings=ROWS, **options).plan(*shapes)
+
+    in_order = plan(hardware=replace(hardware, streams=1)).cost.peak_memory
+    roomy = plan(hardware=hardware)
+    tight = plan(hardware=hardware, memory_limit=in_order * 1.02)
+    assert roomy.cost.peak_memory == pytest.approx(in_order + 4 * 1024**2, rel=0.02)
+    assert hidden_share(roomy) == pytest.approx(7 / 8, abs=0.01)
+    assert tight.cost.peak_memory <= in_order * 1.02
+
+
+def test_more_bytes_are_moved_where_they_can_be_hidden():
+    """Tensor parallelism would move less than gathering the weights does, but on the critical path."""
+
+    def blocks(weights, x):
+        return scanned(weights, x, lambda x, w: x + jnp.tanh(x @ w[0]) @ w[1])
+
+    shapes = jax.ShapeDtypeStruct((16, 1024, 4096), "f4"), jax.ShapeDtypeStruct((16, 4096, 1024), "f4")
+    hardware = sw.Hardware(flops_per_s=1e12, bytes_per_s=7e9, latency_s=0, streams=2)
+    ins = (P(None, None, "x"), P(None, "x")), ROWS
+
+    def cost(streams):
+        step = sw.jit(blocks, mesh={"x": 8}, in_shardings=ins, hardware=replace(hardware, streams=streams))
+        return step.plan(shapes, jax.ShapeDtypeStruct((3072, 1024), "f4")).cost
+
+    assert cost(2).bytes > 1.2 * cost(1).bytes
+    assert cost(2).seconds < 0.75 * cost(1).seconds
+
+
+def test_the_users_own_barrier_is_not_passed():
+    def held(x, w):
+        x, w = lax.optimization_barrier((x, w))
+        return layer(x, lax.with_sharding_constraint(w, P()))
+
+    plan = fsdp(lambda w, x: scanned(w, x, held), normal(6, 16, 16) / 4, STACKED, ROWS)
+    (scan,) = [op for op in plan._planned.compilation.job.program.body.ops if op.name == "sw.scan"]
+    assert "sw.barrier" in [op.name for op in body_of(scan).ops]
+
+
+def test_gpus_get_the_options_that_the_overlap_counts_on_unless_the_user_sets_them():
+    own = {"xla_gpu_enable_latency_hiding_scheduler": False}
+    step = sw.jit(unrolled, mesh={"x": 8}, hardware="h100", platform="cuda", compiler_options=own)
+    options = step.plan([normal(16, 16)], normal(8, 16))._runner.jit_options["compiler_options"]
+    assert options == dict(targets.GPU.overlap_options) | own
+
+
+def mixed_scan(weights, biases, x):
+    """Stacks that are reduced, scaled by a carry, read again and returned twice."""
+
+    def trip(carry, inputs):
+        x, last = carry
+        w, bias = inputs
+        gram = x.T @ x
+        return (jnp.sin(x @ w + bias), gram.sum(0)), (gram * last, gram, x.sum(0), w @ w)
+
+    return lax.scan(trip, (x, x[0]), (weights, biases), reverse=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_all_that_can_cross_trips_does_so_with_the_same_values(seed):
+    args = normal(3, 6, 6) / 3, normal(3, 6), normal(7, 6)
+    lowered = jax.jit(mixed_scan).lower(*args)
+    forced = Forced(lowered.compiler_ir(), target=FENCED, hardware=TWO_STREAMS, x=2, y=2)
+    rng = random.Random(seed)
+    with (
+        mock.patch("shardwright.core.schedule.overlap._WORTHWHILE", -10),
+        mock.patch.object(across_trips, "prefetch", side_effect=across_trips.prefetch) as prefetch,
+        mock.patch.object(across_trips, "defer", side_effect=across_trips.defer) as defer,
+    ):
+        body = forced.partitioned([forced.drawn(site, rng) for site in forced.graph.sites])
+    assert prefetch.called or defer.called
+    for got in simulate(body, args, forced.mesh):
+        assert_same(got, jax.tree.leaves(mixed_scan(*args)), 1e-4)
