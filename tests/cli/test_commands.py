@@ -175,3 +175,7 @@ def test_explain_search_and_saved_plans_read_files_as_users_save_them(run, tmp_p
     run("partition", str(path), *flags, "-o", str(tmp_path / "step.plan"))
     assert explained.startswith(run("explain", str(tmp_path / "step.plan"), "--html", str(tmp_path / "p.html"))[1])
     assert (tmp_path / "p.html").read_text().startswith("<!doctype html>")
+    run("partition", str(path), *flags, "--trace", str(tmp_path / "trace.json"))
+    code, trace = run("explain", str(tmp_path / "step.plan"), "--trace", "-")[:2]
+    assert code == 0 and json.loads(trace) == json.loads((tmp_path / "trace.json").read_text())
+    assert run("explain", str(tmp_path / "step.plan"), "--trace", "-", "--json")[0] == 1

@@ -18,16 +18,13 @@ from shardwright.models import Llama
 from shardwright.report.units import format_bytes
 from tests.support import SLOW_LINKS
 from tests.support.browser import Browser, needs_chromium
+from tests.support.overlapping import f32, plan_layers
 
 ROOT = Path(__file__).parents[2]
 NAME = "</script><img src=x onerror=document.title='broken'><!--"
 ROWS = "#collectives tbody tr"
 CHOSEN = "[aria-selected=true]"
 CURVE = "#memory .curve"
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, "float32")
 
 
 def model(weights, x):
@@ -97,10 +94,11 @@ def focused_part(page):
 
 def assert_adds_up(page, plan):
     cost = plan.cost
-    moving = sum(collective.seconds for collective in plan.collectives)
+    moving = cost.exposed_seconds
     expected = {
         ("#collectives", ".bytes"): cost.bytes,
-        ("#collectives", ".time"): moving,
+        ("#collectives", ".time"): cost.transfer_seconds,
+        ("#collectives", ".exposed"): moving,
         ("#collectives", ".count"): sum(collective.trips for collective in plan.collectives),
         ("#source", ".moving"): moving,
         ("#source", ".compute"): cost.seconds - moving,
@@ -109,6 +107,8 @@ def assert_adds_up(page, plan):
     for (part, column), value in expected.items():
         assert total(page, f"{part} tbody {column}") == pytest.approx(value), (part, column)
         assert total(page, f"{part} tfoot {column}") == pytest.approx(value), (part, column)
+    shares = page.each("#timeline [data-value]", "Number(node.dataset.value)")
+    assert shares == pytest.approx([cost.seconds - moving, moving, cost.seconds, cost.transfer_seconds - moving])
     # What can be read is rounded to three digits.
     units = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "": 1}
     for text, value in page.each("[data-value]", "[node.textContent, Number(node.dataset.value)]"):
@@ -182,7 +182,7 @@ class TestInput:
     def test_the_mouse(self, show, plan, in_notebook):
         page = show(plan, in_notebook)
         reasons = page.texts(f"{ROWS} .reason")
-        page.click("#collectives th button", "time")
+        page.click("#collectives th button", "exposed")
         assert page.texts(f"{ROWS} .reason") == reasons[::-1]
 
         page.click(ROWS, NAME)
@@ -203,13 +203,13 @@ class TestInput:
     def test_the_keyboard(self, show, llama, in_notebook):
         page = show(llama, in_notebook)
         visited = []
-        for _ in range(18):
+        for _ in range(22):
             page.press("Tab")
             visited.append(focused_part(page))
-        assert list(dict.fromkeys(filter(None, visited))) == ["collectives", "tiles", "source", "memory"]
+        assert list(dict.fromkeys(filter(None, visited))) == ["timeline", "collectives", "tiles", "source", "memory"]
 
         page = show(llama, in_notebook)
-        page.press(*["Tab"] * (7 + in_notebook), "ArrowDown", "ArrowDown")
+        page.press(*["Tab"] * (11 + in_notebook), "ArrowDown", "ArrowDown")
         assert page.texts(f"{ROWS}{CHOSEN}") == [page.texts(ROWS)[2]] == page.texts(":focus")
         page.press("End")
         assert page.texts(f"{ROWS}{CHOSEN}") == page.texts(ROWS)[-1:]
@@ -248,6 +248,52 @@ def test_advice_leads_to_its_line_and_a_notebook_does_not_plan_for_it(show):
         page.click("#source .choice", "jnp.sin")
         page.click("#advice button")
         assert "with_sharding_constraint" in page.texts(f"#source {CHOSEN}:focus")[0]
+
+
+def drawn_seconds(page, selector, plan):
+    """The length of the bars in some paths of the timeline."""
+    outlines = "".join(page.each(f"#timeline {selector}", "node.getAttribute('d')"))
+    return sum(map(int, re.findall(r"0h(\d+)v", outlines))) / 1e6 * plan.cost.seconds
+
+
+@needs_chromium
+class TestTimeline:
+    def test_its_bars_add_up_to_the_plans_figures(self, show, llama):
+        for plan in (llama, plan_layers()):
+            page = show(plan)
+            assert_adds_up(page, plan)
+            cost = plan.cost
+            kernels = drawn_seconds(page, ".kernels :is(.even, .odd)", plan)
+            copies = kernels - (cost.seconds - cost.exposed_seconds)
+            assert 0 <= copies + 1e-4 * cost.seconds < 0.5 * cost.exposed_seconds
+            assert drawn_seconds(page, ".waits", plan) + copies == pytest.approx(cost.exposed_seconds, rel=1e-3)
+            link = drawn_seconds(page, ".link-stream :is(.even, .odd)", plan)
+            assert link + copies == pytest.approx(cost.transfer_seconds, rel=1e-3)
+        assert page.texts("#timeline .loops span") == ["6 trips"]
+
+    def test_bars_are_chosen_by_mouse_and_keys_and_the_zoom_keeps_them_in_view(self, show):
+        page = show(plan_layers())
+        page.click("#timeline .kernels", across=0.6)
+        assert "x @ own" in page.texts(f"#source {CHOSEN} .code")[0]
+        page.click("#timeline .waits")
+        assert page.texts(f"{ROWS}{CHOSEN} .count") == ["6"]
+        assert "of all_gather over x at overlapping.py" in page.texts("#timeline .moment")[0]
+        page.press("ArrowRight")
+        assert page.texts(f"{ROWS}{CHOSEN} .exposed") == ["0 s"] and "table" in page.texts(f"{ROWS}{CHOSEN}")[0]
+
+        whole = page.texts("#timeline .scale span")
+        page.click("#timeline .zoom-in")
+        in_view = "node.getBoundingClientRect().left > 0 && node.getBoundingClientRect().left < innerWidth"
+        assert page.texts("#timeline .scale span")[0] != whole[0] == "0 s"
+        assert page.each("#timeline .cursor", in_view) == [True]
+        page.press("Tab", "Tab", "Home")
+        assert page.each("#timeline .cursor", in_view) == [True]
+        page.click("#timeline .zoom-out")
+        assert page.texts("#timeline .scale span") == whole
+
+    def test_an_old_file_has_none(self, show):
+        page = show(sw.load(ROOT / "tests" / "api" / "version-1.plan"))
+        assert "kept no timeline" in page.texts("#timeline .caption")[0]
 
 
 @needs_chromium

@@ -64,7 +64,7 @@ def _line(op: Op) -> Source:
 
 
 def _suspects(planned: Planned) -> list[_Promise]:
-    """Promises are blamed for the collectives that they stand at either end of. Their bytes break ties."""
+    """Promises are blamed for the exposed time of collectives that they stand at an end of. Bytes break ties."""
     promises, sizes = _promises(planned)
     blame: dict[_Promise, float] = defaultdict(float)
     for event, _ in planned.compilation.timeline.collectives:

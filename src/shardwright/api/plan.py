@@ -30,6 +30,7 @@ from shardwright.report import explain, page
 from shardwright.report.facts import Advice, Collective, Cost, Fallback
 from shardwright.report.names import brief_mesh
 from shardwright.report.page.data import Contents
+from shardwright.report.trace import chrome_trace
 from shardwright.report.units import format_count, format_seconds
 
 # Advice plans again six times. With more arguments and collectives than this, a report would keep its user waiting.
@@ -139,7 +140,7 @@ class Plan:
         return explain.explain(self._heading(), self.collectives, self._body.alive, self.fallbacks, advised, rows)
 
     def report(self, path: str | os.PathLike[str], *, advice: bool | None = None) -> None:
-        """Write the plan as one HTML page, with advice, collectives, tiles, source and memory. It needs no network.
+        """Write the plan as one HTML page, which needs no network: timeline, collectives, tiles, source and memory.
 
         Advice plans again, so by default a large plan's page has it only if it has been asked for already.
         """
@@ -152,9 +153,28 @@ class Plan:
         body = self._body
         limit = self._settings.options.memory_limit
         contents = Contents(
-            self._heading(), self.mesh, self.cost, limit, self.collectives, self.fallbacks, body.details, advice
+            self._heading(),
+            self.mesh,
+            self.cost,
+            limit,
+            self.collectives,
+            self.fallbacks,
+            body.details,
+            body.streams,
+            advice,
         )
         return page.render(contents)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the modelled call as a trace that Perfetto opens, with a track for kernels and one for collectives.
+
+        Loops are unrolled while the trace has at most 100,000 slices. One slice stands for a loop's other trips.
+        """
+        streams = self._body.streams
+        if streams is None:
+            raise ShardingError("The plan's file is from an earlier release, which kept no timeline. Plan again.")
+        title, *_ = self._heading()
+        files.write(path, chrome_trace(title, streams, self.collectives).encode())
 
     def _repr_html_(self) -> str:
         """Showing a plan never plans again, so it has advice only once that has been asked for."""
@@ -214,7 +234,11 @@ class Plan:
 
     def __repr__(self) -> str:
         moved = f"{format_count(self._body.collective_runs, 'collective')}, {self.cost.bytes:,.0f} bytes"
-        return f"Plan({self._grid}: {moved}, {format_seconds(self.cost.seconds)} modelled)"
+        time = f"{format_seconds(self.cost.seconds)} modelled"
+        if explain.is_partly_hidden(self.cost.transfer_seconds, self.cost.exposed_seconds):
+            exposed = format_seconds(self.cost.exposed_seconds)
+            time += f", {exposed} of {format_seconds(self.cost.transfer_seconds)} of transfers exposed"
+        return f"Plan({self._grid}: {moved}, {time})"
 
 
 def _check_argument(position: int, array: jax.typing.ArrayLike, type: Type) -> None:

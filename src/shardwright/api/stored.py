@@ -1,7 +1,8 @@
 """A plan as the bytes of a file, and back.
 
 The file's parts are a head of JSON, the per-device module as portable StableHLO, and each closed-over array. The head
-has most records as lists, so the order of their fields is part of the format.
+has most records as lists, so the order of their fields is part of the format. What a release adds to a record goes
+under a key of its own, which earlier releases pass over.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -32,7 +33,20 @@ from shardwright.core.target.hardware import Hardware, encode_fields
 from shardwright.jax_runtime.arrays import to_tensors
 from shardwright.jax_runtime.convention import Convention, Holding
 from shardwright.jax_runtime.portable import serialize_portable
-from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, MemoryPoint, SourceLine, Tensor
+from shardwright.report.facts import (
+    Collective,
+    Cost,
+    Details,
+    Fallback,
+    Held,
+    Label,
+    Loop,
+    MemoryPoint,
+    Slice,
+    SourceLine,
+    Streams,
+    Tensor,
+)
 from shardwright.stablehlo.reader.parse import parse
 
 
@@ -49,6 +63,7 @@ class Stored:
     collectives: list[Collective]
     fallbacks: list[Fallback]
     details: Details
+    streams: Streams | None  # The first files had none.
     artifact: bytes  # the per-device module, as portable StableHLO
     unused: list[int]
 
@@ -106,8 +121,10 @@ def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
         "unused": [] if convention.keep_unused else body.unused,
         "memory_kinds": [_encode_memories(convention.ins), _encode_memories(convention.outs)],
         "compiler_options": dict(convention.compiler_options),
-        "cost": asdict(body.cost),
-        "collectives": list(map(astuple, body.collectives)),
+        "cost": {name: getattr(body.cost, name) for name in ("seconds", "bytes", "flops", "peak_memory", "gap")},
+        "collectives": [(c.kind, c.axes, c.bytes, c.seconds, c.trips, c.source, c.reason) for c in body.collectives],
+        "exposed_seconds": [collective.exposed_seconds for collective in body.collectives],
+        "streams": body.streams,
         "fallbacks": [(fallback.op, fallback.source) for fallback in body.fallbacks],
         "fallback_reasons": [fallback.reason for fallback in body.fallbacks],
         "details": details,
@@ -169,21 +186,45 @@ def _decode_plan(head: dict[str, Any], mesh: object, artifact: bytes) -> Stored:
     overlap = bool(head["hardware"]["overlap"])
     hardware = Hardware.of(head["hardware"] | head.get("later_hardware", {}) | {"overlap": overlap})
     settings = Settings(mesh, hardware, head["platform"], head["memory_limit"] or math.inf, head["method"])
+    collectives = _decode_collectives(head)
     return Stored(
         name=head["name"],
         settings=settings,
         ins=_decode_ports(head["arguments"], settings.mesh),
         outs=_decode_ports(head["results"], settings.mesh),
         donated=head["donated"],
-        cost=Cost(**head["cost"]),
-        collectives=[
-            Collective(kind, tuple(axes), received, seconds, trips, Source(*source), reason)
-            for kind, axes, received, seconds, trips, source, reason in head["collectives"]
-        ],
+        cost=Cost(
+            **head["cost"],
+            transfer_seconds=sum(collective.seconds for collective in collectives),
+            exposed_seconds=sum(collective.exposed_seconds for collective in collectives),
+        ),
+        collectives=collectives,
         fallbacks=_decode_fallbacks(head["fallbacks"], head.get("fallback_reasons")),
         details=_decode_details(head),
+        streams=_decode_streams(*head["streams"]) if head.get("streams") else None,
         artifact=artifact,
         unused=head.get("unused", []),
+    )
+
+
+def _decode_collectives(head: dict[str, Any]) -> list[Collective]:
+    """In a file without exposed times, all of a collective's time was exposed."""
+    collectives = [
+        Collective(kind, tuple(axes), received, seconds, trips, Source(*source), reason, exposed_seconds=seconds)
+        for kind, axes, received, seconds, trips, source, reason in head["collectives"]
+    ]
+    if "exposed_seconds" not in head:
+        return collectives
+    pairs = zip(collectives, head["exposed_seconds"], strict=True)
+    return [replace(collective, exposed_seconds=seconds) for collective, seconds in pairs]
+
+
+def _decode_streams(labels: list[Any], loops: list[Any], kernels: list[Any], transfers: list[Any]) -> Streams:
+    return Streams(
+        labels=[Label(name, Source(*source)) for name, source in labels],
+        loops=[Loop(*row) for row in loops],
+        kernels=[Slice(*row) for row in kernels],
+        transfers=[Slice(*row) for row in transfers],
     )
 
 

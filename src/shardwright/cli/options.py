@@ -45,6 +45,7 @@ Chip = Annotated[
     typer.Option(help="Refuse XeGPU that this chip cannot run. By default the target."),
 ]
 DumpTo = Annotated[str | None, typer.Option("--dump-to", help="A folder that gets the program after each pass.")]
+Trace = Annotated[str | None, typer.Option("--trace", help="Also write a trace for Perfetto to this file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 
 

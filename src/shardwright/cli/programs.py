@@ -13,7 +13,9 @@ from shardwright.api.unconstrained import UnconstrainedPlan
 from shardwright.cli import options
 from shardwright.cli.options import console, print_json
 from shardwright.cli.planning import PlanFlags, plan_file, rank_file, summarize
+from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
+from shardwright.report.explain import is_partly_hidden
 from shardwright.report.tables import printable, table
 from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.reader.parse import bytecode
@@ -34,10 +36,13 @@ def partition(
     method: options.Method = "search",
     strict: options.Strict = False,
     keep_constraints: options.KeepConstraints = True,
+    trace: options.Trace = None,
     dump_to: options.DumpTo = None,
     json: options.Json = False,
 ) -> None:
     """Write the program that each device runs. Without -o it goes to standard output."""
+    to_file = output not in (None, "-")
+    _check_trace_has_output(trace, is_taken=json or not to_file)
     flags = PlanFlags(
         mesh=mesh,
         ins=ins,
@@ -51,15 +56,21 @@ def partition(
         dump_to=dump_to,
     )
     plan = plan_file(file, flags)
-    to_file = output not in (None, "-")
+    if trace:
+        plan.save_trace(trace)
     if to_file or not json:
         _write_program(plan, output or "-")
     if not json:
-        _print_traffic(console(stderr=not to_file), plan, hardware)
+        _print_traffic(console(stderr=not to_file or trace == "-"), plan, hardware)
     elif to_file:
         print_json(summarize(plan))
     else:
         print_json(summarize(plan) | {"stablehlo": plan.stablehlo()})
+
+
+def _check_trace_has_output(trace: str | None, is_taken: bool) -> None:
+    if trace == "-" and is_taken:
+        raise ShardingError("--trace - needs standard output, and so does the command's other output. Name a file.")
 
 
 def _write_program(plan: Plan, path: str) -> None:
@@ -87,6 +98,9 @@ def _print_traffic(out: Console, plan: Plan, hardware: str) -> None:
         f"Each of {plan.mesh.size} devices receives {format_bytes(cost.bytes)}. "
         f"Modelled on {hardware}: {format_seconds(cost.seconds)}, {format_bytes(cost.peak_memory)} held."
     )
+    if is_partly_hidden(cost.transfer_seconds, cost.exposed_seconds):
+        exposed = format_seconds(cost.exposed_seconds)
+        out.print(f"Collectives take {format_seconds(cost.transfer_seconds)}, of which {exposed} is exposed.")
     if isinstance(plan, UnconstrainedPlan):
         for line in plan._describe_constraints():
             out.print(printable(line))
@@ -123,10 +137,12 @@ def explain(
     advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
     html: Annotated[str | None, typer.Option(help="Also write a report to this file.")] = None,
     keep_constraints: options.KeepConstraints = True,
+    trace: options.Trace = None,
     dump_to: options.DumpTo = None,
     json: options.Json = False,
 ) -> None:
     """Say what a plan costs, why each collective is there, and what would save most."""
+    _check_trace_has_output(trace, is_taken=json or html == "-")
     flags = PlanFlags(
         mesh=mesh,
         ins=ins,
@@ -139,11 +155,13 @@ def explain(
         dump_to=dump_to,
     )
     plan = plan_file(file, flags)
+    if trace:
+        plan.save_trace(trace)
     if html:
         plan.report(html, advice=None if advice else False)
     if json:
         changes = plan.advice() if advice and plan._can_plan_again else []
         savings = [{"text": change.text, "seconds": change.seconds, "bytes": change.bytes} for change in changes]
         print_json(summarize(plan) | {"advice": savings})
-    elif html != "-":
+    elif "-" not in (html, trace):
         console().print(str(plan.explain(rows=rows, advice=advice)))

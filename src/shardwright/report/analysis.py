@@ -11,14 +11,27 @@ from itertools import pairwise
 
 from shardwright.core.compile import Compilation
 from shardwright.core.cost.memory import LiveBuffer
+from shardwright.core.cost.timeline import Event
 from shardwright.core.ir import Op, Type, Value, traits
 from shardwright.core.partitioner.cause import cause_of
 from shardwright.core.rules import rules_for
 from shardwright.core.sharding import Sharding
-from shardwright.report.facts import Collective, Cost, Details, Fallback, Held, MemoryPoint, SourceLine, Tensor
+from shardwright.report.facts import (
+    Collective,
+    Cost,
+    Details,
+    Fallback,
+    Held,
+    Label,
+    MemoryPoint,
+    SourceLine,
+    Streams,
+    Tensor,
+)
 from shardwright.report.layers import common_text, for_each_time, layer_pattern
-from shardwright.report.names import BoundaryNames, file_and_line, op_title
+from shardwright.report.names import BoundaryNames, axes_text, file_and_line, op_title
 from shardwright.report.reasons import Reasons
+from shardwright.report.streams import lay_out
 
 _CURVE_POINTS = 600  # about as many as the page has room to draw
 _CONTEXT_LINES = 2  # of source, around each line that costs something
@@ -31,6 +44,16 @@ def fallback_of(op: Op) -> Fallback:
     name = f"the custom call {op.attr('call_target_name')}" if op.name == "stablehlo.custom_call" else op.name
     rules = rules_for(op)
     return Fallback(name, op.location(), rules[0].fallback) if rules else Fallback(name, op.location())
+
+
+def _whole_seconds(collective: Event) -> float:
+    """Its time on the link, and that of the copies that it needs. Those are kernels, and so always exposed."""
+    return collective.compute_s + collective.memory_s + collective.transfer_s
+
+
+def _exposed_seconds(collective: Event) -> float:
+    """Sums of waits are rounded, and must not come out above the whole."""
+    return min(collective.seconds, _whole_seconds(collective))
 
 
 class _Tensors:
@@ -78,6 +101,8 @@ class Analysis:
             flops=self._timeline.flops,
             peak_memory=self._timeline.memory.peak,
             gap=self._compilation.assignment.gap,
+            transfer_seconds=sum(_whole_seconds(event) for event, _ in self._timeline.collectives),
+            exposed_seconds=sum(_exposed_seconds(event) for event, _ in self._timeline.collectives),
         )
 
     @cached_property
@@ -93,10 +118,11 @@ class Analysis:
                 kind=transfer.kind,
                 axes=tuple(axis.name if axis.size == axis.full else str(axis) for axis in transfer.axes),
                 bytes=event.received_bytes,
-                seconds=event.seconds,
+                seconds=_whole_seconds(event),
                 trips=event.trips,
                 source=self.reasons.source(cause),
                 reason=for_each_time(reason) if event.trips > 1 else reason,
+                exposed_seconds=_exposed_seconds(event),
             )
             collectives.append(collective)
         return collectives
@@ -105,6 +131,18 @@ class Analysis:
     def collective_runs(self) -> int:
         """The trips of all `collectives`, without the work of finding their reasons."""
         return sum(event.trips for event, _ in self._timeline.collectives)
+
+    @cached_property
+    def streams(self) -> Streams:
+        return lay_out(self._timeline.events, self._label_of)
+
+    def _label_of(self, event: Event) -> Label:
+        cause = cause_of(event.op)
+        if event.transfer:
+            name = f"{event.transfer.kind} over {axes_text(event.transfer.axes)}"
+        else:
+            name = op_title(event.op)
+        return Label(name, self.reasons.source(cause))
 
     @cached_property
     def alive(self) -> list[Held]:

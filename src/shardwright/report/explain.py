@@ -30,35 +30,58 @@ def _wrap(text: str, indent: int, bullet: str = "") -> str:
     )
 
 
+def is_partly_hidden(seconds: float, exposed_seconds: float) -> bool:
+    """Whether the two differ enough to show in three digits. If not, text has only one of them."""
+    return exposed_seconds < 0.995 * seconds
+
+
+def _communicating(cost: Cost, count: int) -> str:
+    if not count:
+        return "with no collective"
+    text = f"of which {format_seconds(cost.exposed_seconds)} in {format_count(count, 'collective')}"
+    if is_partly_hidden(cost.transfer_seconds, cost.exposed_seconds):
+        text += f"; another {format_seconds(cost.transfer_seconds - cost.exposed_seconds)} of them is hidden"
+    return text
+
+
 def totals(cost: Cost, collectives: Sequence[Collective], limit: float | None) -> list[str]:
-    """A line on time, and one on traffic and memory."""
-    communicating = format_seconds(sum(collective.seconds for collective in collectives))
+    """Lines on time, and on traffic and memory."""
     count = sum(collective.trips for collective in collectives)
-    share = f"of which {communicating} in {format_count(count, 'collective')}" if count else "with no collective"
-    time = f"Modelled time {format_seconds(cost.seconds)}, {share}."
-    if cost.gap is not None:
-        time += f" The search ended within {cost.gap:.1%} of its lower bound."
+    time = f"Modelled time {format_seconds(cost.seconds)}, {_communicating(cost, count)}."
+    search = [] if cost.gap is None else [f"The search ended within {cost.gap:.1%} of its lower bound."]
     memory = f"Each device receives {format_bytes(cost.bytes)}, and holds {format_bytes(cost.peak_memory)} at the peak"
     if limit:
         memory += f" (limit {format_bytes(limit)})"
-    return [time, f"{memory}."]
+    one_line = " ".join([time, *search])
+    return [one_line, f"{memory}."] if len(one_line) <= _WIDTH else [time, f"{memory}.", *search]
 
 
 def collective_rows(collectives: Sequence[Collective], rows: int) -> list[str]:
-    """The costliest, each with its reason. Those of repeated layers share a row."""
+    """The costliest, each with its reason. Those of repeated layers share a row.
+
+    Where some time is hidden, a first column has the time that is not.
+    """
+    some_is_hidden = is_partly_hidden(sum(c.seconds for c in collectives), sum(c.exposed_seconds for c in collectives))
     groups = group_by_layer(collectives)
     shown = [group.total for group in groups[:rows]]
+    headings = ["time>", "bytes>", "count>", "collective", "over", "at"]
     cells = [
-        (format_seconds(c.seconds), format_bytes(c.bytes), c.trips, c.kind, "*".join(c.axes), file_and_line(c.source))
+        [format_seconds(c.seconds), format_bytes(c.bytes), c.trips, c.kind, "*".join(c.axes), file_and_line(c.source)]
         for c in shown
     ]
-    head, *body = table(["time>", "bytes>", "count>", "collective", "over", "at"], cells).split("\n")
+    if some_is_hidden:
+        headings.insert(0, "exposed>")
+        cells = [[format_seconds(c.exposed_seconds), *row] for c, row in zip(shown, cells, strict=True)]
+    head, *body = table(headings, cells).split("\n")
     lines = [f"  {head}"]
     for line, collective in zip(body, shown, strict=True):
         lines += [f"  {line}", _wrap(collective.reason, 6)]
     rest = [collectives[i] for group in groups[rows:] for i in group.positions]
     if rest:
-        spent = f"{format_seconds(sum(c.seconds for c in rest))} and {format_bytes(sum(c.bytes for c in rest))}"
+        spent = format_seconds(sum(c.seconds for c in rest))
+        if some_is_hidden:
+            spent += f" ({format_seconds(sum(c.exposed_seconds for c in rest))} exposed)"
+        spent += f" and {format_bytes(sum(c.bytes for c in rest))}"
         lines.append(f"  and {sum(c.trips for c in rest):,} more, with {spent}")
     return lines
 

@@ -22,6 +22,8 @@ class Cost:
         peak_memory: the most bytes that it holds at once.
         gap: the share of its cost by which the search may have missed the best plan, by the solver's lower bound. It is
             None after propagation.
+        transfer_seconds: the whole time of all collectives, hidden behind compute or not.
+        exposed_seconds: the part of that which the call waits for. The rest of `seconds` is compute.
     """
 
     seconds: float
@@ -29,6 +31,8 @@ class Cost:
     flops: float
     peak_memory: float
     gap: float | None
+    transfer_seconds: float = 0.0
+    exposed_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,11 @@ class Collective:
         kind: such as "all_gather", "all_reduce" or "permute".
         axes: the mesh axes along which devices communicate.
         bytes: what the busiest device receives, over all trips.
-        seconds: its modelled time, over all trips.
+        seconds: its whole modelled time, over all trips.
         trips: how often it runs in one call. That is more than once inside a loop.
         source: the line of your code that it serves.
         reason: why it is there, as a sentence. A figure in it is for one trip.
+        exposed_seconds: the part of `seconds` that the call waits for. The rest is hidden behind compute.
     """
 
     kind: str
@@ -52,6 +57,7 @@ class Collective:
     trips: int
     source: Source
     reason: str
+    exposed_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,41 @@ class SourceLine(NamedTuple):
     line: int
     text: str
     seconds: float  # of compute
+
+
+class Label(NamedTuple):
+    """What a kernel or a collective is called, and the line that it serves."""
+
+    name: str
+    source: Source
+
+
+class Loop(NamedTuple):
+    """A loop whose trips start `period_s` apart. `start_s` is in the first trip of the loops around it."""
+
+    start_s: float
+    period_s: float
+    trips: int
+    outer: int  # the position of the loop around it, which is an earlier one, or -1
+
+
+class Slice(NamedTuple):
+    """The first run of a kernel or of a transfer."""
+
+    start_s: float
+    seconds: float
+    loop: int  # the position of the innermost loop around it, or -1
+    label: int
+    collective: int  # the position of the collective that it is part of, or -1
+
+
+class Streams(NamedTuple):
+    """When the device computes, and when its link is busy. Slices refer to labels and loops by their positions."""
+
+    labels: list[Label]
+    loops: list[Loop]
+    kernels: list[Slice]
+    transfers: list[Slice]
 
 
 class Details(NamedTuple):

@@ -80,12 +80,12 @@ class CollectiveGroup(NamedTuple):
 
 
 def group_by_layer(collectives: Sequence[Collective]) -> list[CollectiveGroup]:
-    """The costliest first."""
+    """The costliest first: by exposed time, and then by whole time."""
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for i, c in enumerate(collectives):
         alike[c.kind, c.axes, c.source.file, c.source.line, layer_pattern(for_each_time(c.reason))].append(i)
     groups = [CollectiveGroup(_total([collectives[i] for i in positions]), positions) for positions in alike.values()]
-    return sorted(groups, key=lambda group: -group.total.seconds)
+    return sorted(groups, key=lambda group: (-group.total.exposed_seconds, -group.total.seconds))
 
 
 def _total(members: Sequence[Collective]) -> Collective:
@@ -105,4 +105,5 @@ def _total(members: Sequence[Collective]) -> Collective:
         trips=trips,
         source=first.source,
         reason=reason,
+        exposed_seconds=sum(member.exposed_seconds for member in members),
     )

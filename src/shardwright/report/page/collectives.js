@@ -1,6 +1,7 @@
 // The table of collectives. A column shows the field `key` of each row; one of figures has a total in `data.traffic`.
 
 const COLLECTIVE_COLUMNS = [
+  { title: "exposed", key: "exposed", isFigure: true },
   { title: "time", key: "time", isFigure: true },
   { title: "bytes", key: "bytes", isFigure: true },
   { title: "count", key: "count", isFigure: true },

@@ -7,6 +7,7 @@ A *figure* is a number with its text. Records refer to each other by their posit
     tensors       one for each name                                   -> tilings
     tilings       how a shape lies under a sharding: see `tilings.py`
     memory.curve  the moments of the program                          -> line
+    timeline      the two streams: see `timeline.py`                  -> line, collective
     advice                                                            -> line
 """
 
@@ -21,10 +22,11 @@ from typing import NamedTuple
 from shardwright.core.sharding import Axes, Mesh, Sharding, count
 from shardwright.core.sharding.html import describe_group, offset_along
 from shardwright.report.explain import NO_ADVICE, describe_advice
-from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held
+from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held, Streams
 from shardwright.report.layers import CollectiveGroup, group_by_layer
 from shardwright.report.names import brief_mesh
 from shardwright.report.page.tilings import Json, TensorList
+from shardwright.report.page.timeline import encode_streams
 from shardwright.report.units import format_bytes, format_count, format_seconds
 
 _MAX_DRAWN_DEVICES = 64
@@ -32,6 +34,8 @@ _GROUP_WIDTH = 32  # characters
 # A limit further above the peak than this would flatten the curve, and is only named.
 _MAX_DRAWN_LIMIT = 2
 _NOT_ADVISED = "Not looked for, since that plans again. Call plan.advice() first. A plan from a file cannot give any."
+_NO_STREAMS = "The plan's file is from an earlier release, which kept no timeline."
+_NO_TIME = "The step takes no time."
 
 
 class Contents(NamedTuple):
@@ -42,6 +46,7 @@ class Contents(NamedTuple):
     collectives: Sequence[Collective]
     fallbacks: Sequence[Fallback]
     details: Details
+    streams: Streams | None  # None for an old file
     advice: Sequence[Advice] | None  # None if none was looked for
 
 
@@ -56,6 +61,7 @@ def _figure(value: float, format: Callable[[float], str]) -> Json:
 def _traffic(collectives: Sequence[Collective]) -> Json:
     """The columns of figures in the table of collectives."""
     return {
+        "exposed": _figure(sum(collective.exposed_seconds for collective in collectives), format_seconds),
         "time": _figure(sum(collective.seconds for collective in collectives), format_seconds),
         "bytes": _figure(sum(collective.bytes for collective in collectives), format_bytes),
         "count": _figure(sum(collective.trips for collective in collectives), "{:,}".format),
@@ -76,16 +82,20 @@ class _Encoder:
     def encode(self) -> Json:
         contents = self._contents
         title, *totals = contents.heading
+        groups = group_by_layer(contents.collectives)
         return {
             "title": title,
             "totals": totals,
             "fallbacks": list(dict.fromkeys(map(str, contents.fallbacks))),
             "advice": self._advice(),
             "mesh": self._grid(),
-            "collectives": [self._collective(group) for group in group_by_layer(contents.collectives)],
+            "collectives": list(map(self._collective, groups)),
             "traffic": _traffic(contents.collectives),
             "lines": self._lines(),
             "compute": _figure(sum(line.seconds for line in self._details.lines), format_seconds),
+            "hidden": _figure(contents.cost.transfer_seconds - contents.cost.exposed_seconds, format_seconds),
+            "step": _figure(contents.cost.seconds, format_seconds),
+            **self._timeline(groups),
             "tensors": self._tensors.tensors,
             "tilings": self._tensors.tilings,
             "memory": self._memory(),
@@ -94,6 +104,14 @@ class _Encoder:
     def _place(self, file: str, line: int) -> Json:
         at = f"{self._file_names.get(file, file)}:{line}" if file else "no line"
         return {"at": at, "line": self._line_numbers.get((file, line))}
+
+    def _timeline(self, groups: Sequence[CollectiveGroup]) -> Json:
+        streams = self._contents.streams
+        step_s = self._contents.cost.seconds
+        if streams is None or not step_s:
+            return {"timeline": None, "noTimeline": _NO_STREAMS if streams is None else _NO_TIME}
+        rows = {position: row for row, group in enumerate(groups) for position in group.positions}
+        return {"timeline": encode_streams(streams, step_s, self._line_numbers, rows)}
 
     def _advice(self) -> list[Json]:
         advice = self._contents.advice
@@ -152,7 +170,7 @@ class _Encoder:
     def _lines(self) -> list[Json]:
         moving: dict[tuple[str, int], float] = defaultdict(float)
         for collective in self._contents.collectives:
-            moving[collective.source.file, collective.source.line] += collective.seconds
+            moving[collective.source.file, collective.source.line] += collective.exposed_seconds
         lines = []
         for line, tensors in zip(self._details.lines, self._details.line_tensors, strict=True):
             key = line.file, line.line

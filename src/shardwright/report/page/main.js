@@ -45,7 +45,7 @@ const choose = {
 };
 
 // A part builds itself, and gives the function that shows a selection in it.
-const PARTS = [summaryPart, collectivesPart, tilesPart, meshPart, sourcePart, memoryPart];
+const PARTS = [summaryPart, timelinePart, collectivesPart, tilesPart, meshPart, sourcePart, memoryPart];
 const parts = PARTS.map((build) => build(data, choose));
 
 if (data.collectives.length) choose.collective(0);

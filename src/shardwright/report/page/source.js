@@ -3,7 +3,7 @@
 function sourcePart(data, choose) {
   const table = $("#source table");
   const head = add(add(table, "thead"), "tr");
-  for (const title of ["collectives", "compute", "line"]) add(head, "th", "number", title);
+  for (const title of ["exposed", "compute", "line"]) add(head, "th", "number", title);
   add(head, "th", "code");
   const body = add(table, "tbody");
   const choices = new Choices(body, choose.line);
@@ -21,7 +21,7 @@ function sourcePart(data, choose) {
   });
 
   const totals = add(add(table, "tfoot"), "tr");
-  addFigure(totals, data.traffic.time, "moving");
+  addFigure(totals, data.traffic.exposed, "moving");
   addFigure(totals, data.compute, "compute");
   add(totals, "td", "number", "in all");
   return (selection) => choices.mark([selection.line]);
