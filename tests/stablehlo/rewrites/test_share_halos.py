@@ -96,3 +96,12 @@ def test_evenly_spaced_indices(seed):
         )
 
     checked(touch, u, mesh=GRID, ins=TILED, outs=None)
+
+
+def test_a_halo_is_blamed_on_the_line_of_the_slices():
+    def sweep(u):
+        around = u[2:] + u[:-2]
+        return u.at[1:-1].set(around / 2)
+
+    plan = checked(sweep, numbers(64), mesh=GRID, ins=P("x"), outs=P("x"))
+    assert [c.source.line for c in plan.collectives] == [sweep.__code__.co_firstlineno + 1] * 2

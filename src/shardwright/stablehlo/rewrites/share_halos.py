@@ -150,14 +150,14 @@ class _BlockWidener:
     def _widen(self, op: Op, block: _Block, expression: _Expression) -> Op:
         """Emit the expression at the size of the frame, and give `op` with a crop of that as its block."""
         b = self._b
-        b.location = op.location
         original = op.operands[block.position]
         frame = op.result.shape
         bounds = list(zip(block.starts, original.shape, frame, strict=True))
         embed = View(tuple(Line.padded(size, start, whole - size - start) for start, size, whole in bounds))
         crop = View.of(range(start, start + size) for start, size, _ in bounds)
 
-        widened = {leaf: self._widen_leaf(leaf, embed) for leaf in expression.leaves}
+        widened = {leaf: self._widen_leaf(leaf, embed, op) for leaf in expression.leaves}
+        b.location = op.location
         for constant in expression.constants:
             assert constant.known is not None
             widened[constant] = b.full(constant.known, constant.type.with_shape(frame))
@@ -169,8 +169,9 @@ class _BlockWidener:
         operands[block.position] = emit_view(b, widened[original], crop)
         return op.with_operands(operands)
 
-    def _widen_leaf(self, leaf: Value, embed: View) -> Value:
+    def _widen_leaf(self, leaf: Value, embed: View, placing: Op) -> Value:
         producer = self._slice_behind(leaf)
+        self._b.location = (producer or placing).location
         if producer is None:
             return emit_view(self._b, leaf, embed)
         shift = embed.after(view_of(producer, 0))
