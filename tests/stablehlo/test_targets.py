@@ -61,4 +61,5 @@ def test_xla_compiles_a_training_step_for_gpus():
         assert all(count <= summary["planned"][kind] for kind, count in summary["compiled"].items())
     assert summaries["training"]["uses_cublas"]
     assert summaries["two hosts"]["compared"] == summaries["two hosts"]["planned"]
+    assert summaries["gather"]["bytes"] == 2 * 3 * 1024 * 1024
     assert "only described" in summaries["two hosts"]["refusal"]

@@ -98,4 +98,7 @@ if __name__ == "__main__":
         "spectral": summary(spectral, shaped((8, 8, 64), "complex64"), shaped((4, 4096), "float32")),
         "two hosts": for_two_hosts(),
     }
+    gather = sw.jit(lambda *xs: xs, mesh=mesh, in_shardings=P("model"), out_shardings=P())
+    pair = [shaped((1024, 1024), "float32")] * 2
+    summaries["gather"] = summary(gather, *pair) | {"bytes": sw.compare(gather, *pair).shardwright.bytes}
     print(json.dumps(summaries))

@@ -22,7 +22,7 @@ _KINDS = {
     "all-to-all": "all_to_all",
     "collective-permute": "permute",
 }
-_CALLING = ("while", "call", "conditional", "fusion")
+_CALLING = ("while", "call", "conditional", "fusion", "async")
 _RELABELLING = ("bitcast", "copy", "reshape", "transpose", "convert")
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r" +(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<opcode>[a-z][a-z-]*)\((?P<rest>.*)")
@@ -56,8 +56,11 @@ class _Transfer(NamedTuple):
 
 
 def read_traffic(lowered: jax.stages.Lowered, devices: int) -> Traffic:
+    return traffic_in(lowered.compile(_OPTIONS).as_text() or "", devices)  # type: ignore[arg-type]
+
+
+def traffic_in(text: str, devices: int) -> Traffic:
     """Loops count once a trip where XLA knows the count, and a conditional as its costliest branch."""
-    text = lowered.compile(_OPTIONS).as_text() or ""  # type: ignore[arg-type]
     computations = {}
     for is_entry, name, body in _COMPUTATION.findall(text):
         matches = map(_INSTRUCTION.match, body.splitlines())
@@ -104,7 +107,7 @@ def _transfers(name: str, computations: Mapping[str, list[_Instruction]], device
 
 def _received(kind: str, collective: _Instruction, users: Mapping[str, list[_Instruction]], devices: int) -> float:
     members = _group_size(collective.without_metadata, devices)
-    operand_bytes = _type_bytes(collective.type)
+    operand_bytes = _type_bytes(_result_type(collective, users))
     if kind == "all_gather":
         operand_bytes /= members
     elif kind == "reduce_scatter":
@@ -114,6 +117,15 @@ def _received(kind: str, collective: _Instruction, users: Mapping[str, list[_Ins
         # XLA's GPU and TPU back ends do not gather the part that is sliced off. Count the CPU's as theirs.
         received -= operand_bytes * (1 - max(_share_read(collective, users), 1 / members))
     return received
+
+
+def _result_type(instruction: _Instruction, users: Mapping[str, list[_Instruction]]) -> str:
+    """An asynchronous op's own type has its operands and its state too. That of the op which ends it has not."""
+    if instruction.opcode.endswith(("-start", "-update")):
+        for user in users.get(instruction.name, ()):
+            if user.opcode.endswith(("-update", "-done")):
+                return _result_type(user, users)
+    return instruction.type
 
 
 def _share_read(instruction: _Instruction, users: Mapping[str, list[_Instruction]]) -> float:
