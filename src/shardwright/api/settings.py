@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
+from shardwright.api.devices import fitted_preset, preset_for
 from shardwright.core.cost.prices import link_over
 from shardwright.core.errors import ShardingError
 from shardwright.core.job import CompileOptions, check_method
@@ -107,12 +108,25 @@ class Settings:
 
     @cached_property
     def _hardware(self) -> Hardware:
-        if self.given_hardware is not None:
-            return find_hardware(self.given_hardware)
-        if self.platform == "tpu":
-            kind = "" if self.given_platform else self._device.device_kind
-            return Hardware.preset("tpu-v5e" if "lite" in kind or kind.endswith("e") else "tpu-v5p")
-        return Hardware.preset("cpu" if self.platform == "cpu" else "h100")
+        """A preset is fitted to the devices, if they are of its kind. Other hardware is taken as it is given."""
+        if self.given_hardware is None:
+            asks_devices = self.platform != "cpu" and not self.given_platform
+            name = preset_for(self.platform, self._device.device_kind if asks_devices else "")
+            return fitted_preset(name, self._device_grid() if asks_devices else None)
+        hardware = find_hardware(self.given_hardware)
+        equal_presets = (name for name in PRESETS if hardware.network and hardware == Hardware.preset(name))
+        if (preset := next(equal_presets, None)) is None:
+            return hardware
+        has_devices = isinstance(self.given_mesh, jax.sharding.Mesh)
+        are_its_own = has_devices and preset_for(_platform_of(self._device), self._device.device_kind) == preset
+        return fitted_preset(preset, self._device_grid() if are_its_own else None)
+
+    def _device_grid(self) -> np.ndarray | None:
+        """The devices of the mesh, unless it is planned for more than there are."""
+        try:
+            return self.devices.devices
+        except ShardingError:
+            return None
 
     @cached_property
     def _device(self) -> jax.Device:

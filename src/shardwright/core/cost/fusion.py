@@ -48,9 +48,9 @@ class _LoopKernel:
     unfinished: set[Value] = field(default_factory=set)  # its reductions, which only another kernel can read
 
 
-def traffic_of(region: Region) -> dict[Op, Traffic]:
+def traffic_of(region: Region, fuses_matmuls: bool) -> dict[Op, Traffic]:
     """For each op directly in `region` that has a kernel. Collectives and control flow have none."""
-    return _Fusion(region).traffic
+    return _Fusion(region, fuses_matmuls).traffic
 
 
 def _bytes_of(reads: Iterable[_Read]) -> float:
@@ -61,8 +61,9 @@ def _bytes_of(reads: Iterable[_Read]) -> float:
 
 
 class _Fusion:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, fuses_matmuls: bool) -> None:
         self.traffic: dict[Op, Traffic] = {}
+        self._fuses_matmuls = fuses_matmuls
         self._light = traits.ELEMENTWISE | traits.FUSES_INTO_USERS | traits.COPIES_ELEMENTS
         self._light -= traits.UPDATES_IN_PLACE | _GIVE_THEIR_OPERANDS
         self._fusing = self._light | traits.FUSES_OPERANDS
@@ -74,6 +75,8 @@ class _Fusion:
         self._fused: dict[Value, _Reads] = {}
         self._relabelled: set[Value] = set()  # fused values that are a stored one with its dimensions rearranged
         self._open: dict[int, _LoopKernel] = {}  # by the number of elements that they loop over
+        self._matmuls: list[Op] = []
+        self._in_matmul: dict[Value, int] = {}  # the values that the kernel of one of those has at hand
         for op in region.ops:
             self._add(op)
 
@@ -91,9 +94,14 @@ class _Fusion:
         elif op.operands:
             self._open.clear()
             self.traffic[op] = Traffic(_bytes_of(self._reads_of(op.operands)) + _written(op))
+            if self._fuses_matmuls and op.name in traits.CONVERTS_OPERANDS:
+                self._in_matmul[op.results[0]] = len(self._matmuls)
+                self._matmuls.append(op)
 
     def _add_light(self, op: Op) -> None:
         if op.name in traits.ALIASES_OPERAND and op.operands[0] not in self._fused:
+            if op.operands[0] in self._in_matmul:
+                self._in_matmul[op.result] = self._in_matmul[op.operands[0]]
             return
         result = op.results[0]
         reads = self._reads_of(op.operands)
@@ -134,7 +142,7 @@ class _Fusion:
         if user.name not in traits.CONVERTS_OPERANDS:
             return False
         is_widened = any(read.elements == value.type.size for read in reads) and _bytes_of(reads) < value.type.bytes
-        return is_widened or value in self._relabelled
+        return self._fuses_matmuls or is_widened or value in self._relabelled
 
     def _add_update(self, op: Op) -> None:
         """It writes only as much as its largest other operand has. A target that is not stored yet is written first."""
@@ -144,10 +152,26 @@ class _Fusion:
         for target in targets:
             if target in self._fused:
                 touched += _bytes_of(self._fused[target]) + target.type.bytes
-        self.traffic[op] = Traffic(touched)
+        if not self._joins_matmul(op, self._reads_of(others), touched):
+            self.traffic[op] = Traffic(touched)
+
+    def _joins_matmul(self, op: Op, reads: _Reads, touched: float) -> bool:
+        """Make `op` the end of the last matmul whose whole result it reads, if there is one."""
+        whole = [read for read in reads if read.stored in self._in_matmul and read.elements == read.stored.type.size]
+        if not whole:
+            return False
+        last = max([self._in_matmul[read.stored] for read in whole])
+        at_hand = _bytes_of([read for read in whole if self._in_matmul[read.stored] == last])
+        matmul = self._matmuls[last]
+        self.traffic[matmul] = Traffic(self.traffic[matmul].bytes + touched - at_hand)
+        if op.name in traits.ELEMENTWISE:
+            self._in_matmul[op.result] = last
+        return True
 
     def _add_loop(self, op: Op, reads: _Reads, size: int) -> None:
         """Loops of one size that share a value become one kernel with several results."""
+        if self._in_matmul and self._joins_matmul(op, reads, _bytes_of(reads) + _written(op)):
+            return
         kernel = self._open.get(size, _LoopKernel())
         shared = {read for read in reads if read.through is None and read.stored in kernel.at_hand}
         joins = bool(shared) and not any(read.stored in kernel.unfinished for read in reads)

@@ -15,6 +15,7 @@ from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.rules import Rule, rules_for
 from shardwright.core.target import Hardware
+from shardwright.core.target.hardware import Chip
 
 # An op without a rule is taken to be cheap, and to be fused with a neighbour as often as not.
 _UNKNOWN_WRITES = 0.5
@@ -55,7 +56,8 @@ class KernelCosts:
 
     def of_region(self, region: Region) -> dict[Op, Kernel]:
         """For each op directly in `region` that takes any time there. A collective has the copies that it needs."""
-        kernels = self._fused(region) if self.hardware.chip else self._op_by_op(region)
+        chip = self.hardware.chip
+        kernels = self._fused(region, chip) if chip else self._op_by_op(region)
         for op in region.ops:
             if transfers_of(op):
                 kernels[op] = Kernel(0, 0, prices.transpose_seconds(self.hardware, self._transposed_bytes(op)))
@@ -69,9 +71,9 @@ class KernelCosts:
                 kernels[op] = Kernel(flops, compute_s, prices.memory_seconds(self.hardware, touched))
         return kernels
 
-    def _fused(self, region: Region) -> dict[Op, Kernel]:
+    def _fused(self, region: Region, chip: Chip) -> dict[Op, Kernel]:
         kernels = {}
-        for op, traffic in traffic_of(region).items():
+        for op, traffic in traffic_of(region, chip.fuses_matmuls).items():
             if traffic.launches:
                 kernels[op] = self._launched(op, traffic.bytes)
             else:

@@ -164,6 +164,8 @@ def _link_in_network(hardware: Hardware, network: Network, axes: Axes, kind: str
         level = _through_switch(kind, inside, members)
     rate = level.bytes_per_s
     latency_s = hardware.latency_s + level.hops * network.hop_s
+    if kind in ("all_to_all", "permute"):
+        latency_s += network.exchange_s
     if near < members:
         rate = _rate_across_domains(kind, members, near, rate, between, in_stages=network.torus_dims > 0)
         latency_s += _hops(kind, members // near) * _BETWEEN_DOMAINS_S

@@ -27,11 +27,13 @@ class Chip:
         launch_s: what every kernel takes on top of its work.
         rates: for some of `ARITHMETIC`, its flops a second as a multiple of `flops_per_s`. Any other runs at that rate.
         tile: the side of the matrix unit, to which a matmul is padded.
+        fuses_matmuls: whether the elementwise ops before and after a matmul become part of its kernel.
     """
 
     launch_s: float
     rates: Mapping[str, float] = field(default_factory=dict, hash=False)
     tile: int = 1
+    fuses_matmuls: bool = False
 
     def __post_init__(self) -> None:
         _check_figure("chip.launch_s", self.launch_s, may_be_zero=True)
@@ -49,6 +51,7 @@ class Network:
     Attributes:
         hop_s: the time from one device to the next.
         ramp_s: for how long a collective runs at half its rate, before the pipeline is full.
+        exchange_s: what an all-to-all or a permute, which is issued as sends and receives, takes on top of `latency_s`.
         torus_dims: the dimensions of a domain's torus, or 0 if a switch joins its devices.
         wraps_from: the least side of the torus whose ends are joined.
         inside: where the devices of a domain are not consecutive in the mesh, the stride and the size of each run of
@@ -57,6 +60,7 @@ class Network:
 
     hop_s: float
     ramp_s: float = 0.0
+    exchange_s: float = 0.0
     torus_dims: int = 0
     wraps_from: int = 1
     inside: tuple[tuple[int, int], ...] = ()
@@ -64,6 +68,7 @@ class Network:
     def __post_init__(self) -> None:
         _check_figure("network.hop_s", self.hop_s, may_be_zero=True)
         _check_figure("network.ramp_s", self.ramp_s, may_be_zero=True)
+        _check_figure("network.exchange_s", self.exchange_s, may_be_zero=True)
         _check_count("network.torus_dims", self.torus_dims, may_be_zero=True)
         _check_count("network.wraps_from", self.wraps_from)
         object.__setattr__(self, "inside", tuple((stride, size) for stride, size in self.inside))

@@ -45,7 +45,7 @@ _H100 = {
     "latency_s": 16e-6,
     "streams": 2,
     "chip": _HOPPER,
-    "network": {"hop_s": 2e-6, "ramp_s": 13e-6},
+    "network": {"hop_s": 1.3e-6, "ramp_s": 13e-6, "exchange_s": 10e-6},
 }
 
 _H200 = {
@@ -110,7 +110,7 @@ def _tpu(
         "overlap": True,
         "streams": 2,
         # f32 is rounded to bf16 by default, and takes six passes at the highest precision.
-        "chip": {"launch_s": 1e-6, "rates": {"i8": int8_rate, "f32": 1 / 6}, "tile": tile},
+        "chip": {"launch_s": 1e-6, "rates": {"i8": int8_rate, "f32": 1 / 6}, "tile": tile, "fuses_matmuls": True},
         "network": {"hop_s": 1e-6, "torus_dims": torus_dims, "wraps_from": 4 if torus_dims == 3 else 16},
     }
 
