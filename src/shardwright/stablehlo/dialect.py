@@ -11,6 +11,7 @@ from shardwright.core.target import Target
 from shardwright.stablehlo.lowering.hoist_callees import hoist_callees
 from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
 from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls
+from shardwright.stablehlo.lowering.pin_outer_gathers import pin_outer_gathers
 from shardwright.stablehlo.lowering.scans import lower_scans
 from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.compose_views import compose_views
@@ -43,7 +44,10 @@ REWRITES = (
 
 
 def lowerings(target: Target) -> Sequence[Pass]:
-    passes = [Pass.on_main("lower-scans", lower_scans)]
+    passes = []
+    if target.needs(Workaround.PIN_OUTER_GATHERS):
+        passes.append(Pass.on_main("pin-outer-gathers", pin_outer_gathers))
+    passes.append(Pass.on_main("lower-scans", lower_scans))
     if target.needs(Workaround.MOVE_NARROW_FLOATS_AS_BITS):
         passes.append(Pass.on_main("keep-nan-bits", keep_nan_bits))
     passes.append(Pass("hoist-callees", hoist_callees))

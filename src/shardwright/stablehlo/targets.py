@@ -34,6 +34,9 @@ class Workaround(Enum):
     NO_PERMUTE_WHERE_DEVICES_DIVERGE = auto()
     """Its permute waits for all devices of the mesh, and so for ever in a branch that only some of them take."""
 
+    PIN_OUTER_GATHERS = auto()
+    """Its pipeliner, if the user turns that on, never ends once it has moved a gather out of a loop around loops."""
+
     MOVE_NARROW_FLOATS_AS_BITS = auto()
     """It widens bf16 and f8 for most ops that move data, and the way back replaces each NaN by one of its own."""
 
@@ -57,6 +60,7 @@ CPU = Target(
 GPU = Target(
     name="gpu",
     needs_fences=True,
+    workarounds=frozenset({Workaround.PIN_OUTER_GATHERS}),
     overlap_options=(
         ("xla_gpu_enable_latency_hiding_scheduler", True),
         # Between two fences, all collectives are to start at once, and may queue on their stream.
