@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from shardwright.core.cost.host_memory import place_results
 from shardwright.core.cost.timeline import Timeline, estimate
@@ -41,10 +42,11 @@ _MEMORY_TOLERANCE = 0.05
 # Past so many sites a search takes seconds, so one whose result would probably be thrown away is left out.
 _LARGE_PROGRAM = 3000
 
-# The first search counts every transfer in full. If its plan waits for them during more than this share of its time,
-# further searches count only these shares of those that could be hidden. They are not free, since they fill the link.
+# On two streams the first search counts this share of the transfers that compute could hide. They are not free, since
+# they fill the link. If its plan is exposed for more than these shares of its time, there are further searches.
+_HOPED_EXPOSED_SHARE = 0.1
 _TOLERATED_EXPOSURE = 0.015
-_EXPOSED_SHARES = (0.1, 0.4)
+_EXPOSURE_WORTH_WINDOWS = 0.08
 
 _SHARES_OF_SPARE_MEMORY = (1, 0.5, 0.25, 0.0)
 
@@ -92,6 +94,11 @@ class Compilation:
         return [Port(value.type, sharding) for value, sharding in returns]
 
 
+class _Try(NamedTuple):
+    search: Search | None  # None for propagation
+    if_exposed: float = 0.0  # the share of its time for which the best plan so far must wait for transfers
+
+
 class OverLimit(ShardingError):
     """Nothing fits the memory limit. `closest` has the least peak that was found."""
 
@@ -118,13 +125,11 @@ class Driver:
         self._observer.on_fallbacks(self.graph.fallbacks)
 
     def compile(self) -> Compilation:
-        attempts = list(self._attempts(self._search))
-        for exposed_share in _EXPOSED_SHARES:
-            if not self._could_hide_more(attempts):
-                break
-            self._observer.on_progress("searching for transfers that can be hidden")
-            attempts += self._attempts(self._search.with_exposed_share(exposed_share))
-        best = self._best(attempts)
+        first, *others = self._searches()
+        best = self._best(list(self._attempts(first.search)))
+        for retry in others:
+            if self._fits(best) and best.timeline.exposed_seconds > retry.if_exposed * best.timeline.seconds:
+                best = self._best([best, *self._attempts(retry.search)])
         if not self._fits(best):
             raise OverLimit(best)
         return best
@@ -190,11 +195,18 @@ class Driver:
             return min(attempts, key=lambda attempt: attempt.peak_memory)
         return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
 
-    def _could_hide_more(self, attempts: Sequence[Compilation]) -> bool:
-        if self.job.options.traversal or not self._can_overlap or not self._search.has_hideable_values:
-            return False
-        best = self._best(attempts)
-        return self._fits(best) and best.timeline.exposed_seconds > _TOLERATED_EXPOSURE * best.timeline.seconds
+    def _searches(self) -> list[_Try]:
+        """A search is additive and cannot know what will be hidden. So what is likely is tried first."""
+        if self.job.options.traversal:
+            return [_Try(None)]
+        search = self._search
+        if not self._can_overlap:
+            return [_Try(search)]
+        hopeful = search.with_exposed_share(_HOPED_EXPOSED_SHARE)
+        tries = [_Try(hopeful), _Try(search, _TOLERATED_EXPOSURE)] if hopeful else [_Try(search)]
+        if windowed := (hopeful or search).with_windows():
+            tries.append(_Try(windowed, _EXPOSURE_WORTH_WINDOWS))
+        return tries
 
     def _rewrite(self, job: Job) -> Job:
         self._recorder.record("input", job.program)
@@ -220,9 +232,9 @@ class Driver:
         gathered = sum(op.result.type.bytes for op in unpaced.program.body.walk() if op.name == "sw.all_gather")
         return unpaced.peak_memory + gathered > self._limit
 
-    def _attempts(self, search: Search) -> Iterator[Compilation]:
+    def _attempts(self, search: Search | None) -> Iterator[Compilation]:
         limit = self._limit
-        if self.job.options.traversal:
+        if search is None:
             yield self.finish(self.assign())
             return
         if limit is None or not (self._is_large and self._limit_may_bind(limit)):

@@ -14,7 +14,7 @@ import shardwright as sw
 from shardwright.core.ir.loops import body_of
 from shardwright.core.schedule import across_trips
 from shardwright.stablehlo import targets
-from tests.support import TWO_STREAMS, assert_same, checked, normal
+from tests.support import SLOW_LINKS, TWO_STREAMS, assert_same, checked, normal
 from tests.support.forced import Forced
 from tests.support.simulate import simulate
 
@@ -165,3 +165,24 @@ def test_all_that_can_cross_trips_does_so_with_the_same_values(seed):
     assert prefetch.called or defer.called
     for got in simulate(body, args, forced.mesh):
         assert_same(got, jax.tree.leaves(mixed_scan(*args)), 1e-4)
+
+
+def test_a_gather_on_the_critical_path_is_hidden_by_windows():
+    layout = {"mesh": {"x": 4}, "ins": (ROWS, P(None, "x")), "outs": P(None, "x"), "hardware": TWO_STREAMS}
+    plan = checked(jnp.matmul, normal(64, 32), normal(32, 128), **layout)
+    assert {collective.kind for collective in plan.collectives} == {"permute"}
+    assert hidden_share(plan) == pytest.approx(1)
+
+
+def test_a_gather_in_a_loop_around_loops_depends_on_a_carry_on_gpus():
+    def accumulate(w, batches):
+        def add(total, x):
+            return total + scanned(w, lax.with_sharding_constraint(x, P())).sum(), None
+
+        return lax.scan(add, 0.0, batches)[0]
+
+    step = sw.jit(accumulate, mesh={"x": 8}, in_shardings=(P(), STACKED), hardware=SLOW_LINKS, platform="cuda")
+    lowered = step.plan(normal(3, 16, 16), normal(4, 64, 16))._planned.compilation.lowered
+    ops = list(lowered.body.walk())
+    (gather,) = [op for op in ops if op.name == "sw.all_gather"]
+    assert [op.name for op in ops if gather.operands[0] in op.results] == ["sw.barrier"]

@@ -97,8 +97,14 @@ class CandidateGenerator:
         self.reshard_costs = reshard_costs
         self.axes = axes
         self._machine = reshard_costs.machine
+        self.offers_windows = self._machine.hardware.overlap
         self._by_current: dict[Hashable, Candidates] = {}
         self._by_changes: dict[Hashable, Candidates] = {}
+
+    def with_windows(self) -> CandidateGenerator:
+        generator = CandidateGenerator(self.option_costs, self.reshard_costs, self.axes, self._habits)
+        generator.offers_windows = True
+        return generator
 
     def candidates(self, site: Site, current: Option | None) -> Candidates:
         """`current` is the site's option from the rounds before."""
@@ -128,7 +134,7 @@ class CandidateGenerator:
         return _Change(free, tuple(self._fixed_part(kind, rule, current, free) for rule in self._rules(kind)))
 
     def _rules(self, kind: OpKind) -> list[Rule]:
-        return [rule for rule in kind.rules if self._machine.hardware.overlap or not rule.overlaps]
+        return [rule for rule in kind.rules if self.offers_windows or not rule.overlaps]
 
     def _fixed_part(self, kind: OpKind, rule: Rule, current: Option | None, free: Axes) -> Placement | None:
         """Where `rule` has the axes that are not `free`."""

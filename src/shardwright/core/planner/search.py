@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
@@ -64,19 +63,23 @@ class Search:
         self._best_limited: Round | None = None
         self._exposed_shares: Mapping[Value, float] = {}
 
-    @cached_property
-    def _hideable(self) -> set[Value]:
-        return hideable_values(self._graph)
+    def with_exposed_share(self, share: float) -> Search | None:
+        """A search that counts only this share of the reshards that compute could hide, if there are any."""
+        search = self._with_same_prices()
+        search._exposed_shares = dict.fromkeys(hideable_values(self._graph), share)
+        return search if search._exposed_shares else None
 
-    @property
-    def has_hideable_values(self) -> bool:
-        return bool(self._hideable)
+    def with_windows(self) -> Search | None:
+        """A search that also offers the strategies which hide their own transfers, unless this one does."""
+        has_any = any(rule.overlaps for kind in self._graph.kinds.values() for rule in kind.rules)
+        if not has_any or self._generators[0].offers_windows:
+            return None
+        search = self._with_same_prices()
+        search._generators = [generator.with_windows() for generator in self._generators]
+        return search
 
-    def with_exposed_share(self, share: float) -> Search:
-        """A search that counts only this share of the reshards that compute could hide. It reuses all prices."""
-        shares = dict.fromkeys(self._hideable, share)
+    def _with_same_prices(self) -> Search:
         search = copy.copy(self)
-        search._exposed_shares = shares
         search._best_limited = None
         return search
 
