@@ -1,6 +1,6 @@
 """Our figures beside our peers', measured in one run. docs/benchmarks.md gives the method and the targets.
 
-python benchmarks/run.py [traffic] [time] [planning] [limits] [scale] [calls] [ranking] [cluster] [chain] [gemm]
+python benchmarks/run.py [gpu] [traffic] [time] [planning] [limits] [scale] [calls] [ranking] [cluster] [chain] [gemm]
 """
 
 import os
@@ -12,6 +12,7 @@ import sys
 import time
 import timeit
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -53,6 +54,12 @@ def show(headings, rows, ratios=()):
     print(table(headings, rows))
     if ratios:
         print(f"geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+
+
+def gpu():
+    """Modelled steps on H100s, beside an expert's constraints and flags, and beside XLA without hints. Nothing runs."""
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    subprocess.run([sys.executable, Path(__file__).with_name("gpu.py")], env=environment, check=True)
 
 
 def traffic():
@@ -194,7 +201,7 @@ def ranking():
 
 
 SUITES = {"time": timed} | {
-    suite.__name__: suite for suite in (traffic, planning, limits, scale, calls, ranking, cluster, chain, gemm)
+    suite.__name__: suite for suite in (gpu, traffic, planning, limits, scale, calls, ranking, cluster, chain, gemm)
 }
 
 if __name__ == "__main__":
