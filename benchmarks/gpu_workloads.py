@@ -82,10 +82,10 @@ def project(constrain, x, w):
 
 def attend(constrain, q, k, v, visible):
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, HEAD_SIZE)
-    scores = constrain(jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k), "scores")
-    scores = jnp.where(visible, scores.astype(jnp.float32) * HEAD_SIZE**-0.5, -1e9)
-    mixed = jnp.einsum("bhgqk,bkhd->bqhgd", jax.nn.softmax(scores).astype(v.dtype), v)
-    return constrain(mixed.reshape(*q.shape[:2], -1), "hidden")
+    scores = constrain(jnp.einsum("bqhgd,bkhd->bhqgk", grouped, k), "scores")
+    scores = jnp.where(visible[..., None, :], scores.astype(jnp.float32) * HEAD_SIZE**-0.5, -1e9)
+    mixed = jnp.einsum("bhqgk,bkhd->bhqgd", jax.nn.softmax(scores).astype(v.dtype), v)
+    return constrain(mixed.swapaxes(1, 2).reshape(*q.shape[:2], -1), "hidden")
 
 
 def mlp(constrain, h, w):
