@@ -127,6 +127,8 @@ class _Fusion:
     def _can_fuse(self, op: Op, value: Value, reads: _Reads) -> bool:
         if value in self._returned:
             return False
+        if self._in_matmul and len({self._in_matmul.get(read.stored) for read in reads} - {None}) > 1:
+            return False  # It ends the later matmul. A sum of many products is then added up as it goes.
         users = self._users[value]
         if not all(user.name in self._fusing or self._reads_as_it_goes(user, value, reads) for user in users):
             return False
@@ -161,9 +163,9 @@ class _Fusion:
         if not whole:
             return False
         last = max([self._in_matmul[read.stored] for read in whole])
-        at_hand = _bytes_of([read for read in whole if self._in_matmul[read.stored] == last])
+        at_hand = [read for read in whole if self._in_matmul[read.stored] == last]
         matmul = self._matmuls[last]
-        self.traffic[matmul] = Traffic(self.traffic[matmul].bytes + touched - at_hand)
+        self.traffic[matmul] = Traffic(self.traffic[matmul].bytes + touched - _bytes_of(at_hand))
         if op.name in traits.ELEMENTWISE:
             self._in_matmul[op.result] = last
         return True

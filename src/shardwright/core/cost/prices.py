@@ -49,9 +49,18 @@ def memory_seconds(hardware: Hardware, touched_bytes: Amount) -> Amount:
 
 
 def kernel_seconds(hardware: Hardware, compute_s: float, touched_bytes: float) -> float:
-    """On a `chip` this is a roofline. Its corner is round, since arithmetic and traffic never overlap perfectly."""
+    """On a `chip` this is a roofline: the longer of the arithmetic and the traffic hides the other."""
     memory_s = memory_seconds(hardware, touched_bytes)
-    return hardware.chip.launch_s + math.hypot(compute_s, memory_s) if hardware.chip else compute_s + memory_s
+    chip = hardware.chip
+    if chip is None:
+        return compute_s + memory_s
+    return chip.launch_s + max(compute_s, memory_s) + chip.serial_share * min(compute_s, memory_s)
+
+
+def contention_seconds(hardware: Hardware, kernel_s: float, link_busy_s: float) -> float:
+    """How much longer a kernel takes, if collectives run beside it for the next `link_busy_s`."""
+    share = hardware.chip.contention if hardware.chip else 0.0
+    return share * min(kernel_s / (1 - share), max(link_busy_s, 0.0))
 
 
 def received_bytes(kind: str, operand_bytes: float, members: int) -> float:

@@ -157,6 +157,9 @@ class _Streams:
 
     def _compute(self, op: Op, position: int, kernel: Kernel) -> Event:
         trips = self._trips
+        if self._in_flight:
+            slowed_s = prices.contention_seconds(self._hardware, kernel.seconds, self._link_free - self.now)
+            kernel = kernel._replace(memory_s=kernel.memory_s + slowed_s)
         event = Event(
             op, position, trips, self.now, trips * kernel.flops, trips * kernel.compute_s, trips * kernel.memory_s
         )

@@ -27,17 +27,25 @@ class Chip:
         launch_s: what every kernel takes on top of its work.
         rates: for some of `ARITHMETIC`, its flops a second as a multiple of `flops_per_s`. Any other runs at that rate.
         tile: the side of the matrix unit, to which a matmul is padded.
+        serial_share: of a kernel's arithmetic and its traffic, the share of the shorter that the longer does not hide.
+        contention: the share of its speed that a kernel loses while a collective runs beside it.
         fuses_matmuls: whether the elementwise ops before and after a matmul become part of its kernel.
     """
 
     launch_s: float
     rates: Mapping[str, float] = field(default_factory=dict, hash=False)
     tile: int = 1
+    serial_share: float = 0.0
+    contention: float = 0.0
     fuses_matmuls: bool = False
 
     def __post_init__(self) -> None:
         _check_figure("chip.launch_s", self.launch_s, may_be_zero=True)
         _check_count("chip.tile", self.tile)
+        for name, share in (("chip.serial_share", self.serial_share), ("chip.contention", self.contention)):
+            _check_figure(name, share, may_be_zero=True)
+            if share >= 1:
+                raise ShardingError(f"Hardware's {name} is {share!r}. Give a share below 1.")
         for name, rate in self.rates.items():
             if name not in ARITHMETIC:
                 raise ShardingError(f"Hardware's chip.rates has {name!r}. Use some of {', '.join(ARITHMETIC)}.")

@@ -13,6 +13,9 @@ GPU_MEMORY_FRACTION = 0.75
 # What is taken to be sustained of a nominal rate, where nobody has published a measurement of it alone.
 _SUSTAINED = 0.9
 
+# NCCL runs on a GPU's own processors, of which it takes up to 32 of 132, and it uses the memory too.
+_NCCL_SHARE = 0.3
+
 
 class Preset(NamedTuple):
     fields: dict[str, Any]  # for `Hardware.of`
@@ -20,13 +23,26 @@ class Preset(NamedTuple):
     device_kinds: tuple[str, ...] = ()  # words by which JAX's `device_kind` names it
 
 
-_AMPERE = {"launch_s": 5.3e-6, "rates": {"i8": 2, "tf32": 1 / 2, "f32": 1 / 16, "f64": 1 / 16}}
-_HOPPER = {"launch_s": 3.2e-6, "rates": {"f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 15, "f64": 1 / 15}}
-_BLACKWELL = {"launch_s": 3.2e-6, "rates": {"f4": 4, "f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 30, "f64": 1 / 60}}
+_AMPERE = {
+    "launch_s": 5e-6,
+    "serial_share": 0.75,
+    "contention": _NCCL_SHARE,
+    "rates": {"i8": 2, "tf32": 1 / 2, "f32": 1 / 16, "f64": 1 / 16},
+}
+_HOPPER = {
+    "launch_s": 3.2e-6,
+    "contention": _NCCL_SHARE,
+    "rates": {"f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 15, "f64": 1 / 15},
+}
+_BLACKWELL = {
+    "launch_s": 3.2e-6,
+    "contention": _NCCL_SHARE,
+    "rates": {"f4": 4, "f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 30, "f64": 1 / 60},
+}
 
 _A100 = {
-    "flops_per_s": 255e12,
-    "memory_bytes_per_s": 1.53e12,
+    "flops_per_s": 280e12,
+    "memory_bytes_per_s": 1.62e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 85.1e9,
     "bytes_per_s": (230e9, _SUSTAINED * 25e9),
     "devices_per_host": 8,
@@ -37,8 +53,8 @@ _A100 = {
 }
 
 _H100 = {
-    "flops_per_s": 800e12,
-    "memory_bytes_per_s": 2.95e12,
+    "flops_per_s": 700e12,
+    "memory_bytes_per_s": 2.85e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 85.0e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
     "devices_per_host": 8,
@@ -49,8 +65,8 @@ _H100 = {
 }
 
 _H200 = {
-    "flops_per_s": 800e12,
-    "memory_bytes_per_s": 4.2e12,
+    "flops_per_s": 700e12,
+    "memory_bytes_per_s": 4.1e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 150.1e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
     "devices_per_host": 8,
@@ -61,7 +77,7 @@ _H200 = {
 }
 
 _B200 = {
-    "flops_per_s": 1800e12,
+    "flops_per_s": 1600e12,
     "memory_bytes_per_s": 6.5e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 191.5e9,
     "bytes_per_s": (650e9, _SUSTAINED * 50e9),
@@ -73,7 +89,7 @@ _B200 = {
 }
 
 _GB200 = {
-    "flops_per_s": 2000e12,
+    "flops_per_s": 1750e12,
     "memory_bytes_per_s": 6.8e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 197.6e9,
     "bytes_per_s": (730e9, _SUSTAINED * 50e9),
@@ -84,9 +100,6 @@ _GB200 = {
     "network": {"hop_s": 1.3e-6, "ramp_s": 35e-6},
 }
 
-# The share of their nominal rate that a TPU's matmuls sustain in a training step.
-_TPU_MATMULS = 0.8
-
 
 def _tpu(
     *,
@@ -96,12 +109,16 @@ def _tpu(
     links: tuple[float, float],
     pod: int,
     torus_dims: int,
+    matmul_share: float = 0.76,
     tile: int = 128,
     int8_rate: float = 2,
 ) -> dict[str, Any]:
-    """From nominal figures. `links` has the rate of one link of the torus, and a chip's rate between slices."""
+    """From nominal figures. `links` has the rate of one link of the torus, and a chip's rate between slices.
+
+    `matmul_share` is what the matmuls of a training step sustain of the nominal rate.
+    """
     return {
-        "flops_per_s": _TPU_MATMULS * flops_per_s,
+        "flops_per_s": matmul_share * flops_per_s,
         "memory_bytes_per_s": _SUSTAINED * memory_bytes_per_s,
         "memory_bytes": memory_bytes,
         "bytes_per_s": links,
@@ -150,6 +167,7 @@ _V6E = _tpu(
     links=(90e9, 12.5e9),
     pod=16 * 16,
     torus_dims=2,
+    matmul_share=0.56,
     tile=256,
 )
 
