@@ -165,7 +165,10 @@ class _Fusion:
         last = max([self._in_matmul[read.stored] for read in whole])
         at_hand = [read for read in whole if self._in_matmul[read.stored] == last]
         matmul = self._matmuls[last]
-        self.traffic[matmul] = Traffic(self.traffic[matmul].bytes + touched - _bytes_of(at_hand))
+        touched -= _bytes_of(at_hand)
+        if self._users[matmul.result] == [op] and matmul.result not in self._returned:
+            touched -= _written(matmul)
+        self.traffic[matmul] = Traffic(self.traffic[matmul].bytes + touched)
         if op.name in traits.ELEMENTWISE:
             self._in_matmul[op.result] = last
         return True

@@ -53,7 +53,7 @@ _A100 = {
 }
 
 _H100 = {
-    "flops_per_s": 700e12,
+    "flops_per_s": 690e12,
     "memory_bytes_per_s": 2.85e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 85.0e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
@@ -65,7 +65,7 @@ _H100 = {
 }
 
 _H200 = {
-    "flops_per_s": 700e12,
+    "flops_per_s": 690e12,
     "memory_bytes_per_s": 4.1e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 150.1e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
@@ -109,7 +109,7 @@ def _tpu(
     links: tuple[float, float],
     pod: int,
     torus_dims: int,
-    matmul_share: float = 0.76,
+    matmul_share: float = 0.77,
     tile: int = 128,
     int8_rate: float = 2,
 ) -> dict[str, Any]:
@@ -167,7 +167,7 @@ _V6E = _tpu(
     links=(90e9, 12.5e9),
     pod=16 * 16,
     torus_dims=2,
-    matmul_share=0.56,
+    matmul_share=0.54,
     tile=256,
 )
 
