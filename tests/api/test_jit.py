@@ -207,8 +207,11 @@ def test_planning_needs_no_devices():
 
 
 def test_an_op_without_a_rule_is_listed_and_right():
+    lax.linalg.lu(np.eye(2))  # loads LAPACK
+    results = [jax.ShapeDtypeStruct(*type) for type in [((8, 16), "f4"), ((8,), "i4"), ((), "i4")]]
+
     def fn(a):
-        return lax.approx_max_k(a, 2)[0]
+        return jax.ffi.ffi_call("lapack_sgetrf_ffi", results, input_output_aliases={0: 0})(a)[0]
 
     with pytest.warns(sw.FallbackWarning, match=r"test_jit.py:\d+: the custom call"):
         step = jit(fn, in_shardings=P("x", "y"), out_shardings=P("x"))

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.stablehlo.reader.parse import ops_named, parse
+from tests.support import SPLITTING
 
 SOURCE = str(Path(sw.__file__).parent)
 
@@ -34,7 +35,8 @@ def lines_run(work, *parts):
     return lines
 
 
-def planner(fn, shape, mesh, hardware="tpu-v5p"):
+def planner(fn, shape, mesh, hardware=SPLITTING):
+    """By default every op is split, so that meshes of all sizes get the same algorithm."""
     rows = P(tuple(mesh))
     step = sw.jit(lambda x: fn(x), mesh=mesh, hardware=hardware, in_shardings=rows, out_shardings=rows, platform="cpu")
     return lambda: step.plan(jax.ShapeDtypeStruct(shape, "f4"))

@@ -27,6 +27,7 @@ from shardwright.jax_runtime.context import on_mesh
 from shardwright.jax_runtime.convention import Convention, Holding
 from shardwright.jax_runtime.primitive import EmbeddedModule, per_device_p
 from shardwright.jax_runtime.uneven import UnevenArray, is_uneven, pad_to_tiles, value_of
+from shardwright.jax_runtime.xla_options import in_this_xla
 
 
 def is_plain(type: Type, sharding: Sharding) -> bool:
@@ -116,7 +117,7 @@ class Runner:
     @property
     def jit_options(self) -> dict[str, Any]:
         convention = self._program.convention
-        return {"keep_unused": convention.keep_unused, "compiler_options": dict(convention.compiler_options)}
+        return {"keep_unused": convention.keep_unused, "compiler_options": in_this_xla(convention.compiler_options)}
 
     @cached_property
     def jitted(self) -> Any:

@@ -68,6 +68,8 @@ GPU = Target(
         ("xla_gpu_experimental_parallel_collective_overlap_limit", 16),
         # Loops are pipelined already, as far as memory allows.
         ("xla_gpu_enable_pipelined_reduce_scatter", False),
+        # Small ones are merged already. XLA judges a reduce-scatter by its result, and would merge large ones too.
+        ("xla_gpu_reduce_scatter_combine_threshold_bytes", 1 << 18),
     ),
 )
 TPU = Target(name="tpu")

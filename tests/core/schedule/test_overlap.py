@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright as sw
 from shardwright.core.ir.loops import body_of
 from shardwright.core.schedule import across_trips
+from shardwright.jax_runtime.xla_options import in_this_xla
 from shardwright.stablehlo import targets
 from tests.support import SLOW_LINKS, TWO_STREAMS, assert_same, checked, normal
 from tests.support.forced import Forced
@@ -135,7 +136,8 @@ def test_gpus_get_the_options_that_the_overlap_counts_on_unless_the_user_sets_th
     own = {"xla_gpu_enable_latency_hiding_scheduler": False}
     step = sw.jit(unrolled, mesh={"x": 8}, hardware="h100", platform="cuda", compiler_options=own)
     options = step.plan([normal(16, 16)], normal(8, 16))._runner.jit_options["compiler_options"]
-    assert options == dict(targets.GPU.overlap_options) | own
+    assert options == in_this_xla(dict(targets.GPU.overlap_options) | own)
+    assert jax.jit(jnp.negative, compiler_options=options)(1) == -1  # XLA refuses an option that it does not know.
 
 
 def mixed_scan(weights, biases, x):

@@ -16,9 +16,11 @@ from jax.extend.mlir.dialects import stablehlo
 
 from shardwright.core.ir import Program
 from shardwright.core.ir.collectives import transfers_of
+from shardwright.core.ir.manual import FROM_MANUAL, TO_MANUAL
 from shardwright.core.ir.printer import format_program
 from shardwright.core.ir.program import CONTROL_FLOW, walk_all
 from shardwright.core.rules.registry import REGISTRY
+from shardwright.stablehlo.device import WRITTEN_COLLECTIVES
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 from shardwright.stablehlo.targets import CPU, GPU, Workaround
 from tests.support import assert_same
@@ -29,6 +31,8 @@ from tests.support.simulate import simulate
 
 # Tokens and tuples have no dimensions, and so one option. tests/stablehlo/reader covers them.
 WITHOUT_DIMENSIONS = {f"stablehlo.{name}" for name in ("after_all", "create_token", "tuple", "get_tuple_element")}
+# These are only in a shard_map, whose specs name a mesh. tests/stablehlo/test_manual_regions.py forces their options.
+IN_MANUAL_REGIONS = {TO_MANUAL, FROM_MANUAL, *WRITTEN_COLLECTIVES}
 
 SIMULATED_OPS = {*MEANINGS, *CONTROL_FLOW, "sw.axis_index", "stablehlo.partition_id"}
 # Each back end chooses its random bits, and whether a pool's padding counts. Here the simulation and XLA differ.
@@ -42,6 +46,11 @@ NEEDS_WORKAROUND = {
     Workaround.PAD_BEFORE_FILTER_GRADIENT: "conv_filter_gradient",
     Workaround.POINTWISE_CONVOLUTION_ORDER: "conv_2d",
     Workaround.SINGLE_CONTRACTION: "dot_weight_gradient",
+}
+ASKED_FOR_BY_NO_RULE = {
+    Workaround.MOVE_NARROW_FLOATS_AS_BITS,  # a pass over the finished program
+    Workaround.PIN_OUTER_GATHERS,  # another: tests/core/schedule/test_overlap.py
+    Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE,  # the builder: tests/stablehlo/test_manual_regions.py
 }
 # The cases with an op whose rule asks for any. In the others the targets differ only in how they move data.
 DEPENDS_ON_TARGET = re.compile("conv|reversed_kernel|fft|dot_weight_gradient")
@@ -155,8 +164,7 @@ def test_every_option_is_right_without_the_workarounds(name):
         pytest.skip("it cannot be simulated")
 
 
-# No rule asks for this one: a pass over the finished program does.
-@pytest.mark.parametrize("workaround", [w for w in Workaround if w is not Workaround.MOVE_NARROW_FLOATS_AS_BITS])
+@pytest.mark.parametrize("workaround", [w for w in Workaround if w not in ASKED_FOR_BY_NO_RULE])
 def test_a_workaround_changes_the_program(workaround):
     def programs(target):
         forced = force(NEEDS_WORKAROUND[workaround], target)
@@ -192,5 +200,5 @@ def test_the_cases_use_every_rule_and_strategy():
             used |= {(site.op.name, option.rule.strategy) for option in menu}
     registered = {name for name, function in REGISTRY.items() if ".mlir." not in function.__module__}
     assert "stablehlo.dot_general" in registered
-    assert registered - ELEMENTWISE - WITHOUT_DIMENSIONS <= ops
+    assert registered - ELEMENTWISE - WITHOUT_DIMENSIONS - IN_MANUAL_REGIONS <= ops
     assert offered == used

@@ -63,7 +63,9 @@ class _Fencer:
         if entry and (self._in_flight or arrived):
             sent = [value for op in issued for value in op.operands]
             awaited = [*(self._last_anchor.results[:1] if self._last_anchor else ()), *arrived]
-            self._add_fence(slot, [entry, *sent], awaited)
+            # What is waited for now must not queue on the link behind what is needed only later.
+            urgent = [op for op in slot if transfers_of(op) and op not in issued] if issued else []
+            self._add_fence(slot, [entry, *sent], [*awaited, *(value for op in urgent for value in op.results)])
         else:
             self.append(slot)
         self.append([anchor])
@@ -76,13 +78,15 @@ class _Fencer:
         return sent.start_s + sent.transfer_s <= self._events[anchor].start_s
 
     def _add_fence(self, slot: list[Op], held_back: list[Value], awaited: list[Value]) -> None:
-        """Only the ops that make what is held back come before it. What they read needs no awaiting."""
-        ancestors = set(held_back)
+        """Only the ops that make what passes it come before it. What they read needs no awaiting."""
+        ancestors = {*held_back, *awaited}
+        read: set[Value] = set()
         for op in reversed(slot):
             if not ancestors.isdisjoint(op.results):
                 ancestors.update(op.operands)
+                read.update(op.operands)
         self.append(op for op in slot if not ancestors.isdisjoint(op.results))
-        passing = [*held_back, *(value for value in awaited if value not in ancestors)]
+        passing = [*held_back, *(value for value in awaited if value not in read)]
         passing = [value for value in dict.fromkeys(passing) if value.type.is_tensor]
         self.b.location = (self._last_anchor or slot[-1]).location
         self._passed.update(zip(passing, self.b.barrier(list(map(self.latest, passing))), strict=True))
