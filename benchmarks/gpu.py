@@ -48,12 +48,12 @@ platform_name: "CUDA"  dnn_version_info { major: 9 }  runtime_version { major: 1
 
 # Tuning needs a device. Without it, cuBLAS is the fair choice for all matmuls.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-OVERLAP_FLAGS = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_pipelined_all_gather": True,
-    "xla_gpu_enable_pipelined_reduce_scatter": True,
-    "xla_gpu_enable_pipelined_all_reduce": True,
-}
+PIPELINED = ("all_gather", "reduce_scatter", "all_reduce")
+OVERLAP_FLAGS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+if jax.__version_info__ >= (0, 11, 1):
+    OVERLAP_FLAGS |= {f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON" for kind in PIPELINED}
+else:
+    OVERLAP_FLAGS |= {f"xla_gpu_enable_pipelined_{kind}": True for kind in PIPELINED}
 
 BASELINES = ("no-hints", "expert")
 OURS = ("boundary", "mesh")
