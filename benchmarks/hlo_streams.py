@@ -119,7 +119,7 @@ class Module:
         return self.computations[instruction.find(r"(?:calls|body|to_apply)=%([\w.-]+)")]
 
     def time(self, computation=None):
-        """Collectives queue on their stream, and kernels stop at each `-done` until its collective is over."""
+        """Collectives queue on their stream and slow the kernels beside them. At a `-done`, kernels wait for one."""
         now = 0.0
         links_free = 0.0
         ends = {}
@@ -142,7 +142,8 @@ class Module:
                 now += trips * inner.seconds
                 waits.update({name: trips * wait for name, wait in inner.waits.items()})
             elif not collective and instruction.opcode not in LAUNCH_NOTHING:
-                now += self.kernel_seconds(instruction)
+                alone = self.kernel_seconds(instruction)
+                now += alone + prices.contention_seconds(self.hardware, alone, links_free - now)
         return StepTime(now, waits)
 
     def collective_in(self, instruction):
