@@ -15,26 +15,7 @@ from shardwright.core.errors import ShardingError
 from shardwright.core.target import Hardware
 from shardwright.core.target.presets import GPU_MEMORY_FRACTION, PRESETS
 
-# For an accelerator that has no preset of its own.
-_DEFAULT_PRESETS = {"cpu": "cpu", "tpu": "tpu-v5p"}
-_DEFAULT_GPU = "h100"
-
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-
-
-def preset_for(platform: str, device_kind: str = "") -> str:
-    """The name of the preset that is nearest to such devices.
-
-    >>> preset_for("cuda", "NVIDIA GB200"), preset_for("tpu", "TPU v5 lite"), preset_for("cuda", "Tesla T4")
-    ('gb200', 'tpu-v5e', 'h100')
-    """
-    matches = [
-        (len(word), name)
-        for name, preset in PRESETS.items()
-        for word in preset.device_kinds
-        if preset.platform == platform and word in device_kind
-    ]
-    return max(matches)[1] if matches else _DEFAULT_PRESETS.get(platform, _DEFAULT_GPU)
 
 
 def fitted_preset(name: str, devices: np.ndarray | None) -> Hardware:

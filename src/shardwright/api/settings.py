@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
-from shardwright.api.devices import fitted_preset, preset_for
+from shardwright.api.devices import fitted_preset
 from shardwright.core.cost.prices import link_over
 from shardwright.core.errors import ShardingError
 from shardwright.core.job import CompileOptions, check_method
@@ -21,7 +21,7 @@ from shardwright.core.passes import Debugging
 from shardwright.core.sharding import Mesh
 from shardwright.core.target import Hardware, Machine
 from shardwright.core.target.hardware_file import find_hardware
-from shardwright.core.target.presets import PRESETS
+from shardwright.core.target.presets import PRESETS, preset_for
 from shardwright.report.units import parse_size
 from shardwright.stablehlo.targets import TARGETS
 

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardwright.core.cost.prices import received_bytes
 from shardwright.core.target import Hardware
+from shardwright.core.target.presets import preset_for
 
 _REPEATS = 8  # in one program, so that the time to launch it hardly counts
 _RUNS = 7  # of that program, after the one that compiles it
@@ -55,13 +56,17 @@ def calibrate(mesh: Mesh, say: Callable[[str], object]) -> Hardware:
 
     figures = [flops_per_s, memory_bytes_per_s, latency_s, *(link.bytes_per_s for link in links.values())]
     flops_per_s, memory_bytes_per_s, latency_s, *link_rates = _share_and_round(figures, mesh)
+    # How kernels fuse and run beside collectives is not measured. It is as on the nearest preset.
+    nearest = Hardware.preset(preset_for("cuda" if device.platform == "gpu" else device.platform, device.device_kind))
     return Hardware(
         flops_per_s=flops_per_s,
         bytes_per_s=dict(zip(links, link_rates, strict=True)) or memory_bytes_per_s,
         latency_s=latency_s,
         memory_bytes_per_s=memory_bytes_per_s,
         memory_bytes=(device.memory_stats() or {}).get("bytes_limit"),
-        overlap=device.platform == "tpu",
+        overlap=nearest.overlap,
+        streams=nearest.streams,
+        chip=nearest.chip,
     )
 
 

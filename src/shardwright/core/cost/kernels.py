@@ -45,6 +45,7 @@ class _Work(NamedTuple):
     flops: float
     compute_s: float
     touched_bytes: float
+    stated_bytes: float = 0.0
 
 
 class KernelCosts:
@@ -67,8 +68,10 @@ class KernelCosts:
         kernels = {}
         for op in region.ops:
             if op.operands and op.results and op.name not in CONTROL_FLOW and not transfers_of(op):
-                flops, compute_s, touched = self._work_of(op)
-                kernels[op] = Kernel(flops, compute_s, prices.memory_seconds(self.hardware, touched))
+                work = self._work_of(op)
+                kernels[op] = Kernel(
+                    work.flops, work.compute_s, prices.memory_seconds(self.hardware, work.touched_bytes)
+                )
         return kernels
 
     def _fused(self, region: Region, chip: Chip) -> dict[Op, Kernel]:
@@ -85,7 +88,7 @@ class KernelCosts:
             return Kernel(0, 0, prices.kernel_seconds(self.hardware, 0, touched))
         work = self._work_of(op)
         if op.name not in traits.CONVERTS_OPERANDS:  # A sort, say, passes over its operands many times.
-            touched = max(touched, work.touched_bytes)
+            touched = work.stated_bytes or max(touched, work.touched_bytes)
         seconds = prices.kernel_seconds(self.hardware, work.compute_s, touched)
         return Kernel(work.flops, work.compute_s, seconds - work.compute_s)
 
@@ -103,7 +106,8 @@ class KernelCosts:
         rule = rules[0]
         operands = [value.type for value in op.operands]
         compute_s = arithmetic_seconds(self.hardware, op, rule, rule.flops, operands)
-        return _Work(rule.flops, compute_s, touched_bytes(rule, [type.bytes for type in operands], result_bytes))
+        touched = touched_bytes(rule, [type.bytes for type in operands], result_bytes)
+        return _Work(rule.flops, compute_s, touched, rule.stated_bytes)
 
     def _transposed_bytes(self, collective: Op) -> float:
         """What is copied to bring the dimensions of a collective to the front."""

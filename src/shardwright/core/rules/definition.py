@@ -31,6 +31,7 @@ class Rule:
         full_precision: whether f32 operands are multiplied as they are, which is slower than rounding them first.
         reads, writes: the share of each operand, and of every result, that passes through memory. The defaults
             suit an op that is fused with its producers.
+        stated_bytes: what a custom kernel says that it moves through memory, or 0. On a `Chip` it replaces those two.
         allows: a further test of an option, given the number of devices on each loop.
         allows_empty: whether it may be split although some tensor has no elements, as an unused workspace has.
         pinned: the shardings of the operands and results, for an op that leaves no choice.
@@ -50,6 +51,7 @@ class Rule:
     full_precision: bool = False
     reads: Sequence[float] = ()
     writes: float = 1.0
+    stated_bytes: float = 0.0
     allows: Callable[[dict[Loop, int]], bool] | None = None
     allows_empty: bool = False
     pinned: Pinned | None = None

@@ -13,7 +13,7 @@ GPU_MEMORY_FRACTION = 0.75
 # What is taken to be sustained of a nominal rate, where nobody has published a measurement of it alone.
 _SUSTAINED = 0.9
 
-# NCCL runs on a GPU's own processors, of which it takes up to 32 of 132, and it uses the memory too.
+# NCCL takes up to 32 of a GPU's 132 processors, and some of its memory's rate. The figure is fitted to whole steps.
 _NCCL_SHARE = 0.3
 
 
@@ -185,3 +185,22 @@ PRESETS = {
     "tpu-v6e": Preset(_V6E, "tpu", ("v6e", "v6 lite")),
     "cpu": Preset(_CPU, "cpu"),
 }
+
+# For an accelerator that has no preset of its own.
+_DEFAULT_PRESETS = {"cpu": "cpu", "tpu": "tpu-v5p"}
+_DEFAULT_GPU = "h100"
+
+
+def preset_for(platform: str, device_kind: str = "") -> str:
+    """The name of the preset that is nearest to such devices.
+
+    >>> preset_for("cuda", "NVIDIA GB200"), preset_for("tpu", "TPU v5 lite"), preset_for("cuda", "Tesla T4")
+    ('gb200', 'tpu-v5e', 'h100')
+    """
+    matches = [
+        (len(word), name)
+        for name, preset in PRESETS.items()
+        for word in preset.device_kinds
+        if preset.platform == platform and word in device_kind
+    ]
+    return max(matches)[1] if matches else _DEFAULT_PRESETS.get(platform, _DEFAULT_GPU)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardwright.core.ir import Op, Value, traits
 from shardwright.core.ir.collectives import TRANSFERS
@@ -68,8 +69,13 @@ def custom_call(op: Op) -> list[Rule]:
     is_pure = not op.attr("has_side_effect") and all(value.type.is_tensor for value in op.operands + op.results)
     if is_pure and (rules := _rules_of_pure_call(op)):
         return rules
-    flops = op.attr(FLOPS) or _stated_flops(op)
-    return [fallback(op, "has no sharding rule", flops)] if flops else []
+    stated = _stated_cost(op)
+    flops = op.attr(FLOPS) or stated.flops
+    # The flops of a tile are its share of the whole kernel's. Its bytes shrink alike, if it states the whole's.
+    stated_bytes = stated.bytes * flops / stated.flops if stated.flops else stated.bytes
+    if not flops and not stated_bytes:
+        return []
+    return [replace(fallback(op, "has no sharding rule", flops), stated_bytes=stated_bytes)]
 
 
 def _rules_of_pure_call(op: Op) -> list[Rule]:
@@ -88,11 +94,17 @@ def _rules_of_pure_call(op: Op) -> list[Rule]:
     return []
 
 
-def _stated_flops(op: Op) -> float:
-    """Those in the `cost_estimate` of a Pallas kernel for TPUs, or else 0."""
+class _StatedCost(NamedTuple):
+    flops: float
+    bytes: float
+
+
+def _stated_cost(op: Op) -> _StatedCost:
+    """The `cost_estimate` of a Pallas kernel for TPUs, or else zeros."""
     if call_target(op) != "tpu_custom_call" or "cost_estimate" not in op.attr("backend_config", ""):
-        return 0.0
-    return float(json_config(op).get("custom_call_config", {}).get("cost_estimate", {}).get("flops", 0))
+        return _StatedCost(0.0, 0.0)
+    estimate = json_config(op).get("custom_call_config", {}).get("cost_estimate", {})
+    return _StatedCost(float(estimate.get("flops", 0)), float(estimate.get("bytes_accessed", 0)))
 
 
 def _batch_rank(op: Op) -> int | None:
