@@ -122,6 +122,8 @@ class Driver:
         self._builder = job.dialect.builder(job.options.machine)
         self.job = self._rewrite(job)
         self.graph = Graph(self.job.program.body, job.boundary)
+        if self._limit is None:
+            self.graph.keep_saved_stacks_split()
         self._observer.on_fallbacks(self.graph.fallbacks)
 
     def compile(self) -> Compilation:

@@ -16,6 +16,7 @@ from shardwright.core.ir.manual import MANUAL, PORTS, manual_axes_of
 from shardwright.core.ir.program import LOOPS
 from shardwright.core.planner.boundary import Boundary, tie_by_type
 from shardwright.core.planner.partial_sums import sites_that_mix_sums_and_data
+from shardwright.core.planner.saved_stacks import tiles_of_saved_stacks
 from shardwright.core.planner.sites import Definition, OpKind, Site, Use
 from shardwright.core.sharding import Constraint, count
 
@@ -71,6 +72,13 @@ class Graph:
             self.trips[value] *= _HOST_DETOUR
         for s in sites_that_mix_sums_and_data(self.sites, self.uses, self.carry_sites):
             self.sites[s] = self.sites[s]._replace(may_pass_sums=False)
+
+    def keep_saved_stacks_split(self) -> None:
+        """For a search that has no memory limit to weigh them against."""
+        for stack, tiles in tiles_of_saved_stacks(self.body, self._promised_tiles).items():
+            if stack in self.definitions:
+                s = self.definitions[stack].site
+                self.sites[s] = self.sites[s]._replace(min_tiles=max(tiles, self.sites[s].min_tiles))
 
     @property
     def fallbacks(self) -> list[Op]:
