@@ -8,6 +8,7 @@ import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.job import Dialect
 from shardwright.core.passes import Pass
 from shardwright.core.target import Target
+from shardwright.stablehlo.lowering.fuse_halos import fuse_halos
 from shardwright.stablehlo.lowering.hoist_callees import hoist_callees
 from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
 from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls
@@ -48,6 +49,8 @@ def lowerings(target: Target) -> Sequence[Pass]:
     if target.needs(Workaround.PIN_OUTER_GATHERS):
         passes.append(Pass.on_main("pin-outer-gathers", pin_outer_gathers))
     passes.append(Pass.on_main("lower-scans", lower_scans))
+    if target.needs(Workaround.FUSE_HALOS):
+        passes.append(Pass.on_main("fuse-halos", fuse_halos))
     if target.needs(Workaround.MOVE_NARROW_FLOATS_AS_BITS):
         passes.append(Pass.on_main("keep-nan-bits", keep_nan_bits))
     passes.append(Pass("hoist-callees", hoist_callees))

@@ -40,6 +40,9 @@ class Workaround(Enum):
     MOVE_NARROW_FLOATS_AS_BITS = auto()
     """It widens bf16 and f8 for most ops that move data, and the way back replaces each NaN by one of its own."""
 
+    FUSE_HALOS = auto()
+    """It copies a whole tile to put a halo beside it, once for each dimension and each slice that reads the result."""
+
 
 CPU = Target(
     name="cpu",
@@ -54,6 +57,7 @@ CPU = Target(
             Workaround.SINGLE_CONTRACTION,
             Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE,
             Workaround.MOVE_NARROW_FLOATS_AS_BITS,
+            Workaround.FUSE_HALOS,
         }
     ),
 )
