@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shardwright.core.cost.host_memory import values_on_host
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.collectives import transfers_of
+from shardwright.core.ir.loops import Carry, body_of, carries_of
 from shardwright.core.ir.program import CONTROL_FLOW, LOOPS
 
 # A value that would keep more buffers alive than this is taken to be stored. It keeps a long chain of fused ops linear.
@@ -82,13 +83,28 @@ class _Lifetimes(NamedTuple):
 
     first: dict[Value, int]
     last: dict[Value, int]
+    buffers: dict[Value, Collection[Value]]  # for any value, those that reading it reads
 
 
-def _lifetimes(region: Region, in_place: Collection[Value], context: _Context) -> _Lifetimes:
-    """Values that are written `in_place` of others need no buffer here."""
+def copied_carries(loop: Op) -> list[Carry]:
+    """Those whose next value is written before the last read of the present one, so that both need a buffer."""
+    carries = carries_of(loop)
+    first, last, buffers = _lifetimes(body_of(loop), (), _Context((), False), [carry.argument for carry in carries])
+
+    def is_copied(carry: Carry) -> bool:
+        written = [first[buffer] for buffer in buffers.get(carry.next, ()) if buffer in first]
+        return bool(written) and max(written) < last.get(carry.argument, 0)
+
+    return list(filter(is_copied, carries))
+
+
+def _lifetimes(
+    region: Region, in_place: Collection[Value], context: _Context, followed: Collection[Value] = ()
+) -> _Lifetimes:
+    """Values that are written `in_place` of others need no buffer here. The `followed` arguments get a last read."""
     in_flight: dict[Value, Collection[Value]] = {}  # what each collective reads, by its result
     fused = fused_values(region)
-    buffers: dict[Value, Collection[Value]] = {}  # those that reading a value reads
+    buffers: dict[Value, Collection[Value]] = {value: (value,) for value in followed}
     first: dict[Value, int] = {}
     last: dict[Value, int] = {}
     for position, op in enumerate(region.ops):
@@ -110,13 +126,13 @@ def _lifetimes(region: Region, in_place: Collection[Value], context: _Context) -
                 first[value] = last[value] = position
     for value in region.returns:
         last.update(dict.fromkeys(buffers.get(value, ()), len(region.ops)))
-    return _Lifetimes(first, last)
+    return _Lifetimes(first, last, buffers)
 
 
 def _profile(
     region: Region, arguments: Sequence[Value], in_place: Collection[Value], context: _Context
 ) -> MemoryProfile:
-    first, last = _lifetimes(region, in_place, context)
+    first, last, _ = _lifetimes(region, in_place, context)
     allocated = [0.0] * (len(region.ops) + 1)
     freed = [0.0] * (len(region.ops) + 1)
     for value, position in first.items():
@@ -145,4 +161,10 @@ def _profile(
 def _largest_region(op: Op, context: _Context) -> MemoryProfile:
     """A region writes what it returns into the buffers of the op's results."""
     profiles = [_profile(region, (), set(region.returns), context) for region in op.regions]
-    return max(profiles, key=lambda profile: profile.peak)
+    largest = max(profiles, key=lambda profile: profile.peak)
+    if op.name not in LOOPS or not context.is_asynchronous:
+        return largest
+    copies = [LiveBuffer(carry.result, op) for carry in copied_carries(op) if carry.result not in context.host]
+    return largest._replace(
+        peak=largest.peak + sum(copy.value.type.bytes for copy in copies), alive=largest.alive + copies
+    )

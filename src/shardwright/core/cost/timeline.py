@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from shardwright.core.cost import prices
 from shardwright.core.cost.kernels import Kernel, KernelCosts
-from shardwright.core.cost.memory import MemoryProfile, Residence, memory_profile
+from shardwright.core.cost.memory import MemoryProfile, Residence, copied_carries, memory_profile
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.collectives import OVERLAPS, Transfer, transfers_of
 from shardwright.core.ir.loops import TRIPS
@@ -202,6 +202,10 @@ class _Streams:
         inner = _Streams(self._kernels, self._trips * trips, self.now, position)
         for region in op.regions:
             inner.run(region)
+        if self._hardware.chip:
+            for carry in copied_carries(op):
+                seconds = prices.kernel_seconds(self._hardware, 0, 2 * carry.next.type.bytes)
+                inner._compute(op, position, Kernel(0, 0, seconds))
         repeat = Repeat(trips, inner.now - self.now)
         for event in inner.events:
             event.repeats += (repeat,)

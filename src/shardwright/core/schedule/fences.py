@@ -8,9 +8,10 @@ before and for the collectives that are over.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable, Mapping
 
-from shardwright.core.cost.timeline import estimate
+from shardwright.core.cost.timeline import Event, estimate
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.rules.builder import TileBuilder
@@ -29,6 +30,7 @@ def fence(region: Region, builder: TileBuilder) -> Region:
             slot = []
         else:
             slot.append(op)
+    fencer.hold_later_steps(slot, ())
     fencer.append(slot)
     return Region(region.args, tuple(fencer.b.ops), tuple(map(fencer.latest, region.returns)))
 
@@ -40,7 +42,8 @@ class _Fencer:
         self.b = b
         self._producers = {value: op for op in region.ops for value in op.results}
         self._passed: dict[Value, Value] = {}  # the latest copy of each value that has passed a fence
-        self._events = {event.op: event for event in estimate(region, b.machine.hardware).events}
+        self._events = {event.op: event for event in estimate(region, b.machine.hardware).events if not event.repeats}
+        self._first_reads = _first_reads(region, self._events)
         self._in_flight: list[Op] = []
         self._last_anchor: Op | None = None
 
@@ -54,7 +57,8 @@ class _Fencer:
 
     def add(self, slot: list[Op], anchor: Op) -> None:
         """An anchor, after the ops that lie between it and the one before."""
-        issued = _left_in_flight(slot, anchor)
+        issued = self._without_those_at_risk(_left_in_flight(slot, anchor))
+        self.hold_later_steps(slot, issued)
         used = {value for op in (*slot, anchor) for value in op.inputs}
         over = [op for op in self._in_flight if not used.isdisjoint(op.results) or self._ends_before(op, anchor)]
         arrived = [value for op in over for value in op.results]
@@ -70,6 +74,29 @@ class _Fencer:
             self.append(slot)
         self.append([anchor])
         self._last_anchor = anchor
+
+    def hold_later_steps(self, slot: list[Op], fenced: Collection[Op]) -> None:
+        """XLA would start the next step of a reshard before the last anchor, and wait there for the step before."""
+        needed: set[Value] = set()
+        for op in reversed(slot):
+            if (transfers_of(op) and op not in fenced) or not needed.isdisjoint(op.results):
+                needed.update(op.operands)
+        arriving = [value for op in self._in_flight for value in op.results if value in needed]
+        if arriving and self._last_anchor:
+            self._pass([*arriving, *self._last_anchor.results[:1]], self._last_anchor)
+
+    def _without_those_at_risk(self, issued: list[Op]) -> list[Op]:
+        """XLA starts the collectives of one fence in any order. A short one that is needed soon is better awaited."""
+        sent = [self._events[op] for op in issued if op in self._events]
+        all_end_s = max([event.start_s + event.transfer_s for event in sent], default=0.0)
+
+        def is_at_risk(event: Event) -> bool:
+            needed_s = min([self._first_reads.get(value, math.inf) for value in event.op.results], default=math.inf)
+            # It is as likely to go first as last.
+            return (all_end_s - needed_s) / 2 > event.start_s + event.transfer_s - sent[0].start_s
+
+        at_risk = {event.op for event in sent if is_at_risk(event)}
+        return [op for op in issued if op not in at_risk]
 
     def _ends_before(self, collective: Op, anchor: Op) -> bool:
         if collective not in self._events or anchor not in self._events:
@@ -87,10 +114,13 @@ class _Fencer:
                 read.update(op.operands)
         self.append(op for op in slot if not ancestors.isdisjoint(op.results))
         passing = [*held_back, *(value for value in awaited if value not in read)]
-        passing = [value for value in dict.fromkeys(passing) if value.type.is_tensor]
-        self.b.location = (self._last_anchor or slot[-1]).location
-        self._passed.update(zip(passing, self.b.barrier(list(map(self.latest, passing))), strict=True))
+        self._pass(passing, self._last_anchor or slot[-1])
         self.append(op for op in slot if ancestors.isdisjoint(op.results))
+
+    def _pass(self, values: Iterable[Value], located_at: Op) -> None:
+        passing = [value for value in dict.fromkeys(values) if value.type.is_tensor]
+        self.b.location = located_at.location
+        self._passed.update(zip(passing, self.b.barrier(list(map(self.latest, passing))), strict=True))
 
     def _entry_of(self, anchor: Op) -> Value | None:
         """The operand by which the anchor waits: if possible one that is stored anyway, so that no fusion is lost."""
@@ -107,7 +137,19 @@ class _Fencer:
         return min(tensors, key=lambda value: (is_fused(value), is_conversion(value)), default=None)
 
 
-def _left_in_flight(slot: list[Op], anchor: Op) -> dict[Op, None]:
+def _first_reads(region: Region, events: Mapping[Op, Event]) -> dict[Value, float]:
+    """When each value is first read by a kernel or a collective outside of loops."""
+    times: dict[Value, float] = {}
+    for op in reversed(region.ops):
+        if op in events:
+            time = events[op].start_s
+        else:
+            time = min([times.get(value, math.inf) for value in op.results], default=math.inf)
+        times.update({value: min(time, times.get(value, math.inf)) for value in op.operands})
+    return times
+
+
+def _left_in_flight(slot: list[Op], anchor: Op) -> list[Op]:
     """The collectives of a slot that neither the anchor waits for, nor a kernel of the slot."""
     needed = set(anchor.inputs)
     backwards = []
@@ -115,4 +157,4 @@ def _left_in_flight(slot: list[Op], anchor: Op) -> dict[Op, None]:
         if transfers_of(op) and needed.isdisjoint(op.results):
             backwards.append(op)
         needed.update(op.operands)
-    return dict.fromkeys(reversed(backwards))
+    return backwards[::-1]

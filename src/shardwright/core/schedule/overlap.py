@@ -105,7 +105,8 @@ class _Scheduler:
         return [op.map_control_flow(self._reorder) for op in b.ops]
 
     def _seconds_of_trip(self, scan: Op) -> float:
-        return estimate(body_of(scan), self._kernels.hardware, kernels=self._kernels).seconds
+        timeline = estimate(Region((), (scan,), ()), self._kernels.hardware, kernels=self._kernels)
+        return timeline.seconds / scan.attr(TRIPS)
 
 
 def _beginnings(ops: list[Op]) -> list[list[Op]]:
