@@ -131,7 +131,8 @@ class Driver:
         best = self._best(list(self._attempts(first.search)))
         for retry in others:
             if self._fits(best) and best.timeline.exposed_seconds > retry.if_exposed * best.timeline.seconds:
-                best = self._best([best, *self._attempts(retry.search)])
+                search = retry.search and retry.search.starting_from(best.assignment)
+                best = self._best([best, *self._attempts(search, limit_binds=best.assignment.peak > 0)])
         if not self._fits(best):
             raise OverLimit(best)
         return best
@@ -234,12 +235,12 @@ class Driver:
         gathered = sum(op.result.type.bytes for op in unpaced.program.body.walk() if op.name == "sw.all_gather")
         return unpaced.peak_memory + gathered > self._limit
 
-    def _attempts(self, search: Search | None) -> Iterator[Compilation]:
+    def _attempts(self, search: Search | None, limit_binds: bool = False) -> Iterator[Compilation]:
         limit = self._limit
         if search is None:
             yield self.finish(self.assign())
             return
-        if limit is None or not (self._is_large and self._limit_may_bind(limit)):
+        if limit is None or not ((self._is_large or search.is_slow) and (limit_binds or self._limit_may_bind(limit))):
             unlimited = self.finish(search.unlimited())
             yield unlimited
             if limit is None or unlimited.peak_memory <= limit:

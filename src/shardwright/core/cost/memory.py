@@ -57,7 +57,7 @@ def fusing_ops() -> set[str]:
     return traits.ELEMENTWISE | traits.FUSES_INTO_USERS | traits.FUSES_OPERANDS
 
 
-def fused_values(region: Region) -> set[Value]:
+def fused_values(region: Region, on_accelerator: bool = False) -> set[Value]:
     """The values that hold nothing: they are another's buffer, or are computed again inside each of their users."""
     fusing = fusing_ops()
     uses: Counter[Value] = Counter()
@@ -74,8 +74,14 @@ def fused_values(region: Region) -> set[Value]:
         elif op.name in traits.FUSES_INTO_USERS:
             fused.update([value for value in op.results if value not in stored])
         elif op.name in traits.ELEMENTWISE:
-            fused.update([value for value in op.results if value not in stored and uses[value] == 1])
+            is_repeated = on_accelerator and _widens(op)
+            fused.update([value for value in op.results if value not in stored and (is_repeated or uses[value] == 1)])
     return fused
+
+
+def _widens(op: Op) -> bool:
+    """Each user reads the narrow array faster than it would the wide one."""
+    return len(op.operands) == 1 and op.operands[0].type.bytes < op.results[0].type.bytes
 
 
 class _Lifetimes(NamedTuple):
@@ -103,7 +109,7 @@ def _lifetimes(
 ) -> _Lifetimes:
     """Values that are written `in_place` of others need no buffer here. The `followed` arguments get a last read."""
     in_flight: dict[Value, Collection[Value]] = {}  # what each collective reads, by its result
-    fused = fused_values(region)
+    fused = fused_values(region, on_accelerator=context.is_asynchronous)
     buffers: dict[Value, Collection[Value]] = {value: (value,) for value in followed}
     first: dict[Value, int] = {}
     last: dict[Value, int] = {}

@@ -16,7 +16,7 @@ from shardwright.core.planner.graph import Graph
 def hideable_values(graph: Graph) -> set[Value]:
     finder = _Finder()
     finder.visit(graph.body, early=set(graph.body.args), needed=set(), repeats=False)
-    return finder.hideable - graph.host
+    return finder.hideable - finder.around_loops - graph.host
 
 
 def _is_long(op: Op) -> bool:
@@ -35,6 +35,8 @@ def _dependences(op: Op) -> list[tuple[list[Value], list[Value]]]:
 class _Finder:
     def __init__(self) -> None:
         self.hideable: set[Value] = set()
+        # A stack is resharded for all trips at once, outside the loop, where there is too little to hide it.
+        self.around_loops: set[Value] = set()
 
     def visit(self, region: Region, early: set[Value], needed: set[Value], repeats: bool) -> None:
         """`early` has the early values from around the region, and `needed` what it returns that is not late.
@@ -66,6 +68,8 @@ class _Finder:
             early = set(region.captures())
             needed = set(region.returns)
             if op.name == "sw.scan":
-                early.add(region.args[0])
-                needed -= {output.carry.next for output in Scan.of(op).outputs}
+                scan = Scan.of(op)
+                early.add(scan.counter)
+                needed -= {output.carry.next for output in scan.outputs}
+                self.around_loops.update(sliced.stack for sliced in scan.inputs)
             self.visit(region, early, needed, repeats=op.name == "sw.scan")

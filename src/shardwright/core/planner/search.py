@@ -29,6 +29,8 @@ _FEW_SITES = 12
 _NEGLIGIBLE_MEMORY = 1e-4
 # A round over two axes that gains less than this share is *fruitless*.
 _NEGLIGIBLE_GAIN = 0.01
+# Past so many sites, a round over two axes takes about a second.
+_MANY_SITES = 500
 # The solver's steps under a limit; and in a round whose result later axes will overturn in part.
 _STEPS = 24
 _EARLY_STEPS = 8
@@ -62,6 +64,12 @@ class Search:
         self._generators = [CandidateGenerator(option_costs, reshard_costs, axes, habits) for axes in rounds]
         self._best_limited: Round | None = None
         self._exposed_shares: Mapping[Value, float] = {}
+        self._start: Assignment | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether it places the axes of a large program one by one."""
+        return len(self._graph.sites) > _MANY_SITES and bool(self._generators[0].axes.postponed)
 
     def with_exposed_share(self, share: float) -> Search | None:
         """A search that counts only this share of the reshards that compute could hide, if there are any."""
@@ -76,6 +84,22 @@ class Search:
             return None
         search = self._with_same_prices()
         search._generators = [generator.with_windows() for generator in self._generators]
+        return search
+
+    def starting_from(self, assignment: Assignment) -> Search:
+        """If this search is slow, one that moves each axis of `assignment` once, and then pairs while they gain."""
+        if not self.is_slow:
+            return self
+        search = self._with_same_prices()
+        search._start = assignment
+        generators = self._generators
+        is_windowed = generators[0].offers_windows  # A ring has one axis, and costs much to price.
+        search._generators = [
+            generator
+            for generator in generators
+            if not generator.axes.postponed
+            and (len(generator.axes.free) == 1 or (self._is_over_a_pair(generator.axes) and not is_windowed))
+        ]
         return search
 
     def _with_same_prices(self) -> Search:
@@ -113,6 +137,9 @@ class Search:
     def _solve_rounds(self, merged: MergedGraph, limit: float | None) -> _SolvedRound:
         best: _SolvedRound | None = None  # of the rounds that had all axes
         current: dict[int, Option] = {}
+        if self._start:
+            nodes = enumerate(merged.representatives)
+            current = {group: self._start.options[node.site] for group, node in nodes if node.value is None}
         doing = "searching" if limit is None else "searching under the memory limit"
         patience = self._patience(merged)
         fruitless = 0
@@ -138,6 +165,8 @@ class Search:
     def _patience(self, merged: MergedGraph) -> int:
         """After so many fruitless rounds in a row, the other pairs are passed over."""
         axes = len(self._mesh.axes)
+        if len(self._graph.sites) > _MANY_SITES:
+            return max(axes - 3, 1)
         return max(axes - 2, 1) if merged.is_merged else axes
 
     def _is_over_a_pair(self, axes: RoundAxes) -> bool:
