@@ -132,7 +132,7 @@ class Driver:
         for retry in others:
             if self._fits(best) and best.timeline.exposed_seconds > retry.if_exposed * best.timeline.seconds:
                 search = retry.search and retry.search.starting_from(best.assignment)
-                best = self._best([best, *self._attempts(search, limit_binds=best.assignment.peak > 0)])
+                best = self._best([best, *self._attempts(search)])
         if not self._fits(best):
             raise OverLimit(best)
         return best
@@ -235,12 +235,12 @@ class Driver:
         gathered = sum(op.result.type.bytes for op in unpaced.program.body.walk() if op.name == "sw.all_gather")
         return unpaced.peak_memory + gathered > self._limit
 
-    def _attempts(self, search: Search | None, limit_binds: bool = False) -> Iterator[Compilation]:
+    def _attempts(self, search: Search | None) -> Iterator[Compilation]:
         limit = self._limit
         if search is None:
             yield self.finish(self.assign())
             return
-        if limit is None or not ((self._is_large or search.is_slow) and (limit_binds or self._limit_may_bind(limit))):
+        if limit is None or not self._can_skip_unlimited(search, limit):
             unlimited = self.finish(search.unlimited())
             yield unlimited
             if limit is None or unlimited.peak_memory <= limit:
@@ -271,6 +271,17 @@ class Driver:
         if attempt or is_close or limit_was_idle:
             return None
         return counted + 0.6 * spare  # Not all of it, as the solver's count may be off the other way next time.
+
+    def _can_skip_unlimited(self, search: Search, limit: float) -> bool:
+        """Whether a search without the limit would take long, and its plan probably pass the limit."""
+        if search.starts_under_a_limit or (self._is_large and self._limit_may_bind(limit)):
+            return True
+        if not search.is_slow:
+            return False
+        machine = self.job.options.machine
+        decisions = decide(self.graph, search.first_placement().unlimited(), machine)
+        rough = partition(self.job.program, decisions, self._builder)
+        return estimate(rough.body, machine.hardware, self.graph.residence).memory.peak > limit
 
     def _limit_may_bind(self, limit: float) -> bool:
         """Whether it is passed if the arguments are split no more than promised, and all else evenly."""

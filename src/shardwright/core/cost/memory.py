@@ -12,6 +12,7 @@ from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.loops import Carry, body_of, carries_of
 from shardwright.core.ir.program import CONTROL_FLOW, LOOPS
+from shardwright.core.target import Hardware
 
 # A value that would keep more buffers alive than this is taken to be stored. It keeps a long chain of fused ops linear.
 _MAX_FUSED_BUFFERS = 64
@@ -28,6 +29,7 @@ class Residence:
 class _Context(NamedTuple):
     host: Collection[Value]  # They need no buffer on the device.
     is_asynchronous: bool
+    workspace_bytes: float = 0.0  # of a matmul
 
 
 class LiveBuffer(NamedTuple):
@@ -39,17 +41,32 @@ class MemoryProfile(NamedTuple):
     peak: float
     curve: list[float]  # the bytes held at each op of the region, with those inside it
     alive: list[LiveBuffer]  # at the peak
+    overhead: float = 0.0  # what the peak has besides those: a workspace, and gaps between buffers
 
 
-def memory_profile(body: Region, residence: Residence, is_asynchronous: bool = False) -> MemoryProfile:
+def memory_profile(body: Region, residence: Residence, hardware: Hardware) -> MemoryProfile:
     """Arguments are held throughout, and what lies on the host takes no room.
 
-    If collectives are asynchronous, each holds its operand until its result is first used.
+    On two streams, each collective holds its operand until its result is first used.
     """
     host = values_on_host(body, residence.on_host)
     arguments = [arg for arg in body.args if arg not in host]
     in_donated = {body.returns[r] for i, r in residence.replaced.items() if body.args[i] not in host}
-    return _profile(body, arguments, in_donated, _Context(host, is_asynchronous))
+    chip = hardware.chip
+    context = _Context(host, hardware.streams > 1, chip.workspace_bytes if chip else 0.0)
+    profile = _profile(body, arguments, in_donated, context)
+    return _with_gaps(profile, sum([arg.type.bytes for arg in arguments]), chip.fragmentation) if chip else profile
+
+
+def _with_gaps(profile: MemoryProfile, argument_bytes: float, fragmentation: float) -> MemoryProfile:
+    """All but the arguments lie in one heap, at offsets that are fixed beforehand and do not fill it."""
+
+    def gaps(held: float) -> int:
+        return round(fragmentation * (held - argument_bytes))
+
+    at_peak = gaps(profile.peak)
+    curve = [held + gaps(held) for held in profile.curve]
+    return MemoryProfile(profile.peak + at_peak, curve, profile.alive, profile.overhead + at_peak)
 
 
 def fusing_ops() -> set[str]:
@@ -148,20 +165,21 @@ def _profile(
     live = sum(value.type.bytes for value in arguments)
     curve = []
     inside: dict[int, MemoryProfile] = {}
+    workspace = MemoryProfile(context.workspace_bytes, [], [], context.workspace_bytes)
     for position, op in enumerate(region.ops):
         growth = allocated[position] - freed[position]
         during = max(growth, 0) if op.name in reuses_operands else allocated[position]
         if op.name in CONTROL_FLOW:
             inside[position] = _largest_region(op, context)
-            during += inside[position].peak
-        curve.append(live + during)
+        elif op.name in traits.CONVERTS_OPERANDS:
+            inside[position] = workspace
+        curve.append(live + during + (inside[position].peak if position in inside else 0))
         live += growth
     at_peak = max(range(len(curve)), key=curve.__getitem__, default=0)
     alive = [LiveBuffer(value, None) for value in arguments]
     alive += [LiveBuffer(v, region.ops[start]) for v, start in first.items() if start <= at_peak <= last[v]]
-    if at_peak in inside:
-        alive += inside[at_peak].alive
-    return MemoryProfile(max(curve, default=live), curve, alive)
+    inner = inside.get(at_peak, MemoryProfile(0, [], []))
+    return MemoryProfile(max(curve, default=live), curve, alive + inner.alive, inner.overhead)
 
 
 def _largest_region(op: Op, context: _Context) -> MemoryProfile:

@@ -67,6 +67,10 @@ class Search:
         self._start: Assignment | None = None
 
     @property
+    def starts_under_a_limit(self) -> bool:
+        return self._start is not None and self._start.peak > 0
+
+    @property
     def is_slow(self) -> bool:
         """Whether it places the axes of a large program one by one."""
         return len(self._graph.sites) > _MANY_SITES and bool(self._generators[0].axes.postponed)
@@ -100,6 +104,13 @@ class Search:
             if not generator.axes.postponed
             and (len(generator.axes.free) == 1 or (self._is_over_a_pair(generator.axes) and not is_windowed))
         ]
+        return search
+
+    def first_placement(self) -> Search:
+        """A search that stops once each axis has a place. It shows roughly what the whole one would find."""
+        search = self._with_same_prices()
+        complete = next(i for i, generator in enumerate(self._generators) if not generator.axes.postponed)
+        search._generators = self._generators[: complete + 1]
         return search
 
     def _with_same_prices(self) -> Search:

@@ -30,6 +30,8 @@ class Chip:
         serial_share: of a kernel's arithmetic and its traffic, the share of the shorter that the longer does not hide.
         contention: the share of its speed that a kernel loses while a collective runs beside it.
         fuses_matmuls: whether the elementwise ops before and after a matmul become part of its kernel.
+        workspace_bytes: what a matmul holds while it runs.
+        fragmentation: the gaps between temporary buffers, as a share of those.
     """
 
     launch_s: float
@@ -38,10 +40,14 @@ class Chip:
     serial_share: float = 0.0
     contention: float = 0.0
     fuses_matmuls: bool = False
+    workspace_bytes: float = 0.0
+    fragmentation: float = 0.0
 
     def __post_init__(self) -> None:
         _check_figure("chip.launch_s", self.launch_s, may_be_zero=True)
         _check_count("chip.tile", self.tile)
+        _check_figure("chip.workspace_bytes", self.workspace_bytes, may_be_zero=True)
+        _check_figure("chip.fragmentation", self.fragmentation, may_be_zero=True)
         for name, share in (("chip.serial_share", self.serial_share), ("chip.contention", self.contention)):
             _check_figure(name, share, may_be_zero=True)
             if share >= 1:

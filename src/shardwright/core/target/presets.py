@@ -16,6 +16,9 @@ _SUSTAINED = 0.9
 # NCCL takes up to 32 of a GPU's 132 processors, and some of its memory's rate. The figure is fitted to whole steps.
 _NCCL_SHARE = 0.3
 
+# XLA:GPU's heap is up to so much larger than what is alive in it, in compiled training steps.
+_HEAP_GAPS = 0.05
+
 
 class Preset(NamedTuple):
     fields: dict[str, Any]  # for `Hardware.of`
@@ -27,16 +30,22 @@ _AMPERE = {
     "launch_s": 5e-6,
     "serial_share": 0.75,
     "contention": _NCCL_SHARE,
+    "workspace_bytes": 4 * 2**20,
+    "fragmentation": _HEAP_GAPS,
     "rates": {"i8": 2, "tf32": 1 / 2, "f32": 1 / 16, "f64": 1 / 16},
 }
 _HOPPER = {
     "launch_s": 3.2e-6,
     "contention": _NCCL_SHARE,
+    "workspace_bytes": 32 * 2**20,
+    "fragmentation": _HEAP_GAPS,
     "rates": {"f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 15, "f64": 1 / 15},
 }
 _BLACKWELL = {
     "launch_s": 3.2e-6,
     "contention": _NCCL_SHARE,
+    "workspace_bytes": 32 * 2**20,
+    "fragmentation": _HEAP_GAPS,
     "rates": {"f4": 4, "f8": 2, "i8": 2, "tf32": 1 / 2, "f32": 1 / 30, "f64": 1 / 60},
 }
 
