@@ -9,7 +9,8 @@ from functools import cached_property
 
 from shardwright.api.caller import Caller
 from shardwright.api.settings import Settings
-from shardwright.core.compile import Compilation, Observer, OverLimit, compile_job
+from shardwright.core.compile import Compilation, Observer, OverLimit
+from shardwright.core.fitting import compile_to_fit
 from shardwright.core.errors import FallbackWarning, ShardingError
 from shardwright.core.ir import Op
 from shardwright.core.job import Job
@@ -79,7 +80,7 @@ def plan_job(job: Job, settings: Settings, caller: Caller, warns: bool = False) 
     name = job.program.name
     with progress(f"Planning {printable(name)} on {printable(settings.mesh)}") as show_progress:
         try:
-            compilation = compile_job(job, _Observer(show_progress, name, settings.strict if warns else None))
+            compilation = compile_to_fit(job, _Observer(show_progress, name, settings.strict if warns else None))
         except OverLimit as error:
             raise _does_not_fit(Planned(error.closest, settings, caller)) from None
     planned = Planned(compilation, settings, caller)

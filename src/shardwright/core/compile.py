@@ -1,4 +1,4 @@
-"""The one driver. Every front end calls `compile_job`, which takes these steps:
+"""The one driver. Every front end runs it, some by way of `core.fitting`. It takes these steps:
 
 rewrite     bring the program into the form that the rules expect
 search      choose an option for every op, by cost or by propagation
@@ -151,6 +151,7 @@ class Driver:
     def finish(self, assignment: Assignment, must_pace: bool = False) -> Compilation:
         """Partition and schedule. Gathers are paced where the limit could be passed otherwise, or if they must be."""
         self._observer.on_progress("writing the per-device program")
+        must_pace = must_pace or self.job.unfitted is not None  # Or a copy could be merged with its original.
         decisions = self.decide(assignment)
         partitioned = partition(self.job.program, decisions, self._builder)
         self._recorder.record("partition", partitioned)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shardwright.core.errors import ShardingError, suggestion
+from shardwright.core.fit.builder import FitBuilder
+from shardwright.core.fit.fitter import Allowed
 from shardwright.core.ir import Program
 from shardwright.core.passes import Debugging, Pass
 from shardwright.core.planner.boundary import Boundary
@@ -29,6 +31,7 @@ class CompileOptions:
     memory_limit: float | None = None  # bytes a device
     method: str = "search"  # one of METHODS
     debugging: Debugging = Debugging()  # noqa: RUF009
+    allowed: Allowed = Allowed()  # noqa: RUF009
 
     @property
     def traversal(self) -> str | None:
@@ -46,22 +49,28 @@ class Dialect:
         builder: makes the builder of per-device programs.
         rewrites: bring a program for one device into the form that the rules expect.
         lowerings: the passes that make a per-device program ready to be written for a target.
+        fit_builder: makes the builder for recomputation and blocks, if the dialect has those.
     """
 
     builder: Callable[[Machine], TileBuilder]
     rewrites: Sequence[Pass] = ()
     lowerings: Callable[[Target], Sequence[Pass]] = lambda target: ()
+    fit_builder: Callable[[], FitBuilder] | None = None
 
 
 @dataclass(frozen=True)
 class Job:
-    """`is_rewritten` says that the dialect's rewrites have run, as when a program is planned a second time."""
+    """`is_rewritten` says that the dialect's rewrites have run, as when a program is planned a second time.
+
+    If the program was changed so that it fits, `unfitted` is what it was before.
+    """
 
     program: Program
     dialect: Dialect
     boundary: Boundary
     options: CompileOptions
     is_rewritten: bool = False
+    unfitted: Program | None = None
 
     def __post_init__(self) -> None:
         arguments = len(self.boundary.arguments)

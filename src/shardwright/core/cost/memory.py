@@ -138,7 +138,7 @@ def _lifetimes(
         if context.is_asynchronous and transfers_of(op):
             in_flight.update(dict.fromkeys(op.results, read))
         for i, value in enumerate(op.results):
-            if op.name == "sw.barrier":
+            if op.name in ("sw.barrier", "sw.copy"):
                 buffers[value] = buffers.get(op.operands[i], ())
             elif value in in_place or value in context.host:
                 buffers[value] = ()

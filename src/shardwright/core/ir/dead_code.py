@@ -17,14 +17,16 @@ def without_dead_ops(region: Region, needed: Iterable[Value] = (), stays: Callab
 
 
 def _live_part(region: Region, used: set[Value], stays: Callable[[Op], bool] | None) -> Region:
-    """`used` collects what the live ops read, also from around the region."""
+    """`used` collects what the live ops read, also from around the region. What is all live stays the same object."""
     used.update(region.returns)
     backwards = []
     for op in reversed(region.ops):
         if used.isdisjoint(op.results) and not (stays(op) if stays else op.has_effects):
             continue
         if op.regions and (stays or op.name in CONTROL_FLOW):
-            op = op.with_regions(_live_part(inner, used, stays) for inner in op.regions)
+            regions = tuple(_live_part(inner, used, stays) for inner in op.regions)
+            op = op if regions == op.regions else op.with_regions(regions)
         used.update(op.operands)
         backwards.append(op)
-    return Region(region.args, tuple(reversed(backwards)), region.returns)
+    ops = tuple(reversed(backwards))
+    return region if ops == region.ops else region.with_ops(ops)

@@ -1,0 +1,208 @@
+"""Propose programs that fit, for the search to judge.
+
+It works on the program for one device, and takes every value to be spread evenly over the devices. The *room* is the
+bytes that a device may then hold besides its arguments. What that leaves of the limit is for gathered weights and for all
+else that is not spread evenly, so several shares of it are tried.
+
+For each count of microbatches: values that are too large for the room run in blocks, and then the price on a byte is
+raised until what is still kept for the backward pass fits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from shardwright.core.cost import prices
+from shardwright.core.cost.memory import Residence, memory_profile
+from shardwright.core.fit.blocks import Blocking
+from shardwright.core.fit.builder import FitBuilder
+from shardwright.core.fit.cuts import Cutter, RegionGraph
+from shardwright.core.fit.expansions import unshare_expansions
+from shardwright.core.fit.ops import OpFacts, bytes_of
+from shardwright.core.fit.recompute import recompute_after
+from shardwright.core.fit.recompute_scans import recompute_in_scans
+from shardwright.core.fit.seeds import Blocker, count_of_blocks, repeated_bytes
+from shardwright.core.ir import Region, Value
+from shardwright.core.ir.dead_code import without_dead_ops
+from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.target import Machine
+
+# A value is large if fewer than so many fit into the room: about as many are alive at once in a softmax's gradient.
+_LARGE_VALUES_IN_ROOM = 8
+
+# The prices on a byte that are tried, in the time to pass it through memory. At the least, elementwise ops are not yet
+# worth computing again. At the most, attention over a million positions is.
+_LEAST_PRICE = 0.2
+_MOST_PRICE = 2e4
+# The price is raised by the first factor until the program fits, and then bisected down to the second.
+_COARSE_STEP = 5
+_FINEST_STEP = 1.1
+
+# On two streams, this share of the compute can hide the transfers that each microbatch repeats.
+_HIDING_SHARE = 0.6
+
+
+class Allowed(NamedTuple):
+    """Which rewrites the user leaves on."""
+
+    recompute: bool = True
+    blocks: bool = True
+
+
+class Proposal(NamedTuple):
+    """`held` is what a device holds of the room at the peak, and `seconds` a rough time, for ranking."""
+
+    body: Region
+    microbatches: int
+    room: float
+    held: float
+    seconds: float
+
+    @property
+    def fits(self) -> bool:
+        return self.held <= self.room
+
+
+class Fitter:
+    def __init__(
+        self,
+        body: Region,
+        residence: Residence,
+        machine: Machine,
+        allowed: Allowed,
+        builder: FitBuilder,
+        tiles: Callable[[int], TileBuilder],
+    ) -> None:
+        self._original = body
+        self._residence = residence
+        self._machine = machine
+        self._allowed = allowed
+        self._builder = builder
+        self._facts = OpFacts(machine.hardware)
+        self._blocker = Blocker(Cutter(self._facts, builder, tiles), self._facts, builder)
+        self._argument_bytes = bytes_of(arg for i, arg in enumerate(body.args) if i not in residence.on_host)
+        self._microbatched: dict[int, Region] = {}
+
+    def held(self, body: Region) -> float:
+        return (memory_profile(body, self._residence).peak - self._argument_bytes) / self._machine.mesh.size
+
+    def best(self, room: float, spare: float) -> Proposal:
+        """The quickest that fits `room`, or else the one that comes closest. `spare` is what the limit leaves besides."""
+        proposals: list[Proposal] = []
+        for count in self._counts():
+            proposal = self.propose(count, room, spare)
+            fitting = [earlier.seconds for earlier in proposals if earlier.fits]
+            proposals.append(proposal)
+            if fitting and proposal.seconds >= min(fitting):
+                break
+        return min(proposals, key=lambda p: (max(p.held, room), p.seconds))
+
+    def propose(self, microbatches: int, room: float, spare: float) -> Proposal:
+        body = self._in_microbatches(microbatches)
+        held = self.held(body)
+        if held > room:
+            body = self._without_large_values(body, room * self._machine.mesh.size / _LARGE_VALUES_IN_ROOM)
+            body, held = self._recomputed_to_fit(body, room)
+        compute_s = self._facts.seconds_of(body.ops) / self._machine.mesh.size
+        seconds = compute_s + self._repeated_transfers_s(microbatches, spare, compute_s)
+        return Proposal(body, microbatches, room, held, seconds)
+
+    def finished(self, proposal: Proposal) -> Region:
+        return self._builder.after_fitting(proposal.body)
+
+    @cached_property
+    def repeated_bytes(self) -> float:
+        """What each microbatch reads or adds to. With that much to spare, a device can hold it whole."""
+        return repeated_bytes(self._everything, self._graph) if self._everything else 0.0
+
+    @cached_property
+    def _prepared(self) -> Region:
+        body = self._builder.before_fitting(self._original)
+        negligible = self.held(body) * self._machine.mesh.size / 1e4
+        return unshare_expansions(body, negligible)
+
+    @cached_property
+    def _graph(self) -> RegionGraph:
+        return RegionGraph(self._prepared)
+
+    @cached_property
+    def _everything(self) -> Blocking | None:
+        if not self._allowed.blocks:
+            return None
+        alive = memory_profile(self._prepared, self._residence).alive
+        return self._blocker.of_everything(self._graph, [buffer.value for buffer in alive])
+
+    def _counts(self) -> Iterator[int]:
+        count = 1
+        yield count
+        while self._everything and count < self._everything.rows:
+            count = count_of_blocks(self._everything.rows, 2 * count)
+            yield count
+
+    def _in_microbatches(self, count: int) -> Region:
+        if count == 1 or not self._everything:
+            return self._prepared
+        if count not in self._microbatched:
+            self._microbatched[count] = self._blocker.run(self._prepared, self._everything, count)
+        return self._microbatched[count]
+
+    def _repeated_transfers_s(self, microbatches: int, spare: float, compute_s: float) -> float:
+        """Weights that cannot be held whole are gathered twice for each microbatch, and their gradients reduced."""
+        hardware = self._machine.hardware
+        axes = self._machine.mesh.axes
+        if not axes or not self._everything:
+            return 0.0
+        once_s = prices.link_over(hardware, axes).wire_seconds(1.5 * self.repeated_bytes)
+        transfers_s = once_s if self.repeated_bytes <= spare else microbatches * once_s
+        hidden_s = min(0.9 * transfers_s, _HIDING_SHARE * compute_s) if hardware.streams > 1 else 0.0
+        return transfers_s - hidden_s
+
+    def _without_large_values(self, body: Region, above_bytes: float) -> Region:
+        """A large value that a scan stacks must first be computed again in the backward scan, and can then be cut."""
+        if not self._allowed.blocks:
+            return body
+        byte_s = prices.memory_seconds(self._machine.hardware, 1.0)
+
+        def price(value: Value) -> float:
+            return value.type.bytes * byte_s * (_MOST_PRICE if value.type.bytes > above_bytes else _LEAST_PRICE)
+
+        if self._allowed.recompute:
+            body = recompute_in_scans(body, price, self._facts, self._builder)
+        return self._blocker.around_large_values(body, above_bytes)
+
+    def _recomputed_to_fit(self, body: Region, room: float) -> tuple[Region, float]:
+        """At about the least price at which it fits, and what it then holds."""
+        held = self.held(body)
+        if held <= room or not self._allowed.recompute:
+            return body, held
+        byte_s = prices.memory_seconds(self._machine.hardware, 1.0)
+        best = body, held
+        low = _LEAST_PRICE
+        high = math.inf
+        while high / low > _FINEST_STEP and low < _MOST_PRICE:
+            price = low * _COARSE_STEP if high == math.inf else math.sqrt(low * high)
+            trial = self._recomputed(body, price * byte_s)
+            held = self.held(trial)
+            if held <= room or held < best[1]:
+                best = trial, held
+            low, high = (low, price) if held <= room else (price, high)
+        return best
+
+    def _recomputed(self, body: Region, price_per_byte: float) -> Region:
+        body = recompute_in_scans(body, lambda value: price_per_byte * value.type.bytes, self._facts, self._builder)
+        return self._recomputed_at_the_peak(body, self._residence, price_per_byte)
+
+    def _recomputed_at_the_peak(self, region: Region, residence: Residence, price_per_byte: float) -> Region:
+        """In this region, and in the loop or the branch in which its memory peaks."""
+        curve = memory_profile(region, residence).curve
+        if not curve:
+            return region
+        turn = curve.index(max(curve))
+        ops = list(region.ops)
+        ops[turn] = ops[turn].map_control_flow(
+            lambda inner: self._recomputed_at_the_peak(inner, Residence(), price_per_byte)
+        )
+        return without_dead_ops(recompute_after(region.with_ops(ops), turn, price_per_byte, self._facts, self._builder))

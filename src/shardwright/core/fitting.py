@@ -1,0 +1,124 @@
+"""Run the driver on a program as it is written; and if that does not fit, on rewrites of it that hold less."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from shardwright.core.compile import Compilation, Driver, Observer, OverLimit
+from shardwright.core.fit.fitter import Fitter, Proposal
+from shardwright.core.ir import Op
+from shardwright.core.job import Job
+from shardwright.core.rules.builder import TileBuilder, padded_tile_type
+from shardwright.core.sharding import Mesh, count
+from shardwright.core.target import Machine, Target
+
+# The shares of what the arguments leave of the limit that evenly spread values may take, in the order of trying. A
+# smaller one means more recomputation, but lets the search keep weights gathered.
+_ROOM_SHARES = (0.88, 0.7, 0.5, 0.3)
+
+# What a plan holds may be this much less than an even spread, since the estimate fuses more in a per-device program.
+_HOPELESS = 1.2
+
+# With more ops than this, the first proposal that fits is taken.
+_MANY_OPS = 3000
+
+
+def compile_to_fit(job: Job, observer: Observer | None = None) -> Compilation:
+    """The quickest per-device program that was found to fit the memory limit. One that fits as it is written is kept."""
+    observer = observer or Observer()
+    driver = Driver(job, observer)
+    if job.options.memory_limit is None or not job.dialect.fit_builder or not any(job.options.allowed):
+        return driver.compile()
+    return _Fitting(driver, job.options.memory_limit, observer).compile()
+
+
+class _Quiet(Observer):
+    """The fallbacks were announced for the program as it is written."""
+
+    def __init__(self, observer: Observer, doing: str) -> None:
+        self._observer = observer
+        self._doing = doing
+
+    def on_progress(self, doing: str) -> None:
+        self._observer.on_progress(f"{self._doing}: {doing}")
+
+    def on_fallbacks(self, ops: Sequence[Op]) -> None:
+        pass
+
+
+class _Fitting:
+    def __init__(self, driver: Driver, limit: float, observer: Observer) -> None:
+        job = driver.job
+        assert job.dialect.fit_builder
+        self._driver = driver
+        self._job = job
+        self._limit = limit
+        self._observer = observer
+        self._available = limit - self._argument_bytes()
+        machine = job.options.machine
+        body = job.program.body
+        builder = job.dialect.fit_builder()
+        self._fitter = Fitter(body, driver.graph.residence, machine, job.options.allowed, builder, self._tiles)
+        self._attempts: list[Compilation] = []
+
+    def compile(self) -> Compilation:
+        is_hopeless = self._fitter.held(self._job.program.body) > _HOPELESS * self._available > 0
+        if not is_hopeless and self._attempt(self._driver):
+            return self._attempts[0]
+        is_large = len(self._driver.graph.sites) > _MANY_OPS
+        fitting: list[Compilation] = []
+        for proposal in self._proposals():
+            if self._attempt(self._driver_for(proposal)):
+                latest = self._attempts[-1]
+                gains = not fitting or latest.timeline.seconds < min(other.timeline.seconds for other in fitting)
+                fitting.append(latest)
+                if is_large or not gains:
+                    break
+        if fitting:
+            return min(fitting, key=lambda attempt: attempt.timeline.seconds)
+        if is_hopeless and self._attempt(self._driver):
+            return self._attempts[-1]
+        raise OverLimit(min(self._attempts, key=lambda attempt: attempt.peak_memory))
+
+    def _attempt(self, driver: Driver) -> bool:
+        try:
+            self._attempts.append(driver.compile())
+        except OverLimit as error:
+            self._attempts.append(error.closest)
+        return self._attempts[-1].peak_memory <= self._limit
+
+    def _proposals(self) -> Iterator[Proposal]:
+        """Each holds less than the one before."""
+        least_held = self._fitter.held(self._job.program.body)
+        for share in _ROOM_SHARES if self._available > 0 else ():
+            self._observer.on_progress("choosing what to compute again, and what to run in blocks")
+            proposal = self._fitter.best(share * self._available, (1 - share) * self._available)
+            if proposal.held < least_held:
+                least_held = proposal.held
+                yield proposal
+            if not proposal.fits:
+                return
+
+    def _driver_for(self, proposal: Proposal) -> Driver:
+        job = self._job
+        program = job.program.with_body(self._fitter.finished(proposal))
+        fitted = replace(job, program=program, unfitted=job.unfitted or job.program)
+        return Driver(fitted, _Quiet(self._observer, "with less memory"))
+
+    def _argument_bytes(self) -> float:
+        """On one device, if what the promises leave open is split over all the other axes."""
+        job = self._job
+        total = 0.0
+        for i, (arg, promise) in enumerate(zip(job.program.body.args, job.boundary.arguments, strict=True)):
+            more_tiles = promise.sharding.mesh.size / count(promise.sharding.axes) if promise.open else 1
+            total += (
+                0
+                if i in job.boundary.host_arguments
+                else padded_tile_type(arg.type, promise.sharding).bytes / more_tiles
+            )
+        return total
+
+    def _tiles(self, devices: int) -> TileBuilder:
+        machine = Machine(Mesh(("block",), (devices,)), self._job.options.machine.hardware, Target(name="any"))
+        return self._job.dialect.builder(machine)
