@@ -10,8 +10,8 @@ from functools import cached_property
 from shardwright.api.caller import Caller
 from shardwright.api.settings import Settings
 from shardwright.core.compile import Compilation, Observer, OverLimit
-from shardwright.core.fitting import compile_to_fit
 from shardwright.core.errors import FallbackWarning, ShardingError
+from shardwright.core.fitting import compile_to_fit
 from shardwright.core.ir import Op
 from shardwright.core.job import Job
 from shardwright.core.system.progress import progress

@@ -25,7 +25,7 @@ _MANY_OPS = 3000
 
 
 def compile_to_fit(job: Job, observer: Observer | None = None) -> Compilation:
-    """The quickest per-device program that was found to fit the memory limit. One that fits as it is written is kept."""
+    """The quickest per-device program that was found to fit the memory limit. One that fits as written is kept."""
     observer = observer or Observer()
     driver = Driver(job, observer)
     if job.options.memory_limit is None or not job.dialect.fit_builder or not any(job.options.allowed):

@@ -8,11 +8,8 @@ import shardwright.stablehlo.rules  # noqa: F401
 from shardwright.core.job import Dialect
 from shardwright.core.passes import Pass
 from shardwright.core.target import Target
-<<<<<<< HEAD
-from shardwright.stablehlo.lowering.fuse_halos import fuse_halos
-=======
 from shardwright.stablehlo.fit_builder import StableHloFitBuilder
->>>>>>> 1015868 (Recompute values and run regions in blocks where a program does not fit)
+from shardwright.stablehlo.lowering.fuse_halos import fuse_halos
 from shardwright.stablehlo.lowering.hoist_callees import hoist_callees
 from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
 from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls

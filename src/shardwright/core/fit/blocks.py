@@ -1,9 +1,9 @@
 """Run the ops that a cut has reached in loops over blocks.
 
 One mechanism gives gradient accumulation, attention that never holds all its scores, and a loss that never holds all
-its logits. Where an op needs another's result whole, as after the mean of a batch normalisation, the two go into different
-loops: each cut op has a *level*, which is how many loops must follow its own. A large value that an earlier loop made
-is computed again in the later one, and not stacked.
+its logits. Where an op needs another's result whole, as after the mean of a batch normalisation, the two go into
+different loops: each cut op has a *level*, which is how many loops must follow its own. A large value that an earlier
+loop made is computed again in the later one, and not stacked.
 """
 
 from __future__ import annotations
@@ -135,9 +135,8 @@ class _Loop:
             wanted = cuts[op].cuts.get(value) if op in cuts else None
             is_same_block = wanted and producer in cuts and cuts[producer].cuts.get(value) == wanted
             is_made_again = is_same_block and value.type.bytes > self.blocking.above_bytes > 0
-            if producer in self.members or producer in self.dependents:
-                needed.append(producer)
-            elif is_made_again and self.facts.can_repeat(producer):
+            is_inside = producer in self.members or producer in self.dependents
+            if is_inside or (is_made_again and self.facts.can_repeat(producer)):
                 needed.append(producer)
         return needed
 

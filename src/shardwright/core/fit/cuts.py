@@ -126,7 +126,7 @@ class Cutter:
         return self._is_free_of_position.get(key, True)
 
     def _cut_scan(self, scan: Op, value: Value, cut: Cut, rows: int) -> OpCut | None:
-        """All of its body must run on the block. Terms may only pass through linear ops into carries that start at 0."""
+        """All of its body must run on the block. Terms may only pass through linear ops, into carries from 0."""
         body = body_of(scan)
         carries = carries_of(scan)
         graph = RegionGraph(body, [(carry.argument, carry.next) for carry in carries])

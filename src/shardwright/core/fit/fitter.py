@@ -1,7 +1,7 @@
 """Propose programs that fit, for the search to judge.
 
 It works on the program for one device, and takes every value to be spread evenly over the devices. The *room* is the
-bytes that a device may then hold besides its arguments. What that leaves of the limit is for gathered weights and for all
+bytes that a device may then hold besides its arguments. What that leaves of the limit is for gathered weights and all
 else that is not spread evenly, so several shares of it are tried.
 
 For each count of microbatches: values that are too large for the room run in blocks, and then the price on a byte is
@@ -90,7 +90,7 @@ class Fitter:
         return (memory_profile(body, self._residence).peak - self._argument_bytes) / self._machine.mesh.size
 
     def best(self, room: float, spare: float) -> Proposal:
-        """The quickest that fits `room`, or else the one that comes closest. `spare` is what the limit leaves besides."""
+        """The quickest that fits `room`, or else the one that comes closest. The limit leaves `spare` besides."""
         proposals: list[Proposal] = []
         for count in self._counts():
             proposal = self.propose(count, room, spare)

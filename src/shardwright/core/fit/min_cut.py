@@ -1,7 +1,7 @@
 """What to keep and what to compute again, given a price on each kept value: a minimum cut.
 
-The side of the sink has what exists later. Each op there is computed again, and pays its time. Each value there whose op
-is not is kept, and pays its price. An op there needs its operands there, and so do the later ops that need a value.
+The side of the sink has what exists later. Each op there is computed again, and pays its time. A value there whose op is
+not there is kept, and pays its price. An op there needs its operands there, as the later ops need theirs.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from shardwright.core.ir import Op, Value
 
-# SciPy's capacities are 32-bit integers. Keeping all that is needed costs so many units, and no edge more than the other.
+# SciPy's capacities are 32-bit integers. Keeping all that is needed costs the first, and no edge more than the second.
 _UNITS = 1 << 27
 _UNCUTTABLE = 1 << 29
 

@@ -84,7 +84,12 @@ def _find_pair(region: Region, forward: Op, b: FitBuilder) -> _Pair | None:
         if reader and stack.shape == (forward.attr(TRIPS), *output.slice.shape[1:]):
             reads = [op for op in body_of(reader).ops if stack in op.inputs]
             reads_slices = all(op.attr(SCANNED) == READS_SLICE and op.result.type == output.slice.type for op in reads)
-            if reads and reads_slices and stack not in body_of(reader).returns and _are_plain(reads, writes[output.carry.next]):
+            if (
+                reads
+                and reads_slices
+                and stack not in body_of(reader).returns
+                and _are_plain(reads, writes[output.carry.next])
+            ):
                 found.append((reader, _Residual(output, reads), writes[output.carry.next].operands[2]))
     if not found:
         return None
