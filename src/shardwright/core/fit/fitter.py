@@ -87,7 +87,9 @@ class Fitter:
         self._microbatched: dict[int, Region] = {}
 
     def held(self, body: Region) -> float:
-        return (memory_profile(body, self._residence).peak - self._argument_bytes) / self._machine.mesh.size
+        return (
+            memory_profile(body, self._residence, self._machine.hardware).peak - self._argument_bytes
+        ) / self._machine.mesh.size
 
     def best(self, room: float, spare: float) -> Proposal:
         """The quickest that fits `room`, or else the one that comes closest. The limit leaves `spare` besides."""
@@ -132,7 +134,7 @@ class Fitter:
     def _everything(self) -> Blocking | None:
         if not self._allowed.blocks:
             return None
-        alive = memory_profile(self._prepared, self._residence).alive
+        alive = memory_profile(self._prepared, self._residence, self._machine.hardware).alive
         return self._blocker.of_everything(self._graph, [buffer.value for buffer in alive])
 
     def _counts(self) -> Iterator[int]:
@@ -197,7 +199,7 @@ class Fitter:
 
     def _recomputed_at_the_peak(self, region: Region, residence: Residence, price_per_byte: float) -> Region:
         """In this region, and in the loop or the branch in which its memory peaks."""
-        curve = memory_profile(region, residence).curve
+        curve = memory_profile(region, residence, self._machine.hardware).curve
         if not curve:
             return region
         turn = curve.index(max(curve))

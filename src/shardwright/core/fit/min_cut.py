@@ -1,6 +1,6 @@
 """What to keep and what to compute again, given a price on each kept value: a minimum cut.
 
-The side of the sink has what exists later. Each op there is computed again, and pays its time. A value there whose op is
+The side of the sink has what exists later. An op there is computed again, and pays its time. A value there whose op is
 not there is kept, and pays its price. An op there needs its operands there, as the later ops need theirs.
 """
 
