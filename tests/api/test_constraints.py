@@ -50,7 +50,7 @@ def test_the_cache_keeps_the_two_apart(tmp_path):
 
 def test_constraints_that_cannot_fit_are_said_not_to():
     x = jax.ShapeDtypeStruct((4096, 8), "f4")
-    plan = by_rows(model_with(P()), memory_limit=100_000, method="propagate").plan(W, x)
+    plan = by_rows(model_with(P()), memory_limit=100_000, method="propagate", blocks=False).plan(W, x)
     assert "With them nothing fits" in plan.explain(advice=False)
     with pytest.raises(sw.DoesNotFit):
         _ = plan.constrained

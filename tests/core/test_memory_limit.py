@@ -25,7 +25,7 @@ def descend(weights, x):
 
 def limited(limit, fn=descend, **options):
     options = {"mesh": mesh_of(x=8), "in_shardings": P("x"), "hardware": MACHINE} | options
-    return sw.jit(fn, donate_argnums=0, memory_limit=limit, **options)
+    return sw.jit(fn, donate_argnums=0, memory_limit=limit, recompute=False, blocks=False, **options)
 
 
 def test_under_pressure_weights_are_gathered_again_and_xla_leaves_it_so():

@@ -102,7 +102,7 @@ def _promises(planned: Planned) -> tuple[dict[Hashable, _Promise], dict[_Promise
 
 
 def _without(promise: _Promise, planned: Planned) -> Job:
-    job = planned.compilation.job
+    job = planned.job_as_written
     job = replace(job, options=replace(job.options, debugging=Debugging(verify=job.options.debugging.verify)))
     if isinstance(promise, _Group):
         return replace(job, boundary=_freed_boundary(promise, planned))

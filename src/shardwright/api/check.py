@@ -51,6 +51,11 @@ def check(step: Callable[..., PyTree], /, *args: Any, tolerance: float | None = 
 
 def _describe_cause(plan: Plan, arrays: Sequence[object], tolerance: float | None) -> str:
     first = first_difference(plan._planned, arrays, tolerance)
+    if not first and plan._planned.compilation.job.unfitted:
+        return (
+            "No single op differs by that much because it is split. The error builds up over many, or comes from what "
+            "was done to fit the memory limit: compare a plan with recompute=False and blocks=False."
+        )
     if not first:
         return "No single op differs by that much, so the error builds up over many."
     return f"The first op that differs is the {op_title(first.op)} at {first.op.location()}, by {first.error:.2g}."
@@ -68,7 +73,7 @@ def _run_without_donation(plan: Plan, arrays: Sequence[object]) -> Sequence[obje
 def _run_unsplit(plan: Plan, function: Callable[..., PyTree], leaves: list[jax.Array]) -> Sequence[object]:
     """A function that names the mesh must run on it. Without its constraints, every device then does all the work."""
     mesh = plan._settings.devices
-    ops = plan._planned.compilation.job.program.body.walk()
+    ops = plan._planned.job_as_written.program.body.walk()
     names_the_mesh = any(op.attr("constraint") or op.name in ("sdy.manual_computation", MANUAL) for op in ops)
     names_the_mesh |= isinstance(plan, UnconstrainedPlan) and bool(plan.constraints)
     needs_mesh = names_the_mesh or mesh.explicit_axes  # Those stay in an array's type, also on one device.

@@ -46,6 +46,8 @@ class _JitOptions(TypedDict, total=False):
     hardware: Hardware | str | None
     platform: str | None
     memory_limit: float | str | None
+    recompute: bool
+    blocks: bool
     method: str
     strict: bool
     keep_constraints: bool
@@ -77,6 +79,8 @@ def jit(
     hardware: Hardware | str | None = None,
     platform: str | None = None,
     memory_limit: float | str | None = None,
+    recompute: bool = True,
+    blocks: bool = True,
     method: str = "search",
     strict: bool = False,
     keep_constraints: bool = True,
@@ -105,6 +109,8 @@ def jit(
         platform: what to lower for. By default that of the mesh's devices, or else of the preset.
         memory_limit: the bytes that a device may hold, or text such as "70GiB". By default the hardware's memory;
             `math.inf` lifts it.
+        recompute: whether values may be computed again instead of kept, if the function does not fit as it is written.
+        blocks: whether parts of it may then run in loops over blocks, such as microbatches.
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.
         keep_constraints: whether the sharding constraints inside `fun` hold. If not, they may name the axes of any
@@ -130,6 +136,8 @@ def jit(
         keep_unused=keep_unused,
         compiler_options=compiler_options,
         keep_constraints=keep_constraints,
+        recompute=recompute,
+        blocks=blocks,
     )
 
     def wrap(fun: Callable[..., PyTree]) -> Jitted:

@@ -158,6 +158,8 @@ def search(
     devices: int,
     hardware: Hardware | str = "h100",
     memory_limit: float | str | None = None,
+    recompute: bool = True,
+    blocks: bool = True,
     static_argnums: int | Iterable[int] = (),
     donate_argnums: int | Iterable[int] = (),
     keep_constraints: bool = False,
@@ -175,6 +177,8 @@ def search(
         in_shardings=AUTO,
         hardware=hardware,
         memory_limit=memory_limit,
+        recompute=recompute,
+        blocks=blocks,
         static_argnums=static_argnums,
         donate_argnums=donate_argnums,
         keep_constraints=False,  # so that it is traced on its own mesh

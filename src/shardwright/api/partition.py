@@ -29,6 +29,8 @@ def partition(
     hardware: Hardware | str | None = None,
     platform: str | None = None,
     memory_limit: float | str | None = None,
+    recompute: bool = True,
+    blocks: bool = True,
     method: str = "search",
     strict: bool = False,
     keep_constraints: bool = True,
@@ -52,7 +54,17 @@ def partition(
         if mesh is None:
             mesh = parsed.mesh
         settings = Settings(
-            mesh, hardware, platform, memory_limit, method, strict, cache, dump_to, keep_constraints=keep_constraints
+            mesh,
+            hardware,
+            platform,
+            memory_limit,
+            method,
+            strict,
+            cache,
+            dump_to,
+            keep_constraints=keep_constraints,
+            recompute=recompute,
+            blocks=blocks,
         )
         main = parsed.functions[parsed.main]
         ins = _promises(in_shardings, "in_shardings", main.args, parsed.in_shardings, settings.mesh)

@@ -11,6 +11,7 @@ from shardwright.api.caller import Caller
 from shardwright.api.settings import Settings
 from shardwright.core.compile import Compilation, Observer, OverLimit
 from shardwright.core.errors import FallbackWarning, ShardingError
+from shardwright.core.fit.fitter import Allowed
 from shardwright.core.fitting import compile_to_fit
 from shardwright.core.ir import Op
 from shardwright.core.job import Job
@@ -35,6 +36,12 @@ class Planned(Analysis):
         self.ins = compilation.arguments
         self.outs = compilation.results
         self.donated = list(compilation.job.boundary.donated)
+
+    @property
+    def job_as_written(self) -> Job:
+        """The job without what was done to make it fit, for planning it again."""
+        job = self.compilation.job
+        return replace(job, program=job.unfitted or job.program, unfitted=None)
 
     def text(self, alone: bool) -> str:
         """The per-device module. One that stands `alone` records its mesh and its shardings."""
@@ -70,9 +77,20 @@ def _does_not_fit(closest: Planned) -> DoesNotFit:
     return DoesNotFit(
         f"No plan was found that fits in {format_bytes(limit)} a device. "
         f"The least peak found is {format_bytes(peak)}, and the largest values alive at that point are:\n\n{rows}\n\n"
-        "Raise memory_limit, add devices, leave more shardings to sw.AUTO, donate arguments, or use jax.checkpoint.",
+        f"{_describe_rewrites(closest.settings.options.allowed)}\n"
+        "Raise memory_limit, add devices, leave more shardings to sw.AUTO, or donate arguments.",
         peak,
     )
+
+
+def _describe_rewrites(allowed: Allowed) -> str:
+    if all(allowed):
+        return "Recomputation and loops over blocks were tried."
+    if allowed.recompute:
+        return "Recomputation was tried. Loops over blocks are turned off: leave out blocks=False to try them too."
+    if allowed.blocks:
+        return "Loops over blocks were tried. Recomputation is turned off: leave out recompute=False to try it too."
+    return "Recomputation and loops over blocks are turned off: leave out recompute=False and blocks=False to try them."
 
 
 def plan_job(job: Job, settings: Settings, caller: Caller, warns: bool = False) -> Planned:

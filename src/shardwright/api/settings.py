@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, AxisType
 from shardwright.api.devices import fitted_preset
 from shardwright.core.cost.prices import link_over
 from shardwright.core.errors import ShardingError
+from shardwright.core.fit.fitter import Allowed
 from shardwright.core.job import CompileOptions, check_method
 from shardwright.core.passes import Debugging
 from shardwright.core.sharding import Mesh
@@ -56,6 +57,8 @@ class Settings:
     keep_unused: bool = False
     compiler_options: Mapping[str, object] | None = None
     keep_constraints: bool = True
+    recompute: bool = True
+    blocks: bool = True
 
     def __post_init__(self) -> None:
         check_method(self.method)
@@ -70,8 +73,9 @@ class Settings:
             raise ShardingError(f"dump_to is {self.dump_to!r}. Give the path of a folder.")
         if not isinstance(self.compiler_options, Mapping | None):
             raise ShardingError(f"compiler_options is {self.compiler_options!r}. Give a dict of XLA's options.")
-        if not isinstance(self.keep_constraints, bool):
-            raise ShardingError(f"keep_constraints is {self.keep_constraints!r}. Give True or False.")
+        for name in ("keep_constraints", "recompute", "blocks"):
+            if not isinstance(getattr(self, name), bool):
+                raise ShardingError(f"{name} is {getattr(self, name)!r}. Give True or False.")
         if self.given_mesh is not None:  # Otherwise it is found at each call.
             self._check_mesh()
 
@@ -90,6 +94,7 @@ class Settings:
             memory_limit=None if limit == math.inf else limit,
             method=self.method,
             debugging=Debugging.of(self.dump_to),
+            allowed=Allowed(self.recompute, self.blocks),
         )
 
     @cached_property

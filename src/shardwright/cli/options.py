@@ -31,6 +31,12 @@ Limit = Annotated[
     str | None,
     typer.Option("--memory-limit", help="What a device may hold, such as 70GiB or inf. By default its memory."),
 ]
+Recompute = Annotated[
+    bool, typer.Option("--recompute/--no-recompute", help="Whether values may be computed again, to fit the limit.")
+]
+Blocks = Annotated[
+    bool, typer.Option("--blocks/--no-blocks", help="Whether ops may run in loops over blocks, to fit the limit.")
+]
 Method = Annotated[str, typer.Option("--method", help="search, propagate, or propagate:ORDER.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse an op that has no rule.")]
 KeepConstraints = Annotated[

@@ -44,6 +44,8 @@ class PlanFlags:
     strict: bool = False
     keep_constraints: bool = True
     memory_limit: str | None = None
+    recompute: bool = True
+    blocks: bool = True
     dump_to: str | None = None
 
 
@@ -55,7 +57,7 @@ def plan_content(content: bytes, name: str, flags: PlanFlags) -> Plan:
     """Plan a module, and warn of its ops that have no rule. A saved plan is only opened."""
     if content.startswith(MAGIC):
         given = flags.mesh or flags.ins or flags.outs or flags.donate or flags.memory_limit or flags.dump_to
-        if given or not flags.keep_constraints:
+        if given or not (flags.keep_constraints and flags.recompute and flags.blocks):
             message = f"{name} is a saved plan, so its mesh and shardings are settled. Leave those flags out."
             raise ShardingError(message)
         return Plan(*unpack_plan(content, name))
@@ -71,7 +73,13 @@ def rank_file(file: str, devices: int, hardware: str, flags: PlanFlags) -> Ranki
     name = name_of(file)
     if content.startswith(MAGIC):
         raise ShardingError(f"{name} is a saved plan, so its mesh and shardings are settled. Give its StableHLO.")
-    settings = Settings(first_mesh(devices, hardware), hardware, memory_limit=flags.memory_limit)
+    settings = Settings(
+        first_mesh(devices, hardware),
+        hardware,
+        memory_limit=flags.memory_limit,
+        recompute=flags.recompute,
+        blocks=flags.blocks,
+    )
     with _planning():
         module = read(parse(content, name), None, name, otherwise=settings.mesh)
         ranking = rank_meshes(Request(module, (), (), list(flags.donate or []), settings), flags.keep_constraints)
@@ -106,6 +114,8 @@ def _request(content: bytes, name: str, flags: PlanFlags) -> Request:
         mesh,
         flags.hardware,
         memory_limit=flags.memory_limit,
+        recompute=flags.recompute,
+        blocks=flags.blocks,
         method=flags.method,
         strict=flags.strict,
         dump_to=flags.dump_to,

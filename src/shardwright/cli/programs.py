@@ -33,6 +33,8 @@ def partition(
     donate: options.Donate = None,
     hardware: options.HardwareFlag = "h100",
     limit: options.Limit = None,
+    recompute: options.Recompute = True,
+    blocks: options.Blocks = True,
     method: options.Method = "search",
     strict: options.Strict = False,
     keep_constraints: options.KeepConstraints = True,
@@ -53,6 +55,8 @@ def partition(
         strict=strict,
         keep_constraints=keep_constraints,
         memory_limit=limit,
+        recompute=recompute,
+        blocks=blocks,
         dump_to=dump_to,
     )
     plan = plan_file(file, flags)
@@ -112,11 +116,15 @@ def search(
     donate: options.Donate = None,
     hardware: options.HardwareFlag = "h100",
     limit: options.Limit = None,
+    recompute: options.Recompute = True,
+    blocks: options.Blocks = True,
     keep_constraints: options.KeepConstraints = False,
     json: options.Json = False,
 ) -> None:
     """Plan on several shapes of mesh, and rank them by modelled time."""
-    flags = PlanFlags(donate=donate, memory_limit=limit, keep_constraints=keep_constraints)
+    flags = PlanFlags(
+        donate=donate, memory_limit=limit, recompute=recompute, blocks=blocks, keep_constraints=keep_constraints
+    )
     ranking = rank_file(file, devices, hardware, flags)
     if json:
         print_json([summarize(plan) for plan in ranking])
@@ -132,6 +140,8 @@ def explain(
     donate: options.Donate = None,
     hardware: options.HardwareFlag = "h100",
     limit: options.Limit = None,
+    recompute: options.Recompute = True,
+    blocks: options.Blocks = True,
     method: options.Method = "search",
     rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
     advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
@@ -152,6 +162,8 @@ def explain(
         method=method,
         keep_constraints=keep_constraints,
         memory_limit=limit,
+        recompute=recompute,
+        blocks=blocks,
         dump_to=dump_to,
     )
     plan = plan_file(file, flags)

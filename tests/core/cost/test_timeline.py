@@ -72,5 +72,5 @@ def test_the_cost_the_collectives_the_report_and_the_limit_agree():
     assert sum(c.bytes for c in planned.collectives) == cost.bytes > 0
     assert max(point[0] for point in details.curve) == cost.peak_memory
     with pytest.raises(sw.DoesNotFit) as refusal:
-        plan(memory_limit=cost.peak_memory - 1)
+        plan(memory_limit=cost.peak_memory - 1, recompute=False, blocks=False)
     assert refusal.value.peak == cost.peak_memory
