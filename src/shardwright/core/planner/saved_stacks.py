@@ -1,4 +1,4 @@
-"""Keep what a scan saves for a later scan as finely split as the arguments that it is made from.
+"""Keep a scan's stacks of activations as finely split as the arguments that they are made from.
 
 Without a memory limit, the search takes memory to be free. It would then keep the activations of every step of a
 recurrent cell whole on each device, to save one small collective a step in the backward pass.
@@ -16,31 +16,46 @@ _LEAST_BYTES = 32 << 20
 
 
 def tiles_of_saved_stacks(body: Region, promised_tiles: Mapping[Value, int]) -> dict[Value, int]:
-    """The fewest tiles for each large stack that one scan writes and another reads, and for the copies that are read.
+    """The fewest tiles for each large stack of activations. `promised_tiles` has those of the arguments.
 
-    That is the count of the most coarsely split argument that it depends on, among those that are split at all.
+    A recurrent scan's stacks outgrow its weights, and follow the most finely split argument that they depend on. Those
+    of a scan over layers follow the most coarsely split one, which is usually the batch.
     """
     scans = [Scan.of(op) for op in body.walk() if op.name == "sw.scan"]
-    if len(scans) < 2:
+    if not scans:
         return {}
-    written = {output.carry.result for scan in scans for output in scan.outputs}
+    counts = {arg: frozenset([promised_tiles[arg]]) for arg in body.args if promised_tiles[arg] > 1}
+    _spread_counts(body, counts)
     originals = {op.result: op.operands[0] for op in body.walk() if op.name == "sw.copy"}
-    tiles = {arg: promised_tiles[arg] for arg in body.args if promised_tiles[arg] > 1}
-    _spread_tiles(body, tiles)
-    saved = {}
-    for stack in (sliced.stack for scan in scans for sliced in scan.inputs):
-        original = originals.get(stack, stack)
-        if original in written and original in tiles and stack.type.bytes >= _LEAST_BYTES:
-            saved[stack] = saved[original] = tiles[original]
-    return saved
+    written = {output.carry.result for scan in scans for output in scan.outputs}
+    read = {originals.get(sliced.stack, sliced.stack) for scan in scans for sliced in scan.inputs}
+    saved = written & read
+    argument_sizes = {arg.type.size for arg in body.args}
+
+    tiles = {}
+    for scan in scans:
+        is_recurrent = _is_recurrent(scan)
+        for stack in [sliced.stack for sliced in scan.inputs] + [output.carry.result for output in scan.outputs]:
+            original = originals.get(stack, stack)
+            # Other stacks may be weights or their gradients, which are often whole on purpose.
+            is_activation = original in saved or (is_recurrent and stack.type.size not in argument_sizes)
+            if is_activation and original in counts and stack.type.bytes >= _LEAST_BYTES:
+                tiles[stack] = max(counts[original]) if is_recurrent else min(counts[original])
+    return tiles
 
 
-def _spread_tiles(region: Region, tiles: dict[Value, int]) -> None:
-    """Give each value the least count of those that it depends on."""
+def _is_recurrent(scan: Scan) -> bool:
+    """Whether its largest operand, the weights, is one that all trips share."""
+    shared = max((value.type.size for value in scan.invariants), default=0)
+    return all(sliced.slice.type.size < shared for sliced in scan.inputs) and shared > 1
+
+
+def _spread_counts(region: Region, counts: dict[Value, frozenset[int]]) -> None:
+    """Give each value the counts of tiles of all the split arguments that it depends on."""
     for op in region.ops:
-        counts = [tiles[value] for value in op.inputs if value in tiles]
-        if counts:
-            tiles.update(dict.fromkeys(op.results, min(counts)))
+        inherited = frozenset(count for value in op.inputs for count in counts.get(value, ()))
+        if inherited:
+            counts.update(dict.fromkeys(op.results, inherited))
             for inner in op.regions:
-                tiles.update(dict.fromkeys(inner.args, min(counts)))
-                _spread_tiles(inner, tiles)
+                counts.update(dict.fromkeys(inner.args, inherited))
+                _spread_counts(inner, counts)
