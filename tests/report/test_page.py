@@ -274,12 +274,12 @@ class TestTimeline:
     def test_bars_are_chosen_by_mouse_and_keys_and_the_zoom_keeps_them_in_view(self, show):
         page = show(plan_layers())
         page.click("#timeline .kernels", across=0.6)
-        assert "x @ own" in page.texts(f"#source {CHOSEN} .code")[0]
-        page.click("#timeline .waits")
+        assert "rows @ own" in page.texts(f"#source {CHOSEN} .code")[0]
+        page.click("#timeline .waits", across=0.25)
         assert page.texts(f"{ROWS}{CHOSEN} .count") == ["6"]
-        assert "of all_gather over x at overlapping.py" in page.texts("#timeline .moment")[0]
-        page.press("ArrowRight")
-        assert page.texts(f"{ROWS}{CHOSEN} .exposed") == ["0 s"] and "table" in page.texts(f"{ROWS}{CHOSEN}")[0]
+        assert "of all_to_all over x at overlapping.py" in page.texts("#timeline .moment")[0]
+        page.press("ArrowRight", "ArrowRight")
+        assert page.texts(f"{ROWS}{CHOSEN} :is(.exposed, .kind)") == ["0 s", "all_gather"]
 
         whole = page.texts("#timeline .scale span")
         page.click("#timeline .zoom-in")

@@ -81,6 +81,16 @@ def test_a_trace_adds_up_to_its_plan(tmp_path, streams):
     assert "matmul" in {slice["name"] for slice in tracks["kernels"]}
 
 
+def test_a_prefetched_gather_is_not_called_two_steps():
+    def layer(x, w):
+        return x @ lax.with_sharding_constraint(w, P()), None
+
+    layout = {"mesh": "x=4", "in_shardings": (P("x"), P(None, "x")), "method": "propagate"}
+    step = sw.jit(lambda x, ws: lax.scan(layer, x, ws)[0], **layout, hardware=TWO_STREAMS)
+    before, inside = step.plan(f32(4096, 512), f32(6, 512, 512)).collectives
+    assert "steps" not in before.reason + inside.reason
+
+
 def test_long_and_nested_loops_are_cut_and_keep_their_length(tmp_path, monkeypatch):
     def settle(x):
         return lax.fori_loop(0, 1000, lambda _, x: jnp.sin(x) - x.mean(), x)

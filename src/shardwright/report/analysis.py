@@ -108,12 +108,14 @@ class Analysis:
     @cached_property
     def collectives(self) -> list[Collective]:
         collectives = []
-        steps = Counter(cause_of(event.op).reshard for event, _ in self._timeline.collectives)
+        # A prefetched reshard is written twice, before its loop and in it.
+        steps = Counter((cause_of(event.op).reshard, event.repeats) for event, _ in self._timeline.collectives)
         for event, transfer in self._timeline.collectives:
             cause = cause_of(event.op)
             reason = self.reasons.explain(cause, transfer.axes)
-            if cause.reshard and steps[cause.reshard] > 1 and cause.merged == 1:
-                reason = f"One of {steps[cause.reshard]} steps: {reason}"
+            own_steps = steps[cause.reshard, event.repeats]
+            if cause.reshard and own_steps > 1 and cause.merged == 1:
+                reason = f"One of {own_steps} steps: {reason}"
             collective = Collective(
                 kind=transfer.kind,
                 axes=tuple(axis.name if axis.size == axis.full else str(axis) for axis in transfer.axes),

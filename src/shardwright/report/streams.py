@@ -6,6 +6,7 @@ between them, in which the step waits for the link, cover the whole step.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
@@ -38,6 +39,7 @@ class _Layout:
         self._label_of = label_of
         self._collectives = {event: i for i, event in enumerate(event for event in events if event.transfer)}
         self._kernels_end = 0.0
+        self._link_ends: dict[int, float] = {}  # of the latest transfer in each loop
 
     def add_events(self, events: Sequence[Event], depth: int, loop: int) -> None:
         # Two loops in a row may have equal figures, so they are told apart by identity.
@@ -50,16 +52,21 @@ class _Layout:
                     self._add_event(event, loop)
 
     def _add_loop(self, events: Sequence[Event], repeat: Repeat, depth: int, outer: int) -> None:
-        first = events[0]
-        start_s = first.start_s - _kernel_seconds(first) if first.transfer else first.start_s
+        start_s = self._issued_s(events[0], len(self.loops))
         self._kernels_end = start_s
         self.loops.append(Loop(start_s, repeat.period_s, repeat.trips, outer))
         self.add_events(events, depth + 1, len(self.loops) - 1)
         self._kernels_end = start_s + repeat.trips * repeat.period_s
 
+    def _issued_s(self, event: Event, loop: int) -> float:
+        """When its kernel starts. A collective's copies come just before it, unless it queues for the link."""
+        if not event.transfer:
+            return event.start_s
+        queues = math.isclose(event.start_s, self._link_ends.get(loop, -1), rel_tol=1e-12)
+        return self._kernels_end if queues else event.start_s - _kernel_seconds(event)
+
     def _add_event(self, event: Event, loop: int) -> None:
-        # A collective's copies are made when it is issued, which may be long before the link is free.
-        start_s = self._kernels_end if event.transfer else event.start_s
+        start_s = self._issued_s(event, loop)
         seconds = _kernel_seconds(event)
         self._kernels_end = start_s + seconds
         if not seconds and not event.transfer:
@@ -69,4 +76,6 @@ class _Layout:
         if seconds:
             self.kernels.append(Slice(start_s, seconds, loop, label, collective))
         if event.transfer:
-            self.transfers.append(Slice(event.start_s, event.transfer_s / event.trips, loop, label, collective))
+            transfer_s = event.transfer_s / event.trips
+            self.transfers.append(Slice(event.start_s, transfer_s, loop, label, collective))
+            self._link_ends[loop] = event.start_s + transfer_s
