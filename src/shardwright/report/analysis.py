@@ -162,7 +162,7 @@ class Analysis:
             what = f"{len(names)} x {type}" if len(names) > 1 else str(type)
             rows.append(Held(len(names) * type.bytes, f"{what}: {common_text(names)}"))
         if overhead := self._timeline.memory.overhead:
-            rows.append(Held(overhead, "the back end's own: a matmul's workspace, and gaps between buffers"))
+            rows.append(Held(overhead, "the back end's own: an op's scratch space, and gaps between buffers"))
         reused = sum(row.bytes for row in rows) - self._timeline.memory.peak
         if reused >= 1:
             rows.append(Held(-reused, "counted twice above: the op at the peak writes over what it has read"))

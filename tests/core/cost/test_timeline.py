@@ -1,5 +1,7 @@
 """The estimate, against figures worked out by hand; and all that reads it, against the estimate."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -74,3 +76,40 @@ def test_the_cost_the_collectives_the_report_and_the_limit_agree():
     with pytest.raises(sw.DoesNotFit) as refusal:
         plan(memory_limit=cost.peak_memory - 1)
     assert refusal.value.peak == cost.peak_memory
+
+
+H100 = sw.Hardware.preset("h100")
+NO_GAPS = replace(H100, chip=replace(H100.chip, fragmentation=0.0))
+
+
+def test_a_gpu_holds_a_workspace_for_a_matmul_and_gaps_between_temporaries():
+    temporaries = 256 + 160 + H100.chip.workspace_bytes
+    assert estimate(program(layer), NO_GAPS).memory.peak == 224 + temporaries
+    assert estimate(program(layer), H100).memory.peak == 224 + round(temporaries * (1 + H100.chip.fragmentation))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "copies"), [((4, 8, 2), 0, 1), ((4, 8, 2), 1, 2), ((4, 8, 2), 2, 2), ((32, 2), 1, 1)]
+)
+def test_a_gpu_holds_a_stack_twice_to_gather_an_inner_dimension(shape, dim, copies):
+    builder = STABLEHLO.builder(Machine(MESH, H100, GPU))
+    body = builder.region([Type(shape, "f32")], lambda b, x: [b.all_gather(x, MESH.axes, dim)])
+    assert estimate(body, NO_GAPS).memory.peak == 256 + copies * 1024
+
+
+def test_a_carry_that_is_read_after_its_next_value_is_written_is_copied():
+    def plan(reads_late):
+        def trip(carry, _):
+            x, w = carry
+            if reads_late:
+                following = jnp.sin(w)
+                return (x @ w, following), None
+            return (x @ w, jnp.sin(w)), None
+
+        step = sw.jit(lambda x, w: lax.scan(trip, (x, w), length=10)[0], mesh={"x": 1}, hardware=NO_GAPS)
+        return step.plan(normal(8, 256), normal(256, 256)).cost
+
+    copied, in_place = plan(True), plan(False)
+    assert copied.peak_memory - in_place.peak_memory == 4 * 256 * 256
+    copy_s = H100.chip.launch_s + 2 * 4 * 256 * 256 / H100.memory_bytes_per_s
+    assert copied.seconds - in_place.seconds == pytest.approx(10 * copy_s)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.core.compile import Driver
+from shardwright.core.planner import search
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.planner.candidates import CandidateGenerator, Habits, RoundAxes
 from shardwright.core.planner.option_costs import OptionCosts
@@ -162,3 +163,27 @@ print(len(plan.collectives) > 0, hashlib.sha256(plan.stablehlo().encode()).hexdi
     ]
     assert runs[0] == runs[1]
     assert runs[0].startswith(b"True")
+
+
+def test_a_large_program_on_three_axes_is_searched_in_full_only_once(monkeypatch):
+    """Not without a limit that it would pass, and not again from nothing because transfers stay exposed."""
+    monkeypatch.setattr(search, "_MANY_SITES", 0)
+    monkeypatch.setattr(search, "_FEW_SITES", 0)
+    rounds = []
+    solve_round = search._solve_round
+
+    def recording(round, limit):
+        rounds.append((round.axes, limit))
+        return solve_round(round, limit)
+
+    def plan(limit):
+        hardware = sw.Hardware(flops_per_s=1e13, bytes_per_s=1e9, latency_s=0, streams=2)
+        gradient = jax.grad(lambda ws, x: jnp.tanh(jnp.tanh(x @ ws[0]) @ ws[1]).sum())
+        step = sw.jit(gradient, mesh="x=2,y=2,z=2", in_shardings=sw.AUTO, hardware=hardware, memory_limit=limit)
+        return step.plan([f32(512, 512)] * 2, f32(512, 512))
+
+    limit = plan(None).cost.peak_memory / 2
+    monkeypatch.setattr(search, "_solve_round", recording)
+    assert plan(limit).cost.peak_memory <= limit
+    assert [len(axes.postponed) for axes, limit in rounds if limit is None] == [2, 1, 0]
+    assert [len(axes.postponed) for axes, limit in rounds if limit and axes.postponed] == [2, 1]

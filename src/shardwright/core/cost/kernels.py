@@ -11,7 +11,7 @@ from shardwright.core.cost import prices
 from shardwright.core.cost.arithmetic import arithmetic_seconds
 from shardwright.core.cost.fusion import traffic_of
 from shardwright.core.ir import Op, Region, traits
-from shardwright.core.ir.collectives import transfers_of
+from shardwright.core.ir.collectives import COLLECTIVES, transfers_of
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.rules import Rule, rules_for
 from shardwright.core.target import Hardware
@@ -64,6 +64,12 @@ class KernelCosts:
                 kernels[op] = Kernel(0, 0, prices.transpose_seconds(self.hardware, self._transposed_bytes(op)))
         return kernels
 
+    def scratch_bytes(self, op: Op) -> float:
+        """What an op holds only while it runs: a matmul's workspace, or the transposed copy that a collective needs."""
+        if op.name in traits.CONVERTS_OPERANDS and self.hardware.chip:
+            return self.hardware.chip.workspace_bytes
+        return self._transposed_bytes(op, is_stack_copied=True) if op.name in COLLECTIVES else 0.0
+
     def _op_by_op(self, region: Region) -> dict[Op, Kernel]:
         kernels = {}
         for op in region.ops:
@@ -109,11 +115,16 @@ class KernelCosts:
         touched = touched_bytes(rule, [type.bytes for type in operands], result_bytes)
         return _Work(rule.flops, compute_s, touched, rule.stated_bytes)
 
-    def _transposed_bytes(self, collective: Op) -> float:
-        """What is copied to bring the dimensions of a collective to the front."""
+    def _transposed_bytes(self, collective: Op, is_stack_copied: bool = False) -> float:
+        """What is copied to bring the dimensions of a collective to the front.
+
+        The last one can be laid out first instead. In a stack of matrices, a loop or a batched matmul may undo that.
+        """
         larger = max(collective.operands + collective.results, key=lambda value: value.type.size)
         dims = {collective.attr(name) for name in ("dim", "split", "concat")}
         if dims <= {0, None}:
             return 0
         along = np.array([dim in dims for dim in range(larger.rank)])
+        if is_stack_copied and along[-1] and sum([size > 1 for size in larger.shape]) > 2:
+            along[1:] = True
         return larger.type.bytes * int(prices.transposes(self.hardware, larger.shape, along))

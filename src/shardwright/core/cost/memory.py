@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardwright.core.cost.host_memory import values_on_host
+from shardwright.core.cost.kernels import KernelCosts
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.ir.loops import Carry, body_of, carries_of
 from shardwright.core.ir.program import CONTROL_FLOW, LOOPS
-from shardwright.core.target import Hardware
 
 # A value that would keep more buffers alive than this is taken to be stored. It keeps a long chain of fused ops linear.
 _MAX_FUSED_BUFFERS = 64
@@ -29,7 +29,7 @@ class Residence:
 class _Context(NamedTuple):
     host: Collection[Value]  # They need no buffer on the device.
     is_asynchronous: bool
-    workspace_bytes: float = 0.0  # of a matmul
+    scratch_bytes: Callable[[Op], float] | None = None
 
 
 class LiveBuffer(NamedTuple):
@@ -41,10 +41,10 @@ class MemoryProfile(NamedTuple):
     peak: float
     curve: list[float]  # the bytes held at each op of the region, with those inside it
     alive: list[LiveBuffer]  # at the peak
-    overhead: float = 0.0  # what the peak has besides those: a workspace, and gaps between buffers
+    overhead: float = 0.0  # what the peak has besides those: an op's scratch, and gaps between buffers
 
 
-def memory_profile(body: Region, residence: Residence, hardware: Hardware) -> MemoryProfile:
+def memory_profile(body: Region, residence: Residence, kernels: KernelCosts) -> MemoryProfile:
     """Arguments are held throughout, and what lies on the host takes no room.
 
     On two streams, each collective holds its operand until its result is first used.
@@ -52,8 +52,8 @@ def memory_profile(body: Region, residence: Residence, hardware: Hardware) -> Me
     host = values_on_host(body, residence.on_host)
     arguments = [arg for arg in body.args if arg not in host]
     in_donated = {body.returns[r] for i, r in residence.replaced.items() if body.args[i] not in host}
-    chip = hardware.chip
-    context = _Context(host, hardware.streams > 1, chip.workspace_bytes if chip else 0.0)
+    chip = kernels.hardware.chip
+    context = _Context(host, kernels.hardware.streams > 1, kernels.scratch_bytes if chip else None)
     profile = _profile(body, arguments, in_donated, context)
     return _with_gaps(profile, sum([arg.type.bytes for arg in arguments]), chip.fragmentation) if chip else profile
 
@@ -165,14 +165,13 @@ def _profile(
     live = sum(value.type.bytes for value in arguments)
     curve = []
     inside: dict[int, MemoryProfile] = {}
-    workspace = MemoryProfile(context.workspace_bytes, [], [], context.workspace_bytes)
     for position, op in enumerate(region.ops):
         growth = allocated[position] - freed[position]
         during = max(growth, 0) if op.name in reuses_operands else allocated[position]
         if op.name in CONTROL_FLOW:
             inside[position] = _largest_region(op, context)
-        elif op.name in traits.CONVERTS_OPERANDS:
-            inside[position] = workspace
+        elif context.scratch_bytes and (scratch := context.scratch_bytes(op)):
+            inside[position] = MemoryProfile(scratch, [], [], scratch)
         curve.append(live + during + (inside[position].peak if position in inside else 0))
         live += growth
     at_peak = max(range(len(curve)), key=curve.__getitem__, default=0)

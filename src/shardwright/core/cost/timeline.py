@@ -82,7 +82,7 @@ class Timeline:
     @cached_property
     def memory(self) -> MemoryProfile:
         """Its curve has the bytes that are alive at each `position`."""
-        return memory_profile(self._body, self._residence, self._kernels.hardware)
+        return memory_profile(self._body, self._residence, self._kernels)
 
     @cached_property
     def collectives(self) -> list[tuple[Event, Transfer]]:

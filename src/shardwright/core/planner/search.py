@@ -126,13 +126,18 @@ class Search:
         return _assignment(best.round, labels, _gap(best.solution.cost, best.solution.bound), 0.0)
 
     def within(self, limit: float) -> Assignment:
-        """The cheapest that fit by the solver's count, or else the least peak. Later calls repeat only one round."""
+        """The cheapest that fit by the solver's count, or else the least peak.
+
+        Later calls repeat only the best round, if its axes alone can make the plan fit.
+        """
         if self._best_limited:
             best = _solve_round(self._best_limited, limit)
+            if best.excess_bytes and len(self._generators) > 1:
+                best = min(best, self._solve_rounds(best.round.merged, limit), key=lambda solved: solved.rank)
         else:
             graph = CostGraph(self._graph, limit * _NEGLIGIBLE_MEMORY, self._exposed_shares)
             best = self._solve_rounds(MergedGraph(graph), limit)
-            self._best_limited = best.round
+        self._best_limited = best.round
         merged = best.round.merged
         problem = best.round.unmerged_problem(limit)
         labels = _labels_of_nodes(merged, best.solution.labels)
