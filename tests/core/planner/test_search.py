@@ -185,5 +185,6 @@ def test_a_large_program_on_three_axes_is_searched_in_full_only_once(monkeypatch
     limit = plan(None).cost.peak_memory / 2
     monkeypatch.setattr(search, "_solve_round", recording)
     assert plan(limit).cost.peak_memory <= limit
-    assert [len(axes.postponed) for axes, limit in rounds if limit is None] == [2, 1, 0]
-    assert [len(axes.postponed) for axes, limit in rounds if limit and axes.postponed] == [2, 1]
+    assert [len(axes.postponed) for axes, own in rounds if own is None] == [2, 1, 0]
+    assert [own for axes, own in rounds if len(axes.postponed) == 2].count(4 * limit) == 1
+    assert [own for axes, own in rounds if axes == rounds[2][0]].count(limit) > 1
