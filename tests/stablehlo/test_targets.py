@@ -46,7 +46,7 @@ def test_nothing_below_the_api_asks_for_the_platform():
     package = Path(sw.__file__).parent
     sources = [path for folder in ("core", "stablehlo", "mlir") for path in (package / folder).rglob("*.py")]
     asking = {path.name for path in sources if re.search(r'"(cpu|cuda|rocm|tpu)"', path.read_text())}
-    assert asking - {"hardware.py"} == {"targets.py"}
+    assert asking - {"presets.py"} == {"targets.py"}
 
 
 @pytest.mark.skipif("SHARDWRIGHT_TEST_CUDA_PLUGIN" not in os.environ, reason="needs JAX's CUDA plugin")

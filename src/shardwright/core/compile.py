@@ -131,7 +131,7 @@ class Driver:
         best = self._best(list(self._attempts(first.search)))
         for retry in others:
             if self._fits(best) and best.timeline.exposed_seconds > retry.if_exposed * best.timeline.seconds:
-                search = retry.search and retry.search.starting_from(best.assignment)
+                search = retry.search and retry.search.starting_from(best.assignment, best.timeline.exposed_by_axis)
                 best = self._best([best, *self._attempts(search)])
         if not self._fits(best):
             raise OverLimit(best)

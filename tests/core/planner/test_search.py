@@ -187,4 +187,4 @@ def test_a_large_program_on_three_axes_is_searched_in_full_only_once(monkeypatch
     assert plan(limit).cost.peak_memory <= limit
     assert [len(axes.postponed) for axes, own in rounds if own is None] == [2, 1, 0]
     assert [own for axes, own in rounds if len(axes.postponed) == 2].count(4 * limit) == 1
-    assert [own for axes, own in rounds if axes == rounds[2][0]].count(limit) > 1
+    assert [own for axes, own in rounds if len(axes.free) == 1].count(limit) >= 3 + 2

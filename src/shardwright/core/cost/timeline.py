@@ -10,6 +10,7 @@ op waits for it: its *exposed* time. A trip of a loop ends when all its collecti
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -95,6 +96,15 @@ class Timeline:
     @property
     def exposed_seconds(self) -> float:
         return sum([event.exposed_s for event, _ in self.collectives])
+
+    @property
+    def exposed_by_axis(self) -> dict[str, float]:
+        """A collective counts for each axis that it spans."""
+        seconds: dict[str, float] = defaultdict(float)
+        for event, transfer in self.collectives:
+            for name in {axis.name for axis in transfer.axes}:
+                seconds[name] += event.exposed_s
+        return seconds
 
     @property
     def received_bytes(self) -> float:

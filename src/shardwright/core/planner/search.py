@@ -90,20 +90,15 @@ class Search:
         search._generators = [generator.with_windows() for generator in self._generators]
         return search
 
-    def starting_from(self, assignment: Assignment) -> Search:
-        """If this search is slow, one that moves each axis of `assignment` once, and then pairs while they gain."""
+    def starting_from(self, assignment: Assignment, exposed_s: Mapping[str, float]) -> Search:
+        """If this search is slow, one that moves only the two axes of `assignment` that are longest waited for."""
         if not self.is_slow:
             return self
+        worst = sorted(self._mesh.axes, key=lambda axis: -exposed_s.get(axis.name, 0.0))[:2]
+        by_axes = {generator.axes: generator for generator in self._generators}
         search = self._with_same_prices()
         search._start = assignment
-        generators = self._generators
-        is_windowed = generators[0].offers_windows  # A ring has one axis, and costs much to price.
-        search._generators = [
-            generator
-            for generator in generators
-            if not generator.axes.postponed
-            and (len(generator.axes.free) == 1 or (self._is_over_a_pair(generator.axes) and not is_windowed))
-        ]
+        search._generators = [by_axes[RoundAxes((axis,))] for axis in worst]
         return search
 
     def first_placement(self) -> Search:
