@@ -34,12 +34,19 @@ class OptionCosts:
         loops = option.placement.loops
         is_traced = option.rule.review is not None and op.name not in PORTS
         may_communicate = option.moves or is_traced or bool(op.attr(TRANSFERS))
-        links = [prices.link_over(self._hardware, axes) for axes in loops if axes] if may_communicate else []
+        links = self._links(option) if may_communicate else []
         key = option.rule, *map(count, loops), *links
         # The shardings of a constraint are its own, and do not follow from its placement.
         if op.name == "sw.copy" or key not in self._seconds:
             self._seconds[key] = self._price(op, option, may_communicate)
         return self._seconds[key]
+
+    def _links(self, option: Option) -> list[prices.Link]:
+        """Those on which the price depends. A windowed matmul only permutes, along the loop that moves."""
+        if option.rule.overlaps:
+            rings = [axes for loop, axes in option.axes.items() if axes and loop.moves]
+            return [prices.link_over(self._hardware, axes, "permute") for axes in rings]
+        return [prices.link_over(self._hardware, axes) for axes in option.placement.loops if axes]
 
     def _price(self, op: Op, option: Option, may_communicate: bool) -> float:
         operands = [padded_tile_type(v.type, s) for v, s in zip(op.operands, option.operands, strict=True)]
