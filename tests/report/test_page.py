@@ -346,7 +346,8 @@ def test_the_page_of_405b_on_1024_devices_is_small(show, layers, method):
     page = show(plan)
     assert_adds_up(page, plan)
     assert page.evaluate("document.querySelectorAll('*').length") < 4000
-    assert page.evaluate("document.documentElement.outerHTML.length") < 400_000
+    # Only the timeline grows with the layers. It has each collective and each wait, in its data and in its drawing.
+    assert page.evaluate("document.documentElement.outerHTML.length") < 400_000 + 70 * len(plan.collectives)
 
 
 def test_the_report_of_a_large_plan_does_not_plan_again_unasked(tmp_path):
