@@ -57,9 +57,13 @@ class _Fitting:
         self._observer = observer
         self._available = limit - self._argument_bytes()
         machine = job.options.machine
+        self._aimed_at = self._available / (1 + machine.target.memory_slack)  # by rewritten programs
         body = job.program.body
         builder = job.dialect.fit_builder()
-        self._fitter = Fitter(body, driver.graph.residence, machine, job.options.allowed, builder, self._tiles)
+        promised = [promise.sharding for promise in job.boundary.arguments]
+        self._fitter = Fitter(
+            body, promised, driver.graph.residence, machine, job.options.allowed, builder, self._tiles
+        )
         self._attempts: list[Compilation] = []
 
     def compile(self) -> Compilation:
@@ -76,24 +80,32 @@ class _Fitting:
                 if is_large or not gains:
                     break
         if fitting:
-            return min(fitting, key=lambda attempt: attempt.timeline.seconds)
+            return self._under_the_limit(min(fitting, key=lambda attempt: attempt.timeline.seconds))
         if is_hopeless and self._attempt(self._driver):
             return self._attempts[-1]
-        raise OverLimit(min(self._attempts, key=lambda attempt: attempt.peak_memory))
+        closest = self._under_the_limit(min(self._attempts, key=lambda attempt: attempt.peak_memory))
+        if closest.peak_memory > self._limit:
+            raise OverLimit(closest)
+        return closest
+
+    def _under_the_limit(self, compilation: Compilation) -> Compilation:
+        """With the user's own options again."""
+        return replace(compilation, job=replace(compilation.job, options=self._job.options))
 
     def _attempt(self, driver: Driver) -> bool:
         try:
             self._attempts.append(driver.compile())
         except OverLimit as error:
             self._attempts.append(error.closest)
-        return self._attempts[-1].peak_memory <= self._limit
+            return False
+        return True
 
     def _proposals(self) -> Iterator[Proposal]:
         """Each holds less than the one before."""
         least_held = self._fitter.held(self._job.program.body)
         for share in _ROOM_SHARES if self._available > 0 else ():
             self._observer.on_progress("choosing what to compute again, and what to run in blocks")
-            proposal = self._fitter.best(share * self._available, (1 - share) * self._available)
+            proposal = self._fitter.best(share * self._aimed_at, (1 - share) * self._aimed_at)
             if proposal.held < least_held:
                 least_held = proposal.held
                 yield proposal
@@ -103,7 +115,8 @@ class _Fitting:
     def _driver_for(self, proposal: Proposal) -> Driver:
         job = self._job
         program = job.program.with_body(self._fitter.finished(proposal))
-        fitted = replace(job, program=program, unfitted=job.unfitted or job.program)
+        options = replace(job.options, memory_limit=self._limit - self._available + self._aimed_at)
+        fitted = replace(job, program=program, options=options, unfitted=job.unfitted or job.program)
         return Driver(fitted, _Quiet(self._observer, "with less memory"))
 
     def _argument_bytes(self) -> float:

@@ -22,6 +22,7 @@ from shardwright.stablehlo.rules.views import VIEWS, emit_view, view_of
 _INDEX_ARITHMETIC = {
     "stablehlo.add": operator.add,
     "stablehlo.subtract": operator.sub,
+    "stablehlo.multiply": operator.mul,
     "stablehlo.select": np.where,
     "stablehlo.convert": np.asarray,
 }

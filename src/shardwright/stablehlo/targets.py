@@ -47,6 +47,7 @@ class Workaround(Enum):
 CPU = Target(
     name="cpu",
     ordering=Ordering.DATA_DEPENDENCE,
+    memory_slack=0.18,  # `memory_analysis()` was up to 14% above the estimate, on transformers' training steps.
     workarounds=frozenset(
         {
             Workaround.FLAT_ALL_TO_ALL,

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from shardwright.core.cost.kernels import KernelCosts
 from shardwright.core.cost.memory import Residence, memory_profile
 from shardwright.core.fit.blocks import BLOCKS
+from shardwright.core.fit.two_levels import in_two_levels
 from shardwright.core.ir.loops import TRIPS, Scan
 from tests.support import SPLITTING, assert_same, normal
 from tests.support.fitting import Rewrites
@@ -90,7 +92,7 @@ def assert_right(rewrites, body, want, args=ARGS, rng=None):
 
 
 def peak(body):
-    return memory_profile(body, Residence(), SPLITTING).peak - sum(arg.type.bytes for arg in body.args)
+    return memory_profile(body, Residence(), KernelCosts(SPLITTING)).peak - sum(arg.type.bytes for arg in body.args)
 
 
 def loops_over_blocks(body):
@@ -98,11 +100,11 @@ def loops_over_blocks(body):
 
 
 def turn_of(body):
-    curve = memory_profile(body, Residence(), SPLITTING).curve
+    curve = memory_profile(body, Residence(), KernelCosts(SPLITTING)).curve
     return curve.index(max(curve))
 
 
-@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("count", [pytest.param(3, marks=pytest.mark.sweep), 4])
 @pytest.mark.parametrize("model", [model for model in MODELS if model is not batch_normalised])
 def test_a_step_runs_in_microbatches_also_if_they_do_not_divide(model, count):
     rewrites, want = rewrites_of(model)
@@ -160,18 +162,34 @@ def test_a_deep_chain_is_rebuilt_a_segment_at_a_time():
     assert_right(rewrites, body, want, args)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_scan_keeps_a_carry_only_for_each_run_of_trips(reverse):
+    def recurrent(w, xs):
+        _, outputs = lax.scan(
+            lambda h, x: (layer(h, w) / 2 + x, h.sum(1)), xs[0] * jnp.ones((32, 1)), xs, reverse=reverse
+        )
+        return (outputs**2).mean()
+
+    args = normal(16, 16) / 4, normal(96, 16)
+    rewrites, want = rewrites_of(recurrent, args)
+    one_level = rewrites.recomputed(rewrites.body, 0)
+    two_levels = rewrites.recomputed(in_two_levels(one_level, rewrites.builder), 0)
+    assert peak(two_levels) < 0.45 * peak(one_level)
+    assert_right(rewrites, two_levels, want, args)
+
+
 def quick_first(count, every):
     return [pytest.param(seed, marks=[pytest.mark.sweep] * (seed >= count)) for seed in range(every)]
 
 
-@pytest.mark.parametrize("seed", quick_first(16, 400))
+@pytest.mark.parametrize("seed", quick_first(8, 400))
 def test_any_rewrites_of_a_training_step_keep_its_values(seed):
     rng = random.Random(seed)
     rewrites, want = rewrites_of(MODELS[seed % len(MODELS)], x=rng.choice([1, 2, 3]))
     assert_right(rewrites, rewrites.at_random(rng), want, rng=rng)
 
 
-@pytest.mark.parametrize("seed", quick_first(40, 2000))
+@pytest.mark.parametrize("seed", quick_first(24, 2000))
 def test_any_rewrites_of_a_random_program_keep_its_values(seed):
     drawn = recipe(seed)
     with jax.enable_x64(drawn.has_64_bits):

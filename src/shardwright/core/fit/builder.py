@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +50,9 @@ class FitBuilder(Builder, ABC):
 
     @abstractmethod
     def convert(self, x: Value, dtype: str) -> Value: ...
+
+    @abstractmethod
+    def reshape(self, x: Value, shape: Iterable[int]) -> Value: ...
 
     @abstractmethod
     def combine(self, x: Value, y: Value, reduction: str) -> Value: ...

@@ -11,11 +11,12 @@ raised until what is still kept for the backward pass fits.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from shardwright.core.cost import prices
+from shardwright.core.cost.kernels import KernelCosts
 from shardwright.core.cost.memory import Residence, memory_profile
 from shardwright.core.fit.blocks import Blocking
 from shardwright.core.fit.builder import FitBuilder
@@ -25,9 +26,12 @@ from shardwright.core.fit.ops import OpFacts, bytes_of
 from shardwright.core.fit.recompute import recompute_after
 from shardwright.core.fit.recompute_scans import recompute_in_scans
 from shardwright.core.fit.seeds import Blocker, count_of_blocks, repeated_bytes
+from shardwright.core.fit.two_levels import in_two_levels
 from shardwright.core.ir import Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
+from shardwright.core.ir.loops import TRIPS
 from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.sharding import Sharding, count
 from shardwright.core.target import Machine
 
 # A value is large if fewer than so many fit into the room: about as many are alive at once in a softmax's gradient.
@@ -40,6 +44,8 @@ _MOST_PRICE = 2e4
 # The price is raised by the first factor until the program fits, and then bisected down to the second.
 _COARSE_STEP = 5
 _FINEST_STEP = 1.1
+
+_LONG_SCAN = 12  # trips, from which on two levels may hold less than one
 
 # On two streams, this share of the compute can hide the transfers that each microbatch repeats.
 _HIDING_SHARE = 0.6
@@ -70,6 +76,7 @@ class Fitter:
     def __init__(
         self,
         body: Region,
+        promised: Sequence[Sharding],
         residence: Residence,
         machine: Machine,
         allowed: Allowed,
@@ -82,21 +89,25 @@ class Fitter:
         self._allowed = allowed
         self._builder = builder
         self._facts = OpFacts(machine.hardware)
-        self._blocker = Blocker(Cutter(self._facts, builder, tiles), self._facts, builder)
+        self._kernels = KernelCosts(machine.hardware)
+        self._blocker = Blocker(Cutter(self._facts, builder, tiles), self._facts, builder, allowed.recompute)
+        self._promised = dict(zip(body.args, promised, strict=True))
         self._argument_bytes = bytes_of(arg for i, arg in enumerate(body.args) if i not in residence.on_host)
         self._microbatched: dict[int, Region] = {}
 
     def held(self, body: Region) -> float:
         return (
-            memory_profile(body, self._residence, self._machine.hardware).peak - self._argument_bytes
+            memory_profile(body, self._residence, self._kernels).peak - self._argument_bytes
         ) / self._machine.mesh.size
 
     def best(self, room: float, spare: float) -> Proposal:
         """The quickest that fits `room`, or else the one that comes closest. The limit leaves `spare` besides."""
         proposals: list[Proposal] = []
-        for count in self._counts():
-            proposal = self.propose(count, room, spare)
+        for microbatches in self._counts():
             fitting = [earlier.seconds for earlier in proposals if earlier.fits]
+            if fitting and self._leaves_devices_without_rows(microbatches):
+                break
+            proposal = self.propose(microbatches, room, spare)
             proposals.append(proposal)
             if fitting and proposal.seconds >= min(fitting):
                 break
@@ -134,22 +145,29 @@ class Fitter:
     def _everything(self) -> Blocking | None:
         if not self._allowed.blocks:
             return None
-        alive = memory_profile(self._prepared, self._residence, self._machine.hardware).alive
+        alive = memory_profile(self._prepared, self._residence, self._kernels).alive
         return self._blocker.of_everything(self._graph, [buffer.value for buffer in alive])
 
     def _counts(self) -> Iterator[int]:
-        count = 1
-        yield count
-        while self._everything and count < self._everything.rows:
-            count = count_of_blocks(self._everything.rows, 2 * count)
-            yield count
+        microbatches = 1
+        yield microbatches
+        while self._everything and microbatches < self._everything.rows:
+            microbatches = count_of_blocks(self._everything.rows, 2 * microbatches)
+            yield microbatches
 
-    def _in_microbatches(self, count: int) -> Region:
-        if count == 1 or not self._everything:
+    def _leaves_devices_without_rows(self, microbatches: int) -> bool:
+        """Whether a microbatch has fewer rows than the batch arrives in tiles, so that it would have to move."""
+        assert self._everything
+        cuts = [item for op_cut in self._everything.cuts.values() for item in op_cut.cuts.items()]
+        tiles = [count(self._promised[value].dims[cut.dim]) for value, cut in cuts if value in self._promised]
+        return self._everything.rows // microbatches < max(tiles, default=1)
+
+    def _in_microbatches(self, microbatches: int) -> Region:
+        if microbatches == 1 or not self._everything:
             return self._prepared
-        if count not in self._microbatched:
-            self._microbatched[count] = self._blocker.run(self._prepared, self._everything, count)
-        return self._microbatched[count]
+        if microbatches not in self._microbatched:
+            self._microbatched[microbatches] = self._blocker.run(self._prepared, self._everything, microbatches)
+        return self._microbatched[microbatches]
 
     def _repeated_transfers_s(self, microbatches: int, spare: float, compute_s: float) -> float:
         """Weights that cannot be held whole are gathered twice for each microbatch, and their gradients reduced."""
@@ -180,26 +198,38 @@ class Fitter:
         held = self.held(body)
         if held <= room or not self._allowed.recompute:
             return body, held
+        best = self._at_least_price(body, held, room, two_levels=False)
+        if best[1] > room and any(op.attr(TRIPS, 0) >= _LONG_SCAN for op in body.walk()):
+            return min(best, self._at_least_price(body, held, room, two_levels=True), key=lambda found: found[1])
+        return best
+
+    def _at_least_price(self, body: Region, held: float, room: float, two_levels: bool) -> tuple[Region, float]:
         byte_s = prices.memory_seconds(self._machine.hardware, 1.0)
         best = body, held
         low = _LEAST_PRICE
         high = math.inf
         while high / low > _FINEST_STEP and low < _MOST_PRICE:
             price = low * _COARSE_STEP if high == math.inf else math.sqrt(low * high)
-            trial = self._recomputed(body, price * byte_s)
+            trial = self._recomputed(body, price * byte_s, two_levels)
             held = self.held(trial)
             if held <= room or held < best[1]:
                 best = trial, held
             low, high = (low, price) if held <= room else (price, high)
         return best
 
-    def _recomputed(self, body: Region, price_per_byte: float) -> Region:
-        body = recompute_in_scans(body, lambda value: price_per_byte * value.type.bytes, self._facts, self._builder)
+    def _recomputed(self, body: Region, price_per_byte: float, two_levels: bool) -> Region:
+        body = self._recomputed_in_scans(body, price_per_byte)
+        if two_levels:
+            most = prices.memory_seconds(self._machine.hardware, _MOST_PRICE)
+            body = self._recomputed_in_scans(in_two_levels(body, self._builder), most)
         return self._recomputed_at_the_peak(body, self._residence, price_per_byte)
+
+    def _recomputed_in_scans(self, body: Region, price_per_byte: float) -> Region:
+        return recompute_in_scans(body, lambda value: price_per_byte * value.type.bytes, self._facts, self._builder)
 
     def _recomputed_at_the_peak(self, region: Region, residence: Residence, price_per_byte: float) -> Region:
         """In this region, and in the loop or the branch in which its memory peaks."""
-        curve = memory_profile(region, residence, self._machine.hardware).curve
+        curve = memory_profile(region, residence, self._kernels).curve
         if not curve:
             return region
         turn = curve.index(max(curve))

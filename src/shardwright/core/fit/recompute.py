@@ -12,6 +12,7 @@ from shardwright.core.fit.builder import FitBuilder
 from shardwright.core.fit.min_cut import Choice, choose
 from shardwright.core.fit.ops import OpFacts, as_recomputed, copy_of, in_order, producers_in
 from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir.loops import SCANNED, WRITES_SLICE
 
 # A segment holds at least so many times what its end does, or keeping that would not pay.
 _MIN_SEGMENT = 4
@@ -97,7 +98,9 @@ class _Rebuilder:
             op = op.with_operands(names.get(value, value) for value in op.operands)
             op = op.map_control_flow(lambda inner: inner.renamed(names))
         self.b.ops.append(op)
-        self._latest = next((v for v in op.results if v.rank and v.known is None and v.type.is_tensor), self._latest)
+        if op.attr(SCANNED) != WRITES_SLICE:  # Nothing in a loop may read a stacked output.
+            tensors = (value for value in op.results if value.rank and value.known is None and value.type.is_tensor)
+            self._latest = next(tensors, self._latest)
 
     def _needs(self, op: Op) -> list[Op]:
         producers = [self._producers.get(value) for value in op.inputs if value not in self._returned]

@@ -1,4 +1,4 @@
-"""Recomputation across two scans: a *forward* one that stacks values, and a *backward* one that reads the stacks.
+"""Recomputation across a pair of scans.
 
 The forward scan stacks fewer values, such as only its carry, and part of its body is copied into the backward body.
 """
@@ -7,56 +7,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
-
-import numpy as np
 
 from shardwright.core.fit.builder import FitBuilder
 from shardwright.core.fit.min_cut import Choice, choose
-from shardwright.core.fit.ops import OpFacts, as_recomputed, copy_of, in_order, producers_in, users_in
+from shardwright.core.fit.ops import OpFacts, as_recomputed, copy_of, in_order, producers_in
+from shardwright.core.fit.scan_pairs import Pair, replace_pair, rewrite_pairs
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
-from shardwright.core.ir.loops import BOUNDS, READS_SLICE, SCANNED, TRIPS, Scan, StackedOutput, body_of
+from shardwright.core.ir.loops import BOUNDS, TRIPS, body_of
 
 Price = Callable[[Value], float]  # of holding a value, in seconds
 
 
-class _Residual(NamedTuple):
-    """A stack that only the backward scan reads."""
-
-    output: StackedOutput
-    reads: list[Op]
-
-
-class _Pair(NamedTuple):
-    """
-    Attributes:
-        indices: the values of the forward body that equal the index at which it writes.
-        backward_index: the one at which the backward body reads.
-    """
-
-    forward: Op
-    backward: Op
-    residuals: list[_Residual]
-    indices: list[Value]
-    backward_index: Value
-
-
 def recompute_in_scans(region: Region, price: Price, facts: OpFacts, b: FitBuilder) -> Region:
     """For every pair of scans, at any depth."""
-    ops = [op.map_control_flow(lambda inner: recompute_in_scans(inner, price, facts, b)) for op in region.ops]
-    region = region.with_ops(ops)
-    for results in [op.results for op in ops if op.name == "sw.scan" and op.attr(TRIPS)]:
-        forward = next(
-            (op for op in region.ops if op.name == "sw.scan" and not set(results).isdisjoint(op.results)), None
-        )
-        if forward and (pair := _find_pair(region, forward, b)):
-            choice = _choose(pair, price, facts)
-            region = _rewrite(region, pair, choice, b) if choice else region
-    return region
+
+    def rewrite(around: Region, pair: Pair) -> Region:
+        choice = _choose(pair, price, facts)
+        if not choice:
+            return around
+        forward = b.nested()
+        forward.location = pair.forward.location
+        stacks = _add_forward(forward, pair, choice.kept)
+        backward = b.nested()
+        backward.location = pair.backward.location
+        _add_backward(backward, pair, choice, stacks, producers_in(around))
+        return replace_pair(around, pair, forward.ops, backward.ops)
+
+    return rewrite_pairs(region, rewrite, b)
 
 
-def _choose(pair: _Pair, price: Price, facts: OpFacts) -> Choice | None:
+def _choose(pair: Pair, price: Price, facts: OpFacts) -> Choice | None:
     """None if no less would be stacked than is now."""
     body = body_of(pair.forward)
     producers = producers_in(body)
@@ -74,96 +55,7 @@ def _choose(pair: _Pair, price: Price, facts: OpFacts) -> Choice | None:
     return Choice(choice.recomputed, stacked) if gains else None
 
 
-def _find_pair(region: Region, forward: Op, b: FitBuilder) -> _Pair | None:
-    """With the first scan that reads residuals. They are written in one order, and read in one."""
-    users = users_in(region)
-    writes = producers_in(body_of(forward))
-    found: list[tuple[Op, _Residual, Value]] = []
-    for output in Scan.of(forward).outputs:
-        stack, reader = _only_reader(output.carry.result, users, region)
-        if reader and stack.shape == (forward.attr(TRIPS), *output.slice.shape[1:]):
-            reads = [op for op in body_of(reader).ops if stack in op.inputs]
-            reads_slices = all(op.attr(SCANNED) == READS_SLICE and op.result.type == output.slice.type for op in reads)
-            if (
-                reads
-                and reads_slices
-                and stack not in body_of(reader).returns
-                and _are_plain(reads, writes[output.carry.next])
-            ):
-                found.append((reader, _Residual(output, reads), writes[output.carry.next].operands[2]))
-    if not found:
-        return None
-    backward, first, first_index = found[0]
-    writing = _equal_to(first_index, _indices_by_trip(forward, b), forward.attr(TRIPS), covers=True)
-    reading = _equal_to(first.reads[0].operands[1], _indices_by_trip(backward, b), forward.attr(TRIPS), covers=False)
-    residuals = [
-        residual
-        for reader, residual, index in found
-        if reader is backward and index in writing and all(op.operands[1] in reading for op in residual.reads)
-    ]
-    return _Pair(forward, backward, residuals, writing, reading[0]) if residuals else None
-
-
-def _are_plain(reads: list[Op], write: Op) -> bool:
-    """Whether none of them sees its array through a view."""
-    return not any(op.attr("sw.views") for op in (*reads, write))
-
-
-def _equal_to(index: Value, indices: dict[Value, np.ndarray], slices: int, covers: bool) -> list[Value]:
-    """The values that equal `index` in every trip. Empty unless that lies in the stack, and if it must, `covers` it."""
-    own = indices.get(index)
-    if own is None or own.min() < 0 or own.max() >= slices or (covers and len(np.unique(own)) < slices):
-        return []
-    return [value for value, other in indices.items() if value.type == index.type and np.array_equal(other, own)]
-
-
-def _only_reader(stack: Value, users: dict[Value, list[Op]], region: Region) -> tuple[Value, Op | None]:
-    """The stack as it enters a scan, and that scan, if nothing else has a use for it."""
-    while len(users[stack]) == 1 and stack not in region.returns:
-        (user,) = users[stack]
-        if user.name == "sw.scan" and stack not in user.operands and user.attr(TRIPS):
-            return stack, user
-        if user.name != "sw.copy" or user.attrs:
-            break
-        stack = user.result
-    return stack, None
-
-
-def _indices_by_trip(scan: Op, b: FitBuilder) -> dict[Value, np.ndarray]:
-    """What each scalar that the counter decides is in each trip."""
-    start, _, step = (value.known for value in scan.operands[:BOUNDS])
-    if start is None or step is None:
-        return {}
-    body = body_of(scan)
-    indices = {body.args[0]: int(start) + int(step) * np.arange(scan.attr(TRIPS))}
-    for op in body.ops:
-        if not indices.keys().isdisjoint(op.operands) and (found := b.evaluate(op, indices)) is not None:
-            indices[op.result] = found
-    return indices
-
-
-def _rewrite(region: Region, pair: _Pair, choice: Choice, builder: FitBuilder) -> Region:
-    b = builder.nested()
-    stacks: dict[Value, Value] = {}
-    for op in region.ops:
-        b.location = op.location
-        if op is pair.forward:
-            stacks = _add_forward(b, pair, choice.kept)
-        elif op is pair.backward:
-            _add_backward(b, pair, choice, stacks, producers_in(region))
-        else:
-            b.ops.append(op)
-    dropped = {residual.output.carry.result for residual in pair.residuals}
-    ops = []
-    for op in b.ops:
-        if dropped.isdisjoint(op.operands):
-            ops.append(op)
-        else:
-            dropped.update(op.results)
-    return without_dead_ops(region.with_ops(ops))
-
-
-def _add_forward(b: FitBuilder, pair: _Pair, kept: list[Value]) -> dict[Value, Value]:
+def _add_forward(b: FitBuilder, pair: Pair, kept: list[Value]) -> dict[Value, Value]:
     """The forward scan, with stacks of `kept` in the place of the residuals. Gives the stack of each."""
     scan = pair.forward
     body = body_of(scan)
@@ -199,7 +91,7 @@ def _early(body: Region, writes: list[Op]) -> Region:
 
 
 def _add_backward(
-    b: FitBuilder, pair: _Pair, choice: Choice, stacks: dict[Value, Value], around: dict[Value, Op]
+    b: FitBuilder, pair: Pair, choice: Choice, stacks: dict[Value, Value], around: dict[Value, Op]
 ) -> None:
     """The backward scan, in which each read of a residual has become its recomputation."""
     body = body_of(pair.backward)

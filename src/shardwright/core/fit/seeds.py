@@ -54,10 +54,11 @@ def repeated_bytes(blocking: Blocking, graph: RegionGraph) -> float:
 
 
 class Blocker:
-    def __init__(self, cutter: Cutter, facts: OpFacts, builder: FitBuilder) -> None:
+    def __init__(self, cutter: Cutter, facts: OpFacts, builder: FitBuilder, may_recompute: bool = True) -> None:
         self._cutter = cutter
         self._facts = facts
         self._builder = builder
+        self._may_recompute = may_recompute
 
     def of_everything(self, graph: RegionGraph, alive: Iterable[Value]) -> Blocking | None:
         """The cut that takes in most of what is `alive`, however small its values get on the way: a microbatch."""
@@ -100,11 +101,12 @@ class Blocker:
     ) -> dict[int, Blocking]:
         """For each dimension of `seed` along which it can be cut."""
         found = {}
+        max_loops = 1 if above_bytes and not self._may_recompute else _MAX_LOOPS
         for dim, rows in enumerate(seed.shape):
             if rows > 1 and (dims is None or dim in dims):
                 cuts = self._cutter.spread(graph, seed, Cut(dim), rows, above_bytes)
                 blocking = find_blocking(graph, cuts, rows, above_bytes, self._facts)
-                if 0 < blocking.loops <= _MAX_LOOPS:
+                if 0 < blocking.loops <= max_loops:
                     found[dim] = blocking
         return found
 

@@ -31,6 +31,8 @@ class Target:
         ordering: how a gather is kept from running early.
         needs_fences: whether the order in which collectives overlap with kernels must be forced on it.
         overlap_options: the options of its compiler that such an order counts on.
+        memory_slack: the share by which it may hold more than the estimate, besides the arguments, of a program that
+            was rewritten to fit. Such a program fills its limit with loops, whose carries the back end may copy.
         workarounds: the back end's faults that its programs steer round. The dialect lists them.
     """
 
@@ -41,6 +43,7 @@ class Target:
     ordering: Ordering = Ordering.BARRIER
     needs_fences: bool = False
     overlap_options: tuple[tuple[str, object], ...] = ()
+    memory_slack: float = 0.0
     workarounds: frozenset[Enum] = frozenset()
 
     def needs(self, workaround: Enum) -> bool:
