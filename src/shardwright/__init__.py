@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from shardwright.core.sharding import Axis, Mesh, Sharding
     from shardwright.core.target import Hardware
     from shardwright.jax_runtime.uneven import UnevenArray
-    from shardwright.report.facts import Advice, Collective, Cost, Fallback
+    from shardwright.report.facts import Advice, Collective, Cost, Fallback, Rewrite
 
 __all__ = [
     "AUTO",
@@ -41,6 +41,7 @@ __all__ = [
     "Plan",
     "Ranking",
     "Reading",
+    "Rewrite",
     "Sharding",
     "ShardingError",
     "Source",
@@ -77,7 +78,7 @@ _NAMES_BY_MODULE = {
     "core.sharding": ["Axis", "Mesh", "Sharding"],
     "core.target": ["Hardware"],
     "jax_runtime.uneven": ["UnevenArray"],
-    "report.facts": ["Advice", "Collective", "Cost", "Fallback"],
+    "report.facts": ["Advice", "Collective", "Cost", "Fallback", "Rewrite"],
 }
 
 

@@ -20,6 +20,7 @@ from shardwright.core.sharding import Constraint, Mesh
 from shardwright.core.system.collector import without_collection
 from shardwright.core.target.hardware import Hardware
 from shardwright.core.target.hardware_file import find_hardware
+from shardwright.report.explain import describe_rewrites
 from shardwright.report.tables import printable, table
 from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.reader.module import Module
@@ -48,10 +49,12 @@ class Ranking(list[Plan]):
                     format_seconds(plan.cost.seconds),
                     format_bytes(plan.cost.peak_memory),
                     format_bytes(plan.cost.bytes),
+                    describe_rewrites(plan.rewrites),
                 )
             )
-        rows += [(mesh, "does not fit", format_bytes(error.peak), "") for mesh, error in self._misfits.items()]
-        ranked = table(["mesh", "modelled time>", "peak memory>", "receives>"], rows)
+        rows += [(mesh, "does not fit", format_bytes(error.peak), "", "") for mesh, error in self._misfits.items()]
+        rewritten = "rewritten" if any(plan.rewrites for plan in self) else ""
+        ranked = table(["mesh", "modelled time>", "peak memory>", "receives>", rewritten], rows)
         return "\n".join([ranked, *map(printable, self._notes)])
 
 
@@ -90,26 +93,37 @@ def _two_axis_shapes(devices: int) -> list[tuple[int, int]]:
 
 def first_mesh(devices: int, hardware: Hardware | str) -> Mesh:
     """One of the candidates, for the request that `rank_meshes` takes."""
-    if isinstance(devices, bool) or not isinstance(devices, int) or devices < 1:
-        raise ShardingError(f"devices is {devices!r}. Give a whole number of 1 or more.")
-    Mesh(("x",), (devices,))  # It refuses too many devices, before their number is factored.
+    _checked_counts(devices)
     return candidate_meshes(devices, find_hardware(hardware).devices_per_host)[0]
 
 
-def rank_meshes(request: Request, keep_constraints: bool) -> Ranking:
-    """Plan on each candidate mesh of the request's size, with a boundary that is left to the planner."""
+def _checked_counts(devices: int | Iterable[int]) -> list[int]:
+    """The numbers of devices to try, the least first."""
+    counts = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else [devices]
+    if not counts or any(isinstance(count, bool) or not isinstance(count, int) or count < 1 for count in counts):
+        raise ShardingError(f"devices is {devices!r}. Give a whole number of 1 or more, or a list of such numbers.")
+    Mesh(("x",), (max(counts),))  # It refuses too many devices, before their number is factored.
+    return sorted(set(counts))
+
+
+def rank_meshes(request: Request, counts: Sequence[int], keep_constraints: bool) -> Ranking:
+    """Plan on each candidate mesh, with a boundary that is left to the planner, for the least of `counts` that fits."""
     settings = replace(request.settings, keep_constraints=keep_constraints)
     module = request.module
-    meshes = _meshes_for(module, settings.mesh.size, settings.options.machine.hardware.devices_per_host)
+    per_host = settings.options.machine.hardware.devices_per_host
+    meshes = [mesh for count in _checked_counts(counts) for mesh in _meshes_for(module, count, per_host)]
     keeping = [mesh for mesh in meshes if restated(module.program, module.mesh, mesh)]
     if keep_constraints and not keeping:
         raise ShardingError(
-            f"No mesh that is tried for {settings.mesh.size} devices has the axes that the model's constraints name: "
-            f"{', '.join(_constrained_names(module))}. Set the constraints aside, or plan on a mesh of your own."
+            f"No mesh that is tried for {' or '.join(map(str, counts))} devices has the axes that the model's "
+            f"constraints name: {', '.join(_constrained_names(module))}. Set the constraints aside, or plan on a mesh "
+            "of your own."
         )
-    plans = []
+    plans: list[Plan] = []
     misfits = {}
     for attempt, mesh in enumerate(keeping if keep_constraints else meshes):
+        if plans and mesh.size > plans[0].mesh.size:
+            break
         try:
             with without_collection():
                 plans.append(make_plan(_left_free(request, replace(settings, given_mesh=mesh)), warns=not attempt))
@@ -155,7 +169,7 @@ def search(
     fun: Callable[..., PyTree],
     /,
     *args: Any,
-    devices: int,
+    devices: int | Iterable[int],
     hardware: Hardware | str = "h100",
     memory_limit: float | str | None = None,
     recompute: bool = True,
@@ -170,10 +184,13 @@ def search(
     the memory limit. The function's sharding constraints are set aside, and the result says what they cost. With
     `keep_constraints`, only meshes with their axes are tried. To run a plan, give its `mesh` and shardings to `sw.jit`,
     and the same `keep_constraints`.
+
+    To find how few devices the function needs, give several numbers. The plans are for the least on which it fits.
     """
+    counts = _checked_counts(devices)
     step = jit(
         fun,
-        mesh=first_mesh(devices, hardware),
+        mesh=first_mesh(counts[0], hardware),
         in_shardings=AUTO,
         hardware=hardware,
         memory_limit=memory_limit,
@@ -185,4 +202,4 @@ def search(
     )
     with without_collection():
         request = request_for(step, args)
-    return rank_meshes(request, keep_constraints)
+    return rank_meshes(request, counts, keep_constraints)

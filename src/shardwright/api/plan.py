@@ -16,6 +16,7 @@ from shardwright.api.caller import Caller
 from shardwright.api.expect import describe_failures
 from shardwright.api.planned import Planned
 from shardwright.api.stored import Stored, pack_plan, unpack_plan
+from shardwright.api.tradeoff import plan_tradeoff
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Type
 from shardwright.core.ir.types import DTYPES
@@ -27,11 +28,11 @@ from shardwright.jax_runtime.convention import Holding
 from shardwright.jax_runtime.runner import DeviceProgram, Runner, named_sharding_of
 from shardwright.jax_runtime.uneven import UnevenArray, stored_array
 from shardwright.report import explain, page
-from shardwright.report.facts import Advice, Collective, Cost, Fallback
+from shardwright.report.facts import Advice, Collective, Cost, Fallback, Rewrite
 from shardwright.report.names import brief_mesh
-from shardwright.report.page.data import Contents
+from shardwright.report.page.data import Contents, TradeoffPoint
 from shardwright.report.trace import chrome_trace
-from shardwright.report.units import format_count, format_seconds
+from shardwright.report.units import format_bytes, format_count, format_seconds
 
 # Advice plans again six times. With more arguments and collectives than this, a report would keep its user waiting.
 _MAX_ADVISED_SIZE = 500
@@ -49,6 +50,7 @@ class Plan:
         self._caller = caller
         self._again = again
         self._settings = body.settings
+        self._tradeoffs: dict[int, list[Plan]] = {}  # by the number of points asked for
 
     @property
     def mesh(self) -> Mesh:
@@ -104,6 +106,14 @@ class Plan:
         return list(self._body.fallbacks)
 
     @property
+    def rewrites(self) -> list[Rewrite]:
+        """The lines that are recomputed or run in blocks so that the program fits, the greatest saving first.
+
+        A last entry, without a source, has what changed at all other lines. A program that fits as written has none.
+        """
+        return list(self._body.rewrites)
+
+    @property
     def _can_plan_again(self) -> bool:
         return bool(self._again) or isinstance(self._body, Planned)
 
@@ -123,6 +133,17 @@ class Plan:
         """The changes to constraints and boundary shardings that save most. It plans again up to six times."""
         return list(self._advice)
 
+    def tradeoff(self, points: int = 5) -> list[Plan]:
+        """Step time against memory: at most `points` plans, from the quickest to the smallest that was found.
+
+        Each holds less than the one before, and takes longer. It plans again under up to `points` + 7 other limits.
+        """
+        if isinstance(points, bool) or not isinstance(points, int) or points < 2:
+            raise ShardingError(f"points is {points!r}. Give a whole number of 2 or more.")
+        if points not in self._tradeoffs:
+            self._tradeoffs[points] = [Plan(body, self._caller) for body in plan_tradeoff(self._planned, points)]
+        return list(self._tradeoffs[points])
+
     @property
     def _grid(self) -> Mesh:
         return brief_mesh(self.mesh)
@@ -132,18 +153,24 @@ class Plan:
         return [
             f"{name} on {self._grid}, for {self.platform}",
             *explain.totals(self.cost, self.collectives, self._settings.options.memory_limit),
+            *explain.rewrite_totals(self.rewrites),
         ]
 
     def explain(self, *, rows: int = 5, advice: bool = True) -> str:
-        """One screen: totals, the `rows` costliest collectives and why, the memory peak, fallbacks and advice."""
+        """One screen: totals, the `rows` costliest collectives and why, the memory peak, rewrites and advice."""
         advised = self.advice() if advice and self._can_plan_again else None
-        return explain.explain(self._heading(), self.collectives, self._body.alive, self.fallbacks, advised, rows)
+        return explain.explain(
+            self._heading(), self.collectives, self._body.alive, self.rewrites, self.fallbacks, advised, rows
+        )
 
-    def report(self, path: str | os.PathLike[str], *, advice: bool | None = None) -> None:
+    def report(self, path: str | os.PathLike[str], *, advice: bool | None = None, tradeoff: bool = False) -> None:
         """Write the plan as one HTML page, which needs no network: timeline, collectives, tiles, source and memory.
 
         Advice plans again, so by default a large plan's page has it only if it has been asked for already.
+        The page draws step time against memory with `tradeoff`, or if `Plan.tradeoff` has been called.
         """
+        if tradeoff and not self._tradeoffs:
+            self.tradeoff()
         if advice is None:
             advice = "_advice" in vars(self) or len(self._body.ins) + len(self.collectives) <= _MAX_ADVISED_SIZE
         advised = self.advice() if advice and self._can_plan_again else None
@@ -162,6 +189,8 @@ class Plan:
             body.details,
             body.streams,
             advice,
+            self.rewrites,
+            [TradeoffPoint(plan.cost, plan.rewrites) for plan in max(self._tradeoffs.values(), key=len, default=[])],
         )
         return page.render(contents)
 
@@ -238,6 +267,8 @@ class Plan:
         if explain.is_partly_hidden(self.cost.transfer_seconds, self.cost.exposed_seconds):
             exposed = format_seconds(self.cost.exposed_seconds)
             time += f", {exposed} of {format_seconds(self.cost.transfer_seconds)} of transfers exposed"
+        if how := explain.describe_rewrites(self.rewrites):
+            return f"Plan({self._grid}: {moved}, {time}; {how} to fit in {format_bytes(self.cost.peak_memory)})"
         return f"Plan({self._grid}: {moved}, {time})"
 
 

@@ -42,6 +42,7 @@ from shardwright.report.facts import (
     Label,
     Loop,
     MemoryPoint,
+    Rewrite,
     Slice,
     SourceLine,
     Streams,
@@ -66,6 +67,7 @@ class Stored:
     streams: Streams | None  # The first files had none.
     artifact: bytes  # the per-device module, as portable StableHLO
     unused: list[int]
+    rewrites: list[Rewrite]
 
     @property
     def alive(self) -> list[Held]:
@@ -129,6 +131,7 @@ def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
         "fallback_reasons": [fallback.reason for fallback in body.fallbacks],
         "details": details,
         "line_tensors": line_tensors,
+        "rewrites": [(r.source, r.recomputed, r.blocks, r.bytes, r.seconds) for r in body.rewrites],
     }
 
 
@@ -204,6 +207,7 @@ def _decode_plan(head: dict[str, Any], mesh: object, artifact: bytes) -> Stored:
         streams=_decode_streams(*head["streams"]) if head.get("streams") else None,
         artifact=artifact,
         unused=head.get("unused", []),
+        rewrites=[Rewrite(Source(*source), *rest) for source, *rest in head.get("rewrites", [])],
     )
 
 

@@ -67,14 +67,14 @@ def plan_content(content: bytes, name: str, flags: PlanFlags) -> Plan:
     return plan
 
 
-def rank_file(file: str, devices: int, hardware: str, flags: PlanFlags) -> Ranking:
+def rank_file(file: str, devices: Sequence[int], hardware: str, flags: PlanFlags) -> Ranking:
     """Plan a module on several meshes. It is read on its own, if it has one."""
     content = files.read(file)
     name = name_of(file)
     if content.startswith(MAGIC):
         raise ShardingError(f"{name} is a saved plan, so its mesh and shardings are settled. Give its StableHLO.")
     settings = Settings(
-        first_mesh(devices, hardware),
+        first_mesh(min(devices), hardware),
         hardware,
         memory_limit=flags.memory_limit,
         recompute=flags.recompute,
@@ -82,7 +82,8 @@ def rank_file(file: str, devices: int, hardware: str, flags: PlanFlags) -> Ranki
     )
     with _planning():
         module = read(parse(content, name), None, name, otherwise=settings.mesh)
-        ranking = rank_meshes(Request(module, (), (), list(flags.donate or []), settings), flags.keep_constraints)
+        request = Request(module, (), (), list(flags.donate or []), settings)
+        ranking = rank_meshes(request, devices, flags.keep_constraints)
     _print_fallbacks(ranking[0])
     return ranking
 
@@ -158,6 +159,7 @@ def summarize(plan: Plan) -> dict[str, object]:
         "cost": asdict(plan.cost),
         "collectives": [asdict(collective) | {"source": str(collective.source)} for collective in plan.collectives],
         "fallbacks": [{"op": fallback.op, "source": str(fallback.source)} for fallback in plan.fallbacks],
+        "rewrites": [asdict(r) | {"source": str(r.source) if r.source.file else None} for r in plan.rewrites],
     }
     if isinstance(plan, UnconstrainedPlan) and plan.constraints:
         summary["set_aside"] = {"constraints": list(map(str, plan.constraints))} | _summarize_constrained(plan)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -15,7 +16,7 @@ from shardwright.cli.options import console, print_json
 from shardwright.cli.planning import PlanFlags, plan_file, rank_file, summarize
 from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
-from shardwright.report.explain import is_partly_hidden
+from shardwright.report.explain import describe_rewrites, is_partly_hidden, rewrite_totals
 from shardwright.report.tables import printable, table
 from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.reader.parse import bytecode
@@ -105,6 +106,8 @@ def _print_traffic(out: Console, plan: Plan, hardware: str) -> None:
     if is_partly_hidden(cost.transfer_seconds, cost.exposed_seconds):
         exposed = format_seconds(cost.exposed_seconds)
         out.print(f"Collectives take {format_seconds(cost.transfer_seconds)}, of which {exposed} is exposed.")
+    for line in rewrite_totals(plan.rewrites):
+        out.print(line)
     if isinstance(plan, UnconstrainedPlan):
         for line in plan._describe_constraints():
             out.print(printable(line))
@@ -112,7 +115,9 @@ def _print_traffic(out: Console, plan: Plan, hardware: str) -> None:
 
 def search(
     file: options.File,
-    devices: Annotated[int, typer.Option(min=1, help="How many devices the mesh has.")],
+    devices: Annotated[
+        list[int], typer.Option(min=1, help="How many devices the mesh has. Repeat it to find the fewest that fit.")
+    ],
     donate: options.Donate = None,
     hardware: options.HardwareFlag = "h100",
     limit: options.Limit = None,
@@ -146,6 +151,7 @@ def explain(
     rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
     advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
     html: Annotated[str | None, typer.Option(help="Also write a report to this file.")] = None,
+    tradeoff: Annotated[bool, typer.Option("--tradeoff", help="Plan again to show step time against memory.")] = False,
     keep_constraints: options.KeepConstraints = True,
     trace: options.Trace = None,
     dump_to: options.DumpTo = None,
@@ -169,11 +175,25 @@ def explain(
     plan = plan_file(file, flags)
     if trace:
         plan.save_trace(trace)
+    curve = plan.tradeoff() if tradeoff else []
     if html:
         plan.report(html, advice=None if advice else False)
     if json:
         changes = plan.advice() if advice and plan._can_plan_again else []
         savings = [{"text": change.text, "seconds": change.seconds, "bytes": change.bytes} for change in changes]
-        print_json(summarize(plan) | {"advice": savings})
+        summary = summarize(plan) | {"advice": savings}
+        if tradeoff:
+            summary["tradeoff"] = [asdict(point.cost) for point in curve]
+        print_json(summary)
     elif "-" not in (html, trace):
         console().print(str(plan.explain(rows=rows, advice=advice)))
+        if tradeoff:
+            console().print(f"\nStep time against memory\n{_tradeoff_table(curve)}")
+
+
+def _tradeoff_table(plans: list[Plan]) -> str:
+    rows = []
+    for plan in plans:
+        how = describe_rewrites(plan.rewrites) or "as written"
+        rows.append((format_bytes(plan.cost.peak_memory), format_seconds(plan.cost.seconds), how))
+    return table(["peak memory>", "modelled time>", "how"], rows)

@@ -24,6 +24,7 @@ from shardwright.report.facts import (
     Held,
     Label,
     MemoryPoint,
+    Rewrite,
     SourceLine,
     Streams,
     Tensor,
@@ -31,6 +32,7 @@ from shardwright.report.facts import (
 from shardwright.report.layers import common_text, for_each_time, layer_pattern
 from shardwright.report.names import BoundaryNames, axes_text, file_and_line, op_title
 from shardwright.report.reasons import Reasons
+from shardwright.report.rewrites import find_rewrites
 from shardwright.report.streams import lay_out
 
 _CURVE_POINTS = 600  # about as many as the page has room to draw
@@ -92,6 +94,10 @@ class Analysis:
     @cached_property
     def fallbacks(self) -> list[Fallback]:
         return list(map(fallback_of, self._compilation.graph.fallbacks))
+
+    @cached_property
+    def rewrites(self) -> list[Rewrite]:
+        return find_rewrites(self._compilation)
 
     @cached_property
     def cost(self) -> Cost:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from shardwright.report.facts import Advice, Collective, Cost, Fallback, Held
+from shardwright.report.facts import Advice, Collective, Cost, Fallback, Held, Rewrite
 from shardwright.report.layers import group_by_layer
 from shardwright.report.names import file_and_line
 from shardwright.report.tables import printable, table
@@ -13,6 +13,7 @@ from shardwright.report.units import format_bytes, format_count, format_seconds
 
 _WIDTH = 118
 _ADVICE_ROWS = 3
+OTHER_LINES = "other lines"
 NO_ADVICE = "No advice: no single change that was tried saves 1%."
 
 
@@ -94,6 +95,41 @@ def held_rows(alive: Sequence[Held], rows: int) -> list[str]:
     return [_wrap(held.what, 12, bullet=f"  {format_bytes(held.bytes):>8}  ") for held in shown]
 
 
+def describe_rewrites(rewrites: Sequence[Rewrite]) -> str:
+    """Such as "recomputed, in 4 to 16 blocks". Empty if nothing was rewritten."""
+    words = ["recomputed"] if any(rewrite.recomputed for rewrite in rewrites) else []
+    counts = sorted({rewrite.blocks for rewrite in rewrites} - {1})
+    if len(counts) == 1:
+        words.append(f"in {counts[0]:,} blocks")
+    elif counts:
+        words.append(f"in {counts[0]:,} to {counts[-1]:,} blocks")
+    return ", ".join(words)
+
+
+def rewrite_totals(rewrites: Sequence[Rewrite]) -> list[str]:
+    """One line, or none if nothing was rewritten."""
+    how = describe_rewrites(rewrites)
+    if not how:
+        return []
+    saved = format_bytes(sum(rewrite.bytes for rewrite in rewrites))
+    paid = format_seconds(max(sum(rewrite.seconds for rewrite in rewrites), 0))
+    return [f"Rewritten to fit ({how}): that saves about {saved} a device, and adds {paid} of compute."]
+
+
+def _rewrite_section(rewrites: Sequence[Rewrite], rows: int) -> list[str]:
+    """The lines that save most, and one row for all others, so that the figures add up."""
+    shown = [rewrite for rewrite in rewrites if describe_rewrites([rewrite])][:rows]
+    groups = [(file_and_line(rewrite.source), [rewrite]) for rewrite in shown]
+    groups.append((OTHER_LINES, list(rewrites[len(shown) :])))
+    cells = []
+    for place, group in groups:
+        saved = format_bytes(sum(rewrite.bytes for rewrite in group))
+        paid = format_seconds(sum(rewrite.seconds for rewrite in group))
+        cells.append((saved, paid, place, describe_rewrites(group)))
+    lines = table(["saves>", "takes>", "at", "how"], cells).split("\n")
+    return ["Rewritten to fit", *(f"  {line}" for line in lines)]
+
+
 def _fallback_section(fallbacks: Sequence[Fallback], rows: int) -> list[str]:
     distinct = list(dict.fromkeys(f"{fallback.op} at {file_and_line(fallback.source)}" for fallback in fallbacks))
     lines = ["Fallbacks: every device runs all of these"]
@@ -120,6 +156,7 @@ def explain(
     heading: Sequence[str],
     collectives: Sequence[Collective],
     alive: Sequence[Held],
+    rewrites: Sequence[Rewrite],
     fallbacks: Sequence[Fallback],
     advice: Sequence[Advice] | None,
     rows: int,
@@ -130,6 +167,8 @@ def explain(
         ["Costliest collectives", *collective_rows(collectives, rows)] if collectives else ["Nothing moves."],
         ["Alive at the memory peak", *held_rows(alive, max(rows - 2, 1))],
     ]
+    if describe_rewrites(rewrites):
+        sections.append(_rewrite_section(rewrites, rows))
     if fallbacks:
         sections.append(_fallback_section(fallbacks, rows))
     if advice is not None:

@@ -79,6 +79,27 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """What was done to one line of your code so that the program fits its memory limit. `Plan.rewrites` has these.
+
+    The figures compare the program before and after, as if all its values and work were spread evenly over the devices.
+
+    Attributes:
+        source: the line.
+        recomputed: whether some of its values are computed again instead of kept. Your own checkpoints do not count.
+        blocks: in how many blocks it runs, or 1. Loops inside one another multiply.
+        bytes: how much less of its values a device holds at the peak. It is negative if there is more of them.
+        seconds: the modelled time of compute that this adds.
+    """
+
+    source: Source
+    recomputed: bool
+    blocks: int
+    bytes: float
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Advice:
     """One change that made a plan quicker when it was planned again. `Plan.advice` returns these.
 

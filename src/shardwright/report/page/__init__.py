@@ -12,7 +12,17 @@ from importlib.resources import files
 
 from shardwright.report.page.data import Contents, encode
 
-_SCRIPTS = ("dom.js", "summary.js", "timeline.js", "collectives.js", "tiles.js", "source.js", "memory.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "summary.js",
+    "timeline.js",
+    "collectives.js",
+    "tiles.js",
+    "source.js",
+    "memory.js",
+    "fitting.js",
+    "main.js",
+)
 
 
 def render(contents: Contents) -> str:

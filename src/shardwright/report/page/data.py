@@ -8,6 +8,7 @@ A *figure* is a number with its text. Records refer to each other by their posit
     tilings       how a shape lies under a sharding: see `tilings.py`
     memory.curve  the moments of the program                          -> line
     timeline      the two streams: see `timeline.py`                  -> line, collective
+    rewrites                                                          -> line
     advice                                                            -> line
 """
 
@@ -21,8 +22,8 @@ from typing import NamedTuple
 
 from shardwright.core.sharding import Axes, Mesh, Sharding, count
 from shardwright.core.sharding.html import describe_group, offset_along
-from shardwright.report.explain import NO_ADVICE, describe_advice
-from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held, Streams
+from shardwright.report.explain import NO_ADVICE, OTHER_LINES, describe_advice, describe_rewrites
+from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held, Rewrite, Streams
 from shardwright.report.layers import CollectiveGroup, group_by_layer
 from shardwright.report.names import brief_mesh
 from shardwright.report.page.tilings import Json, TensorList
@@ -38,6 +39,13 @@ _NO_STREAMS = "The plan's file is from an earlier release, which kept no timelin
 _NO_TIME = "The step takes no time."
 
 
+class TradeoffPoint(NamedTuple):
+    """The same program under another memory limit."""
+
+    cost: Cost
+    rewrites: Sequence[Rewrite]
+
+
 class Contents(NamedTuple):
     heading: Sequence[str]
     mesh: Mesh
@@ -48,6 +56,8 @@ class Contents(NamedTuple):
     details: Details
     streams: Streams | None  # None for an old file
     advice: Sequence[Advice] | None  # None if none was looked for
+    rewrites: Sequence[Rewrite]
+    tradeoff: Sequence[TradeoffPoint]  # empty unless it was asked for
 
 
 def encode(contents: Contents) -> Json:
@@ -99,6 +109,8 @@ class _Encoder:
             "tensors": self._tensors.tensors,
             "tilings": self._tensors.tilings,
             "memory": self._memory(),
+            "rewrites": list(map(self._rewrite, contents.rewrites)),
+            "tradeoff": self._tradeoff() if contents.tradeoff else None,
         }
 
     def _place(self, file: str, line: int) -> Json:
@@ -187,6 +199,29 @@ class _Encoder:
             )
         return lines
 
+    def _rewrite(self, rewrite: Rewrite) -> Json:
+        how = describe_rewrites([rewrite])
+        place = self._place(rewrite.source.file, rewrite.source.line) if how else {"at": OTHER_LINES, "line": None}
+        return {
+            "bytes": _figure(rewrite.bytes, format_bytes),
+            "time": _figure(rewrite.seconds, format_seconds),
+            "how": how,
+            **place,
+        }
+
+    def _tradeoff(self) -> Json:
+        contents = self._contents
+        costs = [contents.cost, *(point.cost for point in contents.tradeoff)]
+        nanoseconds = _ticks(1e9 * max(cost.seconds for cost in costs))
+        return {
+            "points": [
+                _point(cost, describe_rewrites(rewrites) or "as written") for cost, rewrites in contents.tradeoff
+            ],
+            "own": _point(contents.cost, "this plan, in the ring"),
+            "memoryScale": [_figure(tick, format_bytes) for tick in _ticks(max(cost.peak_memory for cost in costs))],
+            "timeScale": [_figure(tick / 1e9, format_seconds) for tick in nanoseconds],
+        }
+
     def _memory(self) -> Json:
         peak = self._contents.cost.peak_memory
         limit = self._contents.memory_limit
@@ -204,6 +239,14 @@ class _Encoder:
             "curve": [{"bytes": _figure(held, format_bytes), **self._place(file, line)} for held, file, line in curve],
             "alive": [{"bytes": _figure(held.bytes, format_bytes), "what": held.what} for held in alive],
         }
+
+
+def _point(cost: Cost, how: str) -> Json:
+    return {
+        "memory": _figure(cost.peak_memory, format_bytes),
+        "time": _figure(cost.seconds, format_seconds),
+        "how": how,
+    }
 
 
 def _ticks(highest: float) -> list[float]:

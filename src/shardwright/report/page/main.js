@@ -45,7 +45,9 @@ const choose = {
 };
 
 // A part builds itself, and gives the function that shows a selection in it.
-const PARTS = [summaryPart, timelinePart, collectivesPart, tilesPart, meshPart, sourcePart, memoryPart];
+const PARTS = [
+  summaryPart, timelinePart, collectivesPart, tilesPart, meshPart, sourcePart, memoryPart, rewritesPart, tradeoffPart,
+];
 const parts = PARTS.map((build) => build(data, choose));
 
 if (data.collectives.length) choose.collective(0);
