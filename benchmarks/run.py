@@ -1,6 +1,7 @@
 """Our figures beside our peers', measured in one run. docs/benchmarks.md gives the method and the targets.
 
 python benchmarks/run.py [gpu] [traffic] [time] [planning] [limits] [scale] [calls] [ranking] [cluster] [chain] [gemm]
+                         [fitting]
 """
 
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from dialects import chain
+from fitting import fitting
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from kernels import gemm
@@ -201,7 +203,8 @@ def ranking():
 
 
 SUITES = {"time": timed} | {
-    suite.__name__: suite for suite in (gpu, traffic, planning, limits, scale, calls, ranking, cluster, chain, gemm)
+    suite.__name__: suite
+    for suite in (gpu, traffic, planning, limits, fitting, scale, calls, ranking, cluster, chain, gemm)
 }
 
 if __name__ == "__main__":

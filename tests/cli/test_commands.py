@@ -12,6 +12,7 @@ import shardwright as sw
 from shardwright.cli import demo
 from shardwright.jax_runtime import calibrate
 from shardwright.stablehlo.reader.parse import parse
+from tests.support import tight
 
 SHAPE = jax.ShapeDtypeStruct((4096, 4096), "float32")
 MODEL = jax.jit(jnp.matmul).lower(SHAPE, SHAPE).as_text()
@@ -29,6 +30,7 @@ def check_demo(printed):
     assert losses == sorted(losses, reverse=True)
     assert losses == pytest.approx([step["one_device"] for step in report["losses"]], rel=1e-4)
     assert 0 < report["shardwright"]["bytes"] < report["xla"]["bytes"]
+    assert report["fitting"]["shardwright"]["memory"] < demo.MEMORY_LIMIT < report["fitting"]["xla"]["memory"]
 
 
 def test_a_smaller_demo_learns_agrees_and_moves_less_than_xla(run, monkeypatch):
@@ -52,6 +54,26 @@ def test_partition_writes_the_per_device_module(run, tmp_path, name):
     written = parse((tmp_path / name).read_bytes(), name)
     assert str(written.body.operations[0].type.inputs[0]) == "tensor<2048x1024xf32>"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.mlir", name]
+
+
+def test_the_commands_say_what_is_rewritten_and_turn_it_off(run, tmp_path):
+    (tmp_path / "step.mlir").write_text(jax.jit(tight.gradient).lower(tight.WEIGHTS[:1], tight.X).as_text())
+    flags = ["step.mlir", "--hardware", "cpu", "--memory-limit", "1MB"]
+    status, out, _ = run("partition", *flags, "--mesh", "x=1", "--no-recompute", "--json", "-o", "step.plan")
+    first = json.loads(out)["rewrites"][0]
+    assert status == 0 and first["blocks"] > 1 and first["bytes"] > 0 and not first["recomputed"]
+    assert "Rewritten to fit" in run("explain", "step.plan")[1]
+    assert "is a saved plan" in run("explain", "step.plan", "--no-blocks")[2]
+    for command in (["explain", "--mesh", "x=1"], ["search", "--devices", "1", "--devices", "2"]):
+        status, _, err = run(*command, *flags, "--no-recompute", "--no-blocks")
+        assert status == 1 and "blocks are turned off" in err
+
+
+def test_explain_lists_step_time_against_memory(run):
+    flags = ["model.mlir", "--mesh", "x=1", "--tradeoff", "--no-advice"]
+    assert "as written" in run("explain", *flags)[1]
+    summary = json.loads(run("explain", *flags, "--json")[1])
+    assert summary["tradeoff"][0] == summary["cost"]
 
 
 def test_partition_reads_and_writes_the_standard_streams(run):

@@ -16,7 +16,7 @@ import shardwright as sw
 from shardwright.core.sharding.html import draw
 from shardwright.models import Llama
 from shardwright.report.units import format_bytes
-from tests.support import SLOW_LINKS
+from tests.support import SLOW_LINKS, tight
 from tests.support.browser import Browser, needs_chromium
 from tests.support.overlapping import f32, plan_layers
 
@@ -391,3 +391,19 @@ def test_plans_and_shardings_show_in_notebooks(plan):
     assert plan._repr_html_().startswith("<iframe") and "<script" not in plan._repr_html_()
     table = sw.Sharding.parse('"<x>", _', {"<x>": 2, "y": 2})._repr_html_()
     assert ">0 1<" in table and ">2 3<" in table and "<x>" not in table
+
+
+@needs_chromium
+def test_rewritten_lines_lead_to_their_source_and_the_tradeoff_is_drawn_when_asked_for(show):
+    plan = tight.limited(mesh={"x": 1}, memory_limit="1MB", method="propagate").plan(tight.WEIGHTS[:1], tight.X)
+    page = show(plan)
+    assert page.each("#rewrites, #tradeoff", "node.hidden") == [False, True]
+    assert total(page, "#rewrites tbody .bytes") == pytest.approx(sum(rewrite.bytes for rewrite in plan.rewrites))
+    page.click("#rewrites tbody tr")
+    assert page.each(f"#source {CHOSEN} .line", "node.textContent") == [str(plan.rewrites[0].source.line)]
+
+    curve = plan.tradeoff(3)
+    page = show(plan)
+    lefts = page.each("#tradeoff .dot:not(.own)", "parseFloat(node.style.left)")
+    peaks = [point.cost.peak_memory for point in curve]
+    assert np.divide(lefts, lefts[0]) == pytest.approx(np.divide(peaks, peaks[0]), rel=1e-3)

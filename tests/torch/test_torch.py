@@ -103,3 +103,16 @@ def test_what_has_no_counterpart_is_refused():
     ]:
         with pytest.raises(sw.ShardingError, match=message):
             call()
+
+
+def test_a_module_is_rewritten_to_fit():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.GELU(), torch.nn.Linear(256, 8))
+    function, parameters = from_module(model)
+    gradient = jax.grad(lambda parameters, x: (function(parameters, x) ** 2).mean())
+    x = normal(1001, 8)
+    step = sw.jit(gradient, mesh={"x": 1}, memory_limit="1MB")
+    assert step.plan(parameters, x).rewrites
+    assert_same(step(parameters, x), jax.jit(gradient)(parameters, x), 1e-4)
+    with pytest.raises(sw.DoesNotFit):
+        sw.jit(gradient, mesh={"x": 1}, memory_limit="1MB", recompute=False, blocks=False).plan(parameters, x)

@@ -1,4 +1,7 @@
-"""Train a small Llama on eight CPU devices, beside one device and beside XLA's partitioner."""
+"""Train a small Llama on eight CPU devices, beside one device and beside XLA's partitioner.
+
+Then fit a plain model into a limit that `jax.jit` passes.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,23 @@ from dataclasses import asdict
 from itertools import islice
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
+from rich.console import Console
 
 import shardwright as sw
 from shardwright.cli.options import console, print_json
 from shardwright.core.errors import ShardingError
 from shardwright.core.sharding import Mesh
 from shardwright.models import Llama, Weights
+from shardwright.report.explain import rewrite_totals
+from shardwright.report.units import format_bytes
 
 MODEL = Llama(layers=2, width=128, hidden=384, heads=8, kv_heads=4, vocabulary=512)
 AXES = {"data": 2, "model": 4}
 _DEVICES = math.prod(AXES.values())
+MEMORY_LIMIT = 4e6  # of the README's first example
 
 
 def run_demo(steps: int, as_json: bool) -> None:
@@ -42,12 +50,40 @@ def run_demo(steps: int, as_json: bool) -> None:
     comparison = sw.compare(step, *start)
     out.print(f"\nOne step on one device of the mesh, read off the two compiled programs:\n\n{comparison}")
     out.print(f"\nShardwright moves {comparison.shardwright.bytes / comparison.xla.bytes:.2f} of XLA's bytes.")
+    fitting = _show_fitting(out)
     if as_json:
-        print_json({"losses": losses, **asdict(comparison)})
+        print_json({"losses": losses, **asdict(comparison), "fitting": asdict(fitting)})
     if not all(math.isclose(pair["shardwright"], pair["one_device"], rel_tol=1e-2, abs_tol=1e-3) for pair in losses):
         raise ShardingError(
             "The losses differ from those on one device. That is a fault in Shardwright: please report it."
         )
+
+
+def _attention_loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+    for w in weights:
+        x = x + jax.nn.softmax(x @ w @ x.mT) @ x
+    return jnp.mean(x**2)
+
+
+def _show_fitting(out: Console) -> sw.Comparison:
+    """The README's first example."""
+    step = sw.jit(
+        jax.grad(_attention_loss),
+        mesh={"data": _DEVICES},
+        in_shardings=(P(), P("data")),
+        out_shardings=P(),
+        memory_limit=MEMORY_LIMIT,
+    )
+    arguments = [jax.ShapeDtypeStruct((8, 8), "float32")] * 4, jax.ShapeDtypeStruct((64, 256, 8), "float32")
+    out.print(f"\nFour plain layers of attention, under a limit of {format_bytes(MEMORY_LIMIT)} a device.\n")
+    for line in rewrite_totals(step.plan(*arguments).rewrites):
+        out.print(line)
+    both = sw.compare(step, *arguments)
+    out.print(
+        f"XLA reserves {format_bytes(both.xla.memory)} for their gradient under jax.jit, "
+        f"and {format_bytes(both.shardwright.memory)} under sw.jit."
+    )
+    return both
 
 
 def _cpu_mesh() -> jax.sharding.Mesh:

@@ -12,7 +12,7 @@ from shardwright.cli import options
 def demo(
     steps: Annotated[int, typer.Option(min=1, max=1000, help="Training steps.")] = 6, json: options.Json = False
 ) -> None:
-    """Train a small Llama on 8 CPU devices, and compare its traffic with XLA's."""
+    """Train a small Llama on 8 CPU devices, compare its traffic with XLA's, and fit a model into less memory."""
     from shardwright.cli.demo import run_demo
 
     run_demo(steps, as_json=json)
