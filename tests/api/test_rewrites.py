@@ -1,6 +1,7 @@
 """Recomputation and blocks, as a user controls them and reads of them."""
 
 import inspect
+from functools import partial
 from itertools import pairwise
 
 import jax
@@ -50,11 +51,12 @@ def test_each_keyword_leaves_only_the_other_rewrite():
         ({"blocks": False}, "Recomputation was tried. Loops over blocks are turned off"),
         ({"recompute": False}, "blocks were tried. Recomputation is turned off"),
         ({"recompute": False, "blocks": False}, "Recomputation and loops over blocks are turned off"),
+        ({"memory_limit": 1000}, "The arguments alone take 131 kB"),
     ],
 )
 def test_the_error_says_what_was_tried(options, said):
     with pytest.raises(sw.DoesNotFit, match=said):
-        limited(memory_limit=1000, **options).plan(WEIGHTS, X)
+        limited(**{"memory_limit": 135_000, "method": "propagate"} | options).plan(WEIGHTS, X)
 
 
 @pytest.mark.parametrize("name", ["recompute", "blocks"])
@@ -93,12 +95,19 @@ def test_check_passes_a_rewritten_plan():
 
 
 def test_advice_starts_from_the_program_as_written():
-    """Whole on each device, the batch must be run in blocks. Split, it fits as it is."""
-    whole = limited(in_shardings=P(), memory_limit=LIMIT).plan(WEIGHTS, X)
-    assert whole._planned.compilation.job.unfitted is whole._planned.job_as_written.program
-    for advice in whole.advice():
-        advised = limited(in_shardings=advice.in_shardings, out_shardings=advice.out_shardings).plan(WEIGHTS, X)
-        assert advised.cost.seconds < whole.cost.seconds
+    """With its constraint, the step must be rewritten. Without, it fits as it is."""
+
+    def loss(w, x, pin):
+        hidden = pin(jnp.tanh(pin(x @ w[0])))
+        return jnp.mean((hidden @ w[1]) ** 2)
+
+    def plan(pin):
+        return limited(jax.grad(partial(loss, pin=pin)), memory_limit="1.5MB").plan(WEIGHTS[0], X)
+
+    pinned = plan(lambda x: jax.lax.with_sharding_constraint(x, P()))
+    free = plan(lambda x: x)
+    assert pinned.rewrites and not free.rewrites
+    assert pinned.advice()[0].seconds == pytest.approx(pinned.cost.seconds - free.cost.seconds, rel=1e-4)
 
 
 @pytest.mark.parametrize("options", [{"blocks": False}, {"recompute": False}])

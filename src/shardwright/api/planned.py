@@ -11,7 +11,6 @@ from shardwright.api.caller import Caller
 from shardwright.api.settings import Settings
 from shardwright.core.compile import Compilation, Observer, OverLimit
 from shardwright.core.errors import FallbackWarning, ShardingError
-from shardwright.core.fit.fitter import Allowed
 from shardwright.core.fitting import compile_to_fit
 from shardwright.core.ir import Op
 from shardwright.core.job import Job
@@ -77,13 +76,19 @@ def _does_not_fit(closest: Planned) -> DoesNotFit:
     return DoesNotFit(
         f"No plan was found that fits in {format_bytes(limit)} a device. "
         f"The least peak found is {format_bytes(peak)}, and the largest values alive at that point are:\n\n{rows}\n\n"
-        f"{_describe_rewrites(closest.settings.options.allowed)}\n"
+        f"{_describe_rewrites(closest)}\n"
         "Raise memory_limit, add devices, leave more shardings to sw.AUTO, or donate arguments.",
         peak,
     )
 
 
-def _describe_rewrites(allowed: Allowed) -> str:
+def _describe_rewrites(closest: Planned) -> str:
+    job = closest.compilation.job
+    tiles = enumerate(closest.compilation.program.body.args)
+    argument_bytes = sum(tile.type.bytes for i, tile in tiles if i not in job.boundary.host_arguments)
+    if argument_bytes >= (job.options.memory_limit or 0):
+        return f"The arguments alone take {format_bytes(argument_bytes)}, so recomputation and blocks cannot help."
+    allowed = job.options.allowed
     if all(allowed):
         return "Recomputation and loops over blocks were tried."
     if allowed.recompute:
