@@ -176,7 +176,11 @@ def _profile(
         live += growth
     at_peak = max(range(len(curve)), key=curve.__getitem__, default=0)
     alive = [LiveBuffer(value, None) for value in arguments]
-    alive += [LiveBuffer(v, region.ops[start]) for v, start in first.items() if start <= at_peak <= last[v]]
+    held = [value for value, start in first.items() if start <= at_peak <= last[value]]
+    if held and region.ops[at_peak].name in reuses_operands:  # Its operands and its results share their buffers.
+        ends = last if allocated[at_peak] >= freed[at_peak] else first
+        held = [value for value in held if ends[value] != at_peak]
+    alive += [LiveBuffer(value, region.ops[first[value]]) for value in held]
     inner = inside.get(at_peak, MemoryProfile(0, [], []))
     return MemoryProfile(max(curve, default=live), curve, alive + inner.alive, inner.overhead)
 

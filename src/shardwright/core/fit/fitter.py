@@ -38,9 +38,11 @@ from shardwright.core.target import Machine
 _LARGE_VALUES_IN_ROOM = 8
 
 # The prices on a byte that are tried, in the time to pass it through memory. At the least, elementwise ops are not yet
-# worth computing again. At the most, attention over a million positions is.
+# worth computing again. At the most, with the time of so many FLOPs besides, attention over a million positions is.
 _LEAST_PRICE = 0.2
 _MOST_PRICE = 2e4
+_MOST_FLOPS_FOR_A_BYTE = 4e6
+_PRICE_RANGE = 1e8  # the most over the least, on hardware whose memory is as good as free
 # The price is raised by the first factor until the program fits, and then bisected down to the second.
 _COARSE_STEP = 5
 _FINEST_STEP = 1.1
@@ -90,6 +92,9 @@ class Fitter:
         self._builder = builder
         self._facts = OpFacts(machine.hardware)
         self._kernels = KernelCosts(machine.hardware)
+        most_arithmetic_s = _MOST_FLOPS_FOR_A_BYTE / machine.hardware.flops_per_s
+        self._most_price = most_arithmetic_s + prices.memory_seconds(machine.hardware, _MOST_PRICE)
+        self._least_price = max(prices.memory_seconds(machine.hardware, _LEAST_PRICE), self._most_price / _PRICE_RANGE)
         self._blocker = Blocker(Cutter(self._facts, builder, tiles), self._facts, builder, allowed.recompute)
         self._promised = dict(zip(body.args, promised, strict=True))
         self._argument_bytes = bytes_of(arg for i, arg in enumerate(body.args) if i not in residence.on_host)
@@ -184,10 +189,9 @@ class Fitter:
         """A large value that a scan stacks must first be computed again in the backward scan, and can then be cut."""
         if not self._allowed.blocks:
             return body
-        byte_s = prices.memory_seconds(self._machine.hardware, 1.0)
 
         def price(value: Value) -> float:
-            return value.type.bytes * byte_s * (_MOST_PRICE if value.type.bytes > above_bytes else _LEAST_PRICE)
+            return value.type.bytes * (self._most_price if value.type.bytes > above_bytes else self._least_price)
 
         if self._allowed.recompute:
             body = recompute_in_scans(body, price, self._facts, self._builder)
@@ -204,13 +208,12 @@ class Fitter:
         return best
 
     def _at_least_price(self, body: Region, held: float, room: float, two_levels: bool) -> tuple[Region, float]:
-        byte_s = prices.memory_seconds(self._machine.hardware, 1.0)
         best = body, held
-        low = _LEAST_PRICE
+        low = self._least_price
         high = math.inf
-        while high / low > _FINEST_STEP and low < _MOST_PRICE:
+        while high / low > _FINEST_STEP and low < self._most_price:
             price = low * _COARSE_STEP if high == math.inf else math.sqrt(low * high)
-            trial = self._recomputed(body, price * byte_s, two_levels)
+            trial = self._recomputed(body, price, two_levels)
             held = self.held(trial)
             if held <= room or held < best[1]:
                 best = trial, held
@@ -220,8 +223,7 @@ class Fitter:
     def _recomputed(self, body: Region, price_per_byte: float, two_levels: bool) -> Region:
         body = self._recomputed_in_scans(body, price_per_byte)
         if two_levels:
-            most = prices.memory_seconds(self._machine.hardware, _MOST_PRICE)
-            body = self._recomputed_in_scans(in_two_levels(body, self._builder), most)
+            body = self._recomputed_in_scans(in_two_levels(body, self._builder), self._most_price)
         return self._recomputed_at_the_peak(body, self._residence, price_per_byte)
 
     def _recomputed_in_scans(self, body: Region, price_per_byte: float) -> Region:
