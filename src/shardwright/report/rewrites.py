@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from shardwright.core.compile import Compilation
+from shardwright.core.cost.kernels import KernelCosts
 from shardwright.core.cost.memory import Residence, memory_profile
 from shardwright.core.fit.blocks import BLOCKS
 from shardwright.core.fit.ops import RECOMPUTED_SCOPE, OpFacts
@@ -65,7 +66,7 @@ def _usage_by_line(body: Region, residence: Residence, facts: OpFacts) -> dict[S
     usage: dict[Source, _Usage] = defaultdict(_Usage)
     _add_work(usage, body, facts, trips=1, blocks=1)
     producers = {value: op for op in body.walk() for value in op.results}
-    for buffer in memory_profile(body, residence, facts.hardware).alive:
+    for buffer in memory_profile(body, residence, KernelCosts(facts.hardware)).alive:
         if buffer.op:
             maker = _maker_of(buffer.value, producers)
             usage[_line_of(maker.location())].bytes += buffer.value.type.bytes

@@ -97,7 +97,7 @@ def test_a_batch_of_one_row_for_each_device_stays_where_it_is():
     shapes = [jax.ShapeDtypeStruct((32, 32), "f4")] * 2, jax.ShapeDtypeStruct((8, 1024, 32), "f4")
     options = {"mesh": {"x": 8}, "in_shardings": ("_, _", "x, _, _"), "out_shardings": "_, _"}
     plan = sw.jit(jax.grad(attending), **options, memory_limit="6MB").plan(*shapes)
-    assert plan.cost.bytes_received < 4 * 1024 * 32
+    assert plan.cost.bytes < 4 * 1024 * 32
 
 
 def test_without_recomputation_blocks_compute_nothing_again():
