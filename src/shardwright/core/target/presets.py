@@ -13,8 +13,8 @@ GPU_MEMORY_FRACTION = 0.75
 # What is taken to be sustained of a nominal rate, where nobody has published a measurement of it alone.
 _SUSTAINED = 0.9
 
-# NCCL takes up to 32 of a GPU's 132 processors, and some of its memory's rate. The figure is fitted to whole steps.
-_NCCL_SHARE = 0.3
+# NCCL takes up to 32 of a GPU's 132 processors while a collective runs.
+_NCCL_SHARE = 0.25
 
 # XLA:GPU's heap is up to so much larger than what is alive in it, in compiled training steps.
 _HEAP_GAPS = 0.05
