@@ -39,6 +39,8 @@ _MAX_SEARCHES = 6  # under one limit
 # The solver's count of memory is off by about this share. A plan that leaves less of the limit is not worth another
 # search; in a large program, three times as much.
 _MEMORY_TOLERANCE = 0.05
+# Two timelines that differ by less than this share may run in either order of speed.
+_TIME_TOLERANCE = 0.01
 # Past so many sites a search takes seconds, so one whose result would probably be thrown away is left out.
 _LARGE_PROGRAM = 3000
 
@@ -110,6 +112,14 @@ class OverLimit(ShardingError):
 def compile_job(job: Job, observer: Observer | None = None) -> Compilation:
     """The quickest per-device program that was found to fit the memory limit."""
     return Driver(job, observer).compile()
+
+
+def _without_wasteful(attempts: Sequence[Compilation]) -> list[Compilation]:
+    """Not those that hold far more than another which is about as quick."""
+    quickest = min(attempt.timeline.seconds for attempt in attempts)
+    close = [attempt for attempt in attempts if attempt.timeline.seconds <= quickest * (1 + _TIME_TOLERANCE)]
+    least = min(attempt.peak_memory for attempt in close)
+    return [attempt for attempt in close if attempt.peak_memory <= least * (1 + 2 * _MEMORY_TOLERANCE)]
 
 
 class Driver:
@@ -196,6 +206,8 @@ class Driver:
         fitting = list(filter(self._fits, attempts))
         if not fitting:
             return min(attempts, key=lambda attempt: attempt.peak_memory)
+        if len(fitting) > 1 and self._can_overlap:
+            fitting = _without_wasteful(fitting)
         return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
 
     def _searches(self) -> list[_Try]:

@@ -113,3 +113,15 @@ def test_a_carry_that_is_read_after_its_next_value_is_written_is_copied():
     assert copied.peak_memory - in_place.peak_memory == 4 * 256 * 256
     copy_s = H100.chip.launch_s + 2 * 4 * 256 * 256 / H100.memory_bytes_per_s
     assert copied.seconds - in_place.seconds == pytest.approx(10 * copy_s)
+
+
+def test_a_gathered_stack_is_held_twice_beside_the_buffers_of_the_loop_that_reads_it():
+    def peak(spec):
+        def fn(stack, x):
+            stack = lax.with_sharding_constraint(stack, P())
+            return lax.scan(lambda x, w: (jnp.sin(x * w), jnp.cos(x)), x, stack)[1]
+
+        step = sw.jit(fn, mesh={"x": 4}, in_shardings=(spec, P()), hardware=NO_GAPS, method="propagate")
+        return step.plan(normal(8, 64, 64), normal(64, 64)).cost.peak_memory
+
+    assert peak(P(None, "x")) - peak(P("x")) == 4 * 8 * 64 * 64

@@ -161,6 +161,7 @@ def _profile(
     for value, position in first.items():
         allocated[position] += value.type.bytes
         freed[last[value]] += value.type.bytes
+    scratch = _scratch_by_position(region, context.scratch_bytes) if context.scratch_bytes else {}
     reuses_operands = fusing_ops() | traits.UPDATES_IN_PLACE | LOOPS
     live = sum(value.type.bytes for value in arguments)
     curve = []
@@ -170,15 +171,31 @@ def _profile(
         during = max(growth, 0) if op.name in reuses_operands else allocated[position]
         if op.name in CONTROL_FLOW:
             inside[position] = _largest_region(op, context)
-        elif context.scratch_bytes and (scratch := context.scratch_bytes(op)):
-            inside[position] = MemoryProfile(scratch, [], [], scratch)
-        curve.append(live + during + (inside[position].peak if position in inside else 0))
+            during += inside[position].peak
+        curve.append(live + during + scratch.get(position, 0))
         live += growth
     at_peak = max(range(len(curve)), key=curve.__getitem__, default=0)
     alive = [LiveBuffer(value, None) for value in arguments]
     alive += [LiveBuffer(v, region.ops[start]) for v, start in first.items() if start <= at_peak <= last[v]]
     inner = inside.get(at_peak, MemoryProfile(0, [], []))
-    return MemoryProfile(max(curve, default=live), curve, alive + inner.alive, inner.overhead)
+    return MemoryProfile(max(curve, default=live), curve, alive + inner.alive, inner.overhead + scratch.get(at_peak, 0))
+
+
+def _scratch_by_position(region: Region, scratch_bytes: Callable[[Op], float]) -> dict[int, float]:
+    """A collective's scratch counts again at a loop that reads its result, whose buffers XLA fills to hide it."""
+    scratch: dict[int, float] = {}
+    by_result: dict[Value, float] = {}
+    for position, op in enumerate(region.ops):
+        if op.name in LOOPS:
+            scratch[position] = sum([by_result.pop(value, 0) for value in op.inputs])
+        elif op.name == "sw.barrier" or op.name in traits.ALIASES_OPERAND:
+            pairs = zip(op.operands, op.results, strict=False)
+            by_result.update({result: by_result[operand] for operand, result in pairs if operand in by_result})
+        elif size := scratch_bytes(op):
+            scratch[position] = size
+            if transfers_of(op):
+                by_result[op.results[0]] = size
+    return scratch
 
 
 def _largest_region(op: Op, context: _Context) -> MemoryProfile:
