@@ -77,7 +77,11 @@ def test_one_stream_hides_nothing():
     assert hidden_share(step.plan([normal(16, 16)] * 6, normal(512, 16))) == pytest.approx(0)
 
 
-@pytest.mark.parametrize("options", [{}, {"reverse": True}, {"body": jax.checkpoint(layer)}, {"unroll": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reverse": True}, {"body": jax.checkpoint(layer)}, {"unroll": 2}],
+    ids=["forward", "reverse", "another body", "unrolled"],
+)
 def test_a_scan_prefetches_its_weights_and_reduces_behind_the_next_trip(options):
     plan = fsdp(gradient(lambda w, x: scanned(w, x, **options)), normal(12, 16, 16) / 4, STACKED, STACKED)
     in_loops = [event for event, _ in timeline(plan).collectives if event.trips > 1]
