@@ -1,7 +1,7 @@
 """Our figures beside our peers', measured in one run. docs/benchmarks.md gives the method and the targets.
 
 python benchmarks/run.py [gpu] [traffic] [time] [planning] [limits] [scale] [calls] [ranking] [cluster] [chain] [gemm]
-                         [fitting]
+                         [fitting] [strategies]
 """
 
 import os
@@ -23,6 +23,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from kernels import gemm
 from scale import scale
+from strategies import strategies
 from workloads import SMALL_LLAMA, llama, workloads
 
 import shardwright as sw
@@ -204,7 +205,7 @@ def ranking():
 
 SUITES = {"time": timed} | {
     suite.__name__: suite
-    for suite in (gpu, traffic, planning, limits, fitting, scale, calls, ranking, cluster, chain, gemm)
+    for suite in (gpu, traffic, planning, limits, fitting, strategies, scale, calls, ranking, cluster, chain, gemm)
 }
 
 if __name__ == "__main__":
