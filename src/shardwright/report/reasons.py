@@ -303,6 +303,7 @@ class Reasons:
             name = self.name(value) if value in self._decisions.shardings else f"a constant ({value.type})"
             splits = " and ".join(_describe_dimension(exchanged.sharding, d) for d in exchanged.dims)
             need = "needs elements from beyond each tile" if exchanged.is_halo else "works along it"
+            need = option.rule.sends or need
             return f"{name} has {splits}, and {self.describe_op(op, said=name)} {need}"
         result = _describe_sharding(option.results[0]) if option.results else "once"
         return f"{the_op} gives its result {result}, and its devices must exchange parts of it to agree"

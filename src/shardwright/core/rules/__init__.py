@@ -2,11 +2,12 @@
 
 import shardwright.core.rules.manual  # noqa: F401
 from shardwright.core.rules.definition import Local, Option, Pinned, Placement, Rule, splits_any, unsplit
-from shardwright.core.rules.indices import Index, Loop, Padding, Window, loops_of, parallel
+from shardwright.core.rules.indices import Index, Joined, Loop, Padding, Window, loops_of, parallel
 from shardwright.core.rules.registry import rule, rules_for
 
 __all__ = [
     "Index",
+    "Joined",
     "Local",
     "Loop",
     "Option",

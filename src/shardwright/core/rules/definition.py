@@ -38,6 +38,7 @@ class Rule:
         overlaps: whether it is only worth offering where transfers overlap with compute.
         review: gets each option, and may change its shardings, or refuse it with None.
         fallback: for a rule that splits nothing though the user would expect it to, why. It follows the op's name.
+        sends: for the reasons of its collectives, what the local program sends. It follows the op's name too.
     """
 
     operands: Sequence[Sequence[Index]]
@@ -58,6 +59,7 @@ class Rule:
     overlaps: bool = False
     review: Callable[[Option], Option | None] | None = None
     fallback: str = ""
+    sends: str = ""
 
     @cached_property
     def tensors(self) -> tuple[Sequence[Index], ...]:

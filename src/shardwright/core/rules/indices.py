@@ -42,6 +42,16 @@ class Window:
     fill_operand: int | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """A dimension that is split by the axes of all these loops, major first, whatever their sizes.
+
+    It lets one axis split two dimensions that do not run along with each other, as those of a table and of its indices.
+    """
+
+    loops: tuple[Loop, ...]
+
+
 class Padding(NamedTuple):
     """What the local op must still do to a windowed dimension, once its elements have been fetched."""
 
@@ -51,7 +61,7 @@ class Padding(NamedTuple):
 
 
 # What indexes one dimension: a loop, several (major first), a window, or nothing, in which case it must be whole.
-Index = Loop | tuple[Loop, ...] | Window | None
+Index = Loop | tuple[Loop, ...] | Window | Joined | None
 
 
 def loops_of(index: Index) -> tuple[Loop, ...]:
@@ -59,6 +69,8 @@ def loops_of(index: Index) -> tuple[Loop, ...]:
         return (index,)
     if isinstance(index, Window):
         return tuple(loop for loop, _ in index.terms)
+    if isinstance(index, Joined):
+        return index.loops
     return index or ()
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from shardwright.core.ir import Op
 from shardwright.core.ir.types import identity
 from shardwright.core.rules.definition import Option, Placement, Rule
-from shardwright.core.rules.indices import Index, Loop, Window, loops_of
+from shardwright.core.rules.indices import Index, Joined, Loop, Window, loops_of
 from shardwright.core.sharding import Axes, Axis, Mesh, Sharding, count
 from shardwright.core.sharding.sharding import seen_where_manual
 
@@ -109,6 +109,8 @@ def _axes_on(index: Index, split: dict[Loop, Axes]) -> Axes | None:
     divided = [loop for loop in loops if loop in split]
     if not divided:
         return ()
+    if isinstance(index, Joined):
+        return sum((split[loop] for loop in divided), ())
     if isinstance(index, Window):
         if len(divided) > 1:
             return None
@@ -156,6 +158,9 @@ def _spread_over_loops(index: Index, axes: Axes) -> Iterator[tuple[Loop, Axes]]:
     """Fill the major loops of one dimension with its axes, and give the rest to the last."""
     loops = [loop for loop in loops_of(index) if loop.size > 1]
     if not loops:
+        return
+    if isinstance(index, Joined):
+        yield loops[0], axes
         return
     if isinstance(index, Window):
         if not index.whole:
