@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     steps: tuple[int, ...]
     is_compiled: bool = False
     unsplit: frozenset[int] = frozenset()  # sites that get their first option
+    favoured: tuple = ()  # further kinds of step, from which most are drawn
 
     @property
     def axes(self):
@@ -43,12 +44,13 @@ class Recipe(NamedTuple):
     @property
     def only_moves(self):
         """Whether its arguments hold any bits at all, and its results must have exactly the same."""
-        return self.seed % 5 == 4
+        return self.seed % 5 == 4 and not self.favoured
 
 
-def recipe(seed, is_compiled=False):
+def recipe(seed, is_compiled=False, favoured=()):
     rng = random.Random(seed)
-    return Recipe(seed, tuple(rng.getrandbits(32) for _ in range(rng.randint(1, 4))), is_compiled)
+    steps = tuple(rng.getrandbits(32) for _ in range(rng.randint(1, 4)))
+    return Recipe(seed, steps, is_compiled, favoured=tuple(favoured))
 
 
 class Program:
@@ -70,6 +72,8 @@ class Program:
         return Draw(seed, new, self.fill, self.recipe.axes, one_device)
 
     def _step(self, r):
+        if self.recipe.favoured and r.random() < 0.7:
+            return r.choice(self.recipe.favoured)
         return r.choice(MOVES if self.recipe.only_moves else STEPS)
 
     def _apply(self, r, pool):

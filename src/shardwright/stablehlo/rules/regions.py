@@ -10,6 +10,7 @@ from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
 
 _REDUCTIONS = {f"stablehlo.{name}": reduction for reduction, name in COMBINERS.items()}
 _PICKING = {f"stablehlo.{name}" for name in ("compare", "select", "and", "or", "not", "maximum", "minimum")}
+_ARGMAX_OPS = 9
 
 
 def reduction_of(region: Region, values: Sequence[Value]) -> str | None:
@@ -28,6 +29,19 @@ def reduction_of(region: Region, values: Sequence[Value]) -> str | None:
 def only_picks(region: Region) -> bool:
     """Whether the region chooses between its arguments, as argmax does, so that a repeated element changes nothing."""
     return all(op.name in _PICKING for op in region.ops)
+
+
+def is_argmax(region: Region) -> bool:
+    """Whether it is the region of JAX's argmax or argmin: the better value wins, a NaN, or the lower index."""
+    if len(region.args) != 4 or len(region.ops) != _ARGMAX_OPS or not only_picks(region):
+        return False
+    terms = dict(zip(region.args, "xiyj", strict=True))
+    for op in region.ops:
+        name = op.attr("comparison_direction", op.name).rstrip(">").split()[-1].removeprefix("stablehlo.")
+        terms[op.result] = f"{name}({', '.join(terms[value] for value in op.operands)})"
+    found = [terms[value] for value in region.returns]
+    wins = [f"or({better}(x, y), NE(x, x))" for better in ("GT", "LT")]
+    return any(found == [f"select({win}, x, y)", f"select(or({win}, and(EQ(x, y), LT(i, j))), i, j)"] for win in wins)
 
 
 def is_elementwise(region: Region) -> bool:

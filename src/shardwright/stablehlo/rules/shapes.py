@@ -38,7 +38,7 @@ def reshape(op: Op) -> list[Rule]:
         return [unsplit(op)]
     old = op.operands[0].shape
     new = op.result.shape
-    groups = list(_find_groups(old, new))
+    groups = list(find_groups(old, new))
     operand: list[tuple[Loop, ...]] = [()] * len(old)
     result: list[tuple[Loop, ...]] = [()] * len(new)
     for group in groups:
@@ -49,7 +49,7 @@ def reshape(op: Op) -> list[Rule]:
     return rules
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     """Runs of the operand's and the result's dimensions that hold the same elements. Both map dimension to size."""
 
     old: dict[int, int]
@@ -60,16 +60,16 @@ class _Group(NamedTuple):
         return len(self.old) + len(self.new) > 2
 
 
-def _find_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[_Group]:
+def find_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[Group]:
     """The smallest groups. Dimensions of size 1 belong to none.
 
-    >>> list(_find_groups((5, 6, 1, 4), (5, 3, 8)))
-    [_Group(old={0: 5}, new={0: 5}), _Group(old={1: 6, 3: 4}, new={1: 3, 2: 8})]
+    >>> list(find_groups((5, 6, 1, 4), (5, 3, 8)))
+    [Group(old={0: 5}, new={0: 5}), Group(old={1: 6, 3: 4}, new={1: 3, 2: 8})]
     """
     old_dims = [(d, size) for d, size in enumerate(old) if size > 1]
     new_dims = [(d, size) for d, size in enumerate(new) if size > 1]
     while old_dims:
-        group = _Group(dict([old_dims.pop(0)]), dict([new_dims.pop(0)]))
+        group = Group(dict([old_dims.pop(0)]), dict([new_dims.pop(0)]))
         while excess := math.prod(group.old.values()) - math.prod(group.new.values()):
             if excess < 0:
                 group.old.update([old_dims.pop(0)])
@@ -78,7 +78,7 @@ def _find_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[_Group]:
         yield group
 
 
-def _index_by_common_factors(group: _Group, operand: list[tuple[Loop, ...]], result: list[tuple[Loop, ...]]) -> None:
+def _index_by_common_factors(group: Group, operand: list[tuple[Loop, ...]], result: list[tuple[Loop, ...]]) -> None:
     """Add loops to a group's dimensions: their common factors, major first, as far as those line up."""
     # What is left of each dimension's size, until that is 1.
     old = dict(group.old)
@@ -100,7 +100,7 @@ def _index_by_common_factors(group: _Group, operand: list[tuple[Loop, ...]], res
             indices[dim] += (Loop(size, whole=True),)
 
 
-def _exchange_rule(op: Op, groups: list[_Group]) -> Rule:
+def _exchange_rule(op: Op, groups: list[Group]) -> Rule:
     """Both sides of a group are split along their major dimension, so their tiles are intervals of the same line."""
     group_of = {Loop(math.prod(group.old.values()), moves=True): group for group in groups}
     operand: list[Index] = [None] * op.operands[0].rank
