@@ -1,6 +1,6 @@
 """Run a program on simulated devices, in NumPy. For a tiny one that takes a tenth of the time of compiling it.
 
-Each device is a generator that stops at a collective, until all devices have come to the same one.
+Each device is a generator that stops at a collective, until all of its group have come to the same one.
 """
 
 import operator
@@ -22,15 +22,23 @@ def simulate(body, args, mesh, functions=None):
     """The results of each device. All get the same arguments."""
     latest = {}
     devices = [_Device(position, functions, latest).run(body, args) for position in range(mesh.size)]
-    received = [None] * mesh.size
     with np.errstate(all="ignore"):
-        while True:
-            stops = list(map(_resumed, devices, received))
-            assert len({op for op, _ in stops}) == 1, "the devices wait at different collectives"
-            op, values = stops[0][0], [value for _, value in stops]
-            if op is None:
-                return values
-            received = _exchanged(op, values, mesh)
+        stops = [_resumed(device, None) for device in devices]
+        while waiting := {op for op, _ in stops if op}:
+            groups = [(op, group) for op in waiting for group in _groups(op, mesh)]
+            ready = [(op, group) for op, group in groups if all(stops[member][0] is op for member in group)]
+            assert ready, "the devices wait at different collectives"
+            for op, group in ready:
+                received = _exchanged(op, [stops[member][1] for member in group], mesh)
+                for member, tile in zip(group, received, strict=True):
+                    stops[member] = _resumed(devices[member], tile)
+    return [results for _, results in stops]
+
+
+def _groups(op, mesh):
+    """Those that must all come to a collective. As on XLA's CPU back end, a permute waits for every device."""
+    ((kind, axes, _, _),) = transfers_of(op)
+    return [range(mesh.size)] if kind == "permute" else mesh.groups(axes).tolist()
 
 
 def _resumed(device, received):
@@ -41,7 +49,7 @@ def _resumed(device, received):
 
 
 def _exchanged(op, tiles, mesh):
-    ((kind, axes, _, _),) = transfers_of(op)
+    ((kind, _, _, _),) = transfers_of(op)
     if kind == "permute":
         received = [np.zeros(x.shape, f"V{x.itemsize}").view(x.dtype) for x in tiles]
         written = op.attr("source_target_pairs")
@@ -49,10 +57,7 @@ def _exchanged(op, tiles, mesh):
         for source, target in pairs.reshape(-1, 2):
             received[target] = tiles[source]
         return received
-    received = {}
-    for group in mesh.groups(axes):
-        received.update(zip(group, _in_group(kind, op, [tiles[member] for member in group]), strict=True))
-    return [received[position] for position in range(mesh.size)]
+    return _in_group(kind, op, tiles)
 
 
 def _in_group(kind, op, tiles):

@@ -67,4 +67,36 @@ def flat_round_trip(r, x):
     return r.choice([turned, looped, branched])(merge(x)).reshape(x.shape)
 
 
+def rows_that_finish(r, x):
+    """Each row takes its own number of trips, and one that is not a number never ends."""
+    x = small(wide(x))
+    depth = r.randint(1, min(x.ndim, 2))
+    change = r.choice([lambda v: v + 1, lambda v: v + v.sum(), lambda v: jnp.roll(v, 1), lambda v: v[::-1] * 2])
+    is_nested = r.random() < 0.3
+
+    def counted_down(left, row, change):
+        def trip(state):
+            return state[0] - 1, small(change(state[1]))
+
+        return lax.while_loop(lambda state: state[0] != 0, trip, (left, row))[1]
+
+    def solve(left, row):
+        if is_nested:
+            return counted_down(left, row, lambda v: counted_down(1.0 + (real(v).sum() > 0), v, change))
+        return counted_down(left, row, change)
+
+    for _ in range(depth):
+        solve = jax.vmap(solve)
+    return solve(abs(r.like(jnp.zeros(x.shape[:depth], "float32"))), x)
+
+
+def rows_that_wait(r, x):
+    """Finished rows are left alone, but whether a row is finished depends on the others."""
+    x = small(real(wide(x))).astype("float32")
+    dim = r.dim(x)
+    goal = r.choice([lambda v: jnp.roll(v, 1, dim), lambda v: v.max(dim, keepdims=True), lambda v: 2])
+    return lax.while_loop(lambda v: (v < goal(v)).any(), lambda v: jnp.where(v < goal(v), v + 1, v), x)
+
+
+INDEPENDENT_LOOPS = (rows_that_finish, rows_that_finish, rows_that_wait)
 FLATTENING = (flat_reduction, flat_product, flat_scatter, flat_round_trip)

@@ -13,6 +13,7 @@ from shardwright.core.compile import Compilation
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op, Source, Value
 from shardwright.core.ir.collectives import TRANSFERS
+from shardwright.core.ir.loops import INDEPENDENT
 from shardwright.core.ir.manual import FROM_MANUAL, SUMMED_AT, TO_MANUAL
 from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
 from shardwright.core.reshard.route import find_route
@@ -289,6 +290,8 @@ class Reasons:
         """`source` is that of the collective itself, which may lie in a region of `op`."""
         option = self._decisions.options.get(op)
         the_op = self.describe_op(op)
+        if op.attr(INDEPENDENT):
+            return f"the body of {the_op} communicates, so its devices must agree on when their rows are done"
         if option is None or op.name == "sdy.manual_computation" or op.attr("sw.hosted"):
             place = _describe_place(source)
             if place == _describe_place(self.source_of(op)):

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from shardwright.core.ir import Op, Type, Value
+from shardwright.core.ir.collectives import Transfer
 from shardwright.core.rules import Padding
 from shardwright.core.rules.builder import WindowRead
-from shardwright.core.sharding import Sharding, count
+from shardwright.core.sharding import Axes, Sharding, count
 from shardwright.core.target import Ordering
 from shardwright.stablehlo.device import DeviceBuilder
 from shardwright.stablehlo.marks import marks_of, with_marks
 from shardwright.stablehlo.reshard.emit import emit_reshard
 from shardwright.stablehlo.reshard.halos import fetch_window
+from shardwright.stablehlo.targets import Workaround
 
 _HOST_CAN_RUN = {"stablehlo.reshape", "stablehlo.slice"}
 
@@ -28,6 +30,10 @@ class StableHloTileBuilder(DeviceBuilder):
     def inherit_attributes(self, op: Op, first: int) -> None:
         if marks := marks_of(op):
             self.ops[first:] = with_marks(self.ops[first:], marks)
+
+    def axes_waited_on(self, transfer: Transfer) -> Axes:
+        waits_for_all = transfer.kind == "permute" and self.target.needs(Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE)
+        return self.mesh.axes if waits_for_all else transfer.axes
 
     def runs_on_host(self, op: Op, local_ops: Sequence[Op]) -> bool:
         on_tensors = {local.name for local in local_ops if local.results[0].rank}

@@ -13,6 +13,9 @@ Any other loop is an `sw.while`:
 
     results = sw.while(*inits) { condition(*carries) -> goes_on }, { body(*carries) -> carries }
 
+It is *independent*, and has the attribute `sw.independent`, if its last carry has a flag for each row of the others,
+the body changes only rows whose flag is true, and the condition is one reduction that asks whether any is.
+
 In both, a value that no trip changes is no carry: the regions use it from around the loop.
 """
 
@@ -24,6 +27,7 @@ from typing import NamedTuple
 from shardwright.core.ir.program import Op, Region, Value
 
 TRIPS = "sw.trips"
+INDEPENDENT = "sw.independent"
 SCANNED = "sw.scanned"
 # The values of SCANNED. Either op has the whole array as its first operand, and a write has the slice as its second.
 READS_SLICE = "input"

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Program, Region, Value, traits
-from shardwright.core.ir.loops import TRIPS
+from shardwright.core.ir.loops import INDEPENDENT, TRIPS, body_of
 from shardwright.core.ir.manual import MANUAL, manual_axes_of
 from shardwright.core.ir.program import DEVICE, HOST
 from shardwright.core.ir.types import identity
 from shardwright.core.partitioner.cause import Cause, Purpose, Reshard
+from shardwright.core.partitioner.independent_loops import write_condition
 from shardwright.core.planner.decisions import Decisions, ReshardTree
 from shardwright.core.rules import Option, Rule
 from shardwright.core.rules.builder import TileBuilder
@@ -111,10 +112,12 @@ class _RegionWriter:
         decisions = self.decisions
         operands = self._tiles(op.operands, decisions.operand_shardings(op, b.mesh), op, Purpose.OPERAND)
         regions = []
-        for region in op.regions:
+        for region in [body_of(op)] if op.attr(INDEPENDENT) else op.regions:
             inner = _RegionWriter(b.nested(), decisions, self.trees, self)
             inner.b.may_diverge |= bool(b.mesh.manual) and op.attr(TRIPS) is None
             regions.append(inner.write(region, decisions.return_shardings(op, region, b.mesh), op))
+        if op.attr(INDEPENDENT):
+            regions.insert(0, write_condition(b, op, decisions.shardings[op.results[-1]], regions[0]))
         types = [b.tile_type(value.type, decisions.shardings[value]) for value in op.results]
         return b.emit(op.name, operands, types, op.attrs, regions)
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from shardwright.core.cost.host_memory import values_on_host
 from shardwright.core.cost.memory import Residence
 from shardwright.core.ir import Attrs, Location, Op, Region, Source, Value
-from shardwright.core.ir.loops import BOUNDS, TRIPS, Scan, body_of, carries_of
+from shardwright.core.ir.loops import BOUNDS, INDEPENDENT, TRIPS, Scan, body_of, carries_of
 from shardwright.core.ir.manual import MANUAL, PORTS, manual_axes_of
 from shardwright.core.ir.program import LOOPS
 from shardwright.core.planner.boundary import Boundary, tie_by_type
@@ -154,9 +154,11 @@ class Graph:
         self._may_be_partial.update(carry.argument for carry in carries)
         if op.name == "sw.scan":
             self._add_counter_and_inputs(op, trips)
-        for region in op.regions:
+        # The condition of an independent loop reads its flags as they lie, so there is nothing to choose.
+        plans_condition = op.name == "sw.while" and not op.attr(INDEPENDENT)
+        for region in op.regions if plans_condition else [body]:
             self._add_region(region, inner_trips)
-        if op.name == "sw.while":
+        if plans_condition:
             condition = op.regions[0]
             self._add_slot(condition.returns, [condition], [], inner_trips)
         for carry in carries:

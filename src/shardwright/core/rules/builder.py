@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from shardwright.core.ir import Builder, Op, Scalar, Type, Value
+from shardwright.core.ir.collectives import Transfer
 from shardwright.core.rules.indices import Loop, Padding, Window
 from shardwright.core.sharding import Axes, Sharding, tile_size
 from shardwright.core.target import Machine
@@ -69,6 +70,10 @@ class TileBuilder(Builder, ABC):
     def mask_padding(self, x: Value, dim: int, axes: Axes, size: int, fill: Value | Scalar) -> Value:
         """Put `fill` where a dimension of global `size` has ended. Needed where the target pads tiles."""
         raise NotImplementedError
+
+    def axes_waited_on(self, transfer: Transfer) -> Axes:
+        """The axes along which all devices must come to a collective for it to end."""
+        return transfer.axes
 
     def runs_on_host(self, op: Op, local_ops: Sequence[Op]) -> bool:
         """Whether the local program of an op that only copies can run on tiles in the host's memory."""
