@@ -40,6 +40,24 @@ def test_under_pressure_weights_are_gathered_again_and_xla_leaves_it_so():
     assert_same(step(WEIGHTS, BATCH), descend(WEIGHTS, BATCH))
 
 
+def test_weights_from_around_a_loop_are_gathered_again_within_a_trip():
+    def twice(weights, x):
+        def trip(x, _):
+            for w in [*weights, *weights[::-1]]:
+                x = jnp.tanh(x @ w)
+            return x, None
+
+        return weights, jax.lax.scan(trip, x, length=3)[0]
+
+    roomy = limited(None, twice).plan(WEIGHTS, BATCH)
+    limit = roomy.cost.peak_memory - 6 * WEIGHTS[0].nbytes
+    step = limited(limit, twice)
+    plan = step.plan(WEIGHTS, BATCH)
+    assert plan.cost.peak_memory <= limit
+    assert set(kinds(plan)) == {"all_gather"} and 12 < len(kinds(plan)) < 24
+    assert_same(step(WEIGHTS, BATCH), twice(WEIGHTS, BATCH), 1e-4)
+
+
 def test_other_platforms_get_barriers():
     limit = limited(None).plan(WEIGHTS, BATCH).cost.peak_memory - 8 * WEIGHTS[0].nbytes
     text = limited(limit, platform="tpu").plan(WEIGHTS, BATCH).stablehlo()

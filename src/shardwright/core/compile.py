@@ -219,6 +219,8 @@ class Driver:
         if not self._can_overlap:
             return [_Try(search)]
         hopeful = search.with_exposed_share(_HOPED_EXPOSED_SHARE)
+        if self._is_large_and_fitted:
+            return [_Try(hopeful or search)]
         tries = [_Try(hopeful), _Try(search, _TOLERATED_EXPOSURE)] if hopeful else [_Try(search)]
         if windowed := (hopeful or search).with_windows():
             tries.append(_Try(windowed, _EXPOSURE_WORTH_WINDOWS))
@@ -240,6 +242,11 @@ class Driver:
     @property
     def _is_large(self) -> bool:
         return len(self.graph.sites) > _LARGE_PROGRAM
+
+    @property
+    def _is_large_and_fitted(self) -> bool:
+        """What it waits for is then decided by memory, and further searches gain little."""
+        return self._is_large and self.job.unfitted is not None
 
     def _needs_pacing(self, unpaced: Compilation) -> bool:
         """Left alone, the back end may run every gather at the start."""
@@ -287,7 +294,9 @@ class Driver:
 
     def _can_skip_unlimited(self, search: Search, limit: float) -> bool:
         """Whether a search without the limit would take long, and its plan probably pass the limit."""
-        if search.starts_under_a_limit or (self._is_large and self._limit_may_bind(limit)):
+        if search.starts_under_a_limit or self._is_large_and_fitted:
+            return True
+        if self._is_large and self._limit_may_bind(limit):
             return True
         if not search.is_slow:
             return False

@@ -46,6 +46,7 @@ _PRICE_RANGE = 1e8  # the most over the least, on hardware whose memory is as go
 # The price is raised by the first factor until the program fits, and then bisected down to the second.
 _COARSE_STEP = 5
 _FINEST_STEP = 1.1
+_NEGLIGIBLE_GAIN = 0.02  # of the time. If the prices on both sides give times as close as this, bisection ends.
 
 _LONG_SCAN = 12  # trips, from which on two levels may hold less than one
 
@@ -112,6 +113,8 @@ class Fitter:
             fitting = [earlier.seconds for earlier in proposals if earlier.fits]
             if fitting and self._leaves_devices_without_rows(microbatches):
                 break
+            if fitting and self._rough_seconds(self._prepared, microbatches, spare) >= min(fitting):
+                break  # It is slower even if nothing is computed again.
             proposal = self.propose(microbatches, room, spare)
             proposals.append(proposal)
             if fitting and proposal.seconds >= min(fitting):
@@ -124,9 +127,7 @@ class Fitter:
         if held > room:
             body = self._without_large_values(body, room * self._machine.mesh.size / _LARGE_VALUES_IN_ROOM)
             body, held = self._recomputed_to_fit(body, room)
-        compute_s = self._facts.seconds_of(body.ops) / self._machine.mesh.size
-        seconds = compute_s + self._repeated_transfers_s(microbatches, spare, compute_s)
-        return Proposal(body, microbatches, room, held, seconds)
+        return Proposal(body, microbatches, room, held, self._rough_seconds(body, microbatches, spare))
 
     def finished(self, proposal: Proposal) -> Region:
         return self._builder.after_fitting(proposal.body)
@@ -174,6 +175,10 @@ class Fitter:
             self._microbatched[microbatches] = self._blocker.run(self._prepared, self._everything, microbatches)
         return self._microbatched[microbatches]
 
+    def _rough_seconds(self, body: Region, microbatches: int, spare: float) -> float:
+        compute_s = self._facts.seconds_of(body.ops) / self._machine.mesh.size
+        return compute_s + self._repeated_transfers_s(microbatches, spare, compute_s)
+
     def _repeated_transfers_s(self, microbatches: int, spare: float, compute_s: float) -> float:
         """Weights that cannot be held whole are gathered twice for each microbatch, and their gradients reduced."""
         hardware = self._machine.hardware
@@ -211,10 +216,14 @@ class Fitter:
         best = body, held
         low = self._least_price
         high = math.inf
+        seconds = {low: self._facts.seconds_of(body.ops), high: math.inf}
         while high / low > _FINEST_STEP and low < self._most_price:
+            if seconds[high] < seconds[low] * (1 + _NEGLIGIBLE_GAIN):
+                break
             price = low * _COARSE_STEP if high == math.inf else math.sqrt(low * high)
             trial = self._recomputed(body, price, two_levels)
             held = self.held(trial)
+            seconds[price] = self._facts.seconds_of(trial.ops)
             if held <= room or held < best[1]:
                 best = trial, held
             low, high = (low, price) if held <= room else (price, high)

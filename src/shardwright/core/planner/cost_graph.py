@@ -87,7 +87,7 @@ class CostGraph:
         self.node_of: list[int] = []
         self.served: dict[Value, list[ServedSpan]] = {}
         self.held: list[HeldTile] = []
-        self._arguments = set(graph.body.args)
+        self._arguments = set(graph.body.args)  # and the invariants of loops that are treated like them
         self._counted: list[Value] = []
         lifetimes = None if counted_above is None else Lifetimes(graph)
         for s, site in enumerate(graph.sites):
@@ -115,6 +115,8 @@ class CostGraph:
         if lifetimes and uses and value.type.bytes > counted_above and value not in self.graph.host:
             spans = lifetimes.spans(value, uses)
             self._counted.append(value)
+            if value in lifetimes.invariants:
+                self._arguments.add(value)
         elif len(uses) > 1:
             spans = [Span(uses)]
         else:
@@ -165,6 +167,12 @@ class CostGraph:
             if op.name in LOOPS:
                 self._hold_throughout(body_of(op).args, lifetimes.time[op], end)
                 held_anyway.update(body_of(op).returns, *(region.args for region in op.regions))
+        for value, loop in lifetimes.invariants.items():
+            if value not in held_anyway:
+                time, producer, _ = lifetimes.births[value]
+                is_alias = bool(producer and producer.name == "sw.copy" and producer.operands[0] in held_anyway)
+                self.held.append(HeldTile(self.defining(value), value.type, is_alias, time, lifetimes.end_time[loop]))
+                held_anyway.add(value)
         for value in self._counted:
             producer = lifetimes.births[value].op
             is_remade_by_users = producer and producer.name in traits.BROADCASTS and len(self.served[value]) == 1

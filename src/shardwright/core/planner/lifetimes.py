@@ -45,6 +45,8 @@ class Lifetimes:
         end_time: when a loop or a branch ends.
         fused: the values that are never stored.
         last_read: when a value is last read, also by way of fused ones.
+        invariants: the values for which `spans` has found long waits inside a trip of a loop, each with that loop. Like
+            an argument, such a value stays as it is while copies of it come and go.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -54,6 +56,7 @@ class Lifetimes:
         self.births: dict[Value, Birth] = {}
         self.fused: set[Value] = set()
         self.last_read: dict[Value, int] = {}
+        self.invariants: dict[Value, Op] = {}
         self._inside: dict[Anchor, Op | None] = {}
         self._heavy = {site.op for site in graph.sites if site.kind.rules[0].flops}
         self._heavy_so_far = [0]  # for each time
@@ -66,10 +69,19 @@ class Lifetimes:
     def spans(self, value: Value, uses: list[Use]) -> list[Span]:
         """The first span starts where the value is made, and may have no uses. An argument's starts at a use."""
         birth = self.births[value]
+        places = {self._inside[self._anchor(use)] for use in uses}
+        loop = next(iter(places))
+        if len(places) == 1 and loop and loop.name == "sw.scan" and self._inside[loop] is birth.inside:
+            spans = self._between_waits([self._touch(use, loop) for use in uses])
+            if len(spans) > 1:
+                self.invariants[value] = loop
+                return spans
         touches = [_Touch(birth.time, None, birth.op)] if birth.op else []
         touches += [self._touch(use, birth.inside) for use in uses]
+        return self._between_waits(touches, may_wait=places == {birth.inside})
+
+    def _between_waits(self, touches: list[_Touch], may_wait: bool = True) -> list[Span]:
         touches.sort(key=lambda touch: touch.time)
-        may_wait = all(self._inside[self._anchor(use)] is birth.inside for use in uses)
         groups = [[touches[0]]]
         for touch in touches[1:]:
             if may_wait and self._is_long_wait(groups[-1][-1].time, touch.time):
