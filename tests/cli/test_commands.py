@@ -91,7 +91,7 @@ def test_dump_to_gets_the_program_after_each_pass(run, tmp_path, command):
     assert run(*command, "model.mlir", *SPLIT, "--dump-to", "dumps")[0] == 0
     (folder,) = (tmp_path / "dumps").iterdir()
     assert "f32[4096,4096]" in (folder / "00-input.txt").read_text()
-    (partitioned,) = folder.glob("*-partition.txt")
+    partitioned = min(folder.glob("*-partition.txt"))  # There is one for each search.
     assert "f32[2048,1024]" in partitioned.read_text()
 
 

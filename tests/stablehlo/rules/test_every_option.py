@@ -50,6 +50,7 @@ NEEDS_WORKAROUND = {
 ASKED_FOR_BY_NO_RULE = {
     Workaround.MOVE_NARROW_FLOATS_AS_BITS,  # a pass over the finished program
     Workaround.PIN_OUTER_GATHERS,  # another: tests/core/schedule/test_overlap.py
+    Workaround.FUSE_HALOS,  # another: tests/stablehlo/lowering
     Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE,  # the builder: tests/stablehlo/test_manual_regions.py
 }
 # The cases with an op whose rule asks for any. In the others the targets differ only in how they move data.
