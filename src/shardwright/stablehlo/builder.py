@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
-from shardwright.core.ir import Builder, Dense, Op, Region, Scalar, Type, Value
-from shardwright.core.ir.types import with_item
+from shardwright.core.ir import Builder, Dense, Op, Region, Scalar, Struct, Type, Value
+from shardwright.core.ir.types import identity, with_item
 
 # The op of each kind of reduction.
 COMBINERS = {
@@ -202,7 +202,50 @@ class StableHloBuilder(Builder):
         dtype = "i64" if any(start.dtype == "i64" for start in starts.values()) else "i32"
         return [self.convert(starts[d], dtype) if d in starts else self.full(0, Type((), dtype)) for d in range(rank)]
 
+    def take(self, x: Value, indices: Value) -> Value:
+        """The rows of `x` at a vector of indices. One that is out of range is clamped."""
+        numbers = Struct("stablehlo.gather", ()).changed(
+            offset_dims=tuple(range(1, x.rank)), collapsed_slice_dims=(0,), start_index_map=(0,), index_vector_dim=1
+        )
+        type = x.type.with_dim(0, indices.type.size)
+        return self.op("gather", (x, indices), type, dimension_numbers=numbers, slice_sizes=(1, *x.shape[1:]))
+
     # Ops with regions.
+
+    def put(self, x: Value, indices: Value, rows: Value, reduction: str | None = None) -> Value:
+        """`x` with `rows` written at a vector of indices, or reduced into it. One that is out of range is dropped."""
+        numbers = Struct("stablehlo.scatter", ()).changed(
+            update_window_dims=tuple(range(1, x.rank)),
+            inserted_window_dims=(0,),
+            scatter_dims_to_operand_dims=(0,),
+            index_vector_dim=1,
+        )
+        if reduction:
+            combine = self.combiner(reduction, x.dtype)
+        else:
+            combine = self.region([Type((), x.dtype)] * 2, lambda b, old, new: [new])
+        attrs = (("scatter_dimension_numbers", numbers),)
+        return self.emit("stablehlo.scatter", (x, indices, rows), (x.type,), attrs, (combine,))[0]
+
+    def accumulate(self, x: Value, dim: int, reduction: str) -> Value:
+        """Each element reduced with all before it along `dim`, as in a cumulative sum."""
+        neutral = identity(reduction, x.dtype)
+        assert neutral is not None
+        padding = [(size - 1 if d == dim else 0, 0) for d, size in enumerate(x.shape)]
+        attrs = (("window_dimensions", with_item([1] * x.rank, dim, x.shape[dim])), ("padding", Dense.ints(padding)))
+        operands = (x, self.full(neutral, Type((), x.dtype)))
+        return self.emit("stablehlo.reduce_window", operands, (x.type,), attrs, (self.combiner(reduction, x.dtype),))[0]
+
+    def sort(self, xs: Sequence[Value], dim: int, less: Region, is_stable: bool = False) -> tuple[Value, ...]:
+        attrs = (("dimension", dim), ("is_stable", is_stable))
+        return self.emit("stablehlo.sort", xs, [x.type for x in xs], attrs, (less,))
+
+    def loop(
+        self, inits: Sequence[Value], goes_on: Callable[..., Iterable[Value]], body: Callable[..., Iterable[Value]]
+    ) -> tuple[Value, ...]:
+        """A `while`. Both functions get a builder and the carries."""
+        types = [init.type for init in inits]
+        return self.emit("sw.while", inits, types, (), (self.region(types, goes_on), self.region(types, body)))
 
     def combiner(self, reduction: str, dtype: str) -> Region:
         """The region that reduces two elements to one."""

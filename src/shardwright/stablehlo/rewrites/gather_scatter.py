@@ -58,8 +58,7 @@ def _block_as_view(dims: Indexing, indices: IndexVectors) -> _BlockView | None:
         return None
     lines = [Line.of(range(size)) for size in dims.sizes]
     block_dim_of = dict(dims.window_of)  # by dimension of the operand
-    outside_window = [dim for dim in range(dims.block.rank) if dim not in dims.window]
-    unused_batch = dict(zip(dims.batch, outside_window, strict=True))  # the block's dimension, by that of the indices
+    unused_batch = dict(zip(dims.batch, dims.block_batch, strict=True))  # the block's dimension, by that of the indices
     for position, dim in enumerate(dims.indexed):
         component = indices.component(position)
         if component is None:

@@ -12,7 +12,7 @@ from shardwright.stablehlo.rules import (  # noqa: F401
     dynamic,
     elementwise,
     fft,
-    indexing,
+    gather_scatter,
     manual,
     pooling,
     reduce,

@@ -1,4 +1,4 @@
-"""Gather and scatter.
+"""The dimensions of a gather or a scatter, and their plain rules, under which nothing moves.
 
 Both pair the elements of an operand with those of a *block*: the gather's result or the scatter's updates. A block has
 the batch dimensions of the indices, and a window dimension for each dimension of the operand that is not collapsed.
@@ -13,9 +13,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from shardwright.core.ir import Op, Struct, Value, traits
+from shardwright.core.ir import Op, Struct, Value
 from shardwright.core.ir.types import bits
-from shardwright.core.rules import Index, Loop, Rule, rule
+from shardwright.core.rules import Index, Loop, Rule
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.device import Local
 from shardwright.stablehlo.rules.regions import reduction_of
@@ -63,6 +63,7 @@ class Indexing:
         batching, indices_batching: dimensions of the operand, and those of the indices that run along with them.
         collapsed: the other dimensions of the operand that the block lacks.
         window: the block's window dimensions.
+        block_batch: its other dimensions, which run along with `batch`.
         window_of: for each dimension of the operand that has one, its window dimension in the block.
         sizes: the window's extent along each dimension of the operand.
     """
@@ -82,6 +83,7 @@ class Indexing:
 
         self.vector_dim = self._numbers.number("index_vector_dim")
         self.batch = [d for d in range(self.indices.rank) if d != self.vector_dim]
+        self.block_batch = [d for d in range(self.block.rank) if d not in self.window]
         spanned = [d for d in range(self.operand.rank) if d not in self.collapsed + self.batching]
         self.window_of = dict(zip(spanned, self.window, strict=True))
         self.sizes = [self.block.shape[self.window_of[d]] if d in spanned else 1 for d in range(self.operand.rank)]
@@ -101,7 +103,7 @@ class Indexing:
         return {self._attribute: numbers, "indices_are_sorted": None}
 
 
-class _Loops(NamedTuple):
+class IndexingLoops(NamedTuple):
     """What indexes each dimension of the three tensors."""
 
     operand: list[Index]
@@ -114,12 +116,11 @@ class _Loops(NamedTuple):
         return {d: loop for d, loop in self.indexed.items() if local.axes(loop)}
 
 
-def _make_loops(dims: Indexing, reduction: str | None) -> _Loops:
+def make_loops(dims: Indexing, reduction: str | None) -> IndexingLoops:
     """`reduction` is that by which a scatter combines its updates."""
     indices: list[Index] = [None] * dims.indices.rank
     block: list[Index] = [None] * dims.block.rank
-    block_batch = [d for d in range(dims.block.rank) if d not in dims.window]
-    for d, in_block in zip(dims.batch, block_batch, strict=True):
+    for d, in_block in zip(dims.batch, dims.block_batch, strict=True):
         size = dims.indices.shape[d]
         may_collide = not dims.is_gather and d not in dims.indices_batching
         indices[d] = block[in_block] = Loop(size, reduction, whole=not reduction) if may_collide else Loop(size)
@@ -133,7 +134,7 @@ def _make_loops(dims: Indexing, reduction: str | None) -> _Loops:
             operand[d] = block[dims.window_of[d]] = Loop(size)
         elif d in dims.indexed:
             operand[d] = indexed[d] = Loop(size, "sum" if dims.is_gather else None)
-    return _Loops(operand, indices, block, indexed)
+    return IndexingLoops(operand, indices, block, indexed)
 
 
 class _TileIndices(NamedTuple):
@@ -194,16 +195,14 @@ def _apply_global_bounds(b: StableHloBuilder, dims: Indexing, start: Value, dim:
     return start
 
 
-@rule("stablehlo.gather", traits=[traits.COPIES_ELEMENTS])
-def gather(op: Op) -> Rule:
-    """Dimensions of the indices and those taken whole, for nothing; an indexed one leaves a partial sum."""
+def plain_gather(op: Op) -> Rule:
     dims = Indexing(op)
-    loops = _make_loops(dims, None)
+    loops = make_loops(dims, None)
     emit = partial(_emit_gather, dims, loops)
     return Rule([loops.operand, loops.indices], [loops.block], emit, linear=(0,), writes=2)
 
 
-def _emit_gather(dims: Indexing, loops: _Loops, local: Local) -> Sequence[Value]:
+def _emit_gather(dims: Indexing, loops: IndexingLoops, local: Local) -> Sequence[Value]:
     b = local.b
     x = local.tiles[0]
     split = loops.split(local)
@@ -217,15 +216,13 @@ def _emit_gather(dims: Indexing, loops: _Loops, local: Local) -> Sequence[Value]
     return local.emit(slice_sizes=sizes, indices_are_sorted=None)  # Padding is not sorted.
 
 
-@rule("stablehlo.scatter", traits=[traits.UPDATES_IN_PLACE])
-def scatter(op: Op) -> Rule:
-    """The operand's dimensions, for nothing; the updates' rows leave a partial value, if the combiner reduces."""
+def plain_scatter(op: Op) -> Rule:
     dims = Indexing(op)
     n = len(op.results)
     targets = range(n)
     updates = range(n + 1, 2 * n + 1)
     reduction = reduction_of(op.regions[0], op.operands[:n])
-    loops = _make_loops(dims, reduction)
+    loops = make_loops(dims, reduction)
     return Rule(
         [loops.operand] * n + [loops.indices] + [loops.block] * n,
         [loops.operand] * n,
@@ -237,7 +234,7 @@ def scatter(op: Op) -> Rule:
     )
 
 
-def _emit_scatter(dims: Indexing, loops: _Loops, local: Local) -> Sequence[Value]:
+def _emit_scatter(dims: Indexing, loops: IndexingLoops, local: Local) -> Sequence[Value]:
     targets: Sequence[Value] = local.tiles[: dims.indices_position]
     indices, *updates = local.tiles[dims.indices_position :]
     if split := loops.split(local):
