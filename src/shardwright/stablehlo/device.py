@@ -6,6 +6,7 @@ The *members* of a collective are the devices that differ only along its `axes`.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
@@ -127,6 +128,26 @@ class DeviceBuilder(StableHloBuilder, TileBuilder):
         flat = self.reshape(self.pieces_first(x, split, members), (x.type.size,))
         arrived = self.reshape(self.all_to_all(flat, axes, 0, 0), (members, *piece.shape))
         return self.reshape(self.move_dim(arrived, 0, concat), type.shape)
+
+    def all_to_all_together(self, xs: Sequence[Value], axes: Axes, dim: int) -> list[Value]:
+        """Each of `xs` cut and joined again along `dim`. Those whose elements are equally wide share one all-to-all."""
+        members = count(axes)
+        by_word: dict[str, list[Value]] = defaultdict(list)
+        for x in dict.fromkeys(xs):
+            has_words = bits(x.dtype) >= 8 and x.dtype != "i1" and not is_complex(x.dtype)
+            by_word[f"ui{bits(x.dtype)}" if has_words else x.dtype].append(x)
+        arrived = {}
+        for word, group in by_word.items():
+            pieces = [self.pieces_first(self.bitcast(x, word), dim, members) for x in group]
+            rows = self.concatenate([self.reshape(x, (members, x.type.size // members)) for x in pieces], 1)
+            rows = self.reshape(self.all_to_all(self.reshape(rows, (rows.type.size,)), axes, 0, 0), rows.shape)
+            start = 0
+            for x, piece in zip(group, pieces, strict=True):
+                stop = start + x.type.size // members
+                joined = self.move_dim(self.reshape(self.slice(rows, 1, start, stop), piece.shape), 0, dim)
+                arrived[x] = self.bitcast(self.reshape(joined, x.shape), x.dtype)
+                start = stop
+        return [arrived[x] for x in xs]
 
     def permute(self, x: Value, axes: Axes, pairs: Table, **attrs: object) -> Value:
         """Send along (from, to) pairs of tile numbers. A device that is sent nothing gets zero bits."""

@@ -26,6 +26,7 @@ from shardwright.stablehlo.rewrites.prune import prune
 from shardwright.stablehlo.rewrites.scans import raise_scans
 from shardwright.stablehlo.rewrites.share_halos import share_halos
 from shardwright.stablehlo.rewrites.simplify import simplify
+from shardwright.stablehlo.rewrites.sorts import simplify_sorts
 from shardwright.stablehlo.rewrites.split_weights import split_weights
 from shardwright.stablehlo.rewrites.unflatten import unflatten
 from shardwright.stablehlo.targets import Workaround
@@ -36,6 +37,7 @@ REWRITES = (
     Pass("inline", inline),
     Pass.on_main("manual-regions", plan_manual_regions),
     Pass.on_main("independent-loops", find_independent_loops),
+    Pass.on_main("simplify-sorts", simplify_sorts),
     Pass.on_main("simplify", simplify),
     Pass.on_main("unflatten", unflatten),
     Pass.on_main("split-weights", split_weights),

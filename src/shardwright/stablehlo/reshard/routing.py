@@ -118,22 +118,9 @@ class Router:
         if priorities:
             fields.append(b.put(b.full(-1, by_slot), slots, priorities, "max"))
         last_round = b.full(self._last_round, by_slot.with_shape((self._members,)))
-        *fields, last_rounds = self._exchange_together(b, [*fields, last_round])
+        *fields, last_rounds = b.all_to_all_together([*fields, last_round], self._axes, 0)
         round = Round(b, slots, is_sent, fields[0], fields[1] if priorities else None)
         return round, b.reduce_with(last_rounds, (0,), "max")
-
-    def _exchange_together(self, b: DeviceBuilder, vectors: Sequence[Value]) -> list[Value]:
-        """One all-to-all for several vectors, each of which has an equal part for every member."""
-        widths = [vector.type.size // self._members for vector in vectors]
-        columns = [b.reshape(vector, (self._members, width)) for vector, width in zip(vectors, widths, strict=True)]
-        message = b.concatenate(columns, 1)
-        arrived = b.reshape(b.all_to_all(b.reshape(message, (message.type.size,)), self._axes, 0, 0), message.shape)
-        parts = []
-        start = 0
-        for vector, width in zip(vectors, widths, strict=True):
-            parts.append(b.reshape(b.slice(arrived, 1, start, start + width), vector.shape))
-            start += width
-        return parts
 
     def _number_for_each_owner(self, travels: Value) -> Value:
         """The *turn* of each request that travels: 0, 1, 2 and so on for each owner. The others get -1."""

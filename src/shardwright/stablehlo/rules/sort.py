@@ -4,58 +4,202 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.core.ir import Op, Region, Struct, Table, Type, Value
-from shardwright.core.ir.types import bits, identity, is_float, is_integer
+from shardwright.core.ir.types import bits, identity, index_dtype, is_float, is_integer, with_item
 from shardwright.core.rules import Loop, Rule, parallel, rule
 from shardwright.core.sharding import Axes, count
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.device import INDEX, DeviceBuilder, Local
 from shardwright.stablehlo.rules.regions import apply_elementwise, is_elementwise
 
+# On a sort: the number of an operand that holds each element's position along the sorted dimension, as in an argsort.
+POSITIONS = "sw.positions"
+
 # What a device does in one round of the sorting network.
 _RESTS, _KEEPS_SMALLER, _KEEPS_LARGER = range(3)
 
 
 @rule("stablehlo.sort")
-def sort(op: Op) -> Rule:
-    """Other dimensions, for nothing; the sorted one by a network of tile swaps, about (log2 k)^2 / 2 deep."""
-    x = op.operands[0]
-    n = len(op.operands)
-    dim = op.attr("dimension", -1) % x.rank
-    loops = parallel(x.shape)
-    loops[dim] = Loop(x.shape[dim], moves=True, whole=not is_elementwise(op.regions[0]))
-    passes = math.log2(max(x.shape[dim], 2))
-    emit = partial(_emit_sort, dim, loops[dim])
-    return Rule([loops] * n, [loops] * n, emit, flops=5 * x.type.size * passes, reads=[passes] * n)
+def sort(op: Op) -> list[Rule]:
+    """Other dimensions, for nothing; the sorted one by columnsort, in two all-to-alls, or by a network of tile swaps,
+    about (log2 k)^2 / 2 deep. Neither is offered where gathering the operands would move less."""
+    return _Sort(op).rules()
 
 
-def _emit_sort(dim: int, loop: Loop, local: Local) -> Sequence[Value]:
-    axes = local.axes(loop)
-    if not axes:
-        return local.emit()
-    b = local.b
-    op = local.op
-    (less,) = op.regions
-    tiles: Sequence[Value] = local.tiles
-    is_padded = loop.size % count(axes) != 0
-    if is_padded or (op.attr("is_stable") and not _ties_are_identical(op)):
-        shape = tiles[0].shape
-        positions = b.broadcast(b.positions(axes, shape[dim]), shape, (dim,))
-        tiles = [*tiles, positions]
-        less = _break_ties_by_position(b, less, positions.dtype, loop.size)
+class _Sort:
+    """A *tag* is a number that goes with each element, and puts ties in order and padding last."""
 
-    def sort_tiles(tiles: Sequence[Value]) -> Sequence[Value]:
-        return b.emit(op.name, tiles, [tile.type for tile in tiles], op.attrs_with(is_stable=None), (less,))
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.dim = op.attr("dimension", -1) % op.operands[0].rank
+        self.loops = parallel(op.operands[0].shape)
+        self.size = op.operands[0].shape[self.dim]
+        self.sorted = self.loops[self.dim] = Loop(self.size, moves=True, whole=not is_elementwise(op.regions[0]))
+        self.positions: int | None = op.attr(POSITIONS)
+        self.element_bits = sum(max(bits(x.dtype), 8) for x in op.operands)
+        # What a tag adds to those.
+        self.tag_bits = bits(index_dtype(self.size)) if self.positions is None else 0
 
-    tiles = sort_tiles(tiles)
-    for round in merge_exchange(count(axes)):
-        tiles = sort_tiles(_swap_with_partner(b, tiles, dim, axes, round, less))
-    return tiles[: len(op.operands)]
+    def rules(self) -> list[Rule]:
+        n = len(self.op.operands)
+        passes = math.log2(max(self.size, 2))
+        flops = 5 * self.op.operands[0].type.size * passes
+        common = Rule([self.loops] * n, [self.loops] * n, flops=flops, reads=[passes] * n)
+        columnsort = replace(
+            common,
+            local=self._emit_columnsort,
+            allows=self._allows_columnsort,
+            sends="deals each sorted tile round the devices, and then sends each element to its place",
+        )
+        network = replace(common, local=self._emit_network, strategy="network", allows=self._allows_network)
+        return [columnsort, network]
+
+    def _gathered_bits(self, devices: int) -> int:
+        """What one device would receive of one row, if it gathered all operands but the positions."""
+        known = 0 if self.positions is None else bits(self.op.operands[self.positions].dtype)
+        return (devices - 1) * math.ceil(self.size / devices) * (self.element_bits - known)
+
+    def _allows_columnsort(self, counts: dict[Loop, int]) -> bool:
+        devices = counts.get(self.sorted, 1)
+        columns = _Columns(devices, math.ceil(self.size / devices))
+        tag_bits = self.tag_bits if self._columnsort_needs_tags(devices) else 0
+        to_each = columns.share * self.element_bits + columns.window * (self.element_bits + tag_bits)
+        return (devices - 1) * to_each <= self._gathered_bits(devices)
+
+    def _allows_network(self, counts: dict[Loop, int]) -> bool:
+        devices = counts.get(self.sorted, 1)
+        if devices == 1:
+            return False
+        tag_bits = self.tag_bits if self._network_needs_tags(devices) else 0
+        swapped = len(list(merge_exchange(devices))) * math.ceil(self.size / devices)
+        return swapped * (self.element_bits + tag_bits) <= self._gathered_bits(devices)
+
+    def _columnsort_needs_tags(self, devices: int) -> bool:
+        """Even if it is not stable: neighbours sort some of the same elements, and must agree on their order."""
+        return self.size % devices**2 != 0 or not _ties_are_identical(self.op)
+
+    def _network_needs_tags(self, devices: int) -> bool:
+        return self.size % devices != 0 or (self.op.attr("is_stable", False) and not _ties_are_identical(self.op))
+
+    def _with_tags(self, b: DeviceBuilder, tiles: Sequence[Value], tags: Value) -> list[Value]:
+        """`tags` is a vector. They come after the operands, or else take the place of the positions."""
+        tags = b.broadcast(tags, tiles[0].shape, (self.dim,))
+        if self.positions is None:
+            return [*tiles, tags]
+        return list(with_item(tiles, self.positions, b.convert(tags, tiles[self.positions].dtype)))
+
+    def _order_of(self, b: DeviceBuilder, tagged: Sequence[Value]) -> Region:
+        tag = len(tagged) - 1 if self.positions is None else self.positions
+        return _break_ties_by_tag(b, self.op.regions[0], [x.dtype for x in tagged], tag, self.size)
+
+    def _emit_columnsort(self, local: Local) -> Sequence[Value]:
+        axes = local.axes(self.sorted)
+        if not axes:
+            return local.emit()
+        b = local.b
+        dim = self.dim
+        columns = _Columns(count(axes), local.size(self.sorted))
+        (less,) = self.op.regions
+
+        tiles = self._sort_own_tile(local)
+        tiles = [b.resize(tile, dim, columns.height) for tile in tiles]
+        if self.positions is not None:
+            is_padding = b.compare(b.iota((columns.height,), 0, index_dtype(columns.height)), "GE", columns.tile)
+            positions = tiles[self.positions]
+            tiles[self.positions] = b.select_along(dim, is_padding, b.full(self.size, positions.type), positions)
+        tiles = b.all_to_all_together([columns.dealt(b, tile, dim) for tile in tiles], axes, dim)
+        if self._columnsort_needs_tags(columns.devices):
+            if self.positions is None:
+                tiles = self._with_tags(b, tiles, columns.origins(b, axes, self.size))
+            less = self._order_of(b, tiles)
+
+        column = b.sort(tiles, dim, less)
+        windows = b.all_to_all_together([columns.windows(b, x, dim) for x in column], axes, dim)
+        around = b.sort(windows, dim, less)[: len(self.op.operands)]
+        return [b.window(x, dim, columns.start_in_window(b, axes), columns.tile) for x in around]
+
+    def _sort_own_tile(self, local: Local) -> Sequence[Value]:
+        """Stably, and with padding last."""
+        b = local.b
+        axes = local.axes(self.sorted)
+        if self.size % count(axes) == 0:
+            return b.sort(local.tiles, self.dim, self.op.regions[0], is_stable=not _ties_are_identical(self.op))
+        tagged = self._with_tags(b, local.tiles, b.positions(axes, local.size(self.sorted)))
+        return b.sort(tagged, self.dim, self._order_of(b, tagged))[: len(local.tiles)]
+
+    def _emit_network(self, local: Local) -> Sequence[Value]:
+        b = local.b
+        axes = local.axes(self.sorted)
+        (less,) = self.op.regions
+        tiles: Sequence[Value] = local.tiles
+        if self._network_needs_tags(count(axes)):
+            tiles = self._with_tags(b, tiles, b.positions(axes, local.size(self.sorted)))
+            less = self._order_of(b, tiles)
+        tiles = b.sort(tiles, self.dim, less)
+        for round in merge_exchange(count(axes)):
+            tiles = b.sort(_swap_with_partner(b, tiles, self.dim, axes, round, less), self.dim, less)
+        return tiles[: len(self.op.operands)]
+
+
+class _Columns(NamedTuple):
+    """Leighton's columnsort among `devices`, each of which has a sorted `tile` of so many elements.
+
+    Each deals its elements round the devices, as cards, and sorts those that it gets into a *column*. If the result is
+    written across the columns row by row, no element is then more than `devices - 1` rows from its place. So a device
+    needs only a *window* of each column: the rows of its own tile, and that many on either side.
+    """
+
+    devices: int
+    tile: int
+
+    @property
+    def share(self) -> int:
+        """How many elements one device deals to another."""
+        return math.ceil(self.tile / self.devices)
+
+    @property
+    def height(self) -> int:
+        return self.share * self.devices
+
+    @property
+    def window(self) -> int:
+        straddled = self.share + (self.tile % self.devices != 0)
+        return min(straddled + 2 * (self.devices - 1), self.height)
+
+    def dealt(self, b: DeviceBuilder, x: Value, dim: int) -> Value:
+        """With the elements for the first device first, and so on."""
+        rows = b.reshape(x, (*x.shape[:dim], self.share, self.devices, *x.shape[dim + 1 :]))
+        return b.reshape(b.move_dim(rows, dim + 1, dim), x.shape)
+
+    def origins(self, b: DeviceBuilder, axes: Axes, size: int) -> Value:
+        """Where each element that this device was dealt stood among the sorted tiles. Padding gets `size` or more."""
+        arrived = b.iota((self.height,), 0, index_dtype(self.height * self.devices))
+        dealer = b.binary("divide", arrived, self.share)
+        in_tile = b.add(b.multiply(b.binary("remainder", arrived, self.share), self.devices), b.axis_index(axes))
+        return b.select(b.compare(in_tile, "LT", self.tile), b.add(b.multiply(dealer, self.tile), in_tile), size)
+
+    def windows(self, b: DeviceBuilder, column: Value, dim: int) -> Value:
+        """That of each device, one after another."""
+        sent = b.iota((self.devices * self.window,), 0, index_dtype(self.height * self.devices))
+        starts = b.multiply(b.binary("divide", sent, self.window), self.tile)
+        rows = b.add(self._first_row(b, starts), b.binary("remainder", sent, self.window))
+        return b.move_dim(b.take(b.move_dim(column, dim, 0), rows), 0, dim)
+
+    def start_in_window(self, b: DeviceBuilder, axes: Axes) -> Value:
+        """Where this device's tile starts, once its windows of all columns are sorted together."""
+        start = b.offset(axes, self.tile)
+        return b.subtract(start, b.multiply(self._first_row(b, start), self.devices))
+
+    def _first_row(self, b: DeviceBuilder, start: Value) -> Value:
+        """Of the window for the tile that has this `start` in the result."""
+        row = b.subtract(b.binary("divide", start, self.devices), self.devices - 1)
+        return b.clamp(row, 0, self.height - self.window)
 
 
 def _ties_are_identical(op: Op) -> bool:
@@ -86,11 +230,12 @@ def _swap_with_partner(
     return [b.select(swaps, other, tile) for other, tile in zip(others, tiles, strict=True)]
 
 
-def _break_ties_by_position(b: StableHloBuilder, less: Region, dtype: str, size: int) -> Region:
-    """A strict order on elements and their positions, with padding last."""
+def _break_ties_by_tag(b: StableHloBuilder, less: Region, dtypes: Sequence[str], tag: int, size: int) -> Region:
+    """A strict order on elements of `dtypes`, whose operand `tag` is `size` or more for padding."""
 
     def compare(b: StableHloBuilder, *args: Value) -> list[Value]:
-        *values, i, j = args
+        values = args[: len(less.args)]
+        i, j = args[2 * tag : 2 * tag + 2]
         swapped = [values[k ^ 1] for k in range(len(values))]  # the two sides of each operand are neighbours
         (before,) = b.inline(less, values)
         (after,) = b.inline(less, swapped)
@@ -98,7 +243,7 @@ def _break_ties_by_position(b: StableHloBuilder, less: Region, dtype: str, size:
         is_tied = b.binary("or", b.compare(before, "EQ", after), has_padding)
         return [b.select(is_tied, b.compare(i, "LT", j), before)]
 
-    return b.region([*(arg.type for arg in less.args), Type((), dtype), Type((), dtype)], compare)
+    return b.region([Type((), dtype) for dtype in dtypes for _ in range(2)], compare)
 
 
 class Swaps(NamedTuple):
