@@ -346,6 +346,7 @@ for reverse in ("false", "true"):
 
 case("sort", lambda k, v: lax.sort((k, v), dimension=0), numbers(11, 2), numbers(11, 2, seed=1))
 case("sort_integers", jnp.sort, ints(12))
+case("sort_by_columns", lambda k, v: lax.sort((k, v)), numbers(199), numbers(199, seed=1))
 case("top_k", lambda x: lax.top_k(x, 3), np.where(a.T < 1, -np.inf, a.T))
 case("top_k of a type without zero", lambda x: lax.top_k(x, 2), (2.0**a.T).astype("float8_e8m0fnu"))
 case("fft", jnp.fft.fft, complex_normal(2, 36))

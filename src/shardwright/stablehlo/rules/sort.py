@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.core.ir import Op, Region, Struct, Table, Type, Value
+from shardwright.core.ir import Op, Region, Scalar, Struct, Table, Type, Value
 from shardwright.core.ir.types import bits, identity, index_dtype, is_float, is_integer, with_item
 from shardwright.core.rules import Loop, Rule, parallel, rule
 from shardwright.core.sharding import Axes, count
@@ -33,7 +33,11 @@ def sort(op: Op) -> list[Rule]:
 
 
 class _Sort:
-    """A *tag* is a number that goes with each element, and puts ties in order and padding last."""
+    """A *tag* is a number that goes with each element, and puts ties in order and padding last.
+
+    Plain integers need none. Columnsort needs them for all else, stable or not, since neighbours sort some of the same
+    elements and must agree on their order.
+    """
 
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -42,6 +46,7 @@ class _Sort:
         self.size = op.operands[0].shape[self.dim]
         self.sorted = self.loops[self.dim] = Loop(self.size, moves=True, whole=not is_elementwise(op.regions[0]))
         self.positions: int | None = op.attr(POSITIONS)
+        self.last = _last_integer(op)
         self.element_bits = sum(max(bits(x.dtype), 8) for x in op.operands)
         # What a tag adds to those.
         self.tag_bits = bits(index_dtype(self.size)) if self.positions is None else 0
@@ -68,7 +73,7 @@ class _Sort:
     def _allows_columnsort(self, counts: dict[Loop, int]) -> bool:
         devices = counts.get(self.sorted, 1)
         columns = _Columns(devices, math.ceil(self.size / devices))
-        tag_bits = self.tag_bits if self._columnsort_needs_tags(devices) else 0
+        tag_bits = self.tag_bits if self.last is None else 0
         to_each = columns.share * self.element_bits + columns.window * (self.element_bits + tag_bits)
         return (devices - 1) * to_each <= self._gathered_bits(devices)
 
@@ -80,12 +85,13 @@ class _Sort:
         swapped = len(list(merge_exchange(devices))) * math.ceil(self.size / devices)
         return swapped * (self.element_bits + tag_bits) <= self._gathered_bits(devices)
 
-    def _columnsort_needs_tags(self, devices: int) -> bool:
-        """Even if it is not stable: neighbours sort some of the same elements, and must agree on their order."""
-        return self.size % devices**2 != 0 or not _ties_are_identical(self.op)
-
     def _network_needs_tags(self, devices: int) -> bool:
-        return self.size % devices != 0 or (self.op.attr("is_stable", False) and not _ties_are_identical(self.op))
+        return self.last is None and (self.size % devices != 0 or self.op.attr("is_stable", False))
+
+    def _own_tiles(self, local: Local) -> list[Value]:
+        if self.last is None:
+            return local.tiles
+        return [local.b.mask_padding(local.tiles[0], self.dim, local.axes(self.sorted), self.size, self.last)]
 
     def _with_tags(self, b: DeviceBuilder, tiles: Sequence[Value], tags: Value) -> list[Value]:
         """`tags` is a vector. They come after the operands, or else take the place of the positions."""
@@ -108,13 +114,13 @@ class _Sort:
         (less,) = self.op.regions
 
         tiles = self._sort_own_tile(local)
-        tiles = [b.resize(tile, dim, columns.height) for tile in tiles]
+        tiles = [b.pad(x, dim, 0, columns.height - columns.tile, fill=self.last or 0) for x in tiles]
         if self.positions is not None:
             is_padding = b.compare(b.iota((columns.height,), 0, index_dtype(columns.height)), "GE", columns.tile)
             positions = tiles[self.positions]
             tiles[self.positions] = b.select_along(dim, is_padding, b.full(self.size, positions.type), positions)
         tiles = b.all_to_all_together([columns.dealt(b, tile, dim) for tile in tiles], axes, dim)
-        if self._columnsort_needs_tags(columns.devices):
+        if self.last is None:
             if self.positions is None:
                 tiles = self._with_tags(b, tiles, columns.origins(b, axes, self.size))
             less = self._order_of(b, tiles)
@@ -128,8 +134,8 @@ class _Sort:
         """Stably, and with padding last."""
         b = local.b
         axes = local.axes(self.sorted)
-        if self.size % count(axes) == 0:
-            return b.sort(local.tiles, self.dim, self.op.regions[0], is_stable=not _ties_are_identical(self.op))
+        if self.size % count(axes) == 0 or self.last is not None:
+            return b.sort(self._own_tiles(local), self.dim, self.op.regions[0], is_stable=self.last is None)
         tagged = self._with_tags(b, local.tiles, b.positions(axes, local.size(self.sorted)))
         return b.sort(tagged, self.dim, self._order_of(b, tagged))[: len(local.tiles)]
 
@@ -137,7 +143,7 @@ class _Sort:
         b = local.b
         axes = local.axes(self.sorted)
         (less,) = self.op.regions
-        tiles: Sequence[Value] = local.tiles
+        tiles: Sequence[Value] = self._own_tiles(local)
         if self._network_needs_tags(count(axes)):
             tiles = self._with_tags(b, tiles, b.positions(axes, local.size(self.sorted)))
             less = self._order_of(b, tiles)
@@ -202,12 +208,17 @@ class _Columns(NamedTuple):
         return b.clamp(row, 0, self.height - self.window)
 
 
-def _ties_are_identical(op: Op) -> bool:
-    """Whether it compares plain integers, so that no one can tell a stable sort from any other."""
+def _last_integer(op: Op) -> Scalar | None:
+    """If it compares plain integers, the one that comes last. No one can then tell one tie from another."""
     (less,) = op.regions
-    if len(op.operands) != 1 or not is_integer(op.operands[0].dtype):
-        return False
-    return len(less.ops) == 1 and set(less.ops[0].operands) == set(less.args)
+    dtype = op.operands[0].dtype
+    if len(op.operands) != 1 or not is_integer(dtype) or [inner.name for inner in less.ops] != ["stablehlo.compare"]:
+        return None
+    (compare,) = less.ops
+    direction = compare.attr("comparison_direction").split()[-1].rstrip(">")
+    if compare.operands != less.args or direction not in ("LT", "GT"):
+        return None
+    return identity("min" if direction == "LT" else "max", dtype)
 
 
 def _swap_with_partner(
