@@ -46,6 +46,7 @@ class _Work(NamedTuple):
     compute_s: float
     touched_bytes: float
     stated_bytes: float = 0.0
+    target_bytes: float = 0.0  # the part of `touched_bytes` that makes the target of an update in place
 
 
 class KernelCosts:
@@ -75,9 +76,9 @@ class KernelCosts:
         for op in region.ops:
             if op.operands and op.results and op.name not in CONTROL_FLOW and not transfers_of(op):
                 work = self._work_of(op)
-                kernels[op] = Kernel(
-                    work.flops, work.compute_s, prices.memory_seconds(self.hardware, work.touched_bytes)
-                )
+                is_target_made = work.target_bytes and op.operands[0] in region.args
+                touched = work.touched_bytes - work.target_bytes if is_target_made else work.touched_bytes
+                kernels[op] = Kernel(work.flops, work.compute_s, prices.memory_seconds(self.hardware, touched))
         return kernels
 
     def _fused(self, region: Region, chip: Chip) -> dict[Op, Kernel]:
@@ -94,7 +95,7 @@ class KernelCosts:
             return Kernel(0, 0, prices.kernel_seconds(self.hardware, 0, touched))
         work = self._work_of(op)
         if op.name not in traits.CONVERTS_OPERANDS:  # A sort, say, passes over its operands many times.
-            touched = work.stated_bytes or max(touched, work.touched_bytes)
+            touched = work.stated_bytes or max(touched, work.touched_bytes - work.target_bytes)
         seconds = prices.kernel_seconds(self.hardware, work.compute_s, touched)
         return Kernel(work.flops, work.compute_s, seconds - work.compute_s)
 
@@ -113,7 +114,8 @@ class KernelCosts:
         operands = [value.type for value in op.operands]
         compute_s = arithmetic_seconds(self.hardware, op, rule, rule.flops, operands)
         touched = touched_bytes(rule, [type.bytes for type in operands], result_bytes)
-        return _Work(rule.flops, compute_s, touched, rule.stated_bytes)
+        target_bytes = rule.writes * sum(result_bytes) if op.name in traits.UPDATES_IN_PLACE else 0.0
+        return _Work(rule.flops, compute_s, touched, rule.stated_bytes, target_bytes)
 
     def _transposed_bytes(self, collective: Op, is_stack_copied: bool = False) -> float:
         """What is copied to bring the dimensions of a collective to the front.

@@ -55,6 +55,8 @@ class OptionCosts:
         if may_communicate:
             # It is priced by writing its local program, so that price and program cannot disagree.
             timeline = estimate(local_program(self._builder, op, option), self._hardware, kernels=self._kernels)
+            if option.rule.priced_in_full:
+                return timeline.seconds + prices.memory_seconds(self._hardware, touched)
             if self._hardware.chip and option.rule.flops:  # Its kernels are its own, and do not fuse with others.
                 return timeline.seconds
             busy_s = sum([event.compute_s + event.exposed_s for event in timeline.events])

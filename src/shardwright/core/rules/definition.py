@@ -32,6 +32,8 @@ class Rule:
         reads, writes: the share of each operand, and of every result, that passes through memory. The defaults
             suit an op that is fused with its producers.
         stated_bytes: what a custom kernel says that it moves through memory, or 0. On a `Chip` it replaces those two.
+        priced_in_full: whether the price counts every op of the local program, on top of `reads` and `writes`. For
+            one that communicates, and runs many kernels that do not fuse with those around it.
         allows: a further test of an option, given the number of devices on each loop.
         allows_empty: whether it may be split although some tensor has no elements, as an unused workspace has.
         pinned: the shardings of the operands and results, for an op that leaves no choice.
@@ -53,6 +55,7 @@ class Rule:
     reads: Sequence[float] = ()
     writes: float = 1.0
     stated_bytes: float = 0.0
+    priced_in_full: bool = False
     allows: Callable[[dict[Loop, int]], bool] | None = None
     allows_empty: bool = False
     pinned: Pinned | None = None

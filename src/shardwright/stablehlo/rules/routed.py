@@ -25,11 +25,6 @@ from shardwright.stablehlo.rules.regions import reduction_of
 # Every loop multiplies the options of the search. The major dimensions, which get these, are the ones that are split.
 _MAX_ROUTES = 4
 
-# Passes through memory. A row is copied into a message and out of it, and own rows are looked for among all.
-_ROW_PASSES = 7
-# An index is hashed, numbered among those of its owner, and put into a slot.
-_INDEX_PASSES = 40
-
 _IN_ROUNDS = "in all-to-alls of a fixed capacity that repeat until none is left (once, if they are spread evenly)"
 
 # In place of a reduction: of the updates to one row, the last stays.
@@ -47,8 +42,8 @@ def routed_gather(op: Op, plain: Rule) -> list[Rule]:
         partial(_emit_gather, loops),
         strategy="routed",
         linear=plain.linear,
-        reads=(0, _INDEX_PASSES),
-        writes=_ROW_PASSES,
+        writes=0,
+        priced_in_full=True,
         allows=loops.allows,
         sends=f"sends each index to the device that owns its row, and gets the row back, {_IN_ROUNDS}",
     )
@@ -70,8 +65,8 @@ def routed_scatter(op: Op, plain: Rule) -> list[Rule]:
         strategy="routed",
         linear=plain.linear,
         once=plain.once,
-        reads=(0, _INDEX_PASSES, _ROW_PASSES),
-        writes=plain.writes / 2,  # It is in place too. The price of any op that communicates has the other half.
+        writes=plain.writes,
+        priced_in_full=True,
         allows=loops.allows,
         sends=f"sends each update to the device that owns its row, {_IN_ROUNDS}",
     )

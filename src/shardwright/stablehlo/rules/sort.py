@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.core.ir import Op, Region, Scalar, Struct, Table, Type, Value
-from shardwright.core.ir.types import bits, identity, index_dtype, is_float, is_integer, with_item
+from shardwright.core.ir.types import bits, identity, index_dtype, is_float, is_integer
 from shardwright.core.rules import Loop, Rule, parallel, rule
 from shardwright.core.sharding import Axes, count
 from shardwright.stablehlo.builder import StableHloBuilder
@@ -98,7 +98,7 @@ class _Sort:
         tags = b.broadcast(tags, tiles[0].shape, (self.dim,))
         if self.positions is None:
             return [*tiles, tags]
-        return list(with_item(tiles, self.positions, b.convert(tags, tiles[self.positions].dtype)))
+        return [b.convert(tags, x.dtype) if i == self.positions else x for i, x in enumerate(tiles)]
 
     def _order_of(self, b: DeviceBuilder, tagged: Sequence[Value]) -> Region:
         tag = len(tagged) - 1 if self.positions is None else self.positions
