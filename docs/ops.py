@@ -12,6 +12,8 @@ from shardwright.core.rules.registry import REGISTRY
 ARRIVE_AS = {
     "sw.view": "slice, pad, reverse",
     "sw.fft": "fft",
+    "sw.qr": "the custom calls of a reduced QR",
+    "sw.svd": "the custom call of a reduced SVD",
     "sw.copy": "sharding constraints, optimization_barrier",
     "sw.to_manual": "sdy.manual_computation over some axes",
 }

@@ -357,6 +357,8 @@ case("rfft2", lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) * 2, (5, 6)), a)
 
 positive_definite = np.einsum("bij,bkj->bik", normal(5, 3, 3), normal(5, 3, 3)) + np.eye(3, dtype=np.float32)
 case("lapack", jnp.linalg.cholesky, positive_definite)
+case("tall_qr", jnp.linalg.qr, normal(3, 19, 3))
+case("wide_svd", jnp.linalg.pinv, normal(3, 19))
 text_case(
     "cholesky",
     "%l = stablehlo.cholesky %0, lower = true : tensor<5x3x3xf32>\n"

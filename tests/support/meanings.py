@@ -129,11 +129,11 @@ def constant(op):
 def _literal(dense):
     dtype, text = DTYPES[dense.type.dtype], dense.text.removeprefix("dense<").removesuffix(">")
 
-    def element(word):
+    def element(word, dtype=dtype):
         if word.startswith("0x"):
             return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)
         if word.startswith("("):
-            return complex(*map(float, word[1:-1].split(",")))
+            return complex(*(element(part.strip(), np.finfo(dtype).dtype) for part in word[1:-1].split(",")))
         return word == "true" if dtype.kind == "b" else int(word) if is_integer(dense.type.dtype) else float(word)
 
     if text.startswith('"'):

@@ -18,10 +18,11 @@ _REDUCTIONS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": 
 _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
 
 
-def simulate(body, args, mesh, functions=None):
-    """The results of each device. All get the same arguments."""
+def simulate(body, args, mesh, functions=None, is_per_device=False):
+    """The results of each device. All get the same arguments, unless `args` has a list for each."""
     latest = {}
-    devices = [_Device(position, functions, latest).run(body, args) for position in range(mesh.size)]
+    each = args if is_per_device else [args] * mesh.size
+    devices = [_Device(position, functions, latest).run(body, own) for position, own in enumerate(each)]
     with np.errstate(all="ignore"):
         stops = [_resumed(device, None) for device in devices]
         while waiting := {op for op, _ in stops if op}:

@@ -98,5 +98,23 @@ def rows_that_wait(r, x):
     return lax.while_loop(lambda v: (v < goal(v)).any(), lambda v: jnp.where(v < goal(v), v + 1, v), x)
 
 
+def long_matrix(r, x):
+    """A factorisation of a well-conditioned matrix, which depends on `x`. Singular vectors are compared by products."""
+    short = r.randint(1, 3)
+    shape = (*r.choice([(), (), (3,)]), r.choice([7, 16, 25, 33]), short)
+    dtype = wide(x).dtype if jnp.issubdtype(wide(x).dtype, jnp.inexact) else "float32"
+    a = r.like(jnp.zeros((), dtype), shape) + 20 * jnp.eye(*shape[-2:], dtype=dtype) * r.choice([1, -1])
+    a += (real(wide(x)).sum() > 0) * (1j if a.dtype.kind == "c" else 1)
+    a = r.choice([a, a.mT])
+    kind = r.choice(["reduced", "r", "values", "vectors"])
+    if kind == "values":
+        return [jnp.linalg.svdvals(a)]
+    if kind == "vectors":
+        u, _, vt = jnp.linalg.svd(a, full_matrices=False)
+        return [u @ vt]
+    return jax.tree.leaves(jnp.linalg.qr(a, kind))
+
+
+LONG_MATRICES = (long_matrix,)
 INDEPENDENT_LOOPS = (rows_that_finish, rows_that_finish, rows_that_wait)
 FLATTENING = (flat_reduction, flat_product, flat_scatter, flat_round_trip)

@@ -14,6 +14,7 @@ from shardwright.report.units import format_bytes, format_count, format_seconds
 _WIDTH = 118
 _ADVICE_ROWS = 3
 OTHER_LINES = "other lines"
+NO_STRATEGY = "has no strategy for"  # in the last clause of a collective's reason
 NO_ADVICE = "No advice: no single change that was tried saves 1%."
 
 
@@ -131,9 +132,19 @@ def _rewrite_section(rewrites: Sequence[Rewrite], rows: int) -> list[str]:
 
 
 def _fallback_section(fallbacks: Sequence[Fallback], rows: int) -> list[str]:
-    distinct = list(dict.fromkeys(f"{fallback.op} at {file_and_line(fallback.source)}" for fallback in fallbacks))
-    lines = ["Fallbacks: every device runs all of these"]
-    lines += [_wrap(text, 2) for text in distinct[:rows]]
+    texts = [f"{fallback.op} at {file_and_line(fallback.source)}" for fallback in fallbacks]
+    return _listing("Fallbacks: every device runs all of these", texts, rows)
+
+
+def _missing_strategies(collectives: Sequence[Collective]) -> list[str]:
+    """The clauses that name an op which cannot take what was gathered for it, however little that cost."""
+    gathers = [c for c in collectives if c.kind == "all_gather" and NO_STRATEGY in c.reason]
+    return [group.total.reason.rpartition("; ")[2] for group in group_by_layer(gathers)]
+
+
+def _listing(title: str, texts: Sequence[str], rows: int) -> list[str]:
+    distinct = list(dict.fromkeys(texts))
+    lines = [title, *(_wrap(text, 2) for text in distinct[:rows])]
     if len(distinct) > rows:
         lines.append(f"  and {len(distinct) - rows} more")
     return lines
@@ -171,6 +182,8 @@ def explain(
         sections.append(_rewrite_section(rewrites, rows))
     if fallbacks:
         sections.append(_fallback_section(fallbacks, rows))
+    if missing := _missing_strategies(collectives):
+        sections.append(_listing("Gathered for want of a strategy", missing, rows))
     if advice is not None:
         sections.append(_advice_section(advice))
     return Text("\n\n".join("\n".join(section) for section in sections))

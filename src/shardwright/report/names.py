@@ -22,6 +22,8 @@ _TITLES = {
     "reduce_window": "windowed reduction",
     "select_and_scatter": "max-pool gradient",
     "dynamic_update_slice": "slice update",
+    "qr": "QR factorisation",
+    "svd": "SVD",
     "while": "loop",
     "scan": "loop",
     "barrier": "optimization barrier",

@@ -21,10 +21,12 @@ from shardwright.core.rules import Option, Window, loops_of
 from shardwright.core.rules.local import local_program
 from shardwright.core.rules.options import closest_option
 from shardwright.core.sharding import Axes, Sharding
+from shardwright.report.explain import NO_STRATEGY
 from shardwright.report.lineage import Lineage
 from shardwright.report.names import BoundaryNames, axes_text, file_and_line, op_title
 from shardwright.report.scopes import direction, user_scope
 from shardwright.report.units import format_bytes
+from shardwright.report.unsplittable import Blame
 
 
 def _dimension_name(d: int, rank: int) -> str:
@@ -100,6 +102,7 @@ class Reasons:
         self._builder = compilation.job.dialect.builder(self._machine)
         self._names = names
         self._lineage = Lineage(self._graph, names)
+        self._blame = Blame(self._graph, self._decisions)
         self._fallbacks = set(self._graph.fallbacks)
         self._sources: dict[Op, Source] = {}
         self._value_names: dict[Value, str] = {}
@@ -165,6 +168,7 @@ class Reasons:
         """Why the collective over `axes` with this cause is there. Its figures are for one run."""
         if cause.reshard:
             reason = self._explain_reshard(cause.reshard, cause.op)
+            reason += self._describe_missing_strategy(cause.reshard)
             if written := self._written_sum(cause.reshard):
                 reason = f"the sum is written {_describe_place(written)}: {reason}"
         else:
@@ -246,6 +250,15 @@ class Reasons:
         if key not in self._alternatives:
             self._alternatives[key] = self._describe_alternative(op, reshard.position, reshard.source)
         return f"{start}, and {user} needs {change}{self._alternatives[key]}"
+
+    def _describe_missing_strategy(self, reshard: Reshard) -> str:
+        """A last clause, which `explain` repeats by itself."""
+        found = self._blame.find(reshard) if reshard.purpose is not Purpose.STORE else None
+        if not found:
+            return ""
+        dimension = _dimension_name(found.dim, found.operand.rank)
+        split = f"{found.operand.type} with {dimension} split over {axes_text(found.axes)}"
+        return f"; {self.describe_op(found.op)} {NO_STRATEGY} {split}"
 
     def _describe_alternative(self, op: Op, position: int, source: Sharding) -> str:
         """A clause on what it would take to run `op` on one operand as it is, with all around it unchanged."""

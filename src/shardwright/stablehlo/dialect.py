@@ -20,6 +20,7 @@ from shardwright.stablehlo.rewrites.compose_views import compose_views
 from shardwright.stablehlo.rewrites.idle_checkpoints import remove_idle_checkpoints
 from shardwright.stablehlo.rewrites.independent_loops import find_independent_loops
 from shardwright.stablehlo.rewrites.inline import inline
+from shardwright.stablehlo.rewrites.long_matrices import join_factorisations
 from shardwright.stablehlo.rewrites.manual_regions import plan_manual_regions
 from shardwright.stablehlo.rewrites.order_callbacks import order_callbacks
 from shardwright.stablehlo.rewrites.prune import prune
@@ -38,6 +39,7 @@ REWRITES = (
     Pass.on_main("manual-regions", plan_manual_regions),
     Pass.on_main("independent-loops", find_independent_loops),
     Pass.on_main("simplify-sorts", simplify_sorts),
+    Pass.on_main("join-factorisations", join_factorisations),
     Pass.on_main("simplify", simplify),
     Pass.on_main("unflatten", unflatten),
     Pass.on_main("split-weights", split_weights),

@@ -15,6 +15,7 @@ from shardwright.stablehlo.rules import (  # noqa: F401
     gather_scatter,
     manual,
     pooling,
+    qr,
     reduce,
     shapes,
     sort,

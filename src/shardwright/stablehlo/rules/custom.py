@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Op, Value, traits
 from shardwright.core.ir.collectives import TRANSFERS
-from shardwright.core.ir.types import identity
 from shardwright.core.rules import Index, Rule, parallel, rule, unsplit
 from shardwright.core.sharding import count
 from shardwright.stablehlo.device import OWNER, DeviceBuilder, Local
@@ -18,7 +17,15 @@ from shardwright.stablehlo.rules.attention import ATTENTION, attention
 from shardwright.stablehlo.rules.dot import block_scaled_dot
 from shardwright.stablehlo.rules.manual import ragged_all_to_all
 from shardwright.stablehlo.rules.notation import Factors, from_sdy
-from shardwright.stablehlo.rules.opaque import FLOPS, call_target, fallback, json_config, with_partial_results
+from shardwright.stablehlo.rules.opaque import (
+    FLOPS,
+    call_target,
+    fallback,
+    json_config,
+    with_partial_results,
+    with_zeroed_padding,
+)
+from shardwright.stablehlo.rules.qr import GEQRF, is_long, wide_qr
 from shardwright.stablehlo.tables import TileKinds
 
 CALLBACK = "shardwright.callback."  # starts the call target of every host callback
@@ -43,10 +50,27 @@ def _on_any_tile(op: Op) -> list[Rule]:
     return [Rule([loops] * len(op.operands), [loops])]
 
 
+def _solve_rule(op: Op, is_on_the_left: bool) -> Rule:
+    """For a triangular solve. Any operand after the triangle and the right-hand sides is a scalar."""
+    *batch, rows, columns = parallel(op.result.shape)
+    sides = [*batch, None, columns] if is_on_the_left else [*batch, rows, None]
+    flops = op.result.type.size * float(op.operands[0].shape[-1])
+    return Rule([[*batch, None, None], sides, *[[]] * len(op.operands[2:])], [sides], flops=flops, reads=(1, 1))
+
+
+def _blas_solve(op: Op) -> list[Rule]:
+    """BLAS names the side of the triangle by a letter's code."""
+    side = re.search(r"\bside = (\d+)", str(op.attrs))
+    if not side:
+        return [_batched_rule(op, op.result.rank - 2)]
+    return [replace(_solve_rule(op, chr(int(side[1])) == "L"), local=_emit_with_zeroed_padding)]
+
+
 # The rules of the calls that JAX itself emits, by patterns for their targets.
 _KNOWN_CALLS: dict[str, Callable[[Op], list[Rule]]] = {
     ATTENTION: attention,
     r"__op\$block_scaled_dot": block_scaled_dot,
+    "lapack_[sdcz]trsm_ffi": _blas_solve,
     "ApproxTopK": approx_top_k,
     "AllocateBuffer|LayoutConstraint": _on_any_tile,
 }
@@ -85,6 +109,8 @@ def _rules_of_pure_call(op: Op) -> list[Rule]:
     for pattern, rules_of in _KNOWN_CALLS.items():
         if re.fullmatch(pattern, target):
             return rules_of(op)
+    if GEQRF.fullmatch(target) and is_long(op, results=2) and op.operands[0].shape[-2] < op.operands[0].shape[-1]:
+        return [wide_qr(op)]
     batch_rank = _batch_rank(op)
     if batch_rank is not None:
         return [_batched_rule(op, batch_rank)]
@@ -164,13 +190,7 @@ def _emit_on_first_device(local: Local) -> Sequence[Value]:
 
 
 def _emit_with_zeroed_padding(local: Local) -> Sequence[Value]:
-    """Foreign code may trip over what padding holds, so it gets zeros."""
-    tiles = []
-    for tile, value, sharding in zip(local.tiles, local.op.operands, local.option.operands, strict=True):
-        for dim, axes in enumerate(sharding.dims):
-            tile = local.b.mask_padding(tile, dim, axes, value.shape[dim], identity("sum", tile.dtype) or 0)
-        tiles.append(tile)
-    return local.emit(tiles, **{"sdy.sharding_rule": None})
+    return local.emit(with_zeroed_padding(local), **{"sdy.sharding_rule": None})
 
 
 @rule("stablehlo.cholesky")
@@ -182,7 +202,4 @@ def cholesky(op: Op) -> Rule:
 @rule("stablehlo.triangular_solve")
 def triangular_solve(op: Op) -> Rule:
     """Batch dimensions and the right-hand sides, for nothing."""
-    *batch, rows, columns = parallel(op.result.shape)
-    sides = [*batch, None, columns] if op.attr("left_side") else [*batch, rows, None]
-    flops = op.result.type.size * float(op.operands[0].shape[-1])
-    return Rule([[*batch, None, None], sides], [sides], flops=flops, reads=(1, 1))
+    return _solve_rule(op, op.attr("left_side"))

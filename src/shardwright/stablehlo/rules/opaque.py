@@ -8,10 +8,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from shardwright.core.ir import Op
+from shardwright.core.ir import Op, Value
+from shardwright.core.ir.types import identity
 from shardwright.core.rules import Option, Rule, unsplit
 from shardwright.core.rules.indices import loops_of
 from shardwright.core.sharding import Sharding
+from shardwright.stablehlo.device import Local
 
 FLOPS = "sw.flops"  # on an op of a per-device program whose shapes do not tell its arithmetic
 
@@ -35,6 +37,16 @@ def json_config(op: Op) -> dict[str, Any]:
 def fallback(op: Op, reason: str, flops: float) -> Rule:
     """Every device runs all of the op, and the user is told why."""
     return replace(unsplit(op), flops=flops, fallback=reason)
+
+
+def with_zeroed_padding(local: Local) -> list[Value]:
+    """The operands' tiles. Foreign code may trip over what padding holds, so it gets zeros."""
+    tiles = []
+    for tile, value, sharding in zip(local.tiles, local.op.operands, local.option.operands, strict=True):
+        for dim, axes in enumerate(sharding.dims):
+            tile = local.b.mask_padding(tile, dim, axes, value.shape[dim], identity("sum", tile.dtype) or 0)
+        tiles.append(tile)
+    return tiles
 
 
 def with_partial_results(option: Option, maxima: Collection[int] = ()) -> Option:
