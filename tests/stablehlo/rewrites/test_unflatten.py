@@ -34,6 +34,8 @@ def power_iteration(x, y):
 REDUCED = {
     "vdot": jnp.vdot,
     "complex vdot": lambda x, y: jnp.vdot(x + 1j * y, y - 2j * x),
+    "vdot of bf16": lambda x, y: jnp.vdot(x[..., :1].astype("bfloat16"), y[..., :1].astype("bfloat16") > 2),
+    "batched vdot": jax.vmap(jnp.vdot, 2),
     "norm": lambda x, y: jnp.linalg.norm((x - y).ravel(), 1),
     "variance": lambda x, y: jnp.var(x.ravel() * y.ravel()),
     "weighted by position": lambda x, y: (x.ravel() * jnp.arange(x.size)).sum(),

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardwright.core.ir import Op, Value
+from shardwright.core.ir import Op, Struct, Type, Value
+from shardwright.core.ir.types import bits
 from shardwright.core.rules import Loop, rules_for
 from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import StableHloBuilder
@@ -144,7 +145,27 @@ def _dot(b: StableHloBuilder, op: Op, expansions: Sequence[Expansion]) -> Op:
     numbers = op.attr("dot_dimension_numbers")
     sides = {"lhs": expansions[0], "rhs": expansions[1]}
     fields = {name: sides[name[:3]].dims(dims) for name, dims in numbers.fields}
-    return op.with_attrs({"dot_dimension_numbers": numbers.changed(**fields)})
+    numbers = numbers.changed(**fields)
+    x, y = op.operands
+    is_inner_product = op.result.rank == len(numbers.ints("lhs_batching_dimensions"))
+    # A matmul adds narrower elements up in a wider type.
+    keeps_precision = x.dtype == y.dtype == op.result.dtype and bits(x.dtype) >= 32 and not op.attr("algorithm")
+    if is_inner_product and keeps_precision:
+        return _as_sum_of_products(b, op, numbers)
+    return op.with_attrs({"dot_dimension_numbers": numbers})
+
+
+def _as_sum_of_products(b: StableHloBuilder, dot: Op, numbers: Struct) -> Op:
+    """That fuses with what makes the operands. As a matmul they would be stored, and flattened again on each device."""
+    x, y = (
+        b.transpose(
+            operand, numbers.ints(f"{side}_batching_dimensions") + numbers.ints(f"{side}_contracting_dimensions")
+        )
+        for side, operand in zip(("lhs", "rhs"), dot.operands, strict=True)
+    )
+    zero = b.full(0, Type((), x.dtype))
+    b.reduce([b.multiply(x, y)], [zero], range(dot.result.rank, x.rank), b.combiner("sum", x.dtype))
+    return b.ops.pop().with_results(dot.results)
 
 
 def _concatenate(b: StableHloBuilder, op: Op, expansions: Sequence[Expansion]) -> Op:

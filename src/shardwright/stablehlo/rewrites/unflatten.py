@@ -292,13 +292,13 @@ class _Expander:
         first = len(b.ops)
         expansions = self._expansions(op)
         operands = [self._fetch(b, *pair) for pair in zip(op.operands, expansions, strict=False)]
-        b.ops[first:] = with_marks(b.ops[first:], marks_of(op))
         if op.name == _RESHAPE and operands[0].shape == expansions[1].shape:
             self._current[op.result] = operands[0]
-            return
-        results = self._define(op.results, expansions[len(operands) :])
-        new = op.with_operands(operands).with_results(results).map_control_flow(self.same_types)
-        b.ops.append(expanded(b, new, expansions) if op in self._found else new)
+        else:
+            results = self._define(op.results, expansions[len(operands) :])
+            new = op.with_operands(operands).with_results(results).map_control_flow(self.same_types)
+            b.ops.append(expanded(b, new, expansions) if op in self._found else new)
+        b.ops[first:] = with_marks(b.ops[first:], marks_of(op))
 
     def _write_passing(self, b: StableHloBuilder, op: Op) -> None:
         b.location = op.location
