@@ -49,6 +49,17 @@ def flat_scatter(r, x):
     return small(r.choice([at.add, at.max])(merge(x)))
 
 
+def flat_index(r, x):
+    x, dim, merge = merged(r, x)
+    flat = merge(x)
+    if r.random() < 0.4:
+        return lax.dynamic_slice(flat, [r.ids((), size).astype("int32") for size in flat.shape], (1,) * flat.ndim)
+    ids = r.ids((r.choice([1, 7]),), flat.shape[dim])
+    index = (*[r.choice([slice(None), ids])] * dim, ids)
+    wraps = r.random() < 0.5
+    return small(flat.at[index].add(r.like(flat[index]), wrap_negative_indices=wraps)).reshape(x.shape)
+
+
 def flat_round_trip(r, x):
     x, _, merge = merged(r, x)
     other = merge(r.like(x))
@@ -117,4 +128,4 @@ def long_matrix(r, x):
 
 LONG_MATRICES = (long_matrix,)
 INDEPENDENT_LOOPS = (rows_that_finish, rows_that_finish, rows_that_wait)
-FLATTENING = (flat_reduction, flat_product, flat_scatter, flat_round_trip)
+FLATTENING = (flat_reduction, flat_product, flat_scatter, flat_index, flat_round_trip)

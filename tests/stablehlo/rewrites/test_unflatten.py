@@ -40,6 +40,7 @@ REDUCED = {
     "variance": lambda x, y: jnp.var(x.ravel() * y.ravel()),
     "weighted by position": lambda x, y: (x.ravel() * jnp.arange(x.size)).sum(),
     "argmin": lambda x, y: jnp.argmin(x),
+    "element at the argmax": lambda x, y: y.ravel()[jnp.argmax(x)],
     "merged twice": lambda x, y: jnp.vdot(x.reshape(-1, x.shape[-1]) + 1, y.reshape(-1, x.shape[-1])),
     "partial merge": lambda x, y: (x.reshape(-1, 3) * y.reshape(-1, 3))[:, 1:].mean(0),
     "gram matrix": lambda x, y: x.reshape(-1, 3).T @ y.reshape(-1, 3),
@@ -84,6 +85,15 @@ def test_a_field_that_is_flattened_and_restored_stays_where_it_is():
         return jnp.tanh(x.reshape(-1, 3) @ w).ravel().reshape(8, 16, 5)
 
     assert not on_a_grid(dense, normal(8, 16, 3), normal(3, 5), ins=(FIELD, P()), outs=FIELD).collectives
+
+
+def test_a_scatter_into_a_flattened_field_leaves_it_where_it_is():
+    def deposit(field, cells):
+        return field.ravel().at[cells].add(1, wrap_negative_indices=False).reshape(field.shape)
+
+    cells = np.array([-65, -64, -1, 0, 63, 64, 700, 700, 2047, 2048, 2111], np.int32)
+
+    assert not on_a_grid(deposit, numbers(32, 64), cells, ins=(FIELD, WHOLE), outs=FIELD).collectives
 
 
 def test_gradients_through_a_scan_and_a_scatter_move_only_the_bins():

@@ -15,10 +15,10 @@ from shardwright.core.rules import Loop, rules_for
 from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
-from shardwright.stablehlo.rules.indexing import Indexing
+from shardwright.stablehlo.rules.indexing import Indexing, signed_index
 from shardwright.stablehlo.rules.regions import is_argmax, reduction_of
 from shardwright.stablehlo.rules.shapes import find_groups
-from shardwright.stablehlo.rules.views import VIEWS, view_of
+from shardwright.stablehlo.rules.views import VIEWS, emit_view, view_of
 
 Factors = tuple[int, ...]
 
@@ -77,13 +77,15 @@ def ties_of(op: Op) -> list[Tie]:
 
 
 def _can_expand(op: Op, loop: Loop, dims: Sequence[OpDim]) -> bool:
-    """Not where a place along the dimension is named by one number."""
+    """Where an index names a place along the dimension, only to scatter single elements, or to read just one."""
     if op.name == "stablehlo.reduce":
         return not loop.moves or is_argmax(op.regions[0])
     if op.name in ("stablehlo.gather", "stablehlo.scatter"):
-        return not any(OpDim(0, dim) in dims for dim in Indexing(op).indexed)
+        indexing = Indexing(op)
+        indexed = [dim for dim in indexing.indexed if OpDim(0, dim) in dims]
+        return not indexed or (not indexing.is_gather and indexed[0] in indexing.collapsed)
     if op.name == "stablehlo.dynamic_slice":
-        return not loop.moves and not loop.reduction
+        return op.result.type.size == 1 or not (loop.moves or loop.reduction)
     if op.name == "stablehlo.dynamic_update_slice":
         return op.operands[1].shape[dims[0].dim] == loop.size
     return not loop.moves
@@ -191,7 +193,25 @@ def _with_expanded_starts(b: StableHloBuilder, op: Op, expansion: Expansion) -> 
 
 
 def _dynamic_slice(b: StableHloBuilder, op: Op, expansions: Sequence[Expansion]) -> Op:
-    return _with_expanded_starts(b, op, expansions[0]).with_attrs({"slice_sizes": op.result.shape})
+    operand = expansions[0]
+    if op.result.type.size > 1:
+        return _with_expanded_starts(b, op, operand).with_attrs({"slice_sizes": op.result.shape})
+    x, *starts = op.operands
+    digits: list[Value] = []
+    for dim, (start, size) in enumerate(zip(starts, operand.original, strict=True)):
+        inside = b.clamp(signed_index(b, start, size), 0, size - 1)
+        digits += _unravel(b, inside, operand.factors.get(dim, (size,)))
+    element = b.dynamic_slice(x, dict(enumerate(digits)), (1,) * x.rank)
+    return Op("stablehlo.reshape", (element,), op.results, location=op.location)
+
+
+def _unravel(b: StableHloBuilder, index: Value, factors: Factors) -> list[Value]:
+    """An index for each factor. If `index` is out of range, so is one of those."""
+    digits = []
+    for factor in reversed(factors[1:]):
+        digits.append(b.binary("remainder", index, factor))
+        index = b.binary("divide", index, factor)
+    return [index, *reversed(digits)]
 
 
 def _dynamic_update(b: StableHloBuilder, op: Op, expansions: Sequence[Expansion]) -> Op:
@@ -213,11 +233,28 @@ def _indexing(b: StableHloBuilder, op: Op, expansions: Sequence[Expansion]) -> O
         indexed=operand.dims(dims.indexed),
         vector=indices.start(dims.vector_dim),
     )
+    if not operand.factors.keys().isdisjoint(dims.indexed):
+        operands = list(op.operands)
+        vectors = operands[dims.indices_position]
+        operands[dims.indices_position] = _unravel_vectors(b, vectors, indices.start(dims.vector_dim), dims, operand)
+        op = op.with_operands(operands)
     if dims.is_gather:
         sizes = operand.sizes(op.attr("slice_sizes"))
         batching = operand.dims(dims.batching)
         attrs["slice_sizes"] = tuple(1 if dim in batching else size for dim, size in enumerate(sizes))
     return op.with_attrs(attrs)
+
+
+def _unravel_vectors(b: StableHloBuilder, indices: Value, vector_dim: int, dims: Indexing, operand: Expansion) -> Value:
+    """Index vectors with a component for each of the operand's new dimensions."""
+    indices = signed_index(b, indices, max(operand.original))
+    if vector_dim == indices.rank:
+        indices = b.reshape(indices, (*indices.shape, 1))
+    components: list[Value] = []
+    for position, dim in enumerate(dims.indexed):
+        one = View.whole(indices.shape).with_line(vector_dim, Line.of(range(position, position + 1)))
+        components += _unravel(b, emit_view(b, indices, one), operand.factors.get(dim, (operand.original[dim],)))
+    return b.concatenate(components, vector_dim)
 
 
 def _paired(op: Op, expansions: Sequence[Expansion]) -> Iterable[tuple[Value, Expansion]]:
