@@ -54,6 +54,7 @@ _ELEMENTWISE = {
     **{name: getattr(np, name) for name in ("sign", "real", "imag", "floor")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "negate": np.negative,
+    "popcnt": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")),
     "divide": _divide,
     "remainder": np.fmod,
     "sine": np.sin,

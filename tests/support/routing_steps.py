@@ -139,7 +139,6 @@ def check(recipe):
         jax.enable_x64(recipe.has_64_bits),
         mock.patch.object(_Sort, "_gathered_bits", lambda *_: float("inf")),
         mock.patch.object(routing, "_OVERFLOW_CHANCE", 0.9 if recipe.seed % 4 else routing._OVERFLOW_CHANCE),
-        mock.patch.object(routing, "_MAX_COUNTED_OWNERS", 2 if recipe.seed % 11 < 4 else 8),
     ):
         trial = RoutingTrial(recipe)
         trial.check_compiled() if recipe.is_compiled else trial.check_simulated()

@@ -26,10 +26,11 @@ from shardwright.stablehlo.device import DeviceBuilder
 _OVERFLOW_CHANCE = 0.05
 # Real requests are less even than random ones, so there are at least so many slots for each one of an even share.
 _MIN_CAPACITY_FACTOR = 1.125
-# Numbering requests by a running count for each owner takes a pass for each. Past so many, a sort takes fewer.
-_MAX_COUNTED_OWNERS = 32
 # Of the hash table in which equal requests find each other. At most one in eight then finds another in its bucket.
 _BUCKETS_A_REQUEST = 4
+
+_WORD = "ui32"
+_WORD_BITS = 32
 
 
 def capacity(requests: int, members: int, addresses: int) -> int:
@@ -128,8 +129,7 @@ class Router:
         leaders = self._first_equal_requests(travels)
         leads = b.binary("and", travels, b.compare(leaders, "EQ", b.iota(leaders.shape, 0, leaders.dtype)))
         owners = b.select(leads, self._requests.owner, self._members)
-        number = _number_by_counting if self._members <= _MAX_COUNTED_OWNERS else _number_by_sorting
-        return b.select(travels, b.take(number(b, owners, self._members), leaders), -1)
+        return b.select(travels, b.take(_count_earlier_equals(b, owners, self._members), leaders), -1)
 
     def _first_equal_requests(self, travels: Value) -> Value:
         """For each request the first that equals it. Where another has taken their bucket, each stands for itself."""
@@ -144,19 +144,22 @@ class Router:
         return b.select(b.compare(b.take(keys, first), "EQ", keys), first, itself)
 
 
-def _number_by_counting(b: DeviceBuilder, owners: Value, members: int) -> Value:
-    """For each entry below `members`, how many equal ones come before it."""
-    shape = (members, owners.type.size)
-    is_owner = b.compare(b.broadcast(owners, shape, (1,)), "EQ", b.iota(shape, 0, owners.dtype))
-    so_far = b.accumulate(b.convert(is_owner, owners.dtype), 1, "sum")
-    return b.subtract(b.reduce_with(b.select(is_owner, so_far, 0), (0,), "sum"), 1)
+def _count_earlier_equals(b: DeviceBuilder, owners: Value, members: int) -> Value:
+    """For each entry below `members`, how many equal ones come before it.
 
+    Each member gets a bitmap of its entries. A running count is then needed only over the words of that.
+    """
+    words = math.ceil(owners.type.size / _WORD_BITS)
+    place = b.iota(owners.shape, 0, owners.dtype)
+    word = b.add(b.multiply(owners, words), b.binary("divide", place, _WORD_BITS))
+    shift = b.convert(b.binary("remainder", place, _WORD_BITS), _WORD)
+    bit = b.binary("shift_left", b.full(1, shift.type), shift)
+    bitmaps = b.put(b.full(0, Type((members * words,), _WORD)), word, bit, "sum")
 
-def _number_by_sorting(b: DeviceBuilder, owners: Value, members: int) -> Value:
-    """The same. Once they are sorted, that is how far an entry is from the start of its run."""
-    places = b.iota(owners.shape, 0, owners.dtype)
-    less = b.region([Type((), owners.dtype)] * 4, lambda b, x, y, *_: [b.compare(x, "LT", y)])
-    in_order, origins = b.sort([owners, places], 0, less, is_stable=True)
-    starts_run = b.compare(in_order, "NE", b.pad(in_order, 0, 1, -1, fill=members))
-    run_starts = b.accumulate(b.select(starts_run, places, 0), 0, "max")
-    return b.put(places, origins, b.subtract(places, run_starts))
+    def count_bits(x: Value) -> Value:
+        return b.convert(b.op("popcnt", (x,), x.type), owners.dtype)
+
+    counts = b.reshape(count_bits(bitmaps), (members, words))
+    in_earlier_words = b.reshape(b.subtract(b.accumulate(counts, 1, "sum"), counts), bitmaps.shape)
+    in_own_word = count_bits(b.binary("and", b.take(bitmaps, word), b.subtract(bit, 1)))
+    return b.add(b.take(in_earlier_words, word), in_own_word)
