@@ -11,10 +11,10 @@ from shardwright.api.caller import Caller
 from shardwright.api.settings import Settings
 from shardwright.core.compile import Compilation, Observer, OverLimit
 from shardwright.core.errors import FallbackWarning, ShardingError
-from shardwright.core.fitting import compile_to_fit
 from shardwright.core.ir import Op
 from shardwright.core.job import Job
 from shardwright.core.system.progress import progress
+from shardwright.core.with_stages import compile_with_stages
 from shardwright.report.analysis import Analysis, fallback_of
 from shardwright.report.explain import held_rows
 from shardwright.report.facts import Fallback
@@ -38,9 +38,7 @@ class Planned(Analysis):
 
     @property
     def job_as_written(self) -> Job:
-        """The job without what was done to make it fit, for planning it again."""
-        job = self.compilation.job
-        return replace(job, program=job.unfitted or job.program, unfitted=None)
+        return self.compilation.job.as_written
 
     def text(self, alone: bool) -> str:
         """The per-device module. One that stands `alone` records its mesh and its shardings."""
@@ -103,7 +101,7 @@ def plan_job(job: Job, settings: Settings, caller: Caller, warns: bool = False) 
     name = job.program.name
     with progress(f"Planning {printable(name)} on {printable(settings.mesh)}") as show_progress:
         try:
-            compilation = compile_to_fit(job, _Observer(show_progress, name, settings.strict if warns else None))
+            compilation = compile_with_stages(job, _Observer(show_progress, name, settings.strict if warns else None))
         except OverLimit as error:
             raise _does_not_fit(Planned(error.closest, settings, caller)) from None
     planned = Planned(compilation, settings, caller)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from shardwright.core.compile import Compilation, Driver, Observer, OverLimit
 from shardwright.core.fit.fitter import Fitter, Proposal
@@ -33,7 +34,23 @@ def compile_to_fit(job: Job, observer: Observer | None = None) -> Compilation:
     return _Fitting(driver, job.options.memory_limit, observer).compile()
 
 
-class _Quiet(Observer):
+def fit(
+    driver: Driver, observer: Observer, compile: Callable[[Driver], Compilation], fitter: Callable[..., Fitter]
+) -> Compilation:
+    """The same for a driver's program, with other ways to `compile` a rewritten program and to propose one."""
+    options = driver.job.options
+    if options.memory_limit is None or not any(options.allowed):
+        return compile(driver)
+    return _Fitting(driver, options.memory_limit, observer, compile, fitter).compile()
+
+
+def block_tiles(job: Job, devices: int) -> TileBuilder:
+    """A builder on a mesh with one axis, which stands for the blocks of a loop."""
+    machine = Machine(Mesh(("block",), (devices,)), job.options.machine.hardware, Target(name="any"))
+    return job.dialect.builder(machine)
+
+
+class Quiet(Observer):
     """The fallbacks were announced for the program as it is written."""
 
     def __init__(self, observer: Observer, doing: str) -> None:
@@ -48,7 +65,14 @@ class _Quiet(Observer):
 
 
 class _Fitting:
-    def __init__(self, driver: Driver, limit: float, observer: Observer) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        limit: float,
+        observer: Observer,
+        compile: Callable[[Driver], Compilation] = Driver.compile,
+        fitter: Callable[..., Fitter] = Fitter,
+    ) -> None:
         job = driver.job
         assert job.dialect.fit_builder
         self._driver = driver
@@ -61,9 +85,10 @@ class _Fitting:
         body = job.program.body
         builder = job.dialect.fit_builder()
         promised = [promise.sharding for promise in job.boundary.arguments]
-        self._fitter = Fitter(
-            body, promised, driver.graph.residence, machine, job.options.allowed, builder, self._tiles
+        self._fitter = fitter(
+            body, promised, driver.graph.residence, machine, job.options.allowed, builder, partial(block_tiles, job)
         )
+        self._compile = compile
         self._attempts: list[Compilation] = []
 
     def compile(self) -> Compilation:
@@ -94,7 +119,7 @@ class _Fitting:
 
     def _attempt(self, driver: Driver) -> bool:
         try:
-            self._attempts.append(driver.compile())
+            self._attempts.append(self._compile(driver))
         except OverLimit as error:
             self._attempts.append(error.closest)
             return False
@@ -117,7 +142,7 @@ class _Fitting:
         program = job.program.with_body(self._fitter.finished(proposal))
         options = replace(job.options, memory_limit=self._limit - self._available + self._aimed_at)
         fitted = replace(job, program=program, options=options, unfitted=job.unfitted or job.program)
-        return Driver(fitted, _Quiet(self._observer, "with less memory"))
+        return Driver(fitted, Quiet(self._observer, "with less memory"))
 
     def _argument_bytes(self) -> float:
         """On one device, if what the promises leave open is split over all the other axes."""
@@ -131,7 +156,3 @@ class _Fitting:
                 else padded_tile_type(arg.type, promise.sharding).bytes / more_tiles
             )
         return total
-
-    def _tiles(self, devices: int) -> TileBuilder:
-        machine = Machine(Mesh(("block",), (devices,)), self._job.options.machine.hardware, Target(name="any"))
-        return self._job.dialect.builder(machine)

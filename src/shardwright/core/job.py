@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwright.core.errors import ShardingError, suggestion
 from shardwright.core.fit.builder import FitBuilder
@@ -13,6 +13,7 @@ from shardwright.core.passes import Debugging, Pass
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.planner.propagate import DEFAULT_TRAVERSAL, TRAVERSALS
 from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.stages.builder import StageBuilder
 from shardwright.core.target import Machine, Target
 
 METHODS = ("search", "propagate", *(f"propagate:{traversal}" for traversal in TRAVERSALS))
@@ -32,6 +33,7 @@ class CompileOptions:
     method: str = "search"  # one of METHODS
     debugging: Debugging = Debugging()  # noqa: RUF009
     allowed: Allowed = Allowed()  # noqa: RUF009
+    stages: bool = True  # whether a loop over layers may become a pipeline
 
     @property
     def traversal(self) -> str | None:
@@ -50,19 +52,22 @@ class Dialect:
         rewrites: bring a program for one device into the form that the rules expect.
         lowerings: the passes that make a per-device program ready to be written for a target.
         fit_builder: makes the builder for recomputation and blocks, if the dialect has those.
+        stage_builder: likewise for pipelines.
     """
 
     builder: Callable[[Machine], TileBuilder]
     rewrites: Sequence[Pass] = ()
     lowerings: Callable[[Target], Sequence[Pass]] = lambda target: ()
     fit_builder: Callable[[], FitBuilder] | None = None
+    stage_builder: Callable[[], StageBuilder] | None = None
 
 
 @dataclass(frozen=True)
 class Job:
     """`is_rewritten` says that the dialect's rewrites have run, as when a program is planned a second time.
 
-    If the program was changed so that it fits, `unfitted` is what it was before.
+    If the program was changed so that it fits, `unfitted` is what it was before. If it was then staged,
+    `unstaged` is what it was before that.
     """
 
     program: Program
@@ -71,6 +76,12 @@ class Job:
     options: CompileOptions
     is_rewritten: bool = False
     unfitted: Program | None = None
+    unstaged: Program | None = None
+
+    @property
+    def as_written(self) -> Job:
+        """Without what was done to make it fit, and without stages: for planning it again."""
+        return replace(self, program=self.unfitted or self.unstaged or self.program, unfitted=None, unstaged=None)
 
     def __post_init__(self) -> None:
         arguments = len(self.boundary.arguments)

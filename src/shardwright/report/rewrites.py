@@ -40,7 +40,7 @@ def find_rewrites(compilation: Compilation) -> list[Rewrite]:
         return []
     facts = OpFacts(job.options.machine.hardware)
     before = _usage_by_line(job.unfitted.body, compilation.graph.residence, facts)
-    after = _usage_by_line(job.program.body, compilation.graph.residence, facts)
+    after = _usage_by_line((job.unstaged or job.program).body, compilation.graph.residence, facts)
     devices = job.options.machine.mesh.size
     rewritten = []
     others = []

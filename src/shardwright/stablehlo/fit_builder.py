@@ -68,14 +68,14 @@ class StableHloFitBuilder(StableHloBuilder, FitBuilder):
         return self.reshape(x, dealt_type.shape)
 
     def take_block(self, dealt: Value, type: Type, cut: Cut, blocks: Blocks, number: Value) -> Value:
-        return self.reshape(self.window(dealt, _number_dim(cut, blocks), number, 1), type.shape)
+        return self.reshape(self.window(dealt, number_dim(cut, blocks), number, 1), type.shape)
 
     def take_rest(self, x: Value, cut: Cut, blocks: Blocks) -> Value:
         rest = self._rows(x, cut, blocks, range(blocks.rows - blocks.rest, blocks.rows))
         return self.reshape(rest, cut.with_rows(x.type, blocks.rest).shape)
 
     def put_block(self, dealt: Value, block: Value, cut: Cut, blocks: Blocks, number: Value) -> Value:
-        dim = _number_dim(cut, blocks)
+        dim = number_dim(cut, blocks)
         update = self.reshape(block, with_item(dealt.shape, dim, 1))
         return self._scanned(self.dynamic_update(dealt, update, {dim: number}), WRITES_SLICE)
 
@@ -159,7 +159,7 @@ def _above(cut: Cut, blocks: Blocks) -> int:
     return cut.outer * blocks.each
 
 
-def _number_dim(cut: Cut, blocks: Blocks) -> int:
+def number_dim(cut: Cut, blocks: Blocks) -> int:
     return cut.dim + (_above(cut, blocks) > 1)
 
 

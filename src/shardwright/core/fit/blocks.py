@@ -9,7 +9,7 @@ loop made is computed again in the later one, and not stacked.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from shardwright.core.fit.builder import Blocks, Cut, FitBuilder
 from shardwright.core.fit.cuts import OpCut, RegionGraph
@@ -149,7 +149,7 @@ class _Loop:
 
         counter = Value(_COUNTER)
         carries = [Value(total.type) for total in totals]
-        inner = _BlockWriter(b.nested(), _InLoop(b, blocks, counter), blocks.each)
+        inner = BlockWriter(b.nested(), _InLoop(b, blocks, counter), blocks.each)
         following: dict[Value, Value] = {}
         places = {total.value: (total, carry) for total, carry in zip(totals, carries, strict=True)}
         for op in ops:
@@ -162,7 +162,7 @@ class _Loop:
         attrs = ((TRIPS, blocks.count), (BLOCKS, blocks.rows))
         results = b.emit("sw.scan", (*bounds, *inits), [total.type for total in totals], attrs, [body])
 
-        rest = _BlockWriter(b, _AfterLoop(b, blocks), blocks.rest)
+        rest = BlockWriter(b, _AfterLoop(b, blocks), blocks.rest)
         for op in ops if blocks.rest else ():
             rest.add(op, self.blocking.cuts.get(op), is_again=op not in self.members)
         return [total.finish(b, x, rest.names.get(total.value)) for total, x in zip(totals, results, strict=True)]
@@ -204,8 +204,16 @@ class _Total(NamedTuple):
         return b.convert(result, self.value.dtype)
 
 
+class Access(Protocol):
+    """How the ops of a block get at values from around them."""
+
+    def enter(self, value: Value, cut: Cut | None) -> Value: ...
+
+    def block(self, b: FitBuilder, x: Value, type: Type, cut: Cut, has_entered: bool) -> Value: ...
+
+
 class _InLoop(NamedTuple):
-    """How the body of the loop gets at values. Those from around it enter by a copy, so each is resharded once."""
+    """Values from around the loop enter by a copy, so each is resharded once."""
 
     around: FitBuilder
     blocks: Blocks
@@ -231,12 +239,10 @@ class _AfterLoop(NamedTuple):
         return b.take_rest(x, cut, self.blocks)
 
 
-class _BlockWriter:
+class BlockWriter:
     """Writes ops for a block of so many `rows`. In a scan among them, `outer` is the writer around it."""
 
-    def __init__(
-        self, b: FitBuilder, access: _InLoop | _AfterLoop, rows: int, outer: _BlockWriter | None = None
-    ) -> None:
+    def __init__(self, b: FitBuilder, access: Access, rows: int, outer: BlockWriter | None = None) -> None:
         self.b = b
         self.names: dict[Value, Value] = {}
         self._access = access
@@ -260,7 +266,7 @@ class _BlockWriter:
                 self._add_scan(op, op_cut, results)
             else:
                 self.b.emit_resized(op, [self.value(value, cuts.get(value)) for value in op.operands], results)
-        self._define(op.results, results, cuts)
+        self.define(op.results, results, cuts)
 
     def value(self, value: Value, cut: Cut | None) -> Value:
         """What stands for `value` here, for an op that wants it so."""
@@ -285,9 +291,9 @@ class _BlockWriter:
         body = body_of(scan)
         carries = carries_of(scan)
         cuts = [op_cut.cuts.get(carry.result) for carry in carries]
-        inner = _BlockWriter(self.b.nested(), self._access, self._rows, self)
+        inner = BlockWriter(self.b.nested(), self._access, self._rows, self)
         args = [Value(body.args[0].type), *(Value(result.type) for result in results)]
-        inner._define(body.args, args, {carry.argument: cut for carry, cut in zip(carries, cuts, strict=True) if cut})
+        inner.define(body.args, args, {carry.argument: cut for carry, cut in zip(carries, cuts, strict=True) if cut})
         for op in body.ops:
             inner.add(op, op_cut.body.get(op), is_again=False)
         returns = tuple(inner.value(carry.next, cut) for carry, cut in zip(carries, cuts, strict=True))
@@ -296,7 +302,7 @@ class _BlockWriter:
         new_body = Region(tuple(args), tuple(inner.b.ops), returns)
         self.b.ops.append(Op(scan.name, tuple(operands), tuple(results), scan.attrs, (new_body,), scan.location))
 
-    def _define(self, values: Sequence[Value], new: Sequence[Value], cuts: dict[Value, Cut]) -> None:
+    def define(self, values: Sequence[Value], new: Sequence[Value], cuts: dict[Value, Cut]) -> None:
         self.names.update(zip(values, new, strict=True))
         self._cuts.update({value: cuts.get(value) for value in values})
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -114,13 +114,15 @@ def _only_reader(stack: Value, users: dict[Value, list[Op]], region: Region) -> 
     return stack, None
 
 
-def indices_by_trip(scan: Op, b: FitBuilder) -> dict[Value, np.ndarray]:
-    """What each scalar that the counter decides is in each trip."""
+def indices_by_trip(
+    scan: Op, b: FitBuilder, given: Mapping[Value, np.ndarray] | None = None
+) -> dict[Value, np.ndarray]:
+    """What each scalar that the counter decides is in each trip. That may be `given` for some carries."""
     start, _, step = (value.known for value in scan.operands[:BOUNDS])
     if start is None or step is None:
         return {}
     body = body_of(scan)
-    indices = {body.args[0]: int(start) + int(step) * np.arange(scan.attr(TRIPS))}
+    indices = {body.args[0]: int(start) + int(step) * np.arange(scan.attr(TRIPS)), **(given or {})}
     for op in body.ops:
         if not indices.keys().isdisjoint(op.operands) and (found := b.evaluate(op, indices)) is not None:
             indices[op.result] = found

@@ -19,5 +19,6 @@ from shardwright.stablehlo.rules import (  # noqa: F401
     reduce,
     shapes,
     sort,
+    stages,
     views,
 )

@@ -1,0 +1,136 @@
+"""Plan a program again as a pipeline, where its plan waits for an axis longer than the bubble would take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from shardwright.core.compile import Compilation, Driver, Observer, OverLimit
+from shardwright.core.fit.cuts import Cutter
+from shardwright.core.fit.ops import OpFacts
+from shardwright.core.fitting import Quiet, block_tiles, compile_to_fit, fit
+from shardwright.core.ir import Region
+from shardwright.core.job import Job
+from shardwright.core.sharding import Axis, count
+from shardwright.core.stages.fitter import StagedFitter
+from shardwright.core.stages.reroll import reroll
+from shardwright.core.stages.stager import Pipelines, Stager, Staging
+
+# A plan that wastes less than this share of its time is left as it is.
+_TOLERATED_WASTE = 0.03
+# Two timelines that differ by less than this share may run in either order of speed.
+_LEAST_GAIN = 0.01
+_AXES_TRIED = 2
+
+
+def compile_with_stages(job: Job, observer: Observer | None = None) -> Compilation:
+    """The quickest per-device program that was found to fit the memory limit, with stages or without."""
+    observer = observer or Observer()
+    try:
+        best = compile_to_fit(job, observer)
+    except OverLimit as error:
+        best = error.closest
+    options = job.options
+    if options.stages and job.dialect.stage_builder and not options.traversal and _may_gain(best):
+        best = _Search(best, Quiet(observer, "in stages")).best()
+    if not _fits(best):
+        raise OverLimit(best)
+    return best
+
+
+def _fits(plan: Compilation) -> bool:
+    limit = plan.job.options.memory_limit
+    return limit is None or plan.peak_memory <= limit
+
+
+def _may_gain(plan: Compilation) -> bool:
+    if plan.job.options.machine.mesh.size == 1:
+        return False
+    wasted_s = plan.timeline.exposed_seconds + _repeated_seconds(plan)
+    return not _fits(plan) or wasted_s > _TOLERATED_WASTE * plan.timeline.seconds
+
+
+def _repeated_seconds(plan: Compilation) -> float:
+    """The time of what several devices compute alike, as they do where a link is too slow to split the work."""
+    timeline = plan.timeline
+    needed = (
+        sum(site.trips * site.kind.rules[0].flops for site in plan.graph.sites) / plan.job.options.machine.mesh.size
+    )
+    return (timeline.seconds - timeline.exposed_seconds) * max(1 - needed / timeline.flops, 0) if timeline.flops else 0
+
+
+def _is_better(plan: Compilation, other: Compilation) -> bool:
+    if _fits(plan) and _fits(other):
+        return plan.timeline.seconds < other.timeline.seconds * (1 - _LEAST_GAIN)
+    return plan.peak_memory < other.peak_memory
+
+
+class _Search:
+    """`flat` is the best plan without stages."""
+
+    def __init__(self, flat: Compilation, observer: Observer) -> None:
+        job = flat.job.as_written
+        assert job.dialect.stage_builder
+        self._flat = flat
+        self._written = job.program
+        self._observer = observer
+        self._machine = job.options.machine
+        self._builder = job.dialect.stage_builder()
+        self._facts = OpFacts(self._machine.hardware)
+        self._cutter = Cutter(self._facts, self._builder, partial(block_tiles, job))
+        fewest_stages = min(axis.size for axis in self._machine.mesh.axes)
+        body = reroll(job.program.body, fewest_stages, self._facts, self._builder)
+        self._job = replace(job, program=job.program.with_body(body))
+        self._stager = self._stager_of(body)
+
+    def best(self) -> Compilation:
+        best = self._flat
+        gains = {axis: self._hoped_gain_s(Staging(axis)) for axis in self._machine.mesh.axes}
+        for axis in sorted(gains, key=lambda axis: -gains[axis])[:_AXES_TRIED]:
+            of_this_axis = None
+            for staging, pipelines in self._stagings(axis):
+                plan = self._plan(staging, pipelines)
+                if of_this_axis and not _is_better(plan, of_this_axis):
+                    break
+                of_this_axis = plan
+            if of_this_axis and _is_better(of_this_axis, best):
+                best = of_this_axis
+        return best
+
+    def _stager_of(self, body: Region) -> Stager:
+        return Stager(body, self._job.boundary.arguments, self._machine, self._cutter, self._facts, self._builder)
+
+    def _hoped_gain_s(self, staging: Staging) -> float:
+        flat = self._flat
+        pipelines = self._stager.choose(staging)
+        wasted_s = flat.timeline.exposed_by_axis.get(staging.axis.name, 0.0) + _repeated_seconds(flat)
+        return wasted_s - pipelines.overhead_s if pipelines.loops else -flat.timeline.seconds
+
+    def _stagings(self, axis: Axis) -> Iterator[tuple[Staging, Pipelines]]:
+        """Microbatches with a row for each device of a stage come first. Then its last axes are left to split more."""
+        others = [other for other in self._machine.mesh.axes if other != axis]
+        seen = []
+        for splitting_rows in reversed(range(len(others) + 1)):
+            staging = Staging(axis, count(others[:splitting_rows]))
+            pipelines = self._stager.choose(staging)
+            is_promising = self._hoped_gain_s(staging) > _LEAST_GAIN * self._flat.timeline.seconds
+            if pipelines.loops and pipelines.schedules not in seen and (is_promising or not _fits(self._flat)):
+                seen.append(pipelines.schedules)
+                yield staging, pipelines
+
+    def _plan(self, staging: Staging, pipelines: Pipelines) -> Compilation:
+        """The program is made to fit first, and then staged."""
+        fitter = partial(StagedFitter, pipelines=pipelines)
+        try:
+            return fit(Driver(self._job, self._observer), self._observer, partial(self._compile, staging), fitter)
+        except OverLimit as error:
+            return error.closest
+
+    def _compile(self, staging: Staging, driver: Driver) -> Compilation:
+        job = driver.job
+        stager = self._stager if job.unfitted is None else self._stager_of(job.program.body)
+        program = job.program.with_body(stager.write(stager.choose(staging)))
+        unfitted = job.unfitted and self._written
+        unstaged = job.program if unfitted else self._written
+        return Driver(replace(job, program=program, unfitted=unfitted, unstaged=unstaged), self._observer).compile()
