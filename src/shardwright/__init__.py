@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from shardwright.core.sharding import Axis, Mesh, Sharding
     from shardwright.core.target import Hardware
     from shardwright.jax_runtime.uneven import UnevenArray
-    from shardwright.report.facts import Advice, Collective, Cost, Fallback, Rewrite
+    from shardwright.report.facts import Advice, Collective, Cost, Fallback, Pipeline, Rewrite
 
 __all__ = [
     "AUTO",
@@ -38,6 +38,7 @@ __all__ = [
     "Hardware",
     "Jitted",
     "Mesh",
+    "Pipeline",
     "Plan",
     "Ranking",
     "Reading",
@@ -78,7 +79,7 @@ _NAMES_BY_MODULE = {
     "core.sharding": ["Axis", "Mesh", "Sharding"],
     "core.target": ["Hardware"],
     "jax_runtime.uneven": ["UnevenArray"],
-    "report.facts": ["Advice", "Collective", "Cost", "Fallback", "Rewrite"],
+    "report.facts": ["Advice", "Collective", "Cost", "Fallback", "Pipeline", "Rewrite"],
 }
 
 

@@ -43,7 +43,7 @@ def entry_path(module: Module, boundary: Boundary, settings: Settings, caller: C
         {name: _without_sets(factors) for name, factors in sorted(USER_RULES.items())},
         (constraints, boundary.donated, boundary.host_arguments, boundary.result_memories, caller.names),
         (settings.mesh, options.machine.hardware, settings.platform, options.memory_limit, options.method),
-        (settings.keep_constraints, options.allowed),
+        (settings.keep_constraints, options.allowed, options.stages),
     )
     key = hashlib.sha256(ascii(dependencies).encode()).hexdigest()
     return Path(folder).expanduser() / f"{key}.plan"

@@ -51,6 +51,11 @@ def check(step: Callable[..., PyTree], /, *args: Any, tolerance: float | None = 
 
 def _describe_cause(plan: Plan, arrays: Sequence[object], tolerance: float | None) -> str:
     first = first_difference(plan._planned, arrays, tolerance)
+    if not first and plan.pipelines:
+        return (
+            "No single op differs by that much because it is split. The error builds up over many, or comes from the "
+            "microbatches of a pipeline: compare a plan with stages=False."
+        )
     if not first and plan._planned.compilation.job.unfitted:
         return (
             "No single op differs by that much because it is split. The error builds up over many, or comes from what "

@@ -48,6 +48,7 @@ class _JitOptions(TypedDict, total=False):
     memory_limit: float | str | None
     recompute: bool
     blocks: bool
+    stages: bool
     method: str
     strict: bool
     keep_constraints: bool
@@ -81,6 +82,7 @@ def jit(
     memory_limit: float | str | None = None,
     recompute: bool = True,
     blocks: bool = True,
+    stages: bool = True,
     method: str = "search",
     strict: bool = False,
     keep_constraints: bool = True,
@@ -111,6 +113,7 @@ def jit(
             `math.inf` lifts it.
         recompute: whether values may be computed again instead of kept, if the function does not fit as it is written.
         blocks: whether parts of it may then run in loops over blocks, such as microbatches.
+        stages: whether a loop over layers may run as a pipeline along an axis of the mesh, where that is quicker.
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.
         keep_constraints: whether the sharding constraints inside `fun` hold. If not, they may name the axes of any
@@ -138,6 +141,7 @@ def jit(
         keep_constraints=keep_constraints,
         recompute=recompute,
         blocks=blocks,
+        stages=stages,
     )
 
     def wrap(fun: Callable[..., PyTree]) -> Jitted:

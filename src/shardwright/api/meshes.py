@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,12 +22,15 @@ from shardwright.core.sharding import Constraint, Mesh
 from shardwright.core.system.collector import without_collection
 from shardwright.core.target.hardware import Hardware
 from shardwright.core.target.hardware_file import find_hardware
+from shardwright.core.with_stages import layers_worth_staging
 from shardwright.report.explain import describe_rewrites
+from shardwright.report.pipelines import describe_stages
 from shardwright.report.tables import printable, table
 from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.reader.module import Module
 
 _TWO_AXIS_MESHES = 4  # that are tried at most. Each costs a whole search
+_MESHES_WITH_STAGES = 3
 
 
 class Ranking(list[Plan]):
@@ -49,11 +54,11 @@ class Ranking(list[Plan]):
                     format_seconds(plan.cost.seconds),
                     format_bytes(plan.cost.peak_memory),
                     format_bytes(plan.cost.bytes),
-                    describe_rewrites(plan.rewrites),
+                    ", ".join(filter(None, [describe_stages(plan.pipelines), describe_rewrites(plan.rewrites)])),
                 )
             )
         rows += [(mesh, "does not fit", format_bytes(error.peak), "", "") for mesh, error in self._misfits.items()]
-        rewritten = "rewritten" if any(plan.rewrites for plan in self) else ""
+        rewritten = "rewritten" if any(plan.rewrites or plan.pipelines for plan in self) else ""
         ranked = table(["mesh", "modelled time>", "peak memory>", "receives>", rewritten], rows)
         return "\n".join([ranked, *map(printable, self._notes)])
 
@@ -76,6 +81,22 @@ def candidate_meshes(devices: int, per_host: int | None) -> list[Mesh]:
     else:
         shapes = [(devices,), *_two_axis_shapes(devices)[:_TWO_AXIS_MESHES]]
     return [Mesh(tuple("xyz"[: len(sizes)]), sizes) for sizes in shapes]
+
+
+def meshes_with_stages(devices: int, per_host: int | None, layers: int) -> list[Mesh]:
+    """Their first axis is for a pipeline, and lies between hosts if there are any. Those that divide the layers lead.
+
+    >>> print(*meshes_with_stages(64, 8, layers=12), sep="; ")
+    stage=4, x=2, y=8; stage=2, x=4, y=8; stage=8, x=8
+    """
+    host = math.gcd(devices, per_host) if per_host and devices > per_host else 1
+    counts = [stages for stages in _divisors(devices // host) if stages <= layers]
+    counts.sort(key=lambda stages: layers % stages > 0)
+    meshes = []
+    for stages in counts[:_MESHES_WITH_STAGES]:
+        sizes = [size for size in (devices // host // stages, host) if size > 1]
+        meshes.append(Mesh(("stage", *"xy"[: len(sizes)]), (stages, *sizes)))
+    return meshes
 
 
 def _divisors(number: int) -> list[int]:
@@ -129,11 +150,26 @@ def rank_meshes(request: Request, counts: Sequence[int], keep_constraints: bool)
                 plans.append(make_plan(_left_free(request, replace(settings, given_mesh=mesh)), warns=not attempt))
         except DoesNotFit as error:
             misfits[mesh] = error
+    if plans and not keep_constraints:
+        plans += _plans_with_stages(request, settings, plans, misfits)
     if not plans:
         raise min(misfits.values(), key=lambda error: error.peak)
     # What constraints cost is best seen on the mesh that they were written for.
     witness = min(plans, key=lambda plan: (plan.mesh != module.mesh, plan.mesh not in keeping, plan.cost.seconds))
     return Ranking(plans, misfits, witness._describe_constraints() if isinstance(witness, UnconstrainedPlan) else [])
+
+
+def _plans_with_stages(request: Request, settings: Settings, plans: list[Plan], misfits: Iterable[Mesh]) -> list[Plan]:
+    """If the quickest plan has layers, and wastes time or is a pipeline already: pipelines of other lengths."""
+    best = min(plans, key=lambda plan: plan.cost.seconds)
+    layers = layers_worth_staging(best._planned.compilation)
+    tried = {mesh.sizes for mesh in (*(plan.mesh for plan in plans), *misfits)}
+    more = []
+    for mesh in meshes_with_stages(best.mesh.size, settings.options.machine.hardware.devices_per_host, layers):
+        if mesh.sizes not in tried:
+            with without_collection(), suppress(DoesNotFit):
+                more.append(make_plan(_left_free(request, replace(settings, given_mesh=mesh)), warns=False))
+    return [plan for plan in more if plan.pipelines]
 
 
 def _constrained_names(module: Module) -> tuple[str, ...]:
@@ -174,6 +210,7 @@ def search(
     memory_limit: float | str | None = None,
     recompute: bool = True,
     blocks: bool = True,
+    stages: bool = True,
     static_argnums: int | Iterable[int] = (),
     donate_argnums: int | Iterable[int] = (),
     keep_constraints: bool = False,
@@ -196,6 +233,7 @@ def search(
         memory_limit=memory_limit,
         recompute=recompute,
         blocks=blocks,
+        stages=stages,
         static_argnums=static_argnums,
         donate_argnums=donate_argnums,
         keep_constraints=False,  # so that it is traced on its own mesh

@@ -31,6 +31,7 @@ def partition(
     memory_limit: float | str | None = None,
     recompute: bool = True,
     blocks: bool = True,
+    stages: bool = True,
     method: str = "search",
     strict: bool = False,
     keep_constraints: bool = True,
@@ -65,6 +66,7 @@ def partition(
             keep_constraints=keep_constraints,
             recompute=recompute,
             blocks=blocks,
+            stages=stages,
         )
         main = parsed.functions[parsed.main]
         ins = _promises(in_shardings, "in_shardings", main.args, parsed.in_shardings, settings.mesh)

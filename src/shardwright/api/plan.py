@@ -28,9 +28,10 @@ from shardwright.jax_runtime.convention import Holding
 from shardwright.jax_runtime.runner import DeviceProgram, Runner, named_sharding_of
 from shardwright.jax_runtime.uneven import UnevenArray, stored_array
 from shardwright.report import explain, page
-from shardwright.report.facts import Advice, Collective, Cost, Fallback, Rewrite
+from shardwright.report.facts import Advice, Collective, Cost, Fallback, Pipeline, Rewrite
 from shardwright.report.names import brief_mesh
 from shardwright.report.page.data import Contents, TradeoffPoint
+from shardwright.report.pipelines import describe_stages, pipeline_totals
 from shardwright.report.trace import chrome_trace
 from shardwright.report.units import format_bytes, format_count, format_seconds
 
@@ -114,6 +115,11 @@ class Plan:
         return list(self._body.rewrites)
 
     @property
+    def pipelines(self) -> list[Pipeline]:
+        """The loops over layers that run in stages, in the program's order. A backward pass is one of its own."""
+        return list(self._body.pipelines)
+
+    @property
     def _can_plan_again(self) -> bool:
         return bool(self._again) or isinstance(self._body, Planned)
 
@@ -153,6 +159,7 @@ class Plan:
         return [
             f"{name} on {self._grid}, for {self.platform}",
             *explain.totals(self.cost, self.collectives, self._settings.options.memory_limit),
+            *pipeline_totals(self.pipelines),
             *explain.rewrite_totals(self.rewrites),
         ]
 
@@ -190,6 +197,7 @@ class Plan:
             body.streams,
             advice,
             self.rewrites,
+            self.pipelines,
             [TradeoffPoint(plan.cost, plan.rewrites) for plan in max(self._tradeoffs.values(), key=len, default=[])],
         )
         return page.render(contents)
@@ -267,6 +275,8 @@ class Plan:
         if explain.is_partly_hidden(self.cost.transfer_seconds, self.cost.exposed_seconds):
             exposed = format_seconds(self.cost.exposed_seconds)
             time += f", {exposed} of {format_seconds(self.cost.transfer_seconds)} of transfers exposed"
+        if stages := describe_stages(self.pipelines):
+            time += f"; {stages}"
         if how := explain.describe_rewrites(self.rewrites):
             return f"Plan({self._grid}: {moved}, {time}; {how} to fit in {format_bytes(self.cost.peak_memory)})"
         return f"Plan({self._grid}: {moved}, {time})"

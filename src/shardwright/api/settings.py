@@ -59,6 +59,7 @@ class Settings:
     keep_constraints: bool = True
     recompute: bool = True
     blocks: bool = True
+    stages: bool = True
 
     def __post_init__(self) -> None:
         check_method(self.method)
@@ -73,7 +74,7 @@ class Settings:
             raise ShardingError(f"dump_to is {self.dump_to!r}. Give the path of a folder.")
         if not isinstance(self.compiler_options, Mapping | None):
             raise ShardingError(f"compiler_options is {self.compiler_options!r}. Give a dict of XLA's options.")
-        for name in ("keep_constraints", "recompute", "blocks"):
+        for name in ("keep_constraints", "recompute", "blocks", "stages"):
             if not isinstance(getattr(self, name), bool):
                 raise ShardingError(f"{name} is {getattr(self, name)!r}. Give True or False.")
         if self.given_mesh is not None:  # Otherwise it is found at each call.
@@ -95,6 +96,7 @@ class Settings:
             method=self.method,
             debugging=Debugging.of(self.dump_to),
             allowed=Allowed(self.recompute, self.blocks),
+            stages=self.stages,
         )
 
     @cached_property

@@ -12,7 +12,7 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,7 @@ from shardwright.report.facts import (
     Label,
     Loop,
     MemoryPoint,
+    Pipeline,
     Rewrite,
     Slice,
     SourceLine,
@@ -68,6 +69,7 @@ class Stored:
     artifact: bytes  # the per-device module, as portable StableHLO
     unused: list[int]
     rewrites: list[Rewrite]
+    pipelines: list[Pipeline]
 
     @property
     def alive(self) -> list[Held]:
@@ -132,6 +134,7 @@ def _encode_head(body: Planned | Stored, caller: Caller) -> dict[str, object]:
         "details": details,
         "line_tensors": line_tensors,
         "rewrites": [(r.source, r.recomputed, r.blocks, r.bytes, r.seconds) for r in body.rewrites],
+        "pipelines": list(map(astuple, body.pipelines)),
     }
 
 
@@ -208,6 +211,7 @@ def _decode_plan(head: dict[str, Any], mesh: object, artifact: bytes) -> Stored:
         artifact=artifact,
         unused=head.get("unused", []),
         rewrites=[Rewrite(Source(*source), *rest) for source, *rest in head.get("rewrites", [])],
+        pipelines=[Pipeline(Source(*source), *rest) for source, *rest in head.get("pipelines", [])],
     )
 
 

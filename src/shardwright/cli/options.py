@@ -37,6 +37,7 @@ Recompute = Annotated[
 Blocks = Annotated[
     bool, typer.Option("--blocks/--no-blocks", help="Whether ops may run in loops over blocks, to fit the limit.")
 ]
+Stages = Annotated[bool, typer.Option("--stages/--no-stages", help="Whether a loop over layers may run as a pipeline.")]
 Method = Annotated[str, typer.Option("--method", help="search, propagate, or propagate:ORDER.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse an op that has no rule.")]
 KeepConstraints = Annotated[

@@ -46,6 +46,7 @@ class PlanFlags:
     memory_limit: str | None = None
     recompute: bool = True
     blocks: bool = True
+    stages: bool = True
     dump_to: str | None = None
 
 
@@ -57,7 +58,7 @@ def plan_content(content: bytes, name: str, flags: PlanFlags) -> Plan:
     """Plan a module, and warn of its ops that have no rule. A saved plan is only opened."""
     if content.startswith(MAGIC):
         given = flags.mesh or flags.ins or flags.outs or flags.donate or flags.memory_limit or flags.dump_to
-        if given or not (flags.keep_constraints and flags.recompute and flags.blocks):
+        if given or not (flags.keep_constraints and flags.recompute and flags.blocks and flags.stages):
             message = f"{name} is a saved plan, so its mesh and shardings are settled. Leave those flags out."
             raise ShardingError(message)
         return Plan(*unpack_plan(content, name))
@@ -79,6 +80,7 @@ def rank_file(file: str, devices: Sequence[int], hardware: str, flags: PlanFlags
         memory_limit=flags.memory_limit,
         recompute=flags.recompute,
         blocks=flags.blocks,
+        stages=flags.stages,
     )
     with _planning():
         module = read(parse(content, name), None, name, otherwise=settings.mesh)
@@ -117,6 +119,7 @@ def _request(content: bytes, name: str, flags: PlanFlags) -> Request:
         memory_limit=flags.memory_limit,
         recompute=flags.recompute,
         blocks=flags.blocks,
+        stages=flags.stages,
         method=flags.method,
         strict=flags.strict,
         dump_to=flags.dump_to,
@@ -160,6 +163,7 @@ def summarize(plan: Plan) -> dict[str, object]:
         "collectives": [asdict(collective) | {"source": str(collective.source)} for collective in plan.collectives],
         "fallbacks": [{"op": fallback.op, "source": str(fallback.source)} for fallback in plan.fallbacks],
         "rewrites": [asdict(r) | {"source": str(r.source) if r.source.file else None} for r in plan.rewrites],
+        "pipelines": [asdict(pipeline) | {"source": str(pipeline.source)} for pipeline in plan.pipelines],
     }
     if isinstance(plan, UnconstrainedPlan) and plan.constraints:
         summary["set_aside"] = {"constraints": list(map(str, plan.constraints))} | _summarize_constrained(plan)

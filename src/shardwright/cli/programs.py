@@ -17,6 +17,7 @@ from shardwright.cli.planning import PlanFlags, plan_file, rank_file, summarize
 from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
 from shardwright.report.explain import describe_rewrites, is_partly_hidden, rewrite_totals
+from shardwright.report.pipelines import pipeline_totals
 from shardwright.report.tables import printable, table
 from shardwright.report.units import format_bytes, format_seconds
 from shardwright.stablehlo.reader.parse import bytecode
@@ -36,6 +37,7 @@ def partition(
     limit: options.Limit = None,
     recompute: options.Recompute = True,
     blocks: options.Blocks = True,
+    stages: options.Stages = True,
     method: options.Method = "search",
     strict: options.Strict = False,
     keep_constraints: options.KeepConstraints = True,
@@ -58,6 +60,7 @@ def partition(
         memory_limit=limit,
         recompute=recompute,
         blocks=blocks,
+        stages=stages,
         dump_to=dump_to,
     )
     plan = plan_file(file, flags)
@@ -106,8 +109,8 @@ def _print_traffic(out: Console, plan: Plan, hardware: str) -> None:
     if is_partly_hidden(cost.transfer_seconds, cost.exposed_seconds):
         exposed = format_seconds(cost.exposed_seconds)
         out.print(f"Collectives take {format_seconds(cost.transfer_seconds)}, of which {exposed} is exposed.")
-    for line in rewrite_totals(plan.rewrites):
-        out.print(line)
+    for line in pipeline_totals(plan.pipelines) + rewrite_totals(plan.rewrites):
+        out.print(printable(line))
     if isinstance(plan, UnconstrainedPlan):
         for line in plan._describe_constraints():
             out.print(printable(line))
@@ -123,12 +126,18 @@ def search(
     limit: options.Limit = None,
     recompute: options.Recompute = True,
     blocks: options.Blocks = True,
+    stages: options.Stages = True,
     keep_constraints: options.KeepConstraints = False,
     json: options.Json = False,
 ) -> None:
     """Plan on several shapes of mesh, and rank them by modelled time."""
     flags = PlanFlags(
-        donate=donate, memory_limit=limit, recompute=recompute, blocks=blocks, keep_constraints=keep_constraints
+        donate=donate,
+        memory_limit=limit,
+        recompute=recompute,
+        blocks=blocks,
+        stages=stages,
+        keep_constraints=keep_constraints,
     )
     ranking = rank_file(file, devices, hardware, flags)
     if json:
@@ -147,6 +156,7 @@ def explain(
     limit: options.Limit = None,
     recompute: options.Recompute = True,
     blocks: options.Blocks = True,
+    stages: options.Stages = True,
     method: options.Method = "search",
     rows: Annotated[int, typer.Option(min=1, help="How many of the costliest collectives to show.")] = 5,
     advice: Annotated[bool, typer.Option(help="Plan again to find the changes that save most.")] = True,
@@ -170,6 +180,7 @@ def explain(
         memory_limit=limit,
         recompute=recompute,
         blocks=blocks,
+        stages=stages,
         dump_to=dump_to,
     )
     plan = plan_file(file, flags)

@@ -31,12 +31,16 @@ def compile_with_stages(job: Job, observer: Observer | None = None) -> Compilati
         best = compile_to_fit(job, observer)
     except OverLimit as error:
         best = error.closest
-    options = job.options
-    if options.stages and job.dialect.stage_builder and not options.traversal and _may_gain(best):
+    if _may_gain(best):
         best = _Search(best, Quiet(observer, "in stages")).best()
     if not _fits(best):
         raise OverLimit(best)
     return best
+
+
+def layers_worth_staging(plan: Compilation) -> int:
+    """The trips of its longest loop over layers, if it is a pipeline or might gain by one. Otherwise 0."""
+    return _Search(plan, Observer()).layers if plan.job.unstaged or _may_gain(plan) else 0
 
 
 def _fits(plan: Compilation) -> bool:
@@ -45,7 +49,8 @@ def _fits(plan: Compilation) -> bool:
 
 
 def _may_gain(plan: Compilation) -> bool:
-    if plan.job.options.machine.mesh.size == 1:
+    options = plan.job.options
+    if not options.stages or options.traversal or not plan.job.dialect.stage_builder or options.machine.mesh.size == 1:
         return False
     wasted_s = plan.timeline.exposed_seconds + _repeated_seconds(plan)
     return not _fits(plan) or wasted_s > _TOLERATED_WASTE * plan.timeline.seconds
@@ -83,6 +88,10 @@ class _Search:
         body = reroll(job.program.body, fewest_stages, self._facts, self._builder)
         self._job = replace(job, program=job.program.with_body(body))
         self._stager = self._stager_of(body)
+
+    @property
+    def layers(self) -> int:
+        return self._stager.most_layers
 
     def best(self) -> Compilation:
         best = self._flat

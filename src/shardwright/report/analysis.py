@@ -24,6 +24,7 @@ from shardwright.report.facts import (
     Held,
     Label,
     MemoryPoint,
+    Pipeline,
     Rewrite,
     SourceLine,
     Streams,
@@ -31,6 +32,7 @@ from shardwright.report.facts import (
 )
 from shardwright.report.layers import common_text, for_each_time, layer_pattern
 from shardwright.report.names import BoundaryNames, axes_text, file_and_line, op_title
+from shardwright.report.pipelines import find_pipelines
 from shardwright.report.reasons import Reasons
 from shardwright.report.rewrites import find_rewrites
 from shardwright.report.streams import lay_out
@@ -98,6 +100,10 @@ class Analysis:
     @cached_property
     def rewrites(self) -> list[Rewrite]:
         return find_rewrites(self._compilation)
+
+    @cached_property
+    def pipelines(self) -> list[Pipeline]:
+        return find_pipelines(self._compilation.job.program.body)
 
     @cached_property
     def cost(self) -> Cost:

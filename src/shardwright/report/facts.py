@@ -100,6 +100,32 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    """A loop over layers whose trips are split over an axis of the mesh. `Plan.pipelines` has these.
+
+    Attributes:
+        source: the line of the loop, or of the first op of its layers.
+        axis, stages: the name of that axis, and its size.
+        layers: the trips of the loop.
+        microbatches: into how many the batch is cut.
+        rounds: how often the layers are dealt round the stages. Each microbatch goes round as often.
+        lag: by how many ticks each stage follows the one before. With 2, transfers run beside compute.
+        is_backward: whether it goes from the last layer to the first.
+        bubble: the share of its time in which a stage has nothing to do. The plan's modelled time includes that.
+    """
+
+    source: Source
+    axis: str
+    stages: int
+    layers: int
+    microbatches: int
+    rounds: int
+    lag: int
+    is_backward: bool
+    bubble: float
+
+
+@dataclass(frozen=True)
 class Advice:
     """One change that made a plan quicker when it was planned again. `Plan.advice` returns these.
 

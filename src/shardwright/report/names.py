@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shardwright.core.ir import Op, Source
 from shardwright.core.sharding import Axes, Mesh
+from shardwright.core.stages.schedule import STAGES
 from shardwright.stablehlo.rules.custom import CALLBACK
 
 _MAX_LISTED_AXES = 4  # Of more, most have size 1: some code bases name a dozen, and use two.
@@ -24,6 +25,7 @@ _TITLES = {
     "dynamic_update_slice": "slice update",
     "qr": "QR factorisation",
     "svd": "SVD",
+    "pass_on": "pipeline",
     "while": "loop",
     "scan": "loop",
     "barrier": "optimization barrier",
@@ -47,6 +49,8 @@ def op_title(op: Op) -> str:
     if name == "custom_call":
         target = op.attr("call_target_name")
         return "host callback" if CALLBACK in target else f"custom call {target}"
+    if op.attr(STAGES):
+        return "pipeline"
     if op.attr("constraint"):
         return "sharding constraint"
     return _TITLES.get(name, name.replace("_", " "))

@@ -310,6 +310,8 @@ class Reasons:
             if place == _describe_place(self.source_of(op)):
                 return f"it is written in {the_op}"
             return f"it is written {place}, inside {self.describe_op(op, said=place)}"
+        if op.name == "sw.pass_on":
+            return f"each stage of {the_op} passes its microbatch on to the next"
         if op.attr(TRANSFERS):
             return f"it is written {_describe_place(source)}"
         if option.rule.overlaps:

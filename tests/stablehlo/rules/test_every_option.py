@@ -32,7 +32,7 @@ from tests.support.simulate import simulate
 # Tokens and tuples have no dimensions, and so one option. tests/stablehlo/reader covers them.
 WITHOUT_DIMENSIONS = {f"stablehlo.{name}" for name in ("after_all", "create_token", "tuple", "get_tuple_element")}
 # These are only in a shard_map, whose specs name a mesh. tests/stablehlo/test_manual_regions.py forces their options.
-IN_MANUAL_REGIONS = {TO_MANUAL, FROM_MANUAL, *WRITTEN_COLLECTIVES}
+IN_MANUAL_REGIONS = {TO_MANUAL, FROM_MANUAL, "sw.stage", "sw.pass_on", *WRITTEN_COLLECTIVES}
 
 SIMULATED_OPS = {*MEANINGS, *CONTROL_FLOW, "sw.axis_index", "stablehlo.partition_id"}
 # Each back end chooses its random bits, and whether a pool's padding counts. Here the simulation and XLA differ.

@@ -352,7 +352,7 @@ class _Pipeline:
         return Sharding.of(self._mesh, tuple((self._schedule.axis,) if d == dim else () for d in range(rank)))
 
     def _port_attrs(self, sharding: Sharding) -> Attrs:
-        return (MANUAL_AXES, (self._schedule.axis.name,)), ("sharding", sharding)
+        return (MANUAL_AXES, (self._schedule.axis.name,)), ("sharding", sharding), (STAGES, self._schedule)
 
     @property
     def blocks(self) -> Blocks:

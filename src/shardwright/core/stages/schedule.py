@@ -16,7 +16,7 @@ import numpy as np
 
 from shardwright.core.sharding import Axis
 
-STAGES = "sw.stages"  # on the scan over the ticks of a pipeline: its `Schedule`
+STAGES = "sw.stages"  # on a pipeline's ports, and on its scan over ticks: its `Schedule`
 DESCENDS = "sw.descends"  # on that scan, if it goes from the last layer to the first, as a backward pass does
 
 

@@ -71,6 +71,10 @@ class Stager:
         for loop, runs in LoopFinder(cutter, facts, builder).find(self._body):
             self._groups[loop.layers, loop.rows].append((loop, runs))
 
+    @property
+    def most_layers(self) -> int:
+        return max((layers for layers, _ in self._groups), default=0)
+
     def choose(self, staging: Staging) -> Pipelines:
         loops = {}
         overhead_s = 0.0

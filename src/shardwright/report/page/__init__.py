@@ -21,6 +21,7 @@ _SCRIPTS = (
     "source.js",
     "memory.js",
     "fitting.js",
+    "pipelines.js",
     "main.js",
 )
 

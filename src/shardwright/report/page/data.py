@@ -8,7 +8,7 @@ A *figure* is a number with its text. Records refer to each other by their posit
     tilings       how a shape lies under a sharding: see `tilings.py`
     memory.curve  the moments of the program                          -> line
     timeline      the two streams: see `timeline.py`                  -> line, collective
-    rewrites                                                          -> line
+    rewrites, pipelines                                               -> line
     advice                                                            -> line
 """
 
@@ -22,15 +22,18 @@ from typing import NamedTuple
 
 from shardwright.core.sharding import Axes, Mesh, Sharding, count
 from shardwright.core.sharding.html import describe_group, offset_along
+from shardwright.core.stages.schedule import Schedule
 from shardwright.report.explain import NO_ADVICE, OTHER_LINES, describe_advice, describe_rewrites
-from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held, Rewrite, Streams
+from shardwright.report.facts import Advice, Collective, Cost, Details, Fallback, Held, Pipeline, Rewrite, Streams
 from shardwright.report.layers import CollectiveGroup, group_by_layer
 from shardwright.report.names import brief_mesh
 from shardwright.report.page.tilings import Json, TensorList
 from shardwright.report.page.timeline import encode_streams
+from shardwright.report.pipelines import describe_pipeline
 from shardwright.report.units import format_bytes, format_count, format_seconds
 
 _MAX_DRAWN_DEVICES = 64
+_MAX_DRAWN_STAGES = 32
 _GROUP_WIDTH = 32  # characters
 # A limit further above the peak than this would flatten the curve, and is only named.
 _MAX_DRAWN_LIMIT = 2
@@ -57,6 +60,7 @@ class Contents(NamedTuple):
     streams: Streams | None  # None for an old file
     advice: Sequence[Advice] | None  # None if none was looked for
     rewrites: Sequence[Rewrite]
+    pipelines: Sequence[Pipeline]
     tradeoff: Sequence[TradeoffPoint]  # empty unless it was asked for
 
 
@@ -110,6 +114,7 @@ class _Encoder:
             "tilings": self._tensors.tilings,
             "memory": self._memory(),
             "rewrites": list(map(self._rewrite, contents.rewrites)),
+            "pipelines": list(map(self._pipeline, contents.pipelines)),
             "tradeoff": self._tradeoff() if contents.tradeoff else None,
         }
 
@@ -207,6 +212,24 @@ class _Encoder:
             "time": _figure(rewrite.seconds, format_seconds),
             "how": how,
             **place,
+        }
+
+    def _pipeline(self, pipeline: Pipeline) -> Json:
+        """`starts` has the first busy tick of each stage that is drawn."""
+        axis = self._mesh.axis(pipeline.axis)
+        schedule = Schedule(axis, pipeline.layers, pipeline.microbatches, pipeline.rounds, pipeline.lag)
+        starts = range(0, schedule.delay + 1, schedule.lag)[:: -1 if pipeline.is_backward else 1]
+        work = schedule.work()
+        return {
+            "title": "Backward" if pipeline.is_backward else "Forward",
+            "text": describe_pipeline(pipeline),
+            "undrawn": f" The first {_MAX_DRAWN_STAGES} stages are drawn." if len(starts) > _MAX_DRAWN_STAGES else "",
+            "ticks": schedule.ticks,
+            "starts": list(starts[:_MAX_DRAWN_STAGES]),
+            "microbatches": work.microbatch.tolist(),
+            "rounds": work.round.tolist(),
+            "roundCount": pipeline.rounds,
+            **self._place(pipeline.source.file, pipeline.source.line),
         }
 
     def _tradeoff(self) -> Json:

@@ -46,7 +46,8 @@ const choose = {
 
 // A part builds itself, and gives the function that shows a selection in it.
 const PARTS = [
-  summaryPart, timelinePart, collectivesPart, tilesPart, meshPart, sourcePart, memoryPart, rewritesPart, tradeoffPart,
+  summaryPart, timelinePart, pipelinesPart, collectivesPart, tilesPart, meshPart, sourcePart, memoryPart,
+  rewritesPart, tradeoffPart,
 ];
 const parts = PARTS.map((build) => build(data, choose));
 
