@@ -18,6 +18,7 @@ from shardwright.models import Llama
 from shardwright.report.units import format_bytes
 from tests.support import SLOW_LINKS, tight
 from tests.support.browser import Browser, needs_chromium
+from tests.support.layers import plan_a_pipeline
 from tests.support.overlapping import f32, plan_layers
 
 ROOT = Path(__file__).parents[2]
@@ -392,6 +393,21 @@ def test_plans_and_shardings_show_in_notebooks(plan):
     assert plan._repr_html_().startswith("<iframe") and "<script" not in plan._repr_html_()
     table = sw.Sharding.parse('"<x>", _', {"<x>": 2, "y": 2})._repr_html_()
     assert ">0 1<" in table and ">2 3<" in table and "<x>" not in table
+
+
+@needs_chromium
+def test_the_schedule_of_a_pipeline_is_drawn(show, plan):
+    assert show(plan).each("#pipelines", "node.hidden") == [True]
+    staged = plan_a_pipeline()
+    page = show(staged)
+    assert page.texts("#pipelines h3 .link") == [f"layers.py:{staged.pipelines[0].source.line}"] * 2
+    ticks = 16 + 3
+    rows = page.each("#pipelines svg g", "[node.getBBox().x, node.getBBox().width]")
+    assert rows == [[start, 16] for start in (0, 1, 2, 3, 3, 2, 1, 0)]
+    assert page.each("#pipelines svg", "node.viewBox.baseVal.width") == [ticks] * 2
+    page.click("#pipelines h3 .link")
+    assert page.each(f"#source {CHOSEN} .line", "node.textContent") == [str(staged.pipelines[0].source.line)]
+    assert_adds_up(page, staged)
 
 
 @needs_chromium

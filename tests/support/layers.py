@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+import shardwright as sw
 from shardwright.core.compile import Driver
-from shardwright.core.stages.loops import LoopFinder
+from shardwright.core.stages.loops import LoopFinder, with_broadcasts_inside
 from shardwright.core.stages.pipeline import in_stages
 from shardwright.core.stages.reroll import reroll
 from shardwright.core.stages.schedule import Schedule
@@ -83,6 +84,15 @@ class Model:
         return (jax.value_and_grad(self.forward, has_aux=True) if self.gradient else self.forward)(parameters, mask)
 
 
+def plan_a_pipeline():
+    def forward(stack, x):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0].sum()
+
+    hardware = sw.Hardware(flops_per_s=1e8, bytes_per_s=4e6, latency_s=0)
+    step = sw.jit(jax.grad(forward), mesh={"x": 4}, in_shardings=("x, _, _", "x, _"), hardware=hardware)
+    return step.plan(normal(16, 128, 128), normal(16, 128))
+
+
 def schedules(axis, layers, rows):
     counts = [count for count in range(1, rows + 1) if rows % count == 0]
     every = [Schedule(axis, layers, count, rounds, lag) for count in counts for rounds in (1, 2, 3) for lag in (1, 2)]
@@ -96,7 +106,8 @@ class Staged(Rewrites):
         super().__init__(jax.jit(fn, keep_unused=True).lower(*args), **axes)
         self.args = jax.tree.leaves(args)
         self.builder = STABLEHLO.stage_builder()
-        self.body = self.builder.before_fitting(reroll(self.forced.program.body, 2, self.facts, self.builder))
+        rerolled = reroll(self.forced.program.body, 2, self.facts, self.builder)
+        self.body = with_broadcasts_inside(self.builder.before_fitting(rerolled))
         self.loops = [loop for loop, _ in LoopFinder(self.cutter, self.facts, self.builder).find(self.body)]
 
     def at_random(self, rng):

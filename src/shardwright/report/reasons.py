@@ -311,7 +311,7 @@ class Reasons:
                 return f"it is written in {the_op}"
             return f"it is written {place}, inside {self.describe_op(op, said=place)}"
         if op.name == "sw.pass_on":
-            return f"each stage of {the_op} passes its microbatch on to the next"
+            return f"each stage of {the_op} passes a microbatch to its neighbour"
         if op.attr(TRANSFERS):
             return f"it is written {_describe_place(source)}"
         if option.rule.overlaps:

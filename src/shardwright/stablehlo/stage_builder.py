@@ -55,12 +55,12 @@ class StableHloStageBuilder(StableHloFitBuilder, StageBuilder):
     def number_dim(self, cut: Cut, blocks: Blocks) -> int:
         return number_dim(cut, blocks)
 
-    def slices(self, stack: Value, indices: range) -> Value:
-        size = stack.shape[0]
+    def slices(self, x: Value, dim: int, indices: range) -> Value:
+        size = x.shape[dim]
         if indices == range(size):
-            return stack
+            return x
         line = Line.padded(size, -indices.start, indices.stop - size)
-        return emit_view(self, stack, View((line, *View.whole(stack.shape).lines[1:]), 0 if line.has_gaps else None))
+        return emit_view(self, x, View(View.whole(x.shape).with_line(dim, line).lines, 0 if line.has_gaps else None))
 
     def is_sum(self, op: Op) -> bool:
         return op.name == "stablehlo.add"

@@ -12,8 +12,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright as sw
 from shardwright.core.sharding import Mesh
 from shardwright.core.stages.schedule import Schedule
-from shardwright.models import Llama
-from tests.support import assert_same, kinds, mesh_of, normal
+from tests.support import assert_same, checked, mesh_of, normal
 from tests.support.layers import FEATURES, Model, Staged, schedules
 
 WIDTH = 128
@@ -57,8 +56,8 @@ def test_a_stack_that_is_split_by_layers_stays_where_it_is(plan):
     forward, backward = plan.pipelines
     assert (forward.axis, forward.stages, forward.layers, forward.is_backward) == ("x", 4, 16, False)
     assert backward.is_backward and backward.microbatches == forward.microbatches > 4
-    assert [c.trips for c in plan.collectives if c.kind == "permute"] == [forward.microbatches + 3] * 2
-    assert plan.cost.bytes < 2 * WIDTH * WIDTH * 4
+    assert [c.trips for c in plan.collectives if c.kind == "permute"] == [forward.microbatches + 3] * 4
+    assert plan.cost.bytes < 2 * WIDTH * WIDTH * 4  # less than two of the 16 layers
 
 
 def test_the_estimate_has_the_bubble(plan):
@@ -69,7 +68,7 @@ def test_the_estimate_has_the_bubble(plan):
 def test_the_user_is_told(plan):
     text = plan.explain(advice=False)
     assert "16 layers in 4 stages over x, with 32 microbatches. The bubble takes 8.6% of its time." in text
-    assert "pipeline at test_stages.py" in text and "passes its microbatch on to the next" in " ".join(text.split())
+    assert "pipeline at test_stages.py" in text and "passes a microbatch to its neighbour" in " ".join(text.split())
     assert "4 stages over x" in repr(plan)
 
 
@@ -77,7 +76,7 @@ def test_a_saved_pipeline_runs_and_says_the_same(plan, tmp_path):
     plan.save(tmp_path / "step.plan")
     loaded = sw.load(tmp_path / "step.plan")
     assert loaded.pipelines == plan.pipelines
-    assert_same(loaded(*arguments(16)), jax.value_and_grad(scanned, argnums=(0, 1))(*arguments(16)), 1e-4)
+    assert_same(loaded.run(*arguments(16)), jax.value_and_grad(scanned, argnums=(0, 1))(*arguments(16)), 1e-4)
 
 
 def test_a_keyword_turns_it_off(plan):
@@ -92,26 +91,20 @@ def test_fast_links_need_no_pipeline():
 
 def test_layers_that_do_not_divide():
     stack, x = arguments(15)
-    plan = planned(scanned, stack, x, in_shardings=("x, _, _", "_, _"))
+    plan = planned(scanned, stack, x, in_shardings=("x, _, _", "_, _"), out_shardings=(P(), ("x, _, _", P())))
     assert plan.pipelines[0].layers == 15 and plan.pipelines[0].bubble > 1 / 16
     assert plan.cost.bytes < 2 * WIDTH * WIDTH * 4
 
 
-def long_layers(stack, x):
-    """On few sequences, whose positions all meet in each layer."""
-
-    def mixing(x, w):
-        return layer(x - x.mean(1, keepdims=True), w), None
-
-    return (lax.scan(mixing, x, stack)[0] ** 2).mean()
-
-
 def test_with_few_microbatches_layers_are_dealt_round_several_times():
-    links = {"x": 2e8}
-    stack, x = normal(32, 32, 32) / 32, normal(4, 257, 32)
-    hardware = sw.Hardware(flops_per_s=1e8, bytes_per_s=links, latency_s=1e-4)
-    stager = planned(long_layers, stack, x, hardware=hardware, in_shardings=sw.AUTO)
-    assert not stager.pipelines  # The batch alone can be split, and the weights are small.
+    def forward(stack, x):
+        return lax.scan(lambda x, w: (layer(x - x.mean(1, keepdims=True), w), None), x, stack)[0]
+
+    stack, x = normal(32, WIDTH, WIDTH) / WIDTH, normal(4, 32, WIDTH)
+    hardware = sw.Hardware(flops_per_s=2e8, bytes_per_s=1e7, latency_s=0)
+    plan = checked(forward, stack, x, mesh=mesh_of(x=4), ins=(P(None, "x"), P("x")), outs=P("x"), hardware=hardware)
+    (pipeline,) = plan.pipelines
+    assert pipeline.microbatches == 4 and pipeline.rounds > 1 and pipeline.bubble < 3 / 7
 
 
 def test_a_python_loop_is_staged_too():
@@ -180,9 +173,6 @@ def test_each_round_of_a_microbatch_starts_just_when_the_last_is_back(schedule: 
 
 
 def test_search_offers_an_axis_for_stages():
-    model = Llama(layers=8, width=1024, hidden=2048, heads=8, kv_heads=8, vocabulary=256)
-    hardware = sw.Hardware(flops_per_s=1e14, bytes_per_s=(1e11, 1e9), devices_per_host=2, latency_s=0)
-    tokens = jax.ShapeDtypeStruct((32, 129), "int32")
-    ranking = sw.search(model.step, model.shapes(), model.shapes(), tokens, devices=8, hardware=hardware)
-    print(ranking)
+    ranking = sw.search(jax.grad(scanned), *arguments(16, batch=64), devices=8, hardware=SLOW)
     assert ranking[0].pipelines and "stages over" in repr(ranking)
+    assert "stage=2, x=4" in repr(ranking)

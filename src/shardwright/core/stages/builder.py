@@ -60,8 +60,8 @@ class StageBuilder(FitBuilder):
     # Stacks.
 
     @abstractmethod
-    def slices(self, stack: Value, indices: range) -> Value:
-        """Along the first dimension. Those past its end are zeros."""
+    def slices(self, x: Value, dim: int, indices: range) -> Value:
+        """Those past the end are zeros."""
 
     @abstractmethod
     def concatenate(self, parts: Sequence[Value], dim: int) -> Value: ...

@@ -15,7 +15,7 @@ from shardwright.core.stages.stager import Pipelines
 
 class StagedFitter(Fitter):
     """Stacks are spread evenly, as without stages. But of what lives only during a layer, a stage holds one
-    microbatch, and not its share of the batch. And each holds all that enters and leaves the pipeline.
+    microbatch, and not its share of the batch. Without a queue, each holds all that enters and leaves.
     """
 
     def __init__(self, *args: Any, pipelines: Pipelines) -> None:
@@ -23,7 +23,7 @@ class StagedFitter(Fitter):
         self._layers = {schedule.layers for schedule in pipelines.schedules}
         self._share = max(schedule.stages / schedule.microbatches for schedule in pipelines.schedules)
         self._ends_bytes = max(
-            2 * schedule.stages * bytes_of(carry.result for carry in loop.travelling)
+            (1 if schedule.has_queue else 2 * schedule.stages) * bytes_of(carry.result for carry in loop.travelling)
             for loop, schedule in pipelines.loops.values()
         )
 

@@ -12,9 +12,9 @@ from shardwright.core.cost import prices
 from shardwright.core.fit.blocks import BLOCKS
 from shardwright.core.fit.builder import Cut
 from shardwright.core.fit.cuts import Cutter, OpCut, RegionGraph
-from shardwright.core.fit.ops import OpFacts, bytes_of, producers_in
+from shardwright.core.fit.ops import OpFacts, bytes_of, copy_of, producers_in
 from shardwright.core.fit.scan_pairs import indices_by_trip
-from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.loops import READS_SLICE, SCANNED, TRIPS, WRITES_SLICE, Carry, body_of, carries_of
 from shardwright.core.ir.program import LOOPS
 from shardwright.core.stages.builder import StageBuilder
@@ -55,6 +55,36 @@ class LayerLoop:
         """The axes that the user's constraints give a job inside a layer."""
         constraints = [op.attr("constraint") for op in body_of(self.scan).walk()]
         return {axis.name for constraint in constraints if constraint for axis in constraint.sharding.axes}
+
+
+def with_broadcasts_inside(region: Region) -> Region:
+    """Each scan repeats for itself what it took repeated from around it. Or every stage would hold all of that."""
+    producers = producers_in(region)
+
+    def broadcast_for(value: Value) -> Op | None:
+        op = producers.get(value)
+        if op and op.name == "sw.copy" and not op.attrs:
+            return broadcast_for(op.operands[0])
+        return op if op and op.name in traits.BROADCASTS and value.known is None else None
+
+    def inside(body: Region) -> Region:
+        names: dict[Value, Value] = {}
+        ops: list[Op] = []
+
+        def sink(value: Value) -> Value:
+            if value not in names and (op := broadcast_for(value)):
+                ops.append(copy_of(op.with_operands([sink(operand) for operand in op.operands]), {}))
+                names[value] = ops[-1].result
+            return names.get(value, value)
+
+        stacks = {op.operands[0] for op in body.walk() if op.attr(SCANNED) == READS_SLICE}
+        for value in body.captures():
+            if value not in stacks:
+                sink(value)
+        body = body.renamed(names)
+        return with_broadcasts_inside(body.with_ops((*ops, *body.ops)))
+
+    return region.with_ops(op.map_control_flow(inside) if op.name == "sw.scan" else op for op in region.ops)
 
 
 class LoopFinder:

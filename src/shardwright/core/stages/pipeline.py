@@ -8,6 +8,10 @@
 
 The other axes stay free, and the search splits the body over them. All stages run the same program, so an idle one
 computes on whatever it has, and a mask keeps that out of everything that lasts.
+
+Where it can be, the batch is a *queue* through the stages: each holds its share of the microbatches, and at each tick
+hands one back toward the first stage, while the last stage puts a finished one into the place that this frees. So the
+batch enters and leaves split, beside the compute. Otherwise every stage holds all of it.
 """
 
 from __future__ import annotations
@@ -23,18 +27,15 @@ from shardwright.core.fit.ops import producers_in
 from shardwright.core.ir import Attrs, Op, Region, Type, Value
 from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.loops import BOUNDS, TRIPS, Carry, body_of
-from shardwright.core.ir.manual import FROM_MANUAL, MANUAL, MANUAL_AXES, SUMMED_AT, TO_MANUAL
+from shardwright.core.ir.manual import MANUAL
 from shardwright.core.ir.types import bits, is_float
-from shardwright.core.sharding import Mesh, Sharding
+from shardwright.core.sharding import Mesh
 from shardwright.core.stages.builder import StageBuilder, Starts
 from shardwright.core.stages.loops import LayerLoop
+from shardwright.core.stages.ports import LaidOut, Ports
 from shardwright.core.stages.schedule import DESCENDS, STAGES, Schedule
 
 _INDEX = Type((), "i32")
-
-# A stack in the form that stages hold: its first dimension has the rounds, and its second the stages' runs side by
-# side. If it is cut, it is dealt too. One pipeline takes it as another has left it, so that nothing moves in between.
-_LaidOut = dict[tuple[Value, Cut | None, Schedule], Value]
 
 
 def in_stages(
@@ -43,23 +44,26 @@ def in_stages(
     """With a pipeline in the place of each of `loops`, at any depth."""
     b = builder.nested()
     producers = producers_in(region)
-    laid_out: _LaidOut = {}
+    laid_out: LaidOut = {}
     for op in region.ops:
         if op in loops:
+            loop, schedule = loops[op]
             b.location = op.location
-            _Pipeline(b, *loops[op], mesh, producers, laid_out).write()
+            ports = Ports(b, schedule, Blocks(loop.rows, schedule.microbatches), mesh, producers, laid_out)
+            _Pipeline(b, loop, schedule, ports).write()
         else:
             b.ops.append(op.map_control_flow(lambda inner: in_stages(inner, loops, mesh, builder)))
     return region.with_ops(b.ops)
 
 
 class _Kept(NamedTuple):
-    """What a stage keeps of a carry from tick to tick: `type` has a part for each microbatch if that is `cut`."""
+    """What a stage keeps of a carry from tick to tick. If that is `cut`, `type` has a part for each microbatch."""
 
     carry: Carry
     type: Type
     cut: Cut | None
     is_partial: bool
+    is_queue: bool = False
 
 
 class _Tick(NamedTuple):
@@ -67,6 +71,7 @@ class _Tick(NamedTuple):
 
     microbatch: Value
     round: Value  # as the stacks count them
+    slot: Value  # of the queues
     is_busy: Value
     is_entry: Value
     is_last_round: Value
@@ -75,82 +80,69 @@ class _Tick(NamedTuple):
 class _Pipeline:
     """`b` writes around the manual region, and `_inside` in it. Ports are added to `b` as the loops need them."""
 
-    def __init__(
-        self,
-        b: StageBuilder,
-        loop: LayerLoop,
-        schedule: Schedule,
-        mesh: Mesh,
-        producers: Mapping[Value, Op],
-        laid_out: _LaidOut,
-    ) -> None:
+    def __init__(self, b: StageBuilder, loop: LayerLoop, schedule: Schedule, ports: Ports) -> None:
         self._b = b
         self._inside = b.nested()
         self._loop = loop
         self._schedule = schedule
-        self._mesh = mesh
-        self._producers = producers
-        self._laid_out = laid_out
-        self._blocks = Blocks(loop.rows, schedule.microbatches)
+        self._ports = ports
+        self._blocks = ports.blocks
+        self._step = -1 if loop.descends else 1  # from a stage to the next
         self._stage = self._inside.stage(schedule.axis)
-        self._tiles: dict[tuple[Value, int | None], Value] = {}
-        self._stacks = [self._kept(carry, self._stack_type(carry.result)) for carry in loop.writes.values()]
-        self._sums = [self._kept(carry, carry.result.type) for carry in loop.sums]
-        self._ends = [self._kept(carry, carry.result.type) for carry in loop.travelling]
+        self._stacks = [self._kept_stack(carry) for carry in loop.writes.values()]
+        self._sums = [self._kept(carry) for carry in loop.sums]
+        self._ends = [self._kept_end(carry) for carry in loop.travelling]
 
     def write(self) -> None:
-        b = self._b
-        kept = self._write_ticks()
-        ends_from = len(self._stacks) + len(self._sums)
-        kept[ends_from:] = [self._inside.reshape(x, (1, *x.shape)) for x in kept[ends_from:]]
-        attrs = ((MANUAL_AXES, (self._schedule.axis.name,)), ("mesh", self._mesh))
+        ports = self._ports
+        staying, ends = self._write_ticks()
+        kept = [*staying, *(self._ready_to_leave(end, x) for end, x in zip(self._ends, ends, strict=True))]
         region = Region((), tuple(self._inside.ops), tuple(kept))
-        tiles = iter(b.emit(MANUAL, (), [x.type for x in kept], attrs, [region]))
+        tiles = iter(self._b.emit(MANUAL, (), [x.type for x in kept], ports.region_attrs, [region]))
         for stack in self._stacks:
-            self._define(stack, self._leave_as_stack(stack, next(tiles)))
+            ports.leave_by_layers(next(tiles), stack.carry.result, stack.cut)
         for total in self._sums:
-            self._define(total, self._from_stages(next(tiles), None))
+            ports.leave_as_sum(next(tiles), total.carry.result)
+        last_stage = 0 if self._loop.descends else self._schedule.stages - 1
         for end in self._ends:
-            self._define(end, self._leave_from_last_stage(end, next(tiles)))
+            if end.is_queue and end.cut:
+                ports.leave_by_microbatches(next(tiles), end.carry.result, end.cut)
+            else:
+                ports.leave_from_one_stage(next(tiles), last_stage, end.carry.result, end.cut)
 
-    # The two loops.
+    # The loop over ticks.
 
-    def _write_ticks(self) -> list[Value]:
-        """Gives what is kept. With a lag of 2, what the tick before has made travels beside this one."""
-        schedule = self._schedule
+    def _write_ticks(self) -> tuple[list[Value], list[Value]]:
+        """Gives what is kept: the stacks and the sums, and the ends."""
         b = self._inside.nested()
         counter = Value(_INDEX)
         arrived = [Value(self._travelling_type(end)) for end in self._ends]
-        leaving = [Value(x.type) for x in arrived] if schedule.lag > 1 else []
+        leaving = [Value(x.type) for x in arrived] if self._schedule.lag > 1 else []  # made in the tick before
         staying = [Value(kept.type) for kept in self._stacks + self._sums]
         ends = [Value(end.type) for end in self._ends]
 
         tick = self._tick(b, counter)
         sent = [self._pass_on(b, x) for x in leaving]
-        inputs = [
-            b.select(tick.is_entry, self._fresh(b, end, tick), x) for end, x in zip(self._ends, arrived, strict=True)
-        ]
+        fresh = [self._fresh(b, end, x, tick) for end, x in zip(self._ends, ends, strict=True)]
+        handed_back = [self._hand_back(b, end, x) for end, x in zip(self._ends, fresh, strict=True)]
+        inputs = [b.select(tick.is_entry, new, x) for new, x in zip(fresh, arrived, strict=True)]
         results = self._write_run(b, tick, inputs, staying)
         made = results[: len(inputs)]
         moving = [*sent, *made] if leaving else [self._pass_on(b, x) for x in made]
-        collected = [
-            self._keep(b, end, old, x, self._starts(end.carry.result, tick, {}), tick.is_last_round)
-            for end, old, x in zip(self._ends, ends, made, strict=True)
-        ]
+        collected = [self._collect(b, tick, *each) for each in zip(self._ends, ends, made, handed_back, strict=True)]
 
-        carries = [*arrived, *leaving, *staying, *ends]
-        body = Region((counter, *carries), tuple(b.ops), (*moving, *results[len(inputs) :], *collected))
-        attrs = ((STAGES, schedule), (DESCENDS, self._loop.descends))
-        inits = [self._inside.full(0, x.type) for x in carries]
-        return _emit_scan(self._inside, schedule.ticks, inits, body, attrs)[len(moving) :]
+        carries = [*arrived, *leaving, *staying]
+        inits = [self._inside.full(0, x.type) for x in carries] + [self._at_first(end) for end in self._ends]
+        body = Region((counter, *carries, *ends), tuple(b.ops), (*moving, *results[len(made) :], *collected))
+        attrs = ((STAGES, self._schedule), (DESCENDS, self._loop.descends))
+        finished = _emit_scan(self._inside, self._schedule.ticks, inits, body, attrs)
+        return finished[len(moving) : len(carries)], finished[len(carries) :]
 
     def _tick(self, b: StageBuilder, counter: Value) -> _Tick:
-        """A stage reads the work of its step from tables, which have idle steps at both ends."""
+        """A stage reads its work from tables, which have idle steps at both ends. Going down, all is reversed."""
         schedule = self._schedule
-        descends = self._loop.descends
-        ahead = schedule.lag * np.arange(schedule.stages)[:: 1 if descends else -1]  # of the stage that starts last
-        lead = self._inside.entry(ahead, self._stage)
-        step = b.combine(counter, lead, "sum")
+        lead = schedule.lag * np.arange(schedule.stages)[:: -self._step]  # of each stage, over the last
+        step = b.combine(counter, self._inside.entry(lead, self._stage), "sum")
 
         def of_step(table: np.ndarray) -> Value:
             return b.entry(np.pad(table, schedule.delay), step)
@@ -158,18 +150,77 @@ class _Pipeline:
         def where(table: np.ndarray) -> Value:
             return b.is_below(of_step(-table.astype(int)), 0)
 
+        def in_order(table: np.ndarray, count: int) -> np.ndarray:
+            return count - 1 - table if self._loop.descends else table
+
         microbatches, rounds = schedule.work()
-        is_first_stage = self._inside.is_below(self._inside.entry(schedule.delay - ahead, self._stage), 1)
+        slots = max(schedule.microbatches // schedule.stages, 1)
         return _Tick(
-            microbatch=of_step(microbatches),
-            round=of_step(schedule.rounds - 1 - rounds if descends else rounds),
+            microbatch=of_step(in_order(microbatches, schedule.microbatches)),
+            round=of_step(in_order(rounds, schedule.rounds)),
+            slot=b.entry(in_order(np.arange(schedule.ticks) % slots, slots), counter),
             is_busy=where(rounds >= 0),
-            is_entry=b.combine(is_first_stage, where(rounds == 0), "and"),
+            is_entry=b.combine(self._is_at(0), where(rounds == 0), "and"),
             is_last_round=where(rounds == schedule.rounds - 1),
         )
 
+    def _is_at(self, position: int) -> Value:
+        """Whether so many stages come before this one."""
+        distances = np.abs(np.arange(self._schedule.stages)[:: self._step] - position)
+        return self._inside.is_below(self._inside.entry(distances, self._stage), 1)
+
+    def _pass_on(self, b: StageBuilder, x: Value) -> Value:
+        return b.pass_on(x, self._schedule.axis, self._step, wraps=self._schedule.rounds > 1)
+
+    # The two ends of a carry that travels.
+
+    def _travelling_type(self, end: _Kept) -> Type:
+        type = end.carry.result.type
+        return end.cut.with_rows(type, self._blocks.each) if end.cut else type
+
+    def _at_first(self, end: _Kept) -> Value:
+        init = end.carry.init
+        if end.is_queue and end.cut and init.known is None:
+            return self._ports.enter_by_microbatches(init, end.cut)
+        return self._inside.full(init.known if end.is_queue and init.known is not None else 0, end.type)
+
+    def _fresh(self, b: StageBuilder, end: _Kept, kept: Value, tick: _Tick) -> Value:
+        """What the first stage starts on."""
+        type = self._travelling_type(end)
+        init = end.carry.init
+        if end.is_queue:
+            return b.reshape(b.read_part(kept, self._starts(end.cut, tick.slot, {})), type.shape)
+        if init.known is not None:
+            return b.full(init.known, type)
+        tile = self._ports.enter_whole(init, end.cut)
+        return b.take_block(tile, type, end.cut, self._blocks, tick.microbatch) if end.cut else tile
+
+    def _hand_back(self, b: StageBuilder, end: _Kept, head: Value) -> Value:
+        return b.pass_on(head, self._schedule.axis, -self._step, wraps=False) if end.is_queue else head
+
+    def _collect(self, b: StageBuilder, tick: _Tick, end: _Kept, kept: Value, made: Value, handed_back: Value) -> Value:
+        if not end.is_queue:
+            return self._keep(b, end, kept, made, self._starts(end.cut, tick.microbatch, {}), tick.is_last_round)
+        starts = self._starts(end.cut, tick.slot, {})
+        part = b.select(self._is_at(self._schedule.stages - 1), made, handed_back)
+        shape = [1 if dim in starts else size for dim, size in enumerate(kept.shape)]
+        return b.write_part(kept, b.reshape(part, shape), starts, has_terms=False)
+
+    def _ready_to_leave(self, end: _Kept, x: Value) -> Value:
+        """In a queue, each microbatch has ended as many slots on as it spent ticks on the way."""
+        b = self._inside
+        if not (end.is_queue and end.cut):
+            return b.reshape(x, (1, *x.shape))
+        dim = b.number_dim(end.cut, self._blocks)
+        first = self._step * self._schedule.delay % x.shape[dim]
+        if not first:
+            return x
+        return b.concatenate([b.slices(x, dim, range(first, x.shape[dim])), b.slices(x, dim, range(first))], dim)
+
+    # The loop over the layers of a run.
+
     def _write_run(self, around: StageBuilder, tick: _Tick, inputs: list[Value], staying: list[Value]) -> list[Value]:
-        """The layers of one run, on one microbatch. Gives `inputs` and `staying` as they are after it."""
+        """Gives `inputs` and `staying` as they are after it."""
         loop = self._loop
         schedule = self._schedule
         b = around.nested()
@@ -178,10 +229,10 @@ class _Pipeline:
         old = [Value(x.type) for x in staying]
 
         place = b.entry(np.arange(schedule.run)[::-1], counter) if loop.descends else counter
-        first = around.entry(np.arange(0, schedule.places, schedule.run), self._run_number(around, tick))
-        layer = b.combine(first, place, "sum")
+        layer = b.combine(self._first_layer(around, tick), place, "sum")
         at_layer = {0: tick.round, 1: place}
         writer = self._write_layer(b, tick, self._counter_at(b, layer), at_layer, travelling)
+        own_ops = len(b.ops)
 
         following = [writer.value(end.carry.next, end.cut) for end in self._ends]
         counts = tick.is_busy
@@ -191,10 +242,10 @@ class _Pipeline:
             following = [b.select(exists, new, x) for new, x in zip(following, travelling, strict=True)]
         pieces = [op.operands[1] for op in loop.writes] + [carry.next for carry in loop.sums]
         for kept, piece, x in zip(self._stacks + self._sums, pieces, old, strict=True):
-            starts = self._starts(kept.carry.result, tick, at_layer) if kept in self._stacks else {}
+            starts = self._starts(kept.cut, tick.microbatch, at_layer) if kept in self._stacks else {}
             following.append(self._keep(b, kept, x, writer.value(piece, kept.cut), starts, counts))
-        body = _each_as_early_as_it_can(Region((counter, *travelling, *old), tuple(b.ops), tuple(following)), writer)
-        return _emit_scan(around, schedule.run, [*inputs, *staying], body, ())
+        body = Region((counter, *travelling, *old), tuple(b.ops), tuple(following))
+        return _emit_scan(around, schedule.run, [*inputs, *staying], _in_time(body, own_ops), ())
 
     def _write_layer(
         self, b: StageBuilder, tick: _Tick, counter: Value, at_layer: Starts, travelling: list[Value]
@@ -202,25 +253,25 @@ class _Pipeline:
         """The scan's own body, but for its writes. The terms of a sum are added to zeros."""
         loop = self._loop
         body = body_of(loop.scan)
-        writer = BlockWriter(b, _Access(self, tick.microbatch), self._blocks.each)
+        writer = BlockWriter(b, _Access(self._ports, tick.microbatch), self._blocks.each)
         writer.define([body.args[0]], [counter], {})
         cuts = {end.carry.argument: end.cut for end in self._ends if end.cut}
         writer.define([end.carry.argument for end in self._ends], travelling, cuts)
         writer.define([carry.argument for carry in loop.sums], [b.full(0, c.result.type) for c in loop.sums], {})
-        not_needed = set(loop.writes)
         for op in body.ops:
             if op in loop.reads:
                 b.location = op.location
                 cut = loop.cut.cuts.get(op.operands[0])
-                writer.define(op.results, [self._read_slice(b, op, tick, at_layer)], {op.result: cut} if cut else {})
-            elif op not in not_needed:
+                piece = self._read_slice(b, op, cut, self._starts(cut, tick.microbatch, at_layer))
+                writer.define(op.results, [piece], {op.result: cut} if cut else {})
+            elif op not in loop.writes:
                 writer.add(op, loop.cut.body.get(op), is_again=False)
         b.location = loop.scan.location
         return writer
 
-    def _run_number(self, b: StageBuilder, tick: _Tick) -> Value:
-        earlier = b.combine(tick.round, b.full(self._schedule.stages, _INDEX), "product")
-        return b.combine(earlier, self._stage, "sum")
+    def _first_layer(self, b: StageBuilder, tick: _Tick) -> Value:
+        earlier_runs = b.combine(tick.round, b.full(self._schedule.stages, _INDEX), "product")
+        return b.combine(b.combine(earlier_runs, self._stage, "sum"), b.full(self._schedule.run, _INDEX), "product")
 
     def _counter_at(self, b: StageBuilder, layer: Value) -> Value:
         """What the scan's counter was at that layer."""
@@ -230,51 +281,42 @@ class _Pipeline:
         trips = loop.layers - 1 - layers if loop.descends else layers
         return b.convert(b.entry(start + step * trips, layer), body_of(loop.scan).args[0].dtype)
 
-    # What a tick reads and keeps.
+    def _read_slice(self, b: StageBuilder, read: Op, cut: Cut | None, starts: Starts) -> Value:
+        stack = read.operands[0]
+        type = cut.with_rows(read.result.type, self._blocks.each) if cut else read.result.type
+        if stack.known is not None:
+            return b.full(stack.known, type)
+        return b.reshape(b.read_part(self._ports.enter_by_layers(stack, cut), starts, is_layer=True), type.shape)
 
-    def _kept(self, carry: Carry, type: Type) -> _Kept:
+    # What a stage keeps.
+
+    def _kept(self, carry: Carry) -> _Kept:
         """Narrow floats are added up in f32, as they are inside a matmul."""
         cut = self._loop.cut.cuts.get(carry.result)
         is_partial = carry.result in self._loop.cut.partial
-        if cut and type == carry.result.type:
-            type = self._b.dealt_type(type, cut, self._blocks)
+        type = self._b.dealt_type(carry.result.type, cut, self._blocks) if cut else carry.result.type
         if is_partial and is_float(type.dtype) and bits(type.dtype) < 32:
             type = type.with_dtype("f32")
         return _Kept(carry, type, cut, is_partial)
 
-    def _stack_type(self, stack: Value) -> Type:
-        """Of one stage's tile."""
-        cut = self._loop.cut.cuts.get(stack)
-        type = self._b.dealt_type(stack.type, cut, self._blocks) if cut else stack.type
-        return type.with_shape((self._schedule.rounds, self._schedule.run, *type.shape[1:]))
+    def _kept_stack(self, carry: Carry) -> _Kept:
+        kept = self._kept(carry)
+        return kept._replace(
+            type=kept.type.with_shape((self._schedule.rounds, self._schedule.run, *kept.type.shape[1:]))
+        )
 
-    def _travelling_type(self, end: _Kept) -> Type:
-        type = end.carry.result.type
-        return end.cut.with_rows(type, self._blocks.each) if end.cut else type
+    def _kept_end(self, carry: Carry) -> _Kept:
+        kept = self._kept(carry)
+        if not kept.cut or not self._schedule.has_queue:
+            return kept
+        share = self._schedule.microbatches // self._schedule.stages
+        return kept._replace(type=kept.type.with_dim(self._b.number_dim(kept.cut, self._blocks), share), is_queue=True)
 
-    def _starts(self, value: Value, tick: _Tick, at_layer: Starts) -> Starts:
-        """Of this tick's part of `value`, as a stage holds that. Only a stack has `at_layer`."""
-        cut = self._loop.cut.cuts.get(value)
+    def _starts(self, cut: Cut | None, microbatch: Value, at_layer: Starts) -> Starts:
+        """Of one part of what a stage holds. Only a stack has `at_layer`, and with it one more dimension."""
         if cut is None:
             return at_layer
-        return {**at_layer, self._b.number_dim(cut, self._blocks) + bool(at_layer): tick.microbatch}
-
-    def _fresh(self, b: StageBuilder, end: _Kept, tick: _Tick) -> Value:
-        type = self._travelling_type(end)
-        init = end.carry.init
-        if init.known is not None:
-            return b.full(init.known, type)
-        tile = self.enter(init, end.cut)
-        return b.take_block(tile, type, end.cut, self._blocks, tick.microbatch) if end.cut else tile
-
-    def _read_slice(self, b: StageBuilder, read: Op, tick: _Tick, at_layer: Starts) -> Value:
-        stack = read.operands[0]
-        cut = self._loop.cut.cuts.get(stack)
-        type = cut.with_rows(read.result.type, self._blocks.each) if cut else read.result.type
-        if stack.known is not None:
-            return b.full(stack.known, type)
-        tile = self._to_stages(self._lay_out(stack, cut), 1)
-        return b.reshape(b.read_part(tile, self._starts(stack, tick, at_layer), is_layer=True), type.shape)
+        return {**at_layer, self._b.number_dim(cut, self._blocks) + bool(at_layer): microbatch}
 
     def _keep(self, b: StageBuilder, kept: _Kept, x: Value, new: Value, starts: Starts, counts: Value) -> Value:
         """`x` with `new` written or added at `starts`, if it `counts`."""
@@ -286,100 +328,26 @@ class _Pipeline:
             part = b.select(counts, new, old)
         return b.write_part(x, part, starts, has_terms=kept.is_partial)
 
-    def _pass_on(self, b: StageBuilder, x: Value) -> Value:
-        return b.pass_on(x, self._schedule.axis, -1 if self._loop.descends else 1, wraps=self._schedule.rounds > 1)
-
-    # Into the region, and out of it.
-
-    def enter(self, value: Value, cut: Cut | None) -> Value:
-        """Every stage gets all of it."""
-        key = "dealt", value, cut, self._blocks
-        return self._to_stages(
-            self._b.once(key, lambda: self._b.deal(value, cut, self._blocks)) if cut else value, None
-        )
-
-    def _lay_out(self, stack: Value, cut: Cut | None) -> Value:
-        b = self._b
-        schedule = self._schedule
-        while (op := self._producers.get(stack)) and op.name == "sw.copy" and not op.attrs:
-            stack = op.operands[0]
-        key = stack, cut, schedule
-        if key not in self._laid_out:
-            x = b.slices(b.deal(stack, cut, self._blocks) if cut else stack, range(schedule.places))
-            self._laid_out[key] = b.reshape(x, (schedule.rounds, schedule.stages * schedule.run, *x.shape[1:]))
-        return self._laid_out[key]
-
-    def _leave_as_stack(self, stack: _Kept, tile: Value) -> Value:
-        b = self._b
-        result = stack.carry.result
-        whole = b.convert(self._from_stages(tile, 1), result.dtype)
-        self._laid_out[result, stack.cut, self._schedule] = whole
-        x = b.slices(b.reshape(whole, (self._schedule.places, *whole.shape[2:])), range(self._schedule.layers))
-        return b.undeal(x, None, result.type, stack.cut, self._blocks) if stack.cut else x
-
-    def _leave_from_last_stage(self, end: _Kept, tile: Value) -> Value:
-        b = self._b
-        last = 0 if self._loop.descends else self._schedule.stages - 1
-        x = b.reshape(b.slices(self._from_stages(tile, 0), range(last, last + 1)), tile.shape[1:])
-        return b.undeal(x, None, end.carry.result.type, end.cut, self._blocks) if end.cut else x
-
-    def _define(self, kept: _Kept, x: Value) -> None:
-        """Make `x` the scan's result."""
-        b = self._b
-        result = kept.carry.result
-        b.ops.append(Op("sw.copy", (b.convert(x, result.dtype),), (result,), (), (), b.location))
-
-    def _to_stages(self, whole: Value, dim: int | None) -> Value:
-        """The stages split `dim`, or else each gets all."""
-        if (whole, dim) not in self._tiles:
-            type = whole.type if dim is None else whole.type.with_dim(dim, whole.shape[dim] // self._schedule.stages)
-            attrs = self._port_attrs(self._sharding(whole.rank, dim))
-            (self._tiles[whole, dim],) = self._b.emit(TO_MANUAL, (whole,), (type,), attrs)
-        return self._tiles[whole, dim]
-
-    def _from_stages(self, tile: Value, dim: int | None) -> Value:
-        """The stages' tiles side by side along `dim`, or else their sum."""
-        sharding = self._sharding(tile.rank, dim)
-        type = tile.type
-        if dim is None:
-            sharding = Sharding.of(self._mesh, sharding.dims, (self._schedule.axis,), "sum")
-        else:
-            type = type.with_dim(dim, tile.shape[dim] * self._schedule.stages)
-        attrs = (*self._port_attrs(sharding), (SUMMED_AT, (None,)))
-        return self._b.emit(FROM_MANUAL, (tile,), (type,), attrs)[0]
-
-    def _sharding(self, rank: int, dim: int | None) -> Sharding:
-        return Sharding.of(self._mesh, tuple((self._schedule.axis,) if d == dim else () for d in range(rank)))
-
-    def _port_attrs(self, sharding: Sharding) -> Attrs:
-        return (MANUAL_AXES, (self._schedule.axis.name,)), ("sharding", sharding), (STAGES, self._schedule)
-
-    @property
-    def blocks(self) -> Blocks:
-        return self._blocks
-
 
 class _Access(NamedTuple):
     """How a layer gets at the values from around the scan."""
 
-    pipeline: _Pipeline
+    ports: Ports
     microbatch: Value
 
     def enter(self, value: Value, cut: Cut | None) -> Value:
-        return self.pipeline.enter(value, cut)
+        return self.ports.enter_whole(value, cut)
 
     def block(self, b: FitBuilder, x: Value, type: Type, cut: Cut, has_entered: bool) -> Value:
-        blocks = self.pipeline.blocks
+        blocks = self.ports.blocks
         return b.take_block(x if has_entered else b.deal(x, cut, blocks), type, cut, blocks, self.microbatch)
 
 
-def _each_as_early_as_it_can(body: Region, writer: BlockWriter) -> Region:
-    """What was added after the layer's own ops goes right behind what it needs, so that no slice waits for the end."""
-    own = set(writer.names.values())
-    last_own = max((i for i, op in enumerate(body.ops) if not own.isdisjoint(op.results)), default=-1)
-    positions = {op: position for position, op in enumerate(body.ops[: last_own + 1])}
+def _in_time(body: Region, own_ops: int) -> Region:
+    """Each op after the layer's own goes right behind what it needs, so that no slice waits for the layer's end."""
+    positions = {op: position for position, op in enumerate(body.ops[:own_ops])}
     producers = producers_in(body)
-    for op in body.ops[last_own + 1 :]:
+    for op in body.ops[own_ops:]:
         positions[op] = max((positions[producers[value]] for value in op.inputs if value in producers), default=-1)
     return body.with_ops(sorted(body.ops, key=positions.__getitem__))
 

@@ -10,15 +10,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.core.fit.ops import OpFacts, bytes_of, copy_of, in_order, producers_in
-from shardwright.core.ir import Op, Region, Type, Value
+from shardwright.core.ir import Op, Region, Type, Value, traits
 from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.loops import TRIPS
-from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.stages.builder import StageBuilder
 
 _INDEX = Type((), "i32")
@@ -27,6 +28,7 @@ _INDEX = Type((), "i32")
 _MOST_IN_A_LAYER = 16
 _OPS_TRIED = 4
 _MOST_LOOPS = 4  # forward and backward, of an encoder and a decoder
+_NEGLIGIBLE = 0.03  # of the time of the program
 
 Column = tuple[Value, ...]  # what stands in one place, in each trip
 
@@ -39,48 +41,71 @@ class _Repeat:
     carries: dict[Column, Column] = field(default_factory=dict)
     inputs: list[Column] = field(default_factory=list)
     invariants: list[Value] = field(default_factory=list)
-    operands: list[list[Column]] = field(default_factory=list)  # of each op
+    operands: list[list[Column]] = field(default_factory=list)  # of each op, with what its regions capture
 
 
 def reroll(region: Region, least_trips: int, facts: OpFacts, builder: StageBuilder) -> Region:
     """With a scan for each long run of repeated layers. The region itself, if there is none."""
-    ops = _without_constants(region.ops)
+    merged, ops = _with_constants_merged(region)
     repeats = list(_find_repeats(ops, least_trips, facts))
     if not repeats:
         return region
     # What all layers share, such as a mask, was computed in the first of them. Without that, it is like the others.
-    producers = producers_in(region)
-    shared = {producers[value] for repeat in repeats[:1] for value in repeat.invariants if value in producers}
+    producers = producers_in(merged)
+    shared = {producers[value] for value in repeats[0].invariants if value in producers}
     shared.update(in_order(shared, lambda op: [producers[value] for value in op.inputs if value in producers]))
     again = list(_find_repeats([op for op in ops if op not in shared], least_trips, facts))
     repeats = max(repeats, again, key=lambda found: sum(len(repeat.trips) for repeat in found))
-    return _Reroller(region, repeats, builder).write()
+    for first, second in combinations(range(len(repeats)), 2):
+        repeats[first], repeats[second] = _over_the_same_layers(repeats[first], repeats[second])
+    return _Reroller(merged, repeats, builder).write()
 
 
-def _without_constants(ops: Sequence[Op]) -> list[Op]:
-    """Those that depend on an argument. The others were merged with their equals, so only the first layer has them."""
-    constants: set[Value] = set()
-    rest = []
-    for op in ops:
-        if not op.has_effects and constants.issuperset(op.inputs):
-            constants.update(op.results)
-        else:
-            rest.append(op)
-    return rest
+def _with_constants_merged(region: Region) -> tuple[Region, list[Op]]:
+    """The region with one of each value that is made of constants alone, and its ops that make other values."""
+    first_of: dict[Hashable, Op] = {}
+    names: dict[Value, Value] = {}
+    for op in region.ops:
+        is_pure = not (op.has_effects or op.regions or op.name in traits.NONDETERMINISTIC)
+        if is_pure and all(operand in names for operand in op.operands):
+            first = first_of.setdefault((op.signature(), *(names[operand] for operand in op.operands)), op)
+            names.update(zip(op.results, first.results, strict=True))
+    merged = region.renamed(names)
+    return merged, [op for op in merged.ops if not op.results or op.results[0] not in names]
+
+
+def _over_the_same_layers(forward: _Repeat, backward: _Repeat) -> tuple[_Repeat, _Repeat]:
+    """A first or a last layer may differ from the others in one pass only. It is then left out of both."""
+    trip_of = {value: number for number, trip in enumerate(forward.trips) for op in trip for value in op.results}
+    trip_of.update(
+        {value: number for column in (*forward.inputs, *forward.carries) for number, value in enumerate(column)}
+    )
+    links = [
+        [(trip_of[value], own) for own, value in enumerate(column) if value in trip_of] for column in backward.inputs
+    ]
+    linked = max(links, key=len)
+    if len(linked) < 2 or len(linked) == len(forward.trips) == len(backward.trips):
+        return forward, backward
+    forward_trips, backward_trips = zip(*linked, strict=True)
+    shorter_forward = _as_repeat(forward.trips[min(forward_trips) : max(forward_trips) + 1])
+    shorter_backward = _as_repeat(backward.trips[min(backward_trips) : max(backward_trips) + 1])
+    return shorter_forward or forward, shorter_backward or backward
 
 
 def _find_repeats(ops: Sequence[Op], least_trips: int, facts: OpFacts) -> Iterator[_Repeat]:
     """In the order of the program."""
     numbers: dict[Hashable, int] = {}
-    kinds = np.array([numbers.setdefault(op.signature(), len(numbers)) for op in ops], int)
-    seconds = np.array([0.0 if op.name in CONTROL_FLOW else facts.seconds(op) for op in ops])
+    kinds = np.array([numbers.setdefault(_kind_of(op), len(numbers)) for op in ops], int)
+    seconds = np.array([facts.seconds(op) for op in ops])
+    least_s = _NEGLIGIBLE * seconds.sum()
     found: dict[int, _Repeat] = {}
     for _ in range(_MOST_LOOPS):
         runs = sorted(
             _periodic_runs(kinds, seconds, least_trips),
             key=lambda run: (-seconds[run.start : run.stop].sum(), run.step),
         )
-        repeats = (_best_phase(ops, run, facts) for run in runs[:_MOST_IN_A_LAYER])
+        long_runs = [run for run in runs[:_MOST_IN_A_LAYER] if seconds[run.start : run.stop].sum() > least_s]
+        repeats = (_best_phase(ops, run, facts) for run in long_runs)
         repeat = next(filter(None, repeats), None)
         if repeat is None:
             break
@@ -90,6 +115,18 @@ def _find_repeats(ops: Sequence[Op], least_trips: int, facts: OpFacts) -> Iterat
         seconds[taken] = 0
         found[start] = repeat
     return (found[start] for start in sorted(found))
+
+
+def _kind_of(op: Op) -> Hashable:
+    """Its signature, whatever values it reads."""
+    places = {value: _placeholder(position, value.type) for position, value in enumerate(op.inputs)}
+    op = op.with_operands(_placeholder(0, value.type) for value in op.operands)
+    return op.map_control_flow(lambda inner: inner.renamed(places)).signature()
+
+
+@lru_cache(maxsize=1 << 12)
+def _placeholder(position: int, type: Type) -> Value:
+    return Value(type)
 
 
 class _Run(NamedTuple):
@@ -121,22 +158,24 @@ def _best_phase(ops: Sequence[Op], run: _Run, facts: OpFacts) -> _Repeat | None:
     repeats = []
     for start in dict.fromkeys([run.start, run.start + spare]):
         trips: list[Sequence[Op]] = [ops[i : i + run.step] for i in range(start, run.stop - run.step + 1, run.step)]
-        if all(op.name == "sw.barrier" or (op.name not in CONTROL_FLOW and facts.can_repeat(op)) for op in trips[0]):
+        if all(op.name == "sw.barrier" or facts.can_repeat(op) for op in trips[0]):
             repeats.append(_as_repeat(trips))
     return min(filter(None, repeats), key=lambda found: bytes_of(carry[0] for carry in found.carries), default=None)
 
 
 def _as_repeat(trips: list[Sequence[Op]]) -> _Repeat | None:
     """None unless the trips are wired alike, hand something on, and take something of their own."""
+    if len(trips) < 2:
+        return None
     made = [column for ops in zip(*trips, strict=True) for column in zip(*(op.results for op in ops), strict=True)]
     by_first = {column[0]: column for column in made}
     inside = {value for column in made for value in column}
     repeat = _Repeat(trips)
     for ops in zip(*trips, strict=True):
-        repeat.operands.append(list(zip(*(op.operands for op in ops), strict=True)))
+        repeat.operands.append(list(zip(*(op.inputs for op in ops), strict=True)))
     for column in dict.fromkeys(column for columns in repeat.operands for column in columns):
         earlier = by_first.get(column[1])
-        if by_first.get(column[0]) == column or column[0].known is not None:
+        if by_first.get(column[0]) == column or _is_one_number(column):
             continue
         if earlier and column[1:] == earlier[:-1] and column[0] not in inside:
             repeat.carries[column] = earlier
@@ -147,6 +186,11 @@ def _as_repeat(trips: list[Sequence[Op]]) -> _Repeat | None:
         else:
             repeat.inputs.append(column)
     return repeat if repeat.carries and repeat.inputs else None
+
+
+def _is_one_number(column: Column) -> bool:
+    """The text tells 0.0 from -0.0."""
+    return column[0].known is not None and len({repr(value.known) for value in column}) == 1
 
 
 class _Reroller:
@@ -184,8 +228,10 @@ class _Reroller:
             stack = self._stack_of(column[::-1] if descends else column)
             names[column] = inner.read_slice(b.op("sw.copy", (stack,), stack.type), index)
         for ops, operands in zip(zip(*repeat.trips, strict=True), repeat.operands, strict=True):
-            op = ops[0].with_operands(self._operand(inner, column, names) for column in operands)
-            inner.ops.append(copy_of(op, {}))
+            inputs = [self._operand(inner, column, names) for column in operands]
+            own = len(ops[0].operands)
+            copy = copy_of(ops[0], dict(zip(ops[0].inputs[own:], inputs[own:], strict=True)))
+            inner.ops.append(copy.with_operands(inputs[:own]))
             names.update(zip(zip(*(op.results for op in ops), strict=True), inner.ops[-1].results, strict=True))
 
         stacked = self._needed_columns(repeat, later)
@@ -205,12 +251,16 @@ class _Reroller:
             self._stacks[in_the_stack] = stack
             for i, value in enumerate(in_the_stack):
                 if value not in defined and value not in inits:
-                    defined[value] = b.reshape(b.slices(stack, range(i, i + 1)), value.shape)
+                    defined[value] = b.reshape(b.slices(stack, 0, range(i, i + 1)), value.shape)
         b.ops += [Op("sw.copy", (new,), (value,), (), (), b.location) for value, new in defined.items()]
 
     def _operand(self, inner: StageBuilder, column: Column, names: dict[Column, Value]) -> Value:
         first = column[0]
-        return inner.full(first.known, first.type) if first.known is not None else names.get(column, first)
+        return (
+            inner.full(first.known, first.type)
+            if first.known is not None and _is_one_number(column)
+            else names.get(column, first)
+        )
 
     def _stack_of(self, column: Column) -> Value:
         b = self._b

@@ -79,6 +79,11 @@ class Schedule(NamedTuple):
     def is_valid(self) -> bool:
         return self.rounds == 1 or self.microbatches % self.group == 0
 
+    @property
+    def has_queue(self) -> bool:
+        """Whether the batch can be spread over the stages, and move up by one microbatch at each tick."""
+        return self.rounds == 1 and self.microbatches % self.stages == 0
+
     def work(self) -> Work:
         """A group of microbatches goes through all rounds before the next group starts."""
         steps = np.arange(self.microbatches * self.rounds)

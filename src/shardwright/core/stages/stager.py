@@ -14,7 +14,7 @@ from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.loops import body_of
 from shardwright.core.sharding import Axis, Constraint
 from shardwright.core.stages.builder import StageBuilder
-from shardwright.core.stages.loops import LayerLoop, LoopFinder
+from shardwright.core.stages.loops import LayerLoop, LoopFinder, with_broadcasts_inside
 from shardwright.core.stages.pipeline import in_stages
 from shardwright.core.stages.schedule import Schedule
 from shardwright.core.target import Machine
@@ -60,7 +60,7 @@ class Stager:
         facts: OpFacts,
         builder: StageBuilder,
     ) -> None:
-        self._body = builder.before_fitting(body)
+        self._body = with_broadcasts_inside(builder.before_fitting(body))
         self._promised: Mapping[Value, Constraint] = dict(zip(body.args, promised, strict=True))
         self._producers = {value: op for op in self._body.walk() for value in op.results}
         self._machine = machine
@@ -121,17 +121,23 @@ class Stager:
         plain = bytes_of(carry.result for carry in loop.travelling) - cut
         link = prices.link_over(hardware, (schedule.axis,), "permute")
         sending_s = link.seconds((cut / schedule.microbatches + plain) / in_a_stage)
-        tick_s = max(compute_s, sending_s) if schedule.lag > 1 else compute_s + sending_s
+        queue_s = link.seconds(cut / schedule.microbatches / in_a_stage) if schedule.has_queue else 0.0
+        if hardware.streams == 1:
+            tick_s = compute_s + sending_s + queue_s
+        elif schedule.lag == 1:
+            tick_s = max(compute_s, queue_s) + sending_s
+        else:
+            tick_s = max(compute_s, queue_s + sending_s)
 
-        entering_s = prices.link_over(hardware, (schedule.axis,)).seconds(cut / in_a_stage)
+        from_others = (1 - 1 / schedule.stages) / in_a_stage
+        gathering_s = prices.link_over(hardware, (schedule.axis,)).seconds(cut * from_others)
+        ends_s = 0.0 if schedule.has_queue else 2 * gathering_s
         weights = [op.operands[0] for op in loop.reads if op.operands[0] not in loop.cut.cuts]
         moved = bytes_of(
             stack for stack in weights if schedule.rounds > 1 or not self._can_lie_on(stack, schedule.axis)
         )
-        moving_s = prices.link_over(hardware, (schedule.axis,), "all_to_all").wire_seconds(
-            moved / self._machine.mesh.size
-        )
-        return schedule.ticks * tick_s + 2 * entering_s + moving_s
+        all_to_all = prices.link_over(hardware, (schedule.axis,), "all_to_all")
+        return schedule.ticks * tick_s + ends_s + all_to_all.wire_seconds(moved / schedule.stages * from_others)
 
     def _can_lie_on(self, stack: Value, axis: Axis) -> bool:
         """Whether it is made, element by element, of an argument whose layers may come split over `axis`, or whole."""

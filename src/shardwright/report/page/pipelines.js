@@ -15,7 +15,7 @@ function drawStage(picture, { microbatches, rounds, roundCount }, row, start) {
     const height = 0.85 * (1 - rounds[step] / (roundCount + 1));
     outlines[microbatch % MICROBATCH_COLOURS] += `M${start + step} ${row + 0.9}h1v${-height}h-1z`;
   }
-  const stage = addShape(picture, "g", { "data-start": start });
+  const stage = addShape(picture, "g", {});
   for (const [colour, d] of outlines.entries()) {
     addShape(stage, "path", { d, fill: `hsl(${215 + (360 * colour) / MICROBATCH_COLOURS} 60% 55%)` });
   }
