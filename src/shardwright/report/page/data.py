@@ -226,7 +226,9 @@ class _Encoder:
             "undrawn": f" The first {_MAX_DRAWN_STAGES} stages are drawn." if len(starts) > _MAX_DRAWN_STAGES else "",
             "ticks": schedule.ticks,
             "starts": list(starts[:_MAX_DRAWN_STAGES]),
-            "microbatches": work.microbatch.tolist(),
+            "microbatches": (
+                pipeline.microbatches - 1 - work.microbatch if pipeline.is_backward else work.microbatch
+            ).tolist(),
             "rounds": work.round.tolist(),
             "roundCount": pipeline.rounds,
             **self._place(pipeline.source.file, pipeline.source.line),
