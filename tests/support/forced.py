@@ -59,26 +59,36 @@ def _with_junk(summed, b, op, option, tiles):
         spoilt.append(tile)
     results = emit_local(b, op, option, spoilt)
     if op.name == "chlo.ragged_dot":
-        _stand_in_for_ragged_dot(b)
+        written = list(b.ops)
+        b.ops.clear()
+        _stand_in_for_ragged_dots(b, written)
     return results
 
 
-def _stand_in_for_ragged_dot(b):
-    """In the place of the last one that `b` has written."""
-    at = max(i for i, op in enumerate(b.ops) if op.name == "chlo.ragged_dot")
-    ragged, *later = b.ops[at:]
-    del b.ops[at:]
-    shapes = [jax.ShapeDtypeStruct(tile.shape, DTYPES[tile.dtype]) for tile in ragged.operands]
-    module = read(jax.jit(ragged_dot_by_masks).lower(*shapes).compiler_ir(), b.mesh, "test")
-    product = b.inline(inline(module.program).body, ragged.operands)
-    b.ops += [Op("stablehlo.reshape", tuple(product), ragged.results), *later]
+def _stand_in_for_ragged_dots(b, ops):
+    """Append `ops`, with each ragged dot among them or in their loops replaced."""
+    for op in ops:
+        if op.name == "chlo.ragged_dot":
+            shapes = [jax.ShapeDtypeStruct(tile.shape, DTYPES[tile.dtype]) for tile in op.operands]
+            module = read(jax.jit(ragged_dot_by_masks).lower(*shapes).compiler_ir(), b.mesh, "test")
+            product = b.inline(inline(module.program).body, op.operands)
+            b.ops.append(Op("stablehlo.reshape", tuple(product), op.results, location=op.location))
+        else:
+            b.ops.append(op.map_control_flow(lambda region: _with_stand_ins(b.nested(), region)))
+
+
+def _with_stand_ins(b, region):
+    _stand_in_for_ragged_dots(b, region.ops)
+    return region.with_ops(b.ops)
 
 
 def ragged_dot_by_masks(x, y, sizes):
     """XLA's CPU back end has no ragged dot, so this stands in for it, on one device and on tiles alike."""
     ends, at = jnp.cumsum(sizes)[:, None], jnp.arange(x.shape[0] if y.ndim == 3 else x.shape[1])
     member = (ends - sizes[:, None] <= at) & (at < ends)
-    return jnp.einsum("gm,mk,gkn->mn" if y.ndim == 3 else "gk,mk,kn->gmn", member.astype(x.dtype), x, y)
+    if y.ndim == 3:
+        return jnp.einsum("gmk,gkn->mn", jnp.where(member[:, :, None], x, 0), y)
+    return jnp.einsum("gmk,gkn->gmn", jnp.where(member[:, None], x, 0), jnp.where(member[:, :, None], y, 0))
 
 
 def job_of(module, machine, boundary=None):
