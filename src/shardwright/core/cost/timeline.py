@@ -21,7 +21,7 @@ from shardwright.core.cost.kernels import Kernel, KernelCosts
 from shardwright.core.cost.memory import MemoryProfile, Residence, copied_carries, memory_profile
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.collectives import OVERLAPS, Transfer, transfers_of
-from shardwright.core.ir.loops import TRIPS
+from shardwright.core.ir.loops import OVERFLOW, TRIPS
 from shardwright.core.ir.program import CONTROL_FLOW, LOOPS
 from shardwright.core.target import Hardware
 
@@ -66,7 +66,7 @@ class Event:
 
 
 class Timeline:
-    """A loop of unknown length counts once, and a `case` as its costliest branch.
+    """A loop of unknown length counts once, unless it is for an overflow, and a `case` as its costliest branch.
 
     Time and memory are each worked out when first asked for: the limit needs only the one, and a price the other.
     """
@@ -208,7 +208,7 @@ class _Streams:
             self.events += slowest.events
             self.now = slowest.now
             return
-        trips = op.attr(TRIPS, 1)
+        trips = 0 if op.attr(OVERFLOW) else op.attr(TRIPS, 1)
         inner = _Streams(self._kernels, self._trips * trips, self.now, position)
         for region in op.regions:
             inner.run(region)

@@ -16,6 +16,8 @@ Any other loop is an `sw.while`:
 It is *independent*, and has the attribute `sw.independent`, if its last carry has a flag for each row of the others,
 the body changes only rows whose flag is true, and the condition is one reduction that asks whether any is.
 
+One with the attribute `sw.overflow` only takes what did not fit a fixed capacity, and is expected to run no trip.
+
 In both, a value that no trip changes is no carry: the regions use it from around the loop.
 """
 
@@ -28,6 +30,7 @@ from shardwright.core.ir.program import Op, Region, Value
 
 TRIPS = "sw.trips"
 INDEPENDENT = "sw.independent"
+OVERFLOW = "sw.overflow"
 SCANNED = "sw.scanned"
 # The values of SCANNED. Either op has the whole array as its first operand, and a write has the slice as its second.
 READS_SLICE = "input"
