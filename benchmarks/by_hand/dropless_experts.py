@@ -40,7 +40,7 @@ def plain(weights, tokens):
 def on_one_device(weights, tokens):
     own = len(weights["up"])
     shares, experts = choose(weights, tokens)
-    routes = Slots(experts // own, "x")
+    routes = Slots.of(experts // own)
 
     def one_round(round, found):
         slots = routes.in_round(round)

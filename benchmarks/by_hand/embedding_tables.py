@@ -29,38 +29,34 @@ def summed_loss(params, ids, clicks, look_up=look_up):
     return jnp.sum(jax.nn.softplus(logits) - clicks * logits)
 
 
-def requests(shape, ids):
-    """The slots of the ids, and their rows among all of their owners' tables."""
-    features, rows, _ = shape
-    return Slots(ids.ravel() // rows, "x"), (jnp.arange(features) * rows + ids % rows).ravel()
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def exchanged(shape, tables, ids):
     return fetch(shape, tables, ids)[0]
 
 
 def fetch(shape, tables, ids):
-    routes, addresses = requests(shape, ids)
-    flat = tables.reshape(-1, shape[2])
+    features, rows, width = shape
+    routes = Slots.of(ids.ravel() // rows)
+    addresses = (jnp.arange(features) * rows + ids % rows).ravel()
+    flat = tables.reshape(-1, width)
 
     def one_round(round, found):
         slots = routes.in_round(round)
         asked = routes.exchange(routes.filled(slots, addresses, 0))
         return routes.collect(slots, routes.exchange(flat.at[asked].get(mode="clip")), found)
 
-    found = lax.fori_loop(0, routes.rounds, one_round, jnp.zeros((ids.size, shape[2]), tables.dtype))
-    return found.reshape(*ids.shape, -1), ids
+    found = lax.fori_loop(0, routes.rounds, one_round, jnp.zeros((ids.size, width), tables.dtype))
+    return found.reshape(*ids.shape, -1), (routes, addresses)
 
 
-def send_gradients(shape, ids, gradients):
-    routes, addresses = requests(shape, ids)  # The compiler shares them with the forward pass.
-    rows = gradients.reshape(ids.size, -1)
+def send_gradients(shape, saved, gradients):
+    routes, addresses = saved
+    rows = gradients.reshape(len(addresses), -1)
 
     def one_round(round, total):
         slots = routes.in_round(round)
         targets = routes.exchange(routes.filled(slots, addresses, len(total)))
-        message = rows.at[routes.filled(slots, jnp.arange(ids.size), 0)].get(mode="clip")
+        message = rows.at[routes.filled(slots, jnp.arange(len(rows)), 0)].get(mode="clip")
         return total.at[targets].add(routes.exchange(message), mode="drop")
 
     total = lax.fori_loop(0, routes.rounds, one_round, jnp.zeros((shape[0] * shape[1], shape[2]), rows.dtype))
