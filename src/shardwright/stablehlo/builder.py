@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
-from shardwright.core.ir import Builder, Dense, Op, Region, Scalar, Struct, Type, Value
+from shardwright.core.ir import Attrs, Builder, Dense, Op, Region, Scalar, Struct, Type, Value
 from shardwright.core.ir.types import identity, with_item
 
 # The op of each kind of reduction.
@@ -241,11 +241,15 @@ class StableHloBuilder(Builder):
         return self.emit("stablehlo.sort", xs, [x.type for x in xs], attrs, (less,))
 
     def loop(
-        self, inits: Sequence[Value], goes_on: Callable[..., Iterable[Value]], body: Callable[..., Iterable[Value]]
+        self,
+        inits: Sequence[Value],
+        goes_on: Callable[..., Iterable[Value]],
+        body: Callable[..., Iterable[Value]],
+        attrs: Attrs = (),
     ) -> tuple[Value, ...]:
         """A `while`. Both functions get a builder and the carries."""
         types = [init.type for init in inits]
-        return self.emit("sw.while", inits, types, (), (self.region(types, goes_on), self.region(types, body)))
+        return self.emit("sw.while", inits, types, attrs, (self.region(types, goes_on), self.region(types, body)))
 
     def combiner(self, reduction: str, dtype: str) -> Region:
         """The region that reduces two elements to one."""

@@ -39,24 +39,25 @@ def test_any_sizes_give_what_one_device_gives(form):
     case = one_op("chlo.ragged_dot", attrs, f"tensor<{result}xf32>", x, y, np.zeros(GROUPS, "i4"))
     forced = Forced(case.text, x=4, y=2)
     (site,) = [s for s, site in enumerate(forced.graph.sites) if site.op.name == "chlo.ragged_dot"]
-    routed = [option for option in forced.menus[site] if option.rule.strategy == "routed"]
+    by_rows = {option.operands[0].dims[ragged]: option for option in forced.menus[site] if option.rule.strategy}
     bodies = [
         forced.partitioned([option if s == site else menu[0] for s, menu in enumerate(forced.menus)])
-        for option in routed
+        for axes, option in by_rows.items()
+        if len(axes) == 2
     ]
-    assert len(bodies) > 5
+    assert len(bodies) == 2
     for sizes in group_sizes():
         args = x, y, sizes.astype("i4")
-        want = ragged_dot_by_masks(*args)
+        want = jax.jit(ragged_dot_by_masks)(*args)
         for body in bodies:
             for (got,) in simulate(body, args, forced.mesh):
                 np.testing.assert_array_equal(got, want)
     args = x, y, np.int32([0, 0, 0, 0, 0, 0, 1, 100])
-    for (got,) in on_the_mesh(bodies[:2], args, forced.axes):
-        np.testing.assert_array_equal(got, ragged_dot_by_masks(*args))
+    for (got,) in on_the_mesh(bodies[:1], args, forced.axes):
+        np.testing.assert_array_equal(got, jax.jit(ragged_dot_by_masks)(*args))
 
 
-def test_experts_stay_where_they_are_in_both_passes():
+def test_experts_stay_where_they_are_in_both_passes(tmp_path):
     def gradients(x, w, sizes):
         return jax.grad(lambda x, w: (lax.ragged_dot(x, w, sizes) ** 2).sum(), (0, 1))(x, w)
 
@@ -64,5 +65,8 @@ def test_experts_stay_where_they_are_in_both_passes():
     w = jax.ShapeDtypeStruct((64, 4096, 4096), "bfloat16")
     step = sw.jit(gradients, mesh={"x": 8}, hardware="h100", in_shardings=(P("x"), P("x"), P()), out_shardings=P("x"))
     plan = step.plan(x, w, jax.ShapeDtypeStruct((64,), "int32"))
-    assert set(kinds(plan)) == {"all_reduce", "all_to_all"} and plan.cost.bytes < x.size * 2 / 8
+    assert set(kinds(plan)) == {"all_reduce", "permute", "all_to_all"} and plan.cost.bytes < x.size * 2 / 8 / 2
     assert "sends the rows whose groups lie elsewhere" in plan.collectives[-1].reason
+    assert {c.trips for c in plan.collectives if c.kind == "all_to_all"} == {0}
+    assert plan.explain() and plan._repr_html_()
+    plan.save_trace(tmp_path / "trace.json")

@@ -5,7 +5,7 @@ owner's tile. An all-to-all has a fixed size, so it has a fixed number of *slots
 *capacity*. Requests that find no slot wait for the next *round*, and rounds go on until no member has any left. So the
 result is exact however the requests are spread, and takes one round if they are spread evenly.
 
-A request to the device itself takes no slot, and requests for one address mostly share one.
+Requests for one address mostly share a slot. Those to the device itself never wait: if they find none, they *stay*.
 
 >>> capacity(requests=256, members=8, addresses=1000), capacity(requests=65536, members=8, addresses=10**6)
 (50, 9216)
@@ -19,6 +19,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from shardwright.core.ir import Type, Value
+from shardwright.core.ir.loops import OVERFLOW
 from shardwright.core.sharding import Axes, count
 from shardwright.stablehlo.device import DeviceBuilder
 
@@ -82,11 +83,29 @@ class Router:
         self._capacity = capacity(requests.owner.type.size, self._members, requests.addresses)
         self.slots = self._members * self._capacity
 
-        self.is_own = b.binary("and", requests.is_valid, b.compare(requests.owner, "EQ", b.axis_index(axes)))
-        self.own_addresses = b.select(self.is_own, requests.address, requests.addresses)
-        self._turns = self._number_for_each_owner(b.binary("xor", requests.is_valid, self.is_own))
+        turns = self._number_for_each_owner()
+        is_own = b.compare(requests.owner, "EQ", b.axis_index(axes))
+        self._stays = b.binary("and", is_own, b.compare(turns, "GE", self._capacity))
+        self._turns = b.select(self._stays, b.full(-1, turns.type), turns)
         last_turn = b.reduce_with(self._turns, (0,), "max")
         self._last_round = b.all_reduce(b.binary("divide", last_turn, self._capacity), other_axes, "max")
+
+    def if_any_stay(self, body: Callable[..., Sequence[Value]], carries: Sequence[Value]) -> Sequence[Value]:
+        """Run `body(b, addresses, *carries)` once, or not at all. Other requests have addresses out of range.
+
+        Devices diverge, so it must not communicate. It is a loop, since that updates its carries in place.
+        """
+        requests = self._requests
+
+        def run(b: DeviceBuilder, pending: Value, *carries: Value) -> list[Value]:
+            addresses = b.select(self._stays, requests.address, requests.addresses)
+            return [b.full(False, pending.type), *body(b, addresses, *carries)]
+
+        def is_pending(b: DeviceBuilder, pending: Value, *_: Value) -> list[Value]:
+            return [pending]
+
+        any_stay = self._b.reduce_with(self._stays, (0,), "or")
+        return self._b.loop([any_stay, *carries], is_pending, run, ((OVERFLOW, True),))[1:]
 
     def in_rounds(
         self, body: Callable[..., Sequence[Value]], carries: Sequence[Value], priorities: Value | None = None
@@ -123,22 +142,23 @@ class Router:
         round = Round(b, slots, is_sent, fields[0], fields[1] if priorities else None)
         return round, b.reduce_with(last_rounds, (0,), "max")
 
-    def _number_for_each_owner(self, travels: Value) -> Value:
-        """The *turn* of each request that travels: 0, 1, 2 and so on for each owner. The others get -1."""
+    def _number_for_each_owner(self) -> Value:
+        """The *turn* of each valid request: 0, 1, 2 and so on for each owner. The others get -1."""
         b = self._b
-        leaders = self._first_equal_requests(travels)
-        leads = b.binary("and", travels, b.compare(leaders, "EQ", b.iota(leaders.shape, 0, leaders.dtype)))
+        is_valid = self._requests.is_valid
+        leaders = self._first_equal_requests()
+        leads = b.binary("and", is_valid, b.compare(leaders, "EQ", b.iota(leaders.shape, 0, leaders.dtype)))
         owners = b.select(leads, self._requests.owner, self._members)
-        return b.select(travels, b.take(_count_earlier_equals(b, owners, self._members), leaders), -1)
+        return b.select(is_valid, b.take(_count_earlier_equals(b, owners, self._members), leaders), -1)
 
-    def _first_equal_requests(self, travels: Value) -> Value:
+    def _first_equal_requests(self) -> Value:
         """For each request the first that equals it. Where another has taken their bucket, each stands for itself."""
         b = self._b
-        owner, address, _, addresses = self._requests
+        owner, address, is_valid, addresses = self._requests
         size = owner.type.size
         keys = b.add(b.multiply(owner, addresses), address)
         buckets = min(self._members * addresses, _BUCKETS_A_REQUEST * size + 1)  # odd, as strides are often even
-        bucket = b.select(travels, b.binary("remainder", keys, buckets), buckets)
+        bucket = b.select(is_valid, b.binary("remainder", keys, buckets), buckets)
         itself = b.iota((size,), 0, keys.dtype)
         first = b.take(b.put(b.full(size, Type((buckets,), keys.dtype)), bucket, itself, "min"), bucket)
         return b.select(b.compare(b.take(keys, first), "EQ", keys), first, itself)

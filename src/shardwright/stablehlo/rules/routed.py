@@ -263,7 +263,11 @@ def _emit_gather(loops: _RoutedLoops, local: Local) -> Sequence[Value]:
         answers = router.exchange(round, tile.read(b, round.addresses))
         return [b.select_along(0, round.is_sent, b.take(answers, round.slots), rows)]
 
-    (rows,) = router.in_rounds(fetch, [tile.read(local.b, router.own_addresses)])
+    def read_own(b: DeviceBuilder, addresses: Value, _: Value) -> list[Value]:
+        return [tile.read(b, addresses)]
+
+    nothing = tile.as_rows(local.b.full(0, local.types[0]))
+    (rows,) = router.in_rounds(fetch, router.if_any_stay(read_own, [nothing]))
     return [tile.as_block(rows)]
 
 
@@ -281,7 +285,10 @@ def _emit_combine(loops: _RoutedLoops, reduction: str, local: Local) -> Sequence
         message = b.put(b.full(neutral, rows.type.with_dim(0, router.slots)), round.slots, rows, reduction)
         return [tile.write(b, target, round.addresses, router.exchange(round, message))]
 
-    return router.in_rounds(deliver, [tile.write(local.b, target, router.own_addresses, rows)])
+    def write_own(b: DeviceBuilder, addresses: Value, target: Value) -> list[Value]:
+        return [tile.write(b, target, addresses, rows)]
+
+    return router.in_rounds(deliver, router.if_any_stay(write_own, [target]))
 
 
 def _emit_overwrite(loops: _RoutedLoops, local: Local) -> Sequence[Value]:
@@ -307,6 +314,8 @@ def _emit_overwrite(loops: _RoutedLoops, local: Local) -> Sequence[Value]:
         arrived = router.exchange(round, b.take(rows, last_in_slot))
         return overwrite(b, target, latest, round.addresses, round.priorities, arrived)
 
+    def write_own(b: DeviceBuilder, addresses: Value, target: Value, latest: Value) -> list[Value]:
+        return overwrite(b, target, latest, addresses, positions, rows)
+
     unwritten = local.b.full(-1, positions.type.with_shape((tile.addresses,)))
-    carries = overwrite(local.b, target, unwritten, router.own_addresses, positions, rows)
-    return router.in_rounds(deliver, carries, positions)[:1]
+    return router.in_rounds(deliver, router.if_any_stay(write_own, [target, unwritten]), positions)[:1]
