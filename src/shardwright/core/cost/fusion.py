@@ -45,6 +45,7 @@ class _LoopKernel:
     """A kernel that later ops of its size can still join. It has the elements of `at_hand` in its registers."""
 
     at_hand: set[Value] = field(default_factory=set)
+    reordered: set[_Read] = field(default_factory=set)  # and these, which it reads whole in another order
     unfinished: set[Value] = field(default_factory=set)  # its reductions, which only another kernel can read
 
 
@@ -179,11 +180,13 @@ class _Fusion:
             return
         kernel = self._open.get(size, _LoopKernel())
         shared = {read for read in reads if read.through is None and read.stored in kernel.at_hand}
+        shared |= kernel.reordered & reads
         joins = bool(shared) and not any(read.stored in kernel.unfinished for read in reads)
         if not joins:
             kernel = self._open[size] = _LoopKernel()
         self.traffic[op] = Traffic(_bytes_of(reads - shared if joins else reads) + _written(op), not joins)
         kernel.at_hand.update([read.stored for read in reads if read.through is None])
+        kernel.reordered.update([read for read in reads if read.through and read.elements == size])
         (kernel.unfinished if op.name in traits.REDUCES else kernel.at_hand).update(op.results)
 
     def _reads_of(self, values: Sequence[Value]) -> _Reads:
