@@ -36,6 +36,7 @@ from shardwright.core.target import Machine
 
 # A value is large if fewer than so many fit into the room: about as many are alive at once in a softmax's gradient.
 _LARGE_VALUES_IN_ROOM = 8
+_GROWTH_OF_BLOCKS = (2, 4)  # that is tried if fewer turn out to be
 
 # The prices on a byte that are tried, in the time to pass it through memory. At the least, elementwise ops are not yet
 # worth computing again. At the most, with the time of so many FLOPs besides, attention over a million positions is.
@@ -125,8 +126,7 @@ class Fitter:
         body = self._in_microbatches(microbatches)
         held = self.held(body)
         if held > room:
-            body = self._without_large_values(body, room * self._machine.mesh.size / _LARGE_VALUES_IN_ROOM)
-            body, held = self._recomputed_to_fit(body, room)
+            body, held = self._recomputed_to_fit(self._in_blocks(body, room), room)
         return Proposal(body, microbatches, room, held, self._rough_seconds(body, microbatches, spare))
 
     def finished(self, proposal: Proposal) -> Region:
@@ -189,6 +189,19 @@ class Fitter:
         transfers_s = once_s if self.repeated_bytes <= spare else microbatches * once_s
         hidden_s = min(0.9 * transfers_s, _HIDING_SHARE * compute_s) if hardware.streams > 1 else 0.0
         return transfers_s - hidden_s
+
+    def _in_blocks(self, body: Region, room: float) -> Region:
+        """Each block reads some values whole, and adds to others. So blocks grow while they fit by themselves."""
+        above_bytes = room * self._machine.mesh.size / _LARGE_VALUES_IN_ROOM
+        best = self._without_large_values(body, above_bytes)
+        if self.held(best) > room:
+            return best
+        for growth in _GROWTH_OF_BLOCKS:
+            larger = self._without_large_values(body, growth * above_bytes)
+            if self.held(larger) > room or self._facts.seconds_of(larger.ops) >= self._facts.seconds_of(best.ops):
+                break
+            best = larger
+        return best
 
     def _without_large_values(self, body: Region, above_bytes: float) -> Region:
         """A large value that a scan stacks must first be computed again in the backward scan, and can then be cut."""
