@@ -13,6 +13,7 @@ from shardwright.core.job import Job
 from shardwright.core.rules.builder import TileBuilder, padded_tile_type
 from shardwright.core.sharding import Mesh, count
 from shardwright.core.target import Machine, Target
+from shardwright.core.with_rings import compile_with_rings
 
 # The shares of what the arguments leave of the limit that evenly spread values may take, in the order of trying. A
 # smaller one means more recomputation, but lets the search keep weights gathered.
@@ -28,7 +29,12 @@ _MANY_OPS = 3000
 def compile_to_fit(job: Job, observer: Observer | None = None) -> Compilation:
     """The quickest per-device program that was found to fit the memory limit. One that fits as written is kept."""
     observer = observer or Observer()
-    driver = Driver(job, observer)
+    with_rings = partial(Driver, observer=Quiet(observer, "with rings"))
+    return compile_with_rings(Driver(job, observer), partial(_compile_to_fit, observer=observer), with_rings)
+
+
+def _compile_to_fit(driver: Driver, observer: Observer) -> Compilation:
+    job = driver.job
     if job.options.memory_limit is None or not job.dialect.fit_builder or not any(job.options.allowed):
         return driver.compile()
     return _Fitting(driver, job.options.memory_limit, observer).compile()
@@ -93,7 +99,7 @@ class _Fitting:
 
     def compile(self) -> Compilation:
         is_hopeless = self._fitter.held(self._job.program.body) > _HOPELESS * self._available > 0
-        if not is_hopeless and self._attempt(self._driver):
+        if not is_hopeless and self._attempt(self._driver) and self._leaves_slack(self._attempts[0]):
             return self._attempts[0]
         is_large = len(self._driver.graph.sites) > _MANY_OPS
         fitting: list[Compilation] = []
@@ -112,6 +118,10 @@ class _Fitting:
         if closest.peak_memory > self._limit:
             raise OverLimit(closest)
         return closest
+
+    def _leaves_slack(self, compilation: Compilation) -> bool:
+        """A program with rings is a rewritten one too."""
+        return self._job.unfitted is None or compilation.peak_memory <= self._limit - self._available + self._aimed_at
 
     def _under_the_limit(self, compilation: Compilation) -> Compilation:
         """With the user's own options again."""

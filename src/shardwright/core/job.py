@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from shardwright.core.errors import ShardingError, suggestion
 from shardwright.core.fit.builder import FitBuilder
 from shardwright.core.fit.fitter import Allowed
+from shardwright.core.fit.rings.builder import RingBuilder
 from shardwright.core.ir import Program
 from shardwright.core.passes import Debugging, Pass
 from shardwright.core.planner.boundary import Boundary
@@ -53,6 +54,7 @@ class Dialect:
         lowerings: the passes that make a per-device program ready to be written for a target.
         fit_builder: makes the builder for recomputation and blocks, if the dialect has those.
         stage_builder: likewise for pipelines.
+        ring_builder: likewise for rings.
     """
 
     builder: Callable[[Machine], TileBuilder]
@@ -60,6 +62,7 @@ class Dialect:
     lowerings: Callable[[Target], Sequence[Pass]] = lambda target: ()
     fit_builder: Callable[[], FitBuilder] | None = None
     stage_builder: Callable[[], StageBuilder] | None = None
+    ring_builder: Callable[[], RingBuilder] | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardwright.core.fit.seeds import RING
 from shardwright.core.ir import Op, Source
 from shardwright.core.sharding import Axes, Mesh
 from shardwright.core.stages.schedule import STAGES
@@ -51,6 +52,8 @@ def op_title(op: Op) -> str:
         return "host callback" if CALLBACK in target else f"custom call {target}"
     if op.attr(STAGES):
         return "pipeline"
+    if op.attr(RING):
+        return "ring"
     if op.attr("constraint"):
         return "sharding constraint"
     return _TITLES.get(name, name.replace("_", " "))

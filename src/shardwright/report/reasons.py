@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shardwright.core.compile import Compilation
 from shardwright.core.cost.timeline import estimate
+from shardwright.core.fit.seeds import RING
 from shardwright.core.ir import Op, Source, Value
 from shardwright.core.ir.collectives import TRANSFERS
 from shardwright.core.ir.loops import INDEPENDENT
@@ -314,6 +315,8 @@ class Reasons:
             return f"each stage of {the_op} passes a microbatch to its neighbour"
         if op.attr(TRANSFERS):
             return f"it is written {_describe_place(source)}"
+        if op.attr(RING):
+            return f"{the_op} passes each tile on to the next device, so that none holds them all"
         if option.rule.overlaps:
             return f"{the_op} runs as a {option.rule.strategy}, to hide the transfer behind its compute"
         if exchanged := _find_exchanged(op, option, axes):

@@ -30,6 +30,7 @@ from shardwright.stablehlo.rewrites.simplify import simplify
 from shardwright.stablehlo.rewrites.sorts import simplify_sorts
 from shardwright.stablehlo.rewrites.split_weights import split_weights
 from shardwright.stablehlo.rewrites.unflatten import unflatten
+from shardwright.stablehlo.rings.builder import StableHloRingBuilder
 from shardwright.stablehlo.stage_builder import StableHloStageBuilder
 from shardwright.stablehlo.targets import Workaround
 from shardwright.stablehlo.tile_builder import StableHloTileBuilder
@@ -68,4 +69,6 @@ def lowerings(target: Target) -> Sequence[Pass]:
     return passes
 
 
-STABLEHLO = Dialect(StableHloTileBuilder, REWRITES, lowerings, StableHloFitBuilder, StableHloStageBuilder)
+STABLEHLO = Dialect(
+    StableHloTileBuilder, REWRITES, lowerings, StableHloFitBuilder, StableHloStageBuilder, StableHloRingBuilder
+)

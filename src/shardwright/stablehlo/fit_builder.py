@@ -44,7 +44,7 @@ class StableHloFitBuilder(StableHloBuilder, FitBuilder):
         """An attribute with a size for each dimension of an operand has the whole of a dimension that is cut."""
         changes: dict[str, object] = {}
         if views := op.attr(VIEWS):
-            changes[VIEWS] = tuple(map(_resized_view, views, op.operands, operands))
+            changes[VIEWS] = tuple(map(resized_view, views, op.operands, operands))
         if sizes := op.attr("slice_sizes"):
             old_and_new = zip(sizes, op.operands[0].shape, operands[0].shape, strict=True)
             changes["slice_sizes"] = tuple(size if new == old else min(size, new) for size, old, new in old_and_new)
@@ -145,7 +145,7 @@ def _unmarked(region: Region) -> Region:
     return region.with_ops(ops)
 
 
-def _resized_view(seen: View | None, old: Value, new: Value) -> View | None:
+def resized_view(seen: View | None, old: Value, new: Value) -> View | None:
     if seen is None:
         return None
     lines = [

@@ -22,21 +22,21 @@ class _Expansion(NamedTuple):
     ops: int
 
 
-def unshare_expansions(region: Region, above_bytes: float) -> Region:
+def unshare_expansions(region: Region, above_bytes: float, max_ops: int = _MAX_OPS) -> Region:
     """Only those of more than `above_bytes`."""
-    return without_dead_ops(_unshare(region, {}, above_bytes))
+    return without_dead_ops(_unshare(region, {}, above_bytes, max_ops))
 
 
-def _unshare(region: Region, expansions: dict[Value, _Expansion], above_bytes: float) -> Region:
+def _unshare(region: Region, expansions: dict[Value, _Expansion], above_bytes: float, max_ops: int) -> Region:
     def needs(op: Op) -> list[Op]:
         return [expansions[value].op for value in op.operands if value in expansions]
 
     ops: list[Op] = []
     for op in region.ops:
-        if expansion := _as_expansion(op, expansions):
+        if expansion := _as_expansion(op, expansions, max_ops):
             expansions[op.result] = expansion
         elif op.name in CONTROL_FLOW:
-            op = op.map_control_flow(lambda inner: _unshare(inner, expansions, above_bytes))
+            op = op.map_control_flow(lambda inner: _unshare(inner, expansions, above_bytes, max_ops))
         elif large := [value for value in op.operands if value in expansions and value.type.bytes > above_bytes]:
             names: dict[Value, Value] = {}
             ops += [copy_of(other, names) for other in in_order([expansions[value].op for value in large], needs)]
@@ -45,7 +45,7 @@ def _unshare(region: Region, expansions: dict[Value, _Expansion], above_bytes: f
     return region.with_ops(ops)
 
 
-def _as_expansion(op: Op, expansions: dict[Value, _Expansion]) -> _Expansion | None:
+def _as_expansion(op: Op, expansions: dict[Value, _Expansion], max_ops: int) -> _Expansion | None:
     is_cheap = op.name in traits.ELEMENTWISE or op.name in traits.FUSES_INTO_USERS
     if not (is_cheap or (op.name == "sw.copy" and not op.attrs)) or len(op.results) != 1:
         return None
@@ -57,5 +57,5 @@ def _as_expansion(op: Op, expansions: dict[Value, _Expansion]) -> _Expansion | N
             ops += expansions[value].ops
         elif value.known is None:
             source_size += value.type.size
-    is_expansion = op.result.rank and source_size * _MIN_GROWTH <= op.result.type.size and ops <= _MAX_OPS
+    is_expansion = op.result.rank and source_size * _MIN_GROWTH <= op.result.type.size and ops <= max_ops
     return _Expansion(op, source_size, ops) if is_expansion else None

@@ -28,7 +28,7 @@ def recompute_in_scans(region: Region, price: Price, facts: OpFacts, b: FitBuild
             return around
         forward = b.nested()
         forward.location = pair.forward.location
-        stacks = _add_forward(forward, pair, choice.kept)
+        stacks = add_forward(forward, pair, choice.kept)
         backward = b.nested()
         backward.location = pair.backward.location
         _add_backward(backward, pair, choice, stacks, producers_in(around))
@@ -55,7 +55,7 @@ def _choose(pair: Pair, price: Price, facts: OpFacts) -> Choice | None:
     return Choice(choice.recomputed, stacked) if gains else None
 
 
-def _add_forward(b: FitBuilder, pair: Pair, kept: list[Value]) -> dict[Value, Value]:
+def add_forward(b: FitBuilder, pair: Pair, kept: list[Value]) -> dict[Value, Value]:
     """The forward scan, with stacks of `kept` in the place of the residuals. Gives the stack of each."""
     scan = pair.forward
     body = body_of(scan)

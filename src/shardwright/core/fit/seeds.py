@@ -18,6 +18,13 @@ _MAX_LOOPS = 4
 # Of loops over blocks: a microbatch, and inside it a block of rows, and inside that one of heads, say.
 _MAX_NESTING = 3
 
+# A value that is smaller than the seed by this factor has no say in which dimension is cut, even if it is large.
+_FAR_SMALLER = 16
+
+# On the scan of a ring, and on the ops that pass its tiles on. The first dimension of its tensors is meant for the
+# devices, so blocks are of the others.
+RING = "sw.ring"
+
 
 def count_of_blocks(rows: int, wanted: int) -> int:
     """At least as many as are wanted, or else one for each row. A divisor that is near needs no rest.
@@ -73,7 +80,9 @@ class Blocker:
         best = max(self._blockings(graph, seed, 0).values(), key=lambda b: (covered(b), b.rows), default=None)
         return best if best and covered(best) > bytes_of(made_here) / 2 else None
 
-    def around_large_values(self, region: Region, above_bytes: float, nesting: int = _MAX_NESTING) -> Region:
+    def around_large_values(
+        self, region: Region, above_bytes: float, nesting: int = _MAX_NESTING, first_dim: int = 0
+    ) -> Region:
         """Loops over blocks, at any depth, in which no value is larger than `above_bytes`, where there are such."""
         dims: dict[Hashable, int | None] = {}  # Repeated layers are cut alike.
         tried: set[Value] = set()
@@ -82,19 +91,23 @@ class Blocker:
             graph = RegionGraph(region)
             key = graph.producers[seed].signature()
             wanted = math.ceil(seed.type.bytes / above_bytes)
-            blockings = self._blockings(graph, seed, above_bytes, [dims[key]] if dims.get(key) is not None else None)
+            choices = [dims[key]] if dims.get(key) is not None else range(first_dim, seed.rank)
+            blockings = self._blockings(graph, seed, above_bytes, choices)
             useful = {dim: blocking for dim, blocking in blockings.items() if stays_inside(blocking, graph, seed)}
-            dims[key] = min(useful, key=lambda dim: _rank(useful[dim], graph, wanted), default=None)
+            dims[key] = min(useful, key=lambda dim: _rank(useful[dim], graph, seed, wanted), default=None)
             if (dim := dims[key]) is not None:
                 region = self.run(region, useful[dim], count_of_blocks(useful[dim].rows, wanted))
-        return region.with_ops(self._inside(op, above_bytes, nesting) for op in region.ops)
+        return region.with_ops(self._inside(op, above_bytes, nesting, first_dim) for op in region.ops)
 
     def run(self, region: Region, blocking: Blocking, count: int) -> Region:
         return run_in_blocks(region, blocking, count, self._facts, self._builder)
 
-    def _inside(self, op: Op, above_bytes: float, nesting: int) -> Op:
-        left = nesting - bool(op.attr(BLOCKS))
-        return op.map_control_flow(lambda inner: self.around_large_values(inner, above_bytes, max(left, 0)))
+    def _inside(self, op: Op, above_bytes: float, nesting: int, first_dim: int) -> Op:
+        left = max(nesting - bool(op.attr(BLOCKS)), 0)
+        if op.attr(RING):
+            left = nesting
+            first_dim = 1
+        return op.map_control_flow(lambda inner: self.around_large_values(inner, above_bytes, left, first_dim))
 
     def _blockings(
         self, graph: RegionGraph, seed: Value, above_bytes: float, dims: Iterable[int | None] | None = None
@@ -118,8 +131,9 @@ def _largest_stored(region: Region, above_bytes: float, passed_over: set[Value])
     return max((value for value in large if value not in fused), key=lambda value: value.type.bytes, default=None)
 
 
-def _rank(blocking: Blocking, graph: RegionGraph, wanted: int) -> tuple[float, ...]:
+def _rank(blocking: Blocking, graph: RegionGraph, seed: Value, wanted: int) -> tuple[float, ...]:
     """The lower the better: what stays large, too few rows, the number of loops, and what each block repeats."""
-    values = [value for op in blocking.cuts for value in op.results if value.type.bytes > blocking.above_bytes]
+    least_bytes = max(blocking.above_bytes, seed.type.bytes / _FAR_SMALLER)
+    values = [value for op in blocking.cuts for value in op.results if value.type.bytes > least_bytes]
     left = bytes_of(value for value in values if not stays_inside(blocking, graph, value))
     return left, max(wanted / blocking.rows, 1), blocking.loops, repeated_bytes(blocking, graph), -blocking.rows
