@@ -19,7 +19,7 @@ from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Attrs, Dense, Location, Op, Region, Type, Value
 from shardwright.core.ir.attributes import symbols
 from shardwright.core.ir.collectives import TRANSFERS
-from shardwright.core.ir.program import MAX_NESTING
+from shardwright.core.ir.program import DEVICE, HOST, MAX_NESTING
 from shardwright.core.ir.types import is_complex
 from shardwright.core.sharding import Constraint
 from shardwright.stablehlo.device import WRITTEN_COLLECTIVES
@@ -37,10 +37,25 @@ _HOSTED = "shardwright.hosted"
 # The reader acts on these attributes, and does not copy them.
 CONSUMED_ATTRIBUTES = frozenset({_HOSTED, "sdy.sharding", "mhlo.sharding"})
 
+_SHARDING_RULE = "sdy.sharding_rule"
+# Shardy's collectives take and give whole values. Each only changes a sharding, to its `out_sharding`.
+_SDY_COLLECTIVES = (
+    "sdy.all_gather",
+    "sdy.all_reduce",
+    "sdy.all_slice",
+    "sdy.all_to_all",
+    "sdy.collective_permute",
+    "sdy.reduce_scatter",
+    "sdy.replicated_to_unreduced",
+    "sdy.sharded_to_unreduced",
+)
+# The custom calls that XLA turns a placement into, and the kind of memory that each copies to.
+_MOVES = {"MoveToHost": HOST, "MoveToDevice": DEVICE}
+
 _RETURNS = {"func.return", "stablehlo.return", "sdy.return"}
 _CORE_NAMES = {theirs: ours for ours, theirs in STABLEHLO_NAMES.items()}
 # These can take and give the elements of a tuple in its place. Any other op keeps its tuples.
-_TAKE_TUPLES_APART = {"func.call", "stablehlo.if", "stablehlo.composite", *STABLEHLO_NAMES}
+_TAKE_TUPLES_APART = {"func.call", "sdy.named_computation", "stablehlo.if", "stablehlo.composite", *STABLEHLO_NAMES}
 _CALLEE_ATTRIBUTES = ("callee", "decomposition", "called_computations")
 _TOO_DEEP = f"regions and calls nest more than {MAX_NESTING} deep. Flatten the program."
 
@@ -76,7 +91,7 @@ class FunctionReader:
         self.has_tuples = False  # Until the first is met, every tree is a value.
         self.find_source = SourceCache(name).find
         self.location: Location = partial(self.find_source, next(iter(functions.values())).location)
-        self._functions = functions
+        self.functions = functions
         self._read_as_manual: set[str] = set()
         self._call_stack: list[str] = []
         self._types: dict[ir.Type, Type] = {}
@@ -97,7 +112,7 @@ class FunctionReader:
         return self.bodies[name]
 
     def _read_body(self, name: str, is_manual: bool) -> None:
-        body = self._functions[name].regions[0]
+        body = self.functions[name].regions[0]
         if not len(body.blocks):
             raise ShardingError(f"the function @{name} has no body. Define it in the module.")
         if is_manual:
@@ -147,10 +162,10 @@ class FunctionReader:
         return ours
 
     def read_attributes(self, attributes: ir.OpAttributeMap) -> Attrs:
-        """All but the consumed ones."""
+        """All but the consumed ones, and Shardy's notes. Those speak of whole values and of the module's meshes."""
         attrs = []
         for key, attribute in attributes.items():
-            if key not in CONSUMED_ATTRIBUTES:
+            if key not in CONSUMED_ATTRIBUTES and not key.startswith("sdy."):
                 ours = self._attributes.get(attribute)
                 if ours is None:
                     ours = self._attributes[attribute] = self._convert_attribute(attribute)
@@ -175,7 +190,7 @@ class _BlockReader:
         self.is_manual = is_manual
         self.ops: list[Op] = []
         self.groups: dict[int, list[ir.Value]] = {}  # the members of each sharding group so far
-        self.ungrouped: dict[ir.Value, Tree] = {}  # what stood for each member before it joined
+        self.replaced: dict[ir.Value, Tree] = {}  # what stood for a value before a constrained copy took its place
 
     def read(self, block: ir.Block) -> Region:
         reader = self.reader
@@ -186,7 +201,7 @@ class _BlockReader:
             name = op.name
             operands = [values[operand] for operand in op.operands]
             if name in _RETURNS:
-                values.update(self.ungrouped)  # The copies are not visible outside the block.
+                values.update(self.replaced)  # The copies are not visible outside the block.
                 return Region(args, tuple(self.ops), tuple(_leaves(operands)))
             reader.location = partial(reader.find_source, op.location)
             _HANDLERS.get(name, _BlockReader.read_plain)(self, op, name, operands)
@@ -206,7 +221,16 @@ class _BlockReader:
             self.constrain_results(op)
 
     def read_call(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
-        self.emit_call(op, name, operands, self.reader.read_attributes(op.attributes))
+        attrs = self.reader.read_attributes(op.attributes)
+        callee = self.reader.functions[op.attributes["callee" if name == "func.call" else "decomposition"].value]
+        ins, outs = self.reader.shardings.of_callee(callee)
+        self.emit_call(op, name, self.constrain_each(operands, ins), attrs)
+        self.constrain_later_uses(op.results, outs)
+
+    def read_named_computation(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        ins, outs = self.reader.shardings.of_named_computation(op)
+        self.emit(op, name, self.constrain_each(operands, ins), ())
+        self.constrain_later_uses(op.results, outs)
 
     def read_custom_call(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
         attributes = op.attributes
@@ -218,12 +242,20 @@ class _BlockReader:
             self.emit(op, "sw.copy", operands, (("constraint", constraint),))
         elif target == PLACEMENT:
             self.emit(op, "sw.place", operands, (("memory", _memory_kind(op)),))
+        elif target in _MOVES:
+            self.emit(op, "sw.place", operands, (("memory", _MOVES[target]),))
+            self.constrain_results(op)
+        elif target == "mhlo.topk" and _takes_largest(op):
+            self.emit(op, "chlo.top_k", operands, (("k", op.results[0].type.shape[-1]),))
+            self.constrain_results(op)
         else:
             # Its attributes may have any type, and True would equal 1 in a key. So they stay text.
             attrs = [
                 (key, value if key == "has_side_effect" else str(attributes[key]))
                 for key, value in self.reader.read_attributes(attributes)
             ]
+            if _SHARDING_RULE in attributes:
+                attrs.append((_SHARDING_RULE, str(attributes[_SHARDING_RULE])))
             if target in COLLECTIVE_CALLS and self.is_manual:
                 attrs.append((TRANSFERS, (self.reader.transfers.of_custom_call(op, target, _bytes_of(operands[:1])),)))
             if _HOSTED in attributes:
@@ -256,24 +288,38 @@ class _BlockReader:
             ("manual_axes", specs.manual_axes),
             ("mesh", self.reader.shardings.mesh),
         )
-        promises = (spec.with_free_axes for spec in specs.operands)
-        self.emit(op, name, [self.constrain(tree, promises) for tree in operands], attrs, has_manual_regions=True)
-        promises = (spec.with_free_axes for spec in specs.results)
-        for result in op.results:
-            self.values[result] = self.constrain(self.values[result], promises)
+        operands = self.constrain_each(operands, [spec.with_free_axes for spec in specs.operands])
+        self.emit(op, name, operands, attrs, has_manual_regions=True)
+        self.constrain_later_uses(op.results, [spec.with_free_axes for spec in specs.results])
 
     def read_constraint(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
-        constraint = self.reader.shardings.from_sdy(op.attributes["sharding"])
+        key = "out_sharding" if name in _SDY_COLLECTIVES else "sharding"
+        constraint = self.reader.shardings.from_sdy(op.attributes[key])
         if self.is_manual and _promises_nothing(constraint):  # JAX puts one after nearly every op there.
             self.skip(op, name, operands)
         else:
             self.emit(op, "sw.copy", operands, (("constraint", constraint),))
 
+    def read_sharding_constraint(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        """One whose result has no use speaks of its operand, so later ops use the result in its place."""
+        self.read_constraint(op, name, operands)
+        if next(iter(op.result.uses), None) is None:
+            self.replaced.setdefault(op.operands[0], operands[0])
+            self.values[op.operands[0]] = self.values[op.result]
+
+    def read_edge(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        """A data-flow edge or a barrier steers Shardy's propagation. Only a sharding on it is a promise."""
+        if "sharding" in op.attributes:
+            self.read_constraint(op, name, operands)
+        else:
+            self.skip(op, name, operands)
+            self.constrain_results(op)
+
     def read_sharding_group(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
         """From here on, the members of the group are copies that have one sharding."""
         members = self.groups.setdefault(op.attributes["group_id"].value, [])
         members.append(op.operands[0])
-        self.ungrouped.setdefault(op.operands[0], operands[0])
+        self.replaced.setdefault(op.operands[0], operands[0])
         if len(members) > 1:
             originals = tuple(_leaves(self.values[member] for member in members))
             copies = tuple(Value(value.type) for value in originals)
@@ -318,12 +364,13 @@ class _BlockReader:
                 self.unpack(whole, tree, value.type)
 
     def emit_call(self, op: ir.Operation, name: str, operands: list[Tree], attrs: Attrs) -> None:
-        """Add an op that may name functions, and read those."""
+        """Add an op that may name functions, and read those. What the module does not define stays a mere name."""
         location = self.reader.location
         by_name = dict(attrs)
         for key in _CALLEE_ATTRIBUTES:
             for callee in symbols(by_name[key]) if key in by_name else ():
-                self.reader.read_function(callee, self.is_manual)
+                if callee in self.reader.functions:
+                    self.reader.read_function(callee, self.is_manual)
         self.reader.location = location
         self.emit(op, name, operands, attrs)
         self.constrain_results(op)
@@ -334,10 +381,17 @@ class _BlockReader:
             return
         results = op.results
         tensors = list(_leaves([self.values[result] for result in results]))
-        if constraints := self.reader.shardings.of_results(op, tensors):
-            remaining = iter(constraints)
-            for result in results:
-                self.values[result] = self.constrain(self.values[result], remaining)
+        self.constrain_later_uses(results, self.reader.shardings.of_results(op, tensors))
+
+    def constrain_later_uses(self, values: Sequence[ir.Value], constraints: Sequence[Constraint | None]) -> None:
+        if any(constraints):
+            copies = self.constrain_each([self.values[value] for value in values], constraints)
+            self.values.update(zip(values, copies, strict=True))
+
+    def constrain_each(self, trees: list[Tree], constraints: Sequence[Constraint | None]) -> list[Tree]:
+        """`constraints` has an entry for each tensor in `trees`, or none at all."""
+        remaining = iter(constraints)
+        return [self.constrain(tree, remaining) for tree in trees]
 
     def constrain(self, tree: Tree, constraints: Iterator[Constraint | None]) -> Tree:
         if isinstance(tree, list):
@@ -382,12 +436,14 @@ _HANDLERS: dict[str, Callable[[_BlockReader, ir.Operation, str, list[Tree]], Non
     **dict.fromkeys(WRITTEN_COLLECTIVES, _BlockReader.read_per_device),
     "stablehlo.send": _BlockReader.read_send,
     "sdy.manual_computation": _BlockReader.read_shard_map,
-    "sdy.sharding_constraint": _BlockReader.read_constraint,
+    "sdy.named_computation": _BlockReader.read_named_computation,
+    "sdy.sharding_constraint": _BlockReader.read_sharding_constraint,
+    **dict.fromkeys(_SDY_COLLECTIVES, _BlockReader.read_constraint),
     "sdy.reshard": _BlockReader.read_constraint,
     "sdy.sharding_group": _BlockReader.read_sharding_group,
-    # These two steer Shardy's propagation, and promise nothing.
-    "sdy.propagation_barrier": _BlockReader.skip,
-    "sdy.data_flow_edge": _BlockReader.skip,
+    "sdy.propagation_barrier": _BlockReader.read_edge,
+    "sdy.data_flow_edge": _BlockReader.read_edge,
+    "sdy.func_data_flow_edge": _BlockReader.read_edge,
 }
 
 
@@ -409,6 +465,10 @@ def _promises_nothing(constraint: Constraint | None) -> bool:
     return (
         not constraint.sharding.axes and not constraint.barred and len(constraint.open) == len(constraint.sharding.dims)
     )
+
+
+def _takes_largest(top_k: ir.Operation) -> bool:
+    return "largest = false" not in str(top_k.attributes.get("mhlo.attributes"))
 
 
 def _memory_kind(placement: ir.Operation) -> str:

@@ -21,6 +21,9 @@ from shardwright.stablehlo.reader import hlo
 
 _SPEC_KEYS = ("in_shardings", "out_shardings")
 
+# One for each operand or result, or none at all.
+Constraints = Sequence[Constraint | None]
+
 
 class Spec(NamedTuple):
     """How an operand or a result of a `shard_map` lies. The second is None unless it names a free axis."""
@@ -62,6 +65,8 @@ class ShardingReader:
         declared = self._mesh_of(theirs)
         if declared is None:
             return None
+        if theirs.unreduced_axes and (kind := re.search(r"unreduced=(\w+)\{", str(theirs))) and kind[1] != "sum":
+            raise ShardingError(f"a value is unreduced for {kind[1]}, and only sums are taken. Reduce it first.")
         dims = [sdy.DimensionShardingAttr(dim) for dim in theirs.dimension_shardings]
         split = tuple(self._read_axes(dim.axes, declared) for dim in dims)
         sharding = Sharding.of(self.mesh, split, self._read_axes(theirs.unreduced_axes, declared), "sum")
@@ -103,6 +108,24 @@ class ShardingReader:
             return self.from_hlo([text], results)
         return []
 
+    def of_callee(self, function: ir.Operation) -> tuple[Constraints, Constraints]:
+        """What Shardy's attributes on a function say of its arguments, and of its results."""
+
+        def read(key: str) -> Constraints:
+            shardings = [_sdy_sharding(ir.DictAttr(entry)) for entry in function.attributes.get(key) or ()]
+            return [None if sharding is None else self.from_sdy(sharding) for sharding in shardings]
+
+        return read("arg_attrs"), read("res_attrs")
+
+    def of_named_computation(self, op: ir.Operation) -> tuple[Constraints, Constraints]:
+        """What it says of its operands, and of its results."""
+
+        def read(key: str) -> Constraints:
+            shardings = sdy.TensorShardingPerValueAttr(op.attributes[key]).shardings if key in op.attributes else ()
+            return list(map(self.from_sdy, shardings))
+
+        return read("in_shardings"), read("out_shardings")
+
     def of_sharding_call(self, op: ir.Operation, operand: Value) -> Constraint | None:
         """What the custom call `Sharding` asks for. It is XLA's form of a sharding constraint."""
         unspecified = re.search(r"unspecified_dims=\[([\d, ]*)\]", str(op.attributes.get("backend_config")))
@@ -132,11 +155,15 @@ class ShardingReader:
         return declared
 
     def _read_spec(self, attribute: ir.Attribute, manual: Axes) -> Spec:
-        constraint = self.from_sdy(attribute)
-        assert constraint
-        dims = [tuple(axis for axis in axes if any(map(axis.clashes, manual))) for axes in constraint.sharding.dims]
-        over_manual_axes = constraint.sharding.with_dims(dims)
-        return Spec(over_manual_axes, constraint if over_manual_axes != constraint.sharding else None)
+        rank = len(sdy.TensorShardingAttr(attribute).dimension_shardings)
+        constraint = self.from_sdy(attribute) or Constraint.free(self.mesh, rank)
+        whole = constraint.sharding
+
+        def manual_among(axes: Axes) -> Axes:
+            return tuple(axis for axis in axes if any(map(axis.clashes, manual)))
+
+        over_manual_axes = Sharding.of(self.mesh, tuple(map(manual_among, whole.dims)), manual_among(whole.partial))
+        return Spec(over_manual_axes, constraint if over_manual_axes != whole else None)
 
     def replica_groups(self, text: str) -> np.ndarray:
         """Replica groups that are given as axes of a named mesh, as lists of positions."""
@@ -172,6 +199,10 @@ class ShardingReader:
             f'the program uses axis "{axis.name}" of the mesh {declared}, which does not fit the mesh {self.mesh}. '
             "Plan for the program's mesh, or export the program again."
         )
+
+
+def _sdy_sharding(attributes: ir.DictAttr) -> ir.Attribute | None:
+    return attributes["sdy.sharding"] if "sdy.sharding" in attributes else None  # noqa: SIM401
 
 
 def _hlo_text(attributes: ir.DictAttr | ir.OpAttributeMap) -> str:

@@ -163,7 +163,8 @@ class _Inliner:
             regions.reverse()  # False is branch 0.
             scope.ops += b.ops
         for symbol in symbols(op.attr("called_computations", "")):
-            self.kept_functions[symbol] = self.copy_region(self._functions[symbol], {})
+            if symbol in self._functions:
+                self.kept_functions[symbol] = self.copy_region(self._functions[symbol], {})
         results = tuple([Value(value.type) for value in op.results])
         scope.ops.append(Op(name, operands, results, op.attrs, tuple(regions), location))
         return results

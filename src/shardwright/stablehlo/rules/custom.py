@@ -38,8 +38,12 @@ traits.declare(["stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stab
 USER_RULES: dict[str, Factors] = {}
 
 # Calls on stacks of matrices that say nothing of their batch dimensions, as those of the TPU platform.
-_ON_MATRICES = re.compile(r"Qr|Eigh|EighTpu|LuDecomposition|ProductOfElementaryHouseholderReflectors|Cholesky")
-_ON_ELEMENTS = re.compile(r"(cu|hip)_threefry2x32(_ffi)?|mhlo\.(erf|tan)")
+_ON_MATRICES = re.compile(
+    r"Qr|QrDecompositionBlock|Eigh|EighTpu|LuDecomposition|ProductOfElementaryHouseholderReflectors|Cholesky"
+    r"|CompactWyHelper|InvertDiagBlocks(Lower|Upper)Triangular"
+)
+_ON_ROWS = re.compile(r"TopK|mhlo\.topk")
+_ON_ELEMENTS = re.compile(r"(cu|hip)_threefry2x32(_ffi)?|mhlo\.(erf|tan)|X64(Combine|SplitHigh|SplitLow)")
 # They compute nothing: one keeps its operand alive, and the other orders the ops that make its two.
 _ON_ANY_TILES = ("dce_sink", "control_dep")
 
@@ -47,7 +51,19 @@ _ON_ANY_TILES = ("dce_sink", "control_dep")
 def _on_any_tile(op: Op) -> list[Rule]:
     """For a call that makes or copies one array, without regard to its elements' places."""
     loops = parallel(op.result.shape)
-    return [Rule([loops] * len(op.operands), [loops])]
+    return [Rule([loops] * len(op.operands), [loops], lambda local: local.emit(**{"sdy.sharding_rule": None}))]
+
+
+def _partial_reduce(op: Op) -> list[Rule]:
+    """The first step of an approximate top-k. It takes arrays and their initial values, and shortens one dimension."""
+    config = f"{op.attr('mhlo.backend_config')} {json_config(op)}"
+    reduced = re.search(r"reduction_dim\W+(\d+)", config)
+    if not reduced:
+        return []
+    indices: list[Index] = list(parallel(op.operands[0].shape))
+    indices[int(reduced[1])] = None
+    operands = [indices if x.rank else [] for x in op.operands]
+    return [Rule(operands, [indices] * len(op.results), _emit_with_zeroed_padding, reads=[1] * len(operands))]
 
 
 def _solve_rule(op: Op, is_on_the_left: bool) -> Rule:
@@ -72,6 +88,7 @@ _KNOWN_CALLS: dict[str, Callable[[Op], list[Rule]]] = {
     r"__op\$block_scaled_dot": block_scaled_dot,
     "lapack_[sdcz]trsm_ffi": _blas_solve,
     "ApproxTopK": approx_top_k,
+    "PartialReduce": _partial_reduce,
     "AllocateBuffer|LayoutConstraint": _on_any_tile,
 }
 
@@ -93,6 +110,8 @@ def custom_call(op: Op) -> list[Rule]:
     is_pure = not op.attr("has_side_effect") and all(value.type.is_tensor for value in op.operands + op.results)
     if is_pure and (rules := _rules_of_pure_call(op)):
         return rules
+    if not op.attr("has_side_effect") and not any(value.rank for value in op.operands + op.results):
+        return [unsplit(op)]  # Scalars and tokens leave nothing to split or to gather.
     stated = _stated_cost(op)
     flops = op.attr(FLOPS) or stated.flops
     # The flops of a tile are its share of the whole kernel's. Its bytes shrink alike, if it states the whole's.
@@ -141,6 +160,8 @@ def _batch_rank(op: Op) -> int | None:
         return int(stated[1])
     if _ON_MATRICES.fullmatch(call_target(op)):
         return op.operands[0].rank - 2
+    if _ON_ROWS.fullmatch(call_target(op)):
+        return op.operands[0].rank - 1
     if _ON_ELEMENTS.fullmatch(call_target(op)):
         return op.operands[0].rank
     return None
