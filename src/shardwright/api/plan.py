@@ -34,6 +34,7 @@ from shardwright.report.page.data import Contents, TradeoffPoint
 from shardwright.report.pipelines import describe_stages, pipeline_totals
 from shardwright.report.trace import chrome_trace
 from shardwright.report.units import format_bytes, format_count, format_seconds
+from shardwright.stablehlo.reader.parse import verified
 
 # Advice plans again six times. With more arguments and collectives than this, a report would keep its user waiting.
 _MAX_ADVISED_SIZE = 500
@@ -237,7 +238,7 @@ class Plan:
 
     def stablehlo(self) -> str:
         """The text of the module that every device runs. Its arguments and results are one device's parts."""
-        return self._body.text(alone=True)
+        return verified(self._body.text(alone=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `sw.load`, whole or not at all. It holds the arrays that the function closed over."""

@@ -28,6 +28,7 @@ from shardwright.jax_runtime.convention import Convention, Holding, non_default_
 from shardwright.stablehlo.dialect import STABLEHLO
 from shardwright.stablehlo.reader.module import Module, read
 from shardwright.stablehlo.rules.kernel import with_kernels_on
+from shardwright.stablehlo.rules.reorder import with_reorders
 
 
 class Request(NamedTuple):
@@ -103,7 +104,7 @@ def _plan_program(program: Program, request: Request, warns: bool) -> Plan:
         host_arguments=caller.convention.from_host,
         result_memories={i: holding.memory for i, holding in caller.convention.outs.items()},
     )
-    job = Job(program, STABLEHLO, boundary, settings.options)
+    job = Job(with_reorders(program, ins, outs), STABLEHLO, boundary, settings.options)
     entry = cache.entry_path(module, boundary, settings, caller)
     # Whoever asks for dumps wants the passes to run.
     stored = cache.read_entry(entry, settings) if entry and not job.options.debugging.dump_to else None

@@ -49,7 +49,9 @@ from shardwright.report.facts import (
     Streams,
     Tensor,
 )
-from shardwright.stablehlo.reader.parse import parse
+from shardwright.stablehlo.reader.parse import parse, verified
+from shardwright.stablehlo.reader.partitioned import without_reorders
+from shardwright.stablehlo.write import REORDERS
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,16 @@ class Stored:
         return sum(collective.trips for collective in self.collectives)
 
     def text(self, alone: bool) -> str:
-        return str(parse(self.artifact, self.name).operation.get_asm(enable_debug_info=True))
+        module = parse(self.artifact, self.name)
+        text = str(module.operation.get_asm(enable_debug_info=True))
+        if alone or REORDERS not in text:
+            return text
+        return str(without_reorders(module).operation.get_asm(enable_debug_info=True))
 
 
 def pack_plan(body: Planned | Stored, caller: Caller, for_older: bool = True) -> bytes:
     """`for_older` is whether older versions of JAX should be able to read the module."""
-    text = body.text(alone=True)
+    text = verified(body.text(alone=True))
     _check_can_be_saved(caller)
     head = json.dumps(_encode_head(body, caller), default=float).encode()
     constants = [np.asarray(constant).tobytes() for constant in to_tensors(caller.constants)]

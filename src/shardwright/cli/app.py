@@ -14,6 +14,7 @@ import typer
 
 from shardwright.cli.options import print_diagnostic
 from shardwright.core.errors import ShardingError
+from shardwright.core.internal import describe_internal_error
 
 
 class _Command(NamedTuple):
@@ -52,6 +53,9 @@ def run() -> None:
         app()
     except ShardingError as error:
         print_diagnostic("error", error)
+        sys.exit(1)
+    except Exception as error:
+        print_diagnostic("error", f"{describe_internal_error(error)} Please report it, with the input.")
         sys.exit(1)
 
 

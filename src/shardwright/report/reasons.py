@@ -311,6 +311,10 @@ class Reasons:
             if place == _describe_place(self.source_of(op)):
                 return f"it is written in {the_op}"
             return f"it is written {place}, inside {self.describe_op(op, said=place)}"
+        if op.name == "sw.reorder":
+            return (
+                f"{op.attr('role')} {op.attr('position')} has its tiles on the devices in another order than the mesh"
+            )
         if op.name == "sw.pass_on":
             return f"each stage of {the_op} passes a microbatch to its neighbour"
         if op.attr(TRANSFERS):

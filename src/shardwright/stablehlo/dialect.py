@@ -15,8 +15,10 @@ from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
 from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls
 from shardwright.stablehlo.lowering.pin_outer_gathers import pin_outer_gathers
 from shardwright.stablehlo.lowering.scans import lower_scans
+from shardwright.stablehlo.lowering.separate_scatter_targets import separate_scatter_targets
 from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.compose_views import compose_views
+from shardwright.stablehlo.rewrites.expand import expand
 from shardwright.stablehlo.rewrites.idle_checkpoints import remove_idle_checkpoints
 from shardwright.stablehlo.rewrites.independent_loops import find_independent_loops
 from shardwright.stablehlo.rewrites.inline import inline
@@ -38,6 +40,7 @@ from shardwright.stablehlo.tile_builder import StableHloTileBuilder
 # The passes before the search, from `stablehlo.rewrites`. `lowerings` has those after it.
 REWRITES = (
     Pass("inline", inline),
+    Pass.on_main("expand", expand),
     Pass.on_main("manual-regions", plan_manual_regions),
     Pass.on_main("independent-loops", find_independent_loops),
     Pass.on_main("simplify-sorts", simplify_sorts),
@@ -62,6 +65,8 @@ def lowerings(target: Target) -> Sequence[Pass]:
     passes.append(Pass.on_main("lower-scans", lower_scans))
     if target.needs(Workaround.FUSE_HALOS):
         passes.append(Pass.on_main("fuse-halos", fuse_halos))
+    if target.needs(Workaround.SEPARATE_SCATTER_TARGETS):
+        passes.append(Pass.on_main("separate-scatter-targets", separate_scatter_targets))
     if target.needs(Workaround.MOVE_NARROW_FLOATS_AS_BITS):
         passes.append(Pass.on_main("keep-nan-bits", keep_nan_bits))
     passes.append(Pass("hoist-callees", hoist_callees))

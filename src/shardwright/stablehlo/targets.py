@@ -43,6 +43,9 @@ class Workaround(Enum):
     FUSE_HALOS = auto()
     """It copies a whole tile to put a halo beside it, once for each dimension and each slice that reads the result."""
 
+    SEPARATE_SCATTER_TARGETS = auto()
+    """Its scatter of several operands updates one buffer for all that are the same value, and so gives wrong results."""
+
 
 CPU = Target(
     name="cpu",
@@ -59,6 +62,7 @@ CPU = Target(
             Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE,
             Workaround.MOVE_NARROW_FLOATS_AS_BITS,
             Workaround.FUSE_HALOS,
+            Workaround.SEPARATE_SCATTER_TARGETS,
         }
     ),
 )

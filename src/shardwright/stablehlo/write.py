@@ -28,6 +28,9 @@ from shardwright.stablehlo.marks import FRONTEND
 
 # The custom call that moves a value to another kind of memory.
 PLACEMENT = "annotate_device_placement"
+# On a permute between the mesh's order of devices and that of the boundary: "argument 2" or "result 0". Our own runner
+# places tiles in the mesh's order, and leaves these out.
+REORDERS = "shardwright.reorders"
 # The core's own ops that StableHLO has too.
 STABLEHLO_NAMES = {
     "sw.while": "stablehlo.while",
@@ -46,7 +49,7 @@ def write(program: Program, mesh: Mesh, boundary: tuple[Sequence[Port], Sequence
     attrs = f"mhlo.num_partitions = {mesh.size} : i32, mhlo.num_replicas = 1 : i32"
     if boundary:
         attrs += f", shardwright.mesh = {string_literal(str(mesh))}"
-    writer = _Writer(mesh)
+    writer = _Writer(mesh, stands_alone=bool(boundary))
     writer.write_function("public @main", program.body, *(boundary or ()))
     for name, body in program.functions:
         writer.write_function(f"private @{string_literal(name)}", body)
@@ -86,8 +89,9 @@ class _Tables:
 class _Writer:
     """Adds to `lines`. The ops of a large program repeat, so the text of each part of an op is made only once."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, stands_alone: bool) -> None:
         self.mesh = mesh
+        self._stands_alone = stands_alone
         self.lines: list[str] = []
         self.tables = _Tables(mesh)
         self._count = 0  # of the names given out
@@ -135,6 +139,8 @@ class _Writer:
             for step in b.ops:
                 self._write_op(step, indent)
             self._alias(op.result, index)
+        elif op.attr(REORDERS) and not self._stands_alone:
+            self._alias(op.result, op.operands[0])
         elif op.name == "sw.copy":  # in a function that a custom call names, which was never partitioned
             for result, operand in zip(op.results, op.operands, strict=True):
                 self._alias(result, operand)
@@ -192,7 +198,8 @@ def _lower_collective(op: Op, tables: _Tables) -> tuple[str, Attrs]:
     kind = COLLECTIVES[op.name]
     if kind == "permute":
         pairs = tables.pairs(op.attr("axes"), op.attr("pairs"))
-        return "stablehlo.collective_permute", (_CHANNEL, ("source_target_pairs", pairs))
+        marks = [(key, value) for key, value in op.attrs if key == REORDERS]
+        return "stablehlo.collective_permute", (_CHANNEL, ("source_target_pairs", pairs), *marks)
     attrs: Attrs = (_CHANNEL, ("replica_groups", tables.groups(op.attr("axes"))))
     if kind == "all_to_all":
         attrs += (

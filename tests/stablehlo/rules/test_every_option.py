@@ -33,6 +33,7 @@ from tests.support.simulate import simulate
 WITHOUT_DIMENSIONS = {f"stablehlo.{name}" for name in ("after_all", "create_token", "tuple", "get_tuple_element")}
 # These are only in a shard_map, whose specs name a mesh. tests/stablehlo/test_manual_regions.py forces their options.
 IN_MANUAL_REGIONS = {TO_MANUAL, FROM_MANUAL, "sw.stage", "sw.pass_on", *WRITTEN_COLLECTIVES}
+FROM_HLO = {"sw.reorder", "mhlo.add_dependency", "mhlo.stochastic_convert"}  # tests/stablehlo/reader has them
 
 SIMULATED_OPS = {*MEANINGS, *CONTROL_FLOW, "sw.axis_index", "stablehlo.partition_id"}
 # Each back end chooses its random bits, and whether a pool's padding counts. Here the simulation and XLA differ.
@@ -50,6 +51,7 @@ NEEDS_WORKAROUND = {
 ASKED_FOR_BY_NO_RULE = {
     Workaround.MOVE_NARROW_FLOATS_AS_BITS,  # a pass over the finished program
     Workaround.PIN_OUTER_GATHERS,  # another: tests/core/schedule/test_overlap.py
+    Workaround.SEPARATE_SCATTER_TARGETS,  # another: tests/stablehlo/reader/test_hlo_ops.py
     Workaround.FUSE_HALOS,  # another: tests/stablehlo/lowering
     Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE,  # the builder: tests/stablehlo/test_manual_regions.py
 }
@@ -201,5 +203,5 @@ def test_the_cases_use_every_rule_and_strategy():
             used |= {(site.op.name, option.rule.strategy) for option in menu}
     registered = {name for name, function in REGISTRY.items() if ".mlir." not in function.__module__}
     assert "stablehlo.dot_general" in registered
-    assert registered - ELEMENTWISE - WITHOUT_DIMENSIONS - IN_MANUAL_REGIONS <= ops
+    assert registered - ELEMENTWISE - WITHOUT_DIMENSIONS - IN_MANUAL_REGIONS - FROM_HLO <= ops
     assert offered == used

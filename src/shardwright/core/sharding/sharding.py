@@ -214,11 +214,15 @@ def _parse_axes(text: str, mesh: Mesh) -> Axes:
 
 @dataclass(frozen=True)
 class Constraint:
-    """A promise about a sharding. The planner may append axes to the `open` dimensions, except those in `barred`."""
+    """A promise about a sharding. The planner may append axes to the `open` dimensions, except those in `barred`.
+
+    An `order` has, for each position of the mesh, the position that holds its tile instead. Only the boundary keeps it.
+    """
 
     sharding: Sharding
     open: frozenset[int] = frozenset()
     barred: Axes = ()
+    order: tuple[int, ...] = ()
 
     @staticmethod
     def free(mesh: Mesh, rank: int) -> Constraint:

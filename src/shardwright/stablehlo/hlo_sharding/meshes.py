@@ -19,6 +19,8 @@ from shardwright.stablehlo.hlo_sharding.iota import find_digits
 from shardwright.stablehlo.hlo_sharding.normalize import from_axes, without_names
 from shardwright.stablehlo.hlo_sharding.record import ShardingRecord
 
+_ORDERS_TRIED = 16  # of the devices, for a mesh that is to fit many shardings
+
 
 def from_mesh_sharding(sharding: Sharding, rank: int | None = None) -> ShardingRecord:
     if sharding.reduction != "sum":
@@ -40,16 +42,19 @@ def to_mesh_sharding(sharding: ShardingRecord, mesh: object = None, rank: int | 
         return Sharding(target, whole_dims, partial=target.axes if plain.kind == "unreduced" else ())
     if rank is not None:
         plain.check_rank(rank)
-    grid_axes = _grid_axes(plain, target)
-    if grid_axes is None:
+    axes = grid_axes(plain, target)
+    if axes is None:
         raise ShardingError(
             f"No axes of the mesh {target} order its devices as {sharding} does. Give a mesh that fits, or none."
         )
-    return Sharding(target, tuple(grid_axes[: plain.rank]), partial=sum(grid_axes[plain.rank :], ()))
+    return Sharding(target, tuple(axes[: plain.rank]), partial=sum(axes[plain.rank :], ()))
 
 
 def mesh_for(shardings: Iterable[ShardingRecord]) -> Mesh | None:
-    """The coarsest mesh that has an axis wherever one of the shardings cuts the devices. None if none is tiled."""
+    """The coarsest mesh that has an axis wherever one of the shardings cuts the devices. None if none is tiled.
+
+    Its devices are in the order that suits most of them.
+    """
     tiled = [sharding for sharding in shardings if without_names(sharding).kind == "tiled"]
     if not tiled:
         return None
@@ -57,12 +62,13 @@ def mesh_for(shardings: Iterable[ShardingRecord]) -> Mesh | None:
     if first.named:
         return first.named.mesh
     line = Mesh(("x",), (len(first.devices),))
-    if _grid_axes(first, line) is None:
-        line = replace(line, device_ids=first.devices)
+    same_size = [sharding for sharding in tiled if len(sharding.devices) == line.size]
+    orders = [line, *(replace(line, device_ids=sharding.devices) for sharding in same_size[:_ORDERS_TRIED])]
+    line = max(orders, key=lambda order: sum(_weight_if_it_fits(sharding, order) for sharding in tiled))
 
     cuts = {1, line.size}  # the strides at which one axis must end and the next begin
     for sharding in tiled:
-        for axis in chain.from_iterable(_grid_axes(without_names(sharding), line) or ()):
+        for axis in chain.from_iterable(grid_axes(without_names(sharding), line) or ()):
             cuts |= {axis.stride, axis.stride * axis.size}
     neighbours = list(pairwise(sorted(cuts, reverse=True)))
     if any(major % minor for major, minor in neighbours):
@@ -72,6 +78,14 @@ def mesh_for(shardings: Iterable[ShardingRecord]) -> Mesh | None:
     return Mesh(names, sizes, line.device_ids)
 
 
+def _weight_if_it_fits(sharding: ShardingRecord, line: Mesh) -> int:
+    """A manual sharding must fit, while any other only costs a permute."""
+    plain = without_names(sharding)
+    if grid_axes(plain, line) is None:
+        return 0
+    return _ORDERS_TRIED if "manual" in plain.subgroups else 1
+
+
 def _own_mesh(sharding: ShardingRecord) -> Mesh:
     mesh = sharding.named.mesh if sharding.named else mesh_for([sharding])
     if mesh is None:
@@ -79,20 +93,20 @@ def _own_mesh(sharding: ShardingRecord) -> Mesh:
     return mesh
 
 
-def _grid_axes(sharding: ShardingRecord, mesh: Mesh) -> list[Axes] | None:
+def grid_axes(sharding: ShardingRecord, mesh: Mesh) -> list[Axes] | None:
     """The mesh's axes along each dimension of a tiled sharding's grid, but for the copies. None if it has no such."""
     mesh_devices = mesh.device_ids or range(mesh.size)
     places = {device: place for place, device in enumerate(sharding.devices)}
     if places.keys() != set(mesh_devices):
         return None
     coordinates = np.unravel_index([places[device] for device in mesh_devices], sharding.tiles)
-    grid_axes = []
+    found = []
     for numbers in coordinates[: sharding.rank + len(sharding.distinct_subgroups)]:
         axes = _axes_that_count(numbers, mesh)
         if axes is None:
             return None
-        grid_axes.append(axes)
-    return grid_axes
+        found.append(axes)
+    return found
 
 
 def _axes_that_count(numbers: np.ndarray, mesh: Mesh) -> Axes | None:

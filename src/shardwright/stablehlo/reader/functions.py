@@ -25,6 +25,7 @@ from shardwright.core.sharding import Constraint
 from shardwright.stablehlo.device import WRITTEN_COLLECTIVES
 from shardwright.stablehlo.marks import FRONTEND
 from shardwright.stablehlo.reader.convert import ELIDED_CONSTANT, SourceCache, attribute_of, complex_literal, type_of
+from shardwright.stablehlo.reader.gspmd import PORT, PORT_TARGETS
 from shardwright.stablehlo.reader.shardings import ShardingReader
 from shardwright.stablehlo.reader.transfers import COLLECTIVE_CALLS, TransferReader
 from shardwright.stablehlo.write import PLACEMENT, STABLEHLO_NAMES
@@ -52,19 +53,23 @@ _SDY_COLLECTIVES = (
 # The custom calls that XLA turns a placement into, and the kind of memory that each copies to.
 _MOVES = {"MoveToHost": HOST, "MoveToDevice": DEVICE}
 
-_RETURNS = {"func.return", "stablehlo.return", "sdy.return"}
+_RETURNS = {"func.return", "stablehlo.return", "sdy.return", "mhlo.return"}
 _CORE_NAMES = {theirs: ours for ours, theirs in STABLEHLO_NAMES.items()}
 # These can take and give the elements of a tuple in its place. Any other op keeps its tuples.
-_TAKE_TUPLES_APART = {"func.call", "sdy.named_computation", "stablehlo.if", "stablehlo.composite", *STABLEHLO_NAMES}
+_TAKE_TUPLES_APART = {
+    "func.call",
+    "stablehlo.if",
+    "stablehlo.composite",
+    "sdy.named_computation",
+    "chlo.top_k",
+    *STABLEHLO_NAMES,
+}
 _CALLEE_ATTRIBUTES = ("callee", "decomposition", "called_computations")
 _TOO_DEEP = f"regions and calls nest more than {MAX_NESTING} deep. Flatten the program."
 
-_GSPMD = "marks a shard_map in GSPMD's way. Lower the program with jax_use_shardy_partitioner on."
 _BUFFER = "works on a pinned buffer, which cannot be cut into tiles. Use a ref without pinning it."
 _REFUSED_CALLS = {
     "InspectSharding": "asks XLA's partitioner for a sharding, and that does not run. Read plan.explain() instead.",
-    "SPMDFullToShardShape": _GSPMD,
-    "SPMDShardToFullShape": _GSPMD,
     "CreateBuffer": _BUFFER,
     "Pin": _BUFFER,
     "Unpin": _BUFFER,
@@ -89,6 +94,7 @@ class FunctionReader:
         self.bodies: dict[str, Region] = {}
         self.values: dict[ir.Value, Tree] = {}
         self.has_tuples = False  # Until the first is met, every tree is a value.
+        self.has_hlo_ports = False
         self.find_source = SourceCache(name).find
         self.location: Location = partial(self.find_source, next(iter(functions.values())).location)
         self.functions = functions
@@ -240,6 +246,13 @@ class _BlockReader:
         if target == "Sharding":
             constraint = None if self.is_manual else self.reader.shardings.of_sharding_call(op, next(_leaves(operands)))
             self.emit(op, "sw.copy", operands, (("constraint", constraint),))
+        elif target in PORT_TARGETS:
+            self.reader.has_hlo_ports = True
+            self.emit(op, PORT, operands, ())
+            self.constrain_results(op)
+        elif target == "TopK" and isinstance(op.results[0].type, ir.TupleType):
+            self.emit(op, "chlo.top_k", operands, (("k", op.results[0].type.get_type(0).shape[-1]),))
+            self.constrain_results(op)
         elif target == PLACEMENT:
             self.emit(op, "sw.place", operands, (("memory", _memory_kind(op)),))
         elif target in _MOVES:
@@ -264,7 +277,8 @@ class _BlockReader:
 
     def read_per_device(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
         """A collective that the user wrote, or a device's number."""
-        if not self.is_manual:
+        is_in_hlo_region = self.reader.has_hlo_ports or "manual" in str(op.attributes.get("mhlo.sharding"))
+        if not self.is_manual and not is_in_hlo_region:
             raise ShardingError(
                 f"{name} belongs to a program that is partitioned already. Give the one for one device."
             )
@@ -272,6 +286,34 @@ class _BlockReader:
         if name in WRITTEN_COLLECTIVES:
             attrs += ((TRANSFERS, (self.reader.transfers.of_op(op, _bytes_of(operands)),)),)
         self.emit(op, name, operands, attrs)
+        self.constrain_results(op)
+
+    def read_copy(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        self.skip(op, name, operands)
+        self.constrain_results(op)
+
+    def read_fusion(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        self.emit(op, "sdy.named_computation", operands, ())
+        self.constrain_results(op)
+
+    def read_async_start(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        """A call. Its results stand for the bundle, until the op that waits for them takes them out."""
+        reader = self.reader
+        location = reader.location
+        callee = str(op.attributes["called_computation"])
+        body = reader.read_function(symbols(callee)[0], self.is_manual)
+        results = [Value(value.type) for value in body.returns]
+        self.ops.append(Op("func.call", tuple(_leaves(operands)), tuple(results), (("callee", callee),), (), location))
+        self.values[op.result] = list(results)
+
+    def read_async_done(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        finished = _leaves(operands)
+
+        def fill(tree: Tree) -> Tree:
+            return list(map(fill, tree)) if isinstance(tree, list) else next(finished)
+
+        self.values.update(zip(op.results, map(fill, self.reader.define(op.results)), strict=True))
+        self.constrain_results(op)
 
     def read_send(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
         attrs = self.reader.read_attributes(op.attributes)
@@ -434,6 +476,12 @@ _HANDLERS: dict[str, Callable[[_BlockReader, ir.Operation, str, list[Tree]], Non
     "stablehlo.get_tuple_element": _BlockReader.read_tuple_element,
     "stablehlo.partition_id": _BlockReader.read_per_device,
     **dict.fromkeys(WRITTEN_COLLECTIVES, _BlockReader.read_per_device),
+    "mhlo.copy": _BlockReader.read_copy,
+    "mhlo.domain": _BlockReader.read_copy,
+    "mhlo.fusion": _BlockReader.read_fusion,
+    "mhlo.async_start": _BlockReader.read_async_start,
+    "mhlo.async_update": _BlockReader.skip,
+    "mhlo.async_done": _BlockReader.read_async_done,
     "stablehlo.send": _BlockReader.read_send,
     "sdy.manual_computation": _BlockReader.read_shard_map,
     "sdy.named_computation": _BlockReader.read_named_computation,

@@ -7,15 +7,19 @@ x, _
 
 from __future__ import annotations
 
+import math
 import re
 import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
+
 from shardwright.core.errors import ShardingError
-from shardwright.core.sharding import Constraint, Mesh
+from shardwright.core.sharding import Constraint, Mesh, Sharding
+from shardwright.core.sharding.orders import in_any_order
 from shardwright.stablehlo.hlo_sharding.hlo import HloSharding, to_record
-from shardwright.stablehlo.hlo_sharding.meshes import mesh_for, to_mesh_sharding
+from shardwright.stablehlo.hlo_sharding.meshes import grid_axes, mesh_for, to_mesh_sharding
 from shardwright.stablehlo.hlo_sharding.normalize import without_names
 from shardwright.stablehlo.hlo_sharding.record import ShardingRecord
 
@@ -68,6 +72,11 @@ def parse_shardings(text: str) -> tuple[HloSharding, ...]:
     return sharding.elements if sharding.kind == "tuple" else (sharding,)
 
 
+def is_manual(sharding: HloSharding) -> bool:
+    record = without_names(to_record(sharding))
+    return "manual" in (record.kind, *record.subgroups)
+
+
 def infer_mesh(module_text: str) -> Mesh | None:
     """A mesh that fits the `mhlo.sharding` attributes in the text of a module."""
     records: list[ShardingRecord] = []
@@ -80,18 +89,43 @@ def infer_mesh(module_text: str) -> Mesh | None:
 def to_constraint(
     sharding: HloSharding, mesh: Mesh, rank: int, open_dims: frozenset[int] = frozenset()
 ) -> Constraint | None:
-    """A tensor for one device is put on all. Device numbers are positions in the mesh, or else its `device_ids`."""
+    """A tensor for one device is put on all. Device numbers are positions in the mesh, or else its `device_ids`.
+
+    A manual sharding gives a constraint on the mesh as it is seen there.
+    """
     record = to_record(sharding)
     unnamed = without_names(record)
     if unnamed.kind == "unknown":
         return None
-    if "manual" in (unnamed.kind, *unnamed.subgroups):
-        raise ShardingError(f"{sharding} belongs to a shard_map. Export that with jax_use_shardy_partitioner on.")
-    if unnamed.kind == "maximal":
-        unnamed = ShardingRecord("replicated")
-    try:
-        by_position = to_mesh_sharding(unnamed, replace(mesh, device_ids=None), rank)
-        ours = replace(by_position, mesh=mesh)
-    except ShardingError:
-        ours = to_mesh_sharding(unnamed, mesh, rank)
-    return Constraint(ours, open_dims | record.open_dims)
+    if unnamed.kind == "manual":
+        return Constraint(Sharding.replicated(mesh.with_manual(frozenset(axis.name for axis in mesh.axes)), rank))
+    if unnamed.kind != "tiled":
+        plain = ShardingRecord("replicated") if unnamed.kind == "maximal" else unnamed
+        return Constraint(replace(to_mesh_sharding(plain, replace(mesh, device_ids=None), rank), mesh=mesh), open_dims)
+    unnamed.check_rank(rank)
+    return replace(_from_grid(unnamed, mesh), open=open_dims | record.open_dims)
+
+
+def _from_grid(sharding: ShardingRecord, mesh: Mesh) -> Constraint:
+    positions = replace(mesh, device_ids=None)
+    numberings = [
+        each for each in (positions, mesh) if set(sharding.devices) == set(each.device_ids or range(mesh.size))
+    ]
+    if not numberings:
+        raise ShardingError(f"{sharding} does not list the {mesh.size} devices of the mesh {mesh}. Give one that fits.")
+    axes = next(filter(None, (grid_axes(sharding, numbering) for numbering in numberings)), None)
+    subgroups = dict(zip(sharding.distinct_subgroups, (axes or [])[sharding.rank :], strict=False))
+    manual = subgroups.get("manual", ())
+    if "manual" in sharding.subgroups and (not manual or any(axis.size != axis.full for axis in manual)):
+        raise ShardingError(
+            f"the manual subgroups of {sharding} lie along no whole axes of the mesh {mesh}. Give a mesh that has "
+            "axes for them, or none."
+        )
+    if axes is not None:
+        seen = mesh.with_manual(frozenset(axis.name for axis in manual))
+        return Constraint(Sharding(seen, tuple(axes[: sharding.rank]), subgroups.get("unreduced", ())))
+    distinct = sharding.tiles[: sharding.rank + len(sharding.distinct_subgroups)]
+    copies = mesh.size // math.prod(distinct)
+    places = {device: place for place, device in enumerate(sharding.devices)}
+    tiles = np.array([places[device] // copies for device in numberings[0].device_ids or range(mesh.size)])
+    return in_any_order(mesh, distinct[: sharding.rank], tiles, math.prod(distinct[sharding.rank :]))

@@ -24,7 +24,9 @@ from shardwright.core.sharding import Constraint, Mesh
 from shardwright.stablehlo.reader import hlo
 from shardwright.stablehlo.reader.convert import source_of
 from shardwright.stablehlo.reader.functions import CONSUMED_ATTRIBUTES, FunctionReader
+from shardwright.stablehlo.reader.gspmd import raise_manual_regions
 from shardwright.stablehlo.reader.shardings import ShardingReader, mesh_of
+from shardwright.stablehlo.rewrites.inline import inline
 
 
 class Module(NamedTuple):
@@ -75,6 +77,12 @@ def read(
         place = reader.location()
         raise ShardingError(f"{place if place.file else name}: {error}") from None
 
+    bodies = reader.bodies
+    if shardings.has_seen_manual or reader.has_hlo_ports:
+        flat = inline(Program(body, main, tuple(bodies.items())))
+        body, in_shardings, out_shardings = raise_manual_regions(flat.body, mesh, in_shardings, out_shardings)
+        bodies = {**dict(flat.functions), main: body}
+
     def fingerprint() -> str | None:
         if hosted:
             return None
@@ -85,7 +93,7 @@ def read(
     return Module(
         name=title.value if title else "main",
         mesh=mesh,
-        functions=reader.bodies,
+        functions=bodies,
         main=main,
         in_shardings=in_shardings,
         out_shardings=out_shardings,

@@ -50,6 +50,17 @@ def parse(source: str | bytes, name: str) -> ir.Module:
         ) from error
 
 
+def verified(text: str) -> str:
+    """A module of our own making, once MLIR has found nothing wrong with it."""
+    context = make_ir_context()
+    try:
+        ir.Module.parse(text, context)
+    except ir.MLIRError as error:
+        complaint = " ".join(_describe(error, text, "the per-device program", context).split())
+        raise ShardingError(f"Internal error: the output does not verify: {complaint}. Please report it.") from None
+    return text
+
+
 def is_bytecode(content: bytes) -> bool:
     return content.startswith(_BYTECODE_MAGIC)
 

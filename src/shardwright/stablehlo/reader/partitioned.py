@@ -11,6 +11,8 @@ from shardwright.core.errors import ShardingError
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Mesh, Sharding, count
 from shardwright.stablehlo.reader.convert import type_of
+from shardwright.stablehlo.reader.parse import ops_named
+from shardwright.stablehlo.write import REORDERS
 
 
 class PartitionedModule(NamedTuple):
@@ -30,7 +32,16 @@ def read_partitioned(module: ir.Module) -> PartitionedModule:
         outs = _read_ports(main.type.results, main.attributes.get("res_attrs") or (), mesh)
     except (KeyError, AttributeError, TypeError, ValueError) as error:
         raise ShardingError(f"The module's mesh or shardings are damaged ({error!s:.200}). Partition again.") from None
-    return PartitionedModule(str(module), mesh, ins, outs)
+    return PartitionedModule(str(without_reorders(module)), mesh, ins, outs)
+
+
+def without_reorders(module: ir.Module) -> ir.Module:
+    """Change the module to take and give all tiles in the order of its mesh."""
+    for op in ops_named(module.operation, "stablehlo.collective_permute"):
+        if REORDERS in op.attributes:
+            op.result.replace_all_uses_with(op.operands[0])
+            op.erase()
+    return module
 
 
 def _read_ports(tile_types: Iterable[ir.Type], entries: Iterable[ir.DictAttr], mesh: Mesh) -> list[Port]:

@@ -53,6 +53,7 @@ class ShardingReader:
     def __init__(self, mesh: Mesh, declared: Mapping[str, Mesh | None]) -> None:
         self.mesh = mesh
         self._declared = declared
+        self.has_seen_manual = False  # in one of XLA's shardings
         self._constraints: dict[ir.Attribute, Constraint | None] = {}
 
     def from_sdy(self, attribute: ir.Attribute) -> Constraint | None:
@@ -78,6 +79,9 @@ class ShardingReader:
     ) -> list[Constraint | None]:
         """A constraint for each of `values`, from XLA's shardings. One text may be that of a tuple."""
         shardings = [sharding for text in texts for sharding in hlo.parse_shardings(text)]
+        self.has_seen_manual |= any(map(hlo.is_manual, shardings))
+        if len(shardings) == 1 and shardings[0].kind in ("manual", "replicated"):  # It may stand for a whole tuple.
+            shardings *= len(values)
         if len(shardings) != len(values):
             if any(sharding.kind in ("tiled", "named") for sharding in shardings):
                 raise ShardingError(f"there are {len(shardings)} shardings for {len(values)} tensors. Give one each.")

@@ -17,6 +17,7 @@ from shardwright.stablehlo.rules import (  # noqa: F401
     pooling,
     qr,
     reduce,
+    reorder,
     routed_ragged_dot,
     shapes,
     sort,

@@ -59,7 +59,14 @@ def bitcast(op: Op) -> Rule:
     return Rule([indices[: x.rank]], [indices[: op.result.rank]])
 
 
-@rule("stablehlo.map")
+@rule("mhlo.add_dependency")
+def add_dependency(op: Op) -> Rule:
+    """Every dimension, for nothing."""
+    loops = parallel(op.result.shape)
+    return Rule([loops, []], [loops])
+
+
+@rule("stablehlo.map", "mhlo.stochastic_convert")
 def mapped(op: Op) -> Rule:
     """Every dimension, for nothing."""
     loops = parallel(op.result.shape)
