@@ -44,7 +44,7 @@ class Workaround(Enum):
     """It copies a whole tile to put a halo beside it, once for each dimension and each slice that reads the result."""
 
     SEPARATE_SCATTER_TARGETS = auto()
-    """Its scatter of several operands updates one buffer for all that are the same value, and so gives wrong results."""
+    """Its scatter of several operands updates one buffer for all that are the same value, with wrong results."""
 
 
 CPU = Target(
