@@ -51,6 +51,20 @@ def reduction_case(op, dtype, ufunc, view=None):
     case(f"{op} of {dtype}", f"<4x7x{dtype}> <4x{dtype}>", f"%r0 = {text}", f"<4x{dtype}>", reference)
 
 
+def separable_convolution(x, depthwise, bias, pointwise, shift):
+    windows = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)]), 3, 1)
+    first = np.einsum("nhwct,tcm->nhwcm", windows, depthwise[:, 0]).reshape(2, 9, 4, 10) + bias
+    second = first[:, ::2] @ pointwise[:, 0, 0].T + shift
+    return [first, sliding_window_view(second, (2, 2), (1, 2)).max((-1, -2))]
+
+
+def grown(x):
+    """The second of the while loops."""
+    while (total := x.sum(0, keepdims=True))[0, 2] < 50:
+        x = x + total + 1
+    return total, x
+
+
 reduction_case("mulf", "f32", np.multiply)
 reduction_case("maxnumf", "f32", np.fmax)
 reduction_case("minimumf", "f32", np.minimum)
@@ -243,6 +257,85 @@ case(
       scf.yield %n : <5x6> } else { scf.yield %r0 : <5x6> }""",
     "<5x6> <5x6>",
     lambda a, b, c: [r := (a @ b + b[0]) @ b + b[1], -a if c else r],
+)
+case(
+    "while loops",
+    "<5x6> <6x6>",
+    """%c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %c2 = arith.constant 2 : index
+    %z = arith.constant dense<0.0> : <5x6>
+    %r0, %n = scf.while (%x = %a, %i = %c0) : (<5x6>, index) -> (<5x6>, index) {
+      %go = arith.cmpi ult, %i, %c2 : index
+      scf.condition(%go) %x, %i : <5x6>, index
+    } do {
+    ^bb0(%x: <5x6>, %i: index):
+      %y = linalg.matmul ins(%x, %b : <5x6>, <6x6>) outs(%z : <5x6>) -> <5x6>
+      %j = arith.addi %i, %c1 : index
+      scf.yield %y, %j : <5x6>, index
+    }
+    %limit = arith.constant 50.0 : f32
+    %one = arith.constant dense<1.0> : <5x6>
+    %r1, %r2 = scf.while (%x = %a) : (<5x6>) -> (<1x6>, <5x6>) {
+      %y = math.absf %x : <5x6>
+      %s = tosa.reduce_sum %y {axis = 0 : i32} : (<5x6>) -> <1x6>
+      %e = tensor.extract %s[%c0, %c2] : <1x6>
+      %go = arith.cmpf olt, %e, %limit : f32
+      scf.condition(%go) %s, %y : <1x6>, <5x6>
+    } do {
+    ^bb0(%s: <1x6>, %y: <5x6>):
+      %t = tosa.add %y, %s : (<5x6>, <1x6>) -> <5x6>
+      %u = arith.addf %t, %one : <5x6>
+      scf.yield %u : <5x6>
+    }""",
+    "<5x6> <1x6> <5x6>",
+    lambda a, b: [a @ b @ b, *grown(abs(a))],
+)
+case(
+    "generate",
+    "<5> <?x3>",
+    """%r0 = tensor.generate {
+    ^bb0(%i: index, %j: index):
+      %x = tensor.extract %a[%i] : <5>
+      %k = arith.index_cast %j : index to i32
+      %y = arith.sitofp %k : i32 to f32
+      %z = arith.mulf %x, %y : f32
+      tensor.yield %z : f32
+    } : <5x7>
+    %c0 = arith.constant 0 : index
+    %n = tensor.dim %b, %c0 : <?x3>
+    %r1 = tensor.generate %n, %n {
+    ^bb0(%i: index, %j: index, %k: index):
+      %m = arith.addi %j, %k : index
+      tensor.yield %m : index
+    } : <?x?x7xindex>""",
+    "<5x7> <?x?x7xindex>",
+    lambda a, _: [a[:, None] * np.arange(7), np.indices((12, 12, 7))[1:].sum(0)],
+)
+case(
+    "tosa's slice and pad",
+    "<13x7> <1>",
+    """%start = tosa.const_shape {values = dense<[2, 1]> : <2xindex>} : () -> !tosa.shape<2>
+    %size = tosa.const_shape {values = dense<[10, 6]> : <2xindex>} : () -> !tosa.shape<2>
+    %r0 = tosa.slice %a, %start, %size : (<13x7>, !tosa.shape<2>, !tosa.shape<2>) -> <10x6>
+    %edges = tosa.const_shape {values = dense<[1, 2, 0, 3]> : <4xindex>} : () -> !tosa.shape<4>
+    %r1 = tosa.pad %a, %edges, %b : (<13x7>, !tosa.shape<4>, <1>) -> <16x10>""",
+    "<10x6> <16x10>",
+    lambda a, b: [a[2:12, 1:], np.pad(a, [(1, 2), (0, 3)], constant_values=b[0])],
+)
+case(
+    "tosa's windows",
+    "<2x9x4x5> <3x1x5x2> <10> <7x1x1x10> <1>",
+    """%z = "tosa.const"() <{values = dense<0.0> : <1>}> : () -> <1>
+    %r0 = tosa.depthwise_conv2d %a, %b, %c, %z, %z {acc_type = f32, dilation = array<i64: 1, 1>,
+      pad = array<i64: 1, 1, 0, 0>, stride = array<i64: 1, 1>}
+      : (<2x9x4x5>, <3x1x5x2>, <10>, <1>, <1>) -> <2x9x4x10>
+    %y = tosa.conv2d %r0, %d, %e, %z, %z {acc_type = f32, dilation = array<i64: 1, 1>, pad = array<i64: 0, 0, 0, 0>,
+      stride = array<i64: 2, 1>} : (<2x9x4x10>, <7x1x1x10>, <1>, <1>, <1>) -> <2x5x4x7>
+    %r1 = tosa.max_pool2d %y {kernel = array<i64: 2, 2>, pad = array<i64: 0, 0, 0, 0>, stride = array<i64: 1, 1>,
+      nan_mode = IGNORE} : (<2x5x4x7>) -> <2x4x3x7>""",
+    "<2x9x4x10> <2x4x3x7>",
+    separable_convolution,
 )
 case(
     "calls",

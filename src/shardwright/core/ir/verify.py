@@ -103,7 +103,8 @@ def _verify_port(op: Op) -> None:
 def _verify_while(op: Op) -> None:
     require(len(op.regions) == 2, op, "a while has a condition and a body")
     condition, body = op.regions
-    require([value.type for value in condition.returns] == [Type((), "i1")], op, "a condition gives one boolean")
+    flags = [(value.shape, value.dtype) for value in condition.returns]
+    require(flags == [((), "i1")], op, "a condition gives one boolean")
     _require_types(op, op.operands, op.results, "the inits")
     _require_types(op, condition.args, op.results, "the condition's arguments")
     _require_types(op, body.args, op.results, "the body's arguments")

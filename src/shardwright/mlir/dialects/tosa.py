@@ -7,6 +7,7 @@ from shardwright.mlir.asm.places import require
 from shardwright.mlir.asm.syntax import Scope, define
 from shardwright.mlir.dialects.checks import expect_shape
 from shardwright.mlir.dialects.tensor import verify_concat
+from shardwright.mlir.dialects.tosa_windows import CONVOLUTIONS, POOLS, verify_windows
 
 # The elementwise ops, with select.
 UNARY = """abs bitwise_not cast ceil clamp clz cos erf exp floor identity log logical_not negate reciprocal rsqrt
@@ -16,8 +17,7 @@ logical_and logical_left_shift logical_or logical_right_shift logical_xor maximu
 # For each `tosa.reduce_<name>`, what a `Sharding` calls that reduction.
 REDUCTIONS = {"sum": "sum", "product": "product", "max": "max", "min": "min", "all": "and", "any": "or"}
 
-_UNVERIFIED = """avg_pool2d conv2d conv3d depthwise_conv2d fft2d gather max_pool2d pad rescale reshape resize rfft2d
-scatter slice table tile transpose_conv2d custom"""
+_UNVERIFIED = "fft2d gather pad rescale reshape resize rfft2d scatter slice table tile custom"
 _ARITIES = {"tosa.select": 3} | {f"tosa.{name}": 2 for name in BINARY.split()}
 
 
@@ -74,12 +74,15 @@ def _verify_transpose(op: Op, _: Scope) -> None:
 
 _ANY_OPERANDS = "%inputs* {} : T->T"
 _ALONG_AXIS = " ".join(f"reduce_{name}" for name in REDUCTIONS) + " argmax reverse"
+_WINDOWED = " ".join(name.removeprefix("tosa.") for name in CONVOLUTIONS + POOLS)
+_WINDOW = "$dilation:i64s $kernel:i64s $out_pad:i64s $pad:i64s $stride:i64s"
 
 define("tosa", f"{UNARY} {BINARY} select", _ANY_OPERANDS, verify=_verify_elementwise)
 define("tosa", "matmul", _ANY_OPERANDS, verify=_verify_matmul)
 define("tosa", _ALONG_AXIS, "%x {} : T->T", more="$axis:i32!", verify=_verify_along_axis)
 define("tosa", "concat", _ANY_OPERANDS, more="$axis:i32!", verify=verify_concat)
 define("tosa", "transpose", "%x ?( , %order )? {} : T->T", more="$perms:i32s", verify=_verify_transpose)
+define("tosa", _WINDOWED, _ANY_OPERANDS, more=_WINDOW, verify=verify_windows)
 define("tosa", _UNVERIFIED, _ANY_OPERANDS, results=None)
 define("tosa", "const_shape", _ANY_OPERANDS, more="$values:typed $value:typed")
 define("tosa", "const", "", more="$values:typed $value:typed")

@@ -17,6 +17,7 @@ from shardwright.core.ir.types import DYNAMIC, identity, is_float, is_integer
 from shardwright.mlir.asm.kinds import KINDS
 from shardwright.mlir.asm.literals import constant_array, numpy_type
 from shardwright.mlir.dialects.scalars import Array, as_unsigned, divide_toward_zero
+from shardwright.mlir.interpret import tosa_windows
 
 
 @lru_cache(maxsize=1024)
@@ -162,6 +163,12 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "mul": _mul,
     "negate": _negate,
     "matmul": _matmul,
+    "conv2d": tosa_windows.convolve,
+    "conv3d": tosa_windows.convolve,
+    "depthwise_conv2d": tosa_windows.convolve,
+    "transpose_conv2d": tosa_windows.convolve_transposed,
+    "max_pool2d": tosa_windows.max_pool,
+    "avg_pool2d": tosa_windows.average_pool,
     "reduce_sum": _reduce_with(jnp.sum),
     "reduce_product": _reduce_with(jnp.prod),
     "reduce_all": _reduce_with(jnp.all),

@@ -94,8 +94,11 @@ class GridBuilder(OpBuilder, TileBuilder):
             return DYNAMIC
         if (size, axes) not in self.custom_cuts and size % count(axes) == 0:
             return size // count(axes)
-        lengths = set(tile_lengths(self.cuts(size, axes)))
-        return max(lengths) if len(lengths) == 1 or not self.grids else DYNAMIC
+        return self.common_size(tile_lengths(self.cuts(size, axes)))
+
+    def common_size(self, lengths: Sequence[int]) -> int:
+        """Return the extent in the type of a value that has these lengths on the devices."""
+        return max(lengths) if len(set(lengths)) == 1 or not self.grids else DYNAMIC
 
     def grid_sharding(self, sharding: Sharding, shape: Sequence[int]) -> GridSharding:
         """Return the dialect's sharding that says how this builder cuts a tensor."""

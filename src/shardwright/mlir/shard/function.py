@@ -17,6 +17,7 @@ from shardwright.core.passes import Debugging
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.planner.decisions import Decisions
 from shardwright.core.rules import Window, rules_for
+from shardwright.core.rules.indices import Joined
 from shardwright.core.sharding import Constraint, Mesh, Sharding
 from shardwright.core.target import Hardware, Machine
 from shardwright.mlir.asm.places import error_at, require
@@ -176,7 +177,7 @@ def _insert_halo_ops(body: Region, mesh: Mesh) -> Region:
 
 
 def _fetches_halos(op: Op) -> bool:
-    has_window = any(isinstance(index, Window) for rule in rules_for(op) for index in rule.indices)
+    has_window = any(isinstance(index, Window | Joined) for rule in rules_for(op) for index in rule.indices)
     return has_window or op.attr(PORTS) is not None
 
 

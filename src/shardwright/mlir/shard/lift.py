@@ -1,8 +1,8 @@
 """Between a function of the Shard dialect and the form that the planners and the partitioner take.
 
-In that *lifted* form an annotation is a constraint, `scf.for` and `scf.if` are the IR's own loop and branch, other
-regions use nothing from around them, a reshape collapses and expands, and calls of functions without annotations are
-inlined.
+In that *lifted* form an annotation is a constraint, the loops and the branch of `scf` are the IR's own, other regions
+use nothing from around them, a reshape collapses and expands, TOSA's slice and pad are those of the tensor dialect, and
+calls of functions without annotations are inlined.
 """
 
 from __future__ import annotations
@@ -25,8 +25,9 @@ from shardwright.mlir.dialects.shard import COLLECTIVES
 from shardwright.mlir.dialects.structured import CAPTURES
 from shardwright.mlir.shard.grid_sharding import GridSharding
 from shardwright.mlir.shard.notes import ANNOTATION, CONSTANT_DIM, FOR_USERS, PORTS, Ports
+from shardwright.mlir.shard.tosa_views import pad_ops, slice_ops
 
-_CORE_NAMES = {"scf.for": "sw.scan", "scf.if": "sw.case"}
+_CORE_NAMES = {"scf.for": "sw.scan", "scf.if": "sw.case", "scf.while": "sw.while"}
 _SCF_NAMES = {ours: theirs for theirs, ours in _CORE_NAMES.items()}
 _PER_DEVICE = {*COLLECTIVES, "shard.process_linear_index", "shard.process_multi_index"}
 
@@ -46,6 +47,7 @@ class Lifter:
         self._op_count = 0
         self._lifted: dict[Value, Value] = {}
         self._constants: dict[Value, Op] = {}
+        self._shapes: dict[Value, tuple[int, ...]] = {}  # what each constant `!tosa.shape` holds
         self._inlining: list[str] = []
         self._constraints: dict[tuple[GridSharding, int], Constraint] = {}  # by rank too
 
@@ -69,12 +71,16 @@ class Lifter:
                     self._lift_shard_op(op, operands)
             elif op.name == "func.call":
                 self._lift_call(op, operands)
+            elif op.name == "scf.while":
+                self._lift_while(op, operands)
             elif op.name in _CORE_NAMES:
                 self._lift_control_flow(op, operands)
             elif op.name == "tensor.dim":
                 self._lift_dim(op, operands)
             elif op.name in ("tensor.reshape", "tosa.reshape") and _is_static_reshape(op):
                 self._lift_reshape(op, operands[0])
+            elif op.name in ("tosa.slice", "tosa.pad") and (ops := self._as_tensor_ops(op, operands)):
+                self._lift_ops(Region((), ops, ()))
             elif op.regions:
                 self._close_regions(op, operands)
             else:
@@ -90,7 +96,9 @@ class Lifter:
         """Append an op whose results stand for those of `original`."""
         op = Op(name, operands, self._define(original.results), attrs, tuple(regions), original.location)
         self._ops.append(op)
-        if name == "arith.constant":
+        if name == "tosa.const_shape" and (dense := op.attr("values") or op.attr("value")):
+            self._shapes[op.result] = tuple(constant_array(dense).ravel().tolist())
+        elif name == "arith.constant":
             self._constants[op.result] = op
         return op
 
@@ -180,6 +188,14 @@ class Lifter:
         else:
             self._lifted[op.result] = x
 
+    def _as_tensor_ops(self, op: Op, operands: Operands) -> tuple[Op, ...]:
+        """Return what the tensor dialect has for a slice or a pad of TOSA. Nothing unless its amounts are constants."""
+        amounts = self._shapes.get(operands[1]) if len(operands) == 3 else None
+        if amounts is None:
+            return ()
+        with errors_at(op):
+            return slice_ops(op, amounts) if op.name == "tosa.slice" else pad_ops(op, amounts)
+
     def _lift_call(self, op: Op, operands: Operands) -> None:
         name = op.attr("callee")
         callee = self._functions[name]
@@ -206,6 +222,24 @@ class Lifter:
                 trips = max(0, (stop - start + step - 1) // step)
                 attrs += ((TRIPS, trips),)
         self._emit(op, _CORE_NAMES[op.name], operands, attrs, regions)
+
+    def _lift_while(self, op: Op, inits: Operands) -> None:
+        """The IR's condition gives only a flag. A test that also passes on other values than it takes is run once
+        before the loop, and again at the end of each trip. Its flag is then a carry.
+        """
+        test, body = op.regions
+        if test.returns[1:] == test.args:
+            condition = replace(test, returns=test.returns[:1])
+            self._emit(op, "sw.while", inits, op.attrs, [self.lift_region(condition), self.lift_region(body)])
+            return
+        self._lifted.update(zip(test.args, inits, strict=True))
+        tested = self._lift_ops(test)
+        flag = Value(tested[0].type)
+        next_test = test.renamed(dict(zip(test.args, body.returns, strict=True)))
+        trip = self.lift_region(Region((flag, *body.args), body.ops + next_test.ops, next_test.returns))
+        carries = tuple([Value(value.type) for value in tested])
+        condition = Region(carries, (), carries[:1])
+        self._emit(op.with_results([flag, *op.results]), "sw.while", tested, op.attrs, [condition, trip])
 
     def _close_regions(self, op: Op, operands: Operands) -> None:
         """Pass what the regions use from around them as further operands and arguments."""
@@ -255,6 +289,9 @@ def restore_regions(region: Region) -> Region:
             op = replace(op.map_control_flow(restore_regions), name=_SCF_NAMES[op.name])
         elif op.attr(CAPTURES):
             op = _open_regions(op)
+        if op.name == "scf.while":
+            condition, body = op.regions
+            op = op.with_regions([replace(condition, returns=condition.returns + condition.args), body])
         ops.append(op)
     return region.with_ops(ops)
 

@@ -157,7 +157,7 @@ def _unpad_whole(b: GridBuilder, x: Value, dim: int, cuts: Cuts) -> Value:
 
 def recut(b: GridBuilder, x: Value, dim: int, axes: Axes, old: Cuts, new: Cuts) -> Value:
     """From a tile under the `old` cuts of a dimension to that under the `new` ones."""
-    return _fetch_spans(b, x, dim, axes, old, _spans_of(new))
+    return fetch_spans(b, x, dim, axes, old, _spans_of(new))
 
 
 def fetch_window(b: GridBuilder, read: WindowRead) -> Value:
@@ -177,14 +177,14 @@ def fetch_window(b: GridBuilder, read: WindowRead) -> Value:
             spans.append(runs[0].part(common_indices(runs[0].at, wanted)).source)
         else:
             spans.append(range(0))
-    return _fetch_spans(b, read.tile, read.dim, axes, b.cuts(read.size, axes), spans)
+    return fetch_spans(b, read.tile, read.dim, axes, b.cuts(read.size, axes), spans)
 
 
 def _spans_of(cuts: Cuts) -> list[range]:
     return [range(start, end) for start, end in pairwise(cuts)]
 
 
-def _fetch_spans(b: GridBuilder, x: Value, dim: int, axes: Axes, cuts: Cuts, spans: list[range]) -> Value:
+def fetch_spans(b: GridBuilder, x: Value, dim: int, axes: Axes, cuts: Cuts, spans: list[range]) -> Value:
     """Give tile t the elements `spans[t]`: from halos if its neighbours have them, and else from the whole."""
     if spans == _spans_of(cuts):
         return x

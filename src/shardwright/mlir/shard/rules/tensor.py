@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from shardwright.core.ir import Op, Type, Value
-from shardwright.core.ir.program import walk_all
+from shardwright.core.ir import Op, Region, Type, Value
 from shardwright.core.ir.types import DYNAMIC
 from shardwright.core.rules import Index, Loop, Option, Rule, Window, parallel, rule, unsplit
 from shardwright.core.sharding import Axes, count
@@ -28,15 +27,40 @@ def make(op: Op) -> Rule:
     is_splat = op.name == "tensor.splat"
 
     def make_tile(local: Local) -> Sequence[Value]:
-        dynamic_sizes = iter(local.tiles[1:] if is_splat else local.tiles)
-        sizes = []
-        for loop in loops:
-            whole = next(dynamic_sizes) if loop.size == DYNAMIC else loop.size
-            sizes.append(local.b.tile_extent(whole, local.axes(loop)))
+        sizes = _tile_extents(local, loops, local.tiles[1:] if is_splat else local.tiles)
         (tile,) = emit_changed(local, sizes=sizes)
         return [local.b.mark_known(tile, local.tiles[0].known) if is_splat else tile]
 
     return Rule(others_whole(op), [loops], make_tile, writes=1.0 if is_splat else 0.0)
+
+
+def _tile_extents(local: Local, loops: Sequence[Loop], dynamic_sizes: Sequence[Value]) -> list[Extent]:
+    """Return this device's share of each loop. `dynamic_sizes` starts with the sizes of those that are dynamic."""
+    remaining = iter(dynamic_sizes)
+    wholes = [next(remaining) if loop.size == DYNAMIC else loop.size for loop in loops]
+    return [local.b.tile_extent(whole, local.axes(loop)) for whole, loop in zip(wholes, loops, strict=True)]
+
+
+@rule("tensor.generate")
+def generate(op: Op) -> Rule:
+    """Every dimension, for nothing. The indices stay global, so a dynamic dimension whose index is used stays whole."""
+    counted = _dims_read_by_region(op)
+    loops = [Loop(size, whole=size == DYNAMIC and dim in counted) for dim, size in enumerate(op.result.shape)]
+
+    def generate_tile(local: Local) -> Sequence[Value]:
+        b = local.b
+        (region,) = op.regions
+        args = list(region.args)
+        additions = []
+        for dim in sorted(counted):
+            if axes := local.axes(loops[dim]):
+                start = b.constant(b.by_device(axes, b.cuts(loops[dim].size, axes)[:-1]))
+                args[dim] = Value(INDEX)
+                additions.append(Op("arith.addi", (args[dim], start), (region.args[dim],)))
+        local.op = op.with_regions([Region(tuple(args), (*additions, *region.ops), region.returns)])
+        return emit_changed(local, sizes=_tile_extents(local, loops, local.tiles))
+
+    return Rule(others_whole(op), [loops], generate_tile)
 
 
 @rule("tensor.dim")
@@ -160,7 +184,7 @@ def insert_slice(op: Op) -> Rule:
 def pad(op: Op) -> Rule:
     """What it leaves alone, for nothing; what it pads by static amounts, for halos or else a gather."""
     shape = op.operands[0].shape
-    position_dependent = _dims_read_by_padding(op)
+    position_dependent = _dims_read_by_region(op)
     source: list[Index] = [None] * len(shape)
     result: list[Index] = [None] * len(shape)
     for dim, (low, high) in enumerate(zip(op.attr("static_low"), op.attr("static_high"), strict=True)):
@@ -187,14 +211,11 @@ def pad(op: Op) -> Rule:
     return Rule(others_whole(op, source), [result], pad_own_part)
 
 
-def _dims_read_by_padding(op: Op) -> set[int]:
-    """Return the dimensions whose index the region of a `tensor.pad` uses."""
+def _dims_read_by_region(op: Op) -> set[int]:
+    """Return the dimensions whose index the region of a `tensor.pad` or a `tensor.generate` uses."""
     (region,) = op.regions
-    used = set(region.returns)
-    for outer in region.ops:
-        for inner in walk_all(outer):
-            used.update(inner.operands)
-    return {dim for dim, index in enumerate(region.args) if index in used}
+    used = set(Region((), region.ops, region.returns).captures())
+    return {dim for dim, index in enumerate(region.args[: op.result.rank]) if index in used}
 
 
 @rule("tensor.concat")
