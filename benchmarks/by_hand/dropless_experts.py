@@ -72,4 +72,4 @@ def contest(large):
         return weights, jax.random.normal(keys[-1], (length, width), dtype)
 
     by_hand = jax.shard_map(on_one_device, mesh=mesh, in_specs=(WEIGHTS, P("x")), out_specs=P("x"), check_vma=False)
-    return Contest(plain, by_hand, inputs, mesh, (WEIGHTS, P("x")), P("x"))
+    return Contest(plain, by_hand, inputs, mesh, (WEIGHTS, P("x")), P("x"), "h100" if large else "cpu")

@@ -90,4 +90,6 @@ def contest(large):
 
     specs = {"in_specs": BOUNDARY["in_shardings"], "out_specs": BOUNDARY["out_shardings"]}
     by_hand = jax.shard_map(step_on_one_device, mesh=mesh, **specs, check_vma=False)
-    return Contest(jax.value_and_grad(summed_loss), by_hand, inputs, mesh, **BOUNDARY)
+    return Contest(
+        jax.value_and_grad(summed_loss), by_hand, inputs, mesh, **BOUNDARY, hardware="h100" if large else "cpu"
+    )
