@@ -54,9 +54,12 @@ class OptionCosts:
         touched = touched_bytes(option.rule, [type.bytes for type in operands], results)
         if may_communicate:
             # It is priced by writing its local program, so that price and program cannot disagree.
-            timeline = estimate(local_program(self._builder, op, option), self._hardware, kernels=self._kernels)
+            program = local_program(self._builder, op, option)
+            timeline = estimate(program, self._hardware, kernels=self._kernels)
             if option.rule.priced_in_full:
-                return timeline.seconds + prices.memory_seconds(self._hardware, touched)
+                # The host must be told whether a loop goes on, and the device waits for it as for a collective.
+                waits_s = self._hardware.latency_s * sum([inner.name == "sw.while" for inner in program.ops])
+                return timeline.seconds + waits_s + prices.memory_seconds(self._hardware, touched)
             if self._hardware.chip and option.rule.flops:  # Its kernels are its own, and do not fuse with others.
                 return timeline.seconds
             busy_s = sum([event.compute_s + event.exposed_s for event in timeline.events])
