@@ -42,7 +42,8 @@ and runs all of it. [Rules of your own](rules.md) prevent that.
 {}
 
 `scf.for`, `scf.while` and `scf.if` are planned with their bodies. A static `tensor.reshape` or `tosa.reshape` becomes a
-collapse and an expansion, `tosa.slice` a `tensor.extract_slice`, and `tosa.pad` a `tensor.pad`. Any other op on tensors is a fallback.
+collapse and an expansion, `tosa.slice` a `tensor.extract_slice`, and `tosa.pad` a `tensor.pad`.
+Any other op on tensors is a fallback.
 """
 
 

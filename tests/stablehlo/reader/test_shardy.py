@@ -1,11 +1,14 @@
 """Each kind of op and attribute of Shardy's dialect, as input."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import shardwright as sw
 from shardwright.stablehlo.reader.parse import parse
 from tests.support import SLOW_LINKS, assert_same, kinds, numbers
+from tests.support.simulate import simulate
 
 x = numbers(8, 8)
 T = "tensor<8x8xf32>"
@@ -202,3 +205,101 @@ def test_a_mesh_of_eight_axes():
     gives = '<@m, [{"b", "a", "d", "c"}, {"e", "f", "g", "h"}]>'
     plan = partition(module(f"%y = stablehlo.negate %x : {type}", takes, gives, meshes=meshes, type=type))
     assert kinds(plan) == ["permute"]
+
+
+# Meshes over six devices: the sizes of the axes a and b, and the device at each position.
+GRIDS = {
+    "plain": ((3, 2), range(6)),
+    "across": ((2, 3), range(6)),
+    "shuffled": ((3, 2), [4, 1, 5, 0, 2, 3]),
+    "both": ((2, 3), [2, 0, 1, 5, 3, 4]),
+}
+
+
+def declared(name):
+    (a, b), devices = GRIDS[name]
+    order = "" if devices == range(6) else f", device_ids={devices}"
+    return f'sdy.mesh @{name} = <["a"={a}, "b"={b}]{order}>'
+
+
+def tiles(array, name, axis):
+    """The rows that each device holds."""
+    sizes, devices = GRIDS[name]
+    parts = np.split(array, sizes[axis])
+    return {device: parts[place[axis]] for device, place in zip(devices, np.ndindex(sizes), strict=True)}
+
+
+@pytest.mark.parametrize(("first", "second"), [("plain", "across"), ("plain", "shuffled"), ("shuffled", "both")])
+def test_each_device_takes_and_gives_the_tile_that_its_mesh_says(first, second):
+    rows = numbers(12, 2)
+    type = "tensor<12x2xf32>"
+    sides = [(first, 0), (second, 0), (second, 1)]
+    for taken, given in product(sides, sides):
+        takes, gives = (f'<@{name}, [{{"{"ab"[axis]}"}}, {{}}]>' for name, axis in (taken, given))
+        body = f"%n = stablehlo.negate %x : {type}\n%y = sdy.sharding_constraint %n {gives} : {type}"
+        plan = partition(module(body, takes, gives, meshes=f"{declared(first)}\n{declared(second)}", type=type))
+        devices = GRIDS[first][1]
+        args = [[tiles(rows, *taken)[device]] for device in devices]
+        results = simulate(plan._planned.compilation.program.body, args, plan.mesh, is_per_device=True)
+        for device, (result,) in zip(devices, results, strict=True):
+            np.testing.assert_array_equal(result, tiles(-rows, *given)[device])
+    assert_same(plan.run(rows), [-rows])
+
+
+def test_an_axis_of_another_mesh_is_found_by_its_devices_and_not_by_its_name():
+    meshes = f'{MESH}\nsdy.mesh @swapped = <["b"=2, "a"=2]>'
+    body = f"%y = stablehlo.negate %x : {T}"
+    assert not partition(module(body, gives='<@swapped, [{"b"}, {}]>', meshes=meshes)).collectives
+    assert kinds(partition(module(body, gives='<@swapped, [{"a"}, {}]>', meshes=meshes))) == ["permute"]
+
+
+def test_a_mesh_may_be_written_out_in_a_sharding():
+    rows = '<mesh<["a"=2, "b"=2]>, [{"a"}, {}]>'
+    plan = partition(module(f"%y = stablehlo.negate %x : {T}", rows, '<mesh<["c"=4]>, [{"c"}, {}]>', meshes=""))
+    assert (str(plan.mesh), plan.collectives) == ("a=2, b=2", [])
+    assert_same(plan.run(x), [-x])
+
+
+def test_the_mesh_of_a_manual_computation_is_the_one_that_is_planned_for():
+    type = "tensor<6x2xf32>"
+    rows = '<@across, [{"a"}, {}]>'
+    body = f"""%y = sdy.manual_computation(%x) in_shardings=[{rows}] out_shardings=[{rows}] manual_axes={{"a"}}
+        (%v: tensor<3x2xf32>) {{
+      %w = stablehlo.reverse %v, dims = [0] : tensor<3x2xf32>
+      sdy.return %w : tensor<3x2xf32>
+    }} : ({type}) -> {type}"""
+    meshes = f"{declared('plain')}\n{declared('across')}"
+    plan = partition(module(body, '<@plain, [{"a"}, {}]>', rows, meshes=meshes, type=type))
+    assert str(plan.mesh) == "a=2, b=3"
+    assert_same(plan.run(x[:6, :2]), [x[[2, 1, 0, 5, 4, 3], :2]])
+
+
+def on_device(device, results):
+    shardings = ", ".join([f"<mesh<[], device_ids=[{device}]>, []>"] * results)
+    return f"sdy.sharding = #sdy.sharding_per_value<[{shardings}]>"
+
+
+def exchange_with_the_host(device):
+    host = "is_host_transfer = true, channel_handle = #stablehlo.channel_handle"
+    return f"""%start = stablehlo.after_all : !stablehlo.token
+    %sent = "stablehlo.send"(%x, %start) {{{host}<handle = 1, type = 2>, {on_device(device, 1)}}}
+      : ({T}, !stablehlo.token) -> !stablehlo.token
+    %y, %end = "stablehlo.recv"(%sent) {{{host}<handle = 2, type = 3>, {on_device(device, 2)}}}
+      : (!stablehlo.token) -> ({T}, !stablehlo.token)"""
+
+
+def effect(device):
+    return f"%y = stablehlo.custom_call @log(%x) {{has_side_effect = true, {on_device(device, 1)}}} : ({T}) -> {T}"
+
+
+@pytest.mark.parametrize("body", [exchange_with_the_host, effect])
+def test_an_effect_on_a_maximal_mesh_happens_on_that_device_alone(body):
+    plan = partition(module(body(2)))
+    assert kinds(plan) == ["all_gather", "all_reduce"]
+    effects = [op for op in plan._planned.compilation.program.body.ops if op.has_effects]
+    assert effects
+    for case in effects:
+        # One branch each for the devices before it, for itself, and for those after it.
+        assert [any(op.has_effects for op in branch.ops) for branch in case.regions] == [False, True, False]
+    with pytest.raises(sw.ShardingError, match="put on device 4"):
+        partition(module(body(4)))

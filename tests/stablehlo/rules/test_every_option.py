@@ -31,6 +31,7 @@ from tests.support.simulate import simulate
 
 # Tokens and tuples have no dimensions, and so one option. tests/stablehlo/reader covers them.
 WITHOUT_DIMENSIONS = {f"stablehlo.{name}" for name in ("after_all", "create_token", "tuple", "get_tuple_element")}
+WITHOUT_DIMENSIONS |= {f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv")}  # that could be split
 # These are only in a shard_map, whose specs name a mesh. tests/stablehlo/test_manual_regions.py forces their options.
 IN_MANUAL_REGIONS = {TO_MANUAL, FROM_MANUAL, "sw.stage", "sw.pass_on", *WRITTEN_COLLECTIVES}
 FROM_HLO = {"sw.reorder", "mhlo.add_dependency", "mhlo.stochastic_convert"}  # tests/stablehlo/reader has them

@@ -19,11 +19,17 @@ def in_any_order(mesh: Mesh, counts: Sequence[int], tiles: np.ndarray, terms: in
     x:(1)2 (0, 3, 2, 1)
     """
     *dims, partial = _axes_with(mesh, [*counts, terms])
-    own = mesh.tile_numbers(sum(dims, ()) + partial)
-    order = np.arange(mesh.size)
+    sharding = Sharding(mesh, tuple(dims), partial)
+    return Constraint(sharding, order=order_for(sharding, tiles))
+
+
+def order_for(sharding: Sharding, tiles: np.ndarray) -> tuple[int, ...]:
+    """The `order` in which each position holds its entry of `tiles`. Empty if `sharding` puts them there already."""
+    own = sharding.mesh.tile_numbers(sharding.axes)
+    order = np.arange(sharding.mesh.size)
     moving = np.flatnonzero(own != tiles)
     order[moving[np.argsort(own[moving], kind="stable")]] = moving[np.argsort(tiles[moving], kind="stable")]
-    return Constraint(Sharding(mesh, tuple(dims), partial), order=tuple(order.tolist()) if moving.size else ())
+    return tuple(order.tolist()) if moving.size else ()
 
 
 def _axes_with(mesh: Mesh, counts: Sequence[int]) -> list[Axes]:

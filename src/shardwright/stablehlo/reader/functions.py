@@ -28,6 +28,7 @@ from shardwright.stablehlo.reader.convert import ELIDED_CONSTANT, SourceCache, a
 from shardwright.stablehlo.reader.gspmd import PORT, PORT_TARGETS
 from shardwright.stablehlo.reader.shardings import ShardingReader
 from shardwright.stablehlo.reader.transfers import COLLECTIVE_CALLS, TransferReader
+from shardwright.stablehlo.rules.opaque import ON_DEVICE
 from shardwright.stablehlo.write import PLACEMENT, STABLEHLO_NAMES
 
 # What stands for an MLIR value: one of our values, or for a tuple a list of what stands for its elements.
@@ -273,6 +274,8 @@ class _BlockReader:
                 attrs.append((TRANSFERS, (self.reader.transfers.of_custom_call(op, target, _bytes_of(operands[:1])),)))
             if _HOSTED in attributes:
                 attrs.append(("sw.hosted", self.reader.hosted[attributes[_HOSTED].value]))
+            elif ("has_side_effect", True) in attrs:
+                attrs += self.device_of(op)
             self.emit_call(op, name, operands, tuple(attrs))
 
     def read_per_device(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
@@ -315,11 +318,18 @@ class _BlockReader:
         self.values.update(zip(op.results, map(fill, self.reader.define(op.results)), strict=True))
         self.constrain_results(op)
 
-    def read_send(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
-        attrs = self.reader.read_attributes(op.attributes)
-        if self.is_manual and "source_target_pairs" in op.attributes:
+    def read_transfer(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
+        """To or from the host, or another device."""
+        attrs = self.reader.read_attributes(op.attributes) + self.device_of(op)
+        if name == "stablehlo.send" and self.is_manual and "source_target_pairs" in op.attributes:
             attrs += ((TRANSFERS, (self.reader.transfers.of_op(op, _bytes_of(operands[:-1])),)),)
         self.emit(op, name, operands, attrs)
+        self.constrain_results(op)
+
+    def device_of(self, op: ir.Operation) -> Attrs:
+        """For an op with effects, the attribute that keeps it on one device, if it asks for that."""
+        position = None if self.is_manual else self.reader.shardings.only_device(op)
+        return () if position is None else ((ON_DEVICE, position),)
 
     def read_shard_map(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
         """What its specs say of the free axes becomes constraints around it."""
@@ -482,7 +492,7 @@ _HANDLERS: dict[str, Callable[[_BlockReader, ir.Operation, str, list[Tree]], Non
     "mhlo.async_start": _BlockReader.read_async_start,
     "mhlo.async_update": _BlockReader.skip,
     "mhlo.async_done": _BlockReader.read_async_done,
-    "stablehlo.send": _BlockReader.read_send,
+    **{f"stablehlo.{name}": _BlockReader.read_transfer for name in ("send", "recv", "infeed", "outfeed")},
     "sdy.manual_computation": _BlockReader.read_shard_map,
     "sdy.named_computation": _BlockReader.read_named_computation,
     "sdy.sharding_constraint": _BlockReader.read_sharding_constraint,

@@ -25,7 +25,8 @@ from shardwright.stablehlo.reader import hlo
 from shardwright.stablehlo.reader.convert import source_of
 from shardwright.stablehlo.reader.functions import CONSUMED_ATTRIBUTES, FunctionReader
 from shardwright.stablehlo.reader.gspmd import raise_manual_regions
-from shardwright.stablehlo.reader.shardings import ShardingReader, mesh_of
+from shardwright.stablehlo.reader.meshes import inlined_meshes, main_mesh, mesh_of
+from shardwright.stablehlo.reader.shardings import ShardingReader
 from shardwright.stablehlo.rewrites.inline import inline
 
 
@@ -59,7 +60,11 @@ def read(
     functions = _symbols(module, "func.func")
     meshes = {symbol: mesh_of(op.attributes["mesh"]) for symbol, op in _symbols(module, "sdy.mesh").items()}
     main = _find_main(functions, name)
-    mesh = mesh or _declared_mesh(module, meshes) or otherwise
+    mesh = mesh or main_mesh(module, meshes)
+    if not mesh:
+        text = module.operation.get_asm(large_elements_limit=0, assume_verified=True)
+        meshes |= inlined_meshes(text, module.context)
+        mesh = main_mesh(module, meshes) or hlo.infer_mesh(text) or otherwise
     if not mesh:
         raise ShardingError(f'{name} declares no mesh. Give one, such as "data=2,model=4".')
     argument_attrs = _boundary_attributes(functions[main], "arg_attrs")
@@ -118,14 +123,6 @@ def _find_main(functions: Mapping[str, ir.Operation], name: str) -> str:
     if len(public) != 1:
         raise ShardingError(f"{name} has no function named main. Give the function to partition that name.")
     return public[0]
-
-
-def _declared_mesh(module: ir.Module, meshes: Mapping[str, Mesh | None]) -> Mesh | None:
-    """The module's first Shardy mesh, or else one that fits its XLA shardings."""
-    for mesh in meshes.values():
-        if mesh:
-            return mesh
-    return hlo.infer_mesh(module.operation.get_asm(large_elements_limit=0, assume_verified=True))
 
 
 def _boundary_attributes(function: ir.Operation, key: str) -> list[ir.DictAttr]:

@@ -1,13 +1,14 @@
 """Shardy's and XLA's sharding attributes, read as constraints on the mesh that is being planned for.
 
 That mesh need not be the one that the module declares, so long as each axis that is used can be found in it.
+If it is one of several that the module declares, the others are other grids over its devices, whatever their names.
 Where a tensor has both kinds of attribute, Shardy's counts.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,10 @@ from jax.extend.mlir.dialects import sdy
 
 from shardwright.core.errors import ShardingError
 from shardwright.core.ir import Value
-from shardwright.core.sharding import Axes, Axis, Constraint, Mesh, Sharding
+from shardwright.core.sharding import Axes, Axis, Constraint, Mesh, Sharding, count
+from shardwright.core.sharding.orders import in_any_order, order_for
 from shardwright.stablehlo.reader import hlo
+from shardwright.stablehlo.reader.meshes import Meshes, maximal_device, mesh_of_sharding
 
 _SPEC_KEYS = ("in_shardings", "out_shardings")
 
@@ -38,21 +41,14 @@ class ShardMapSpecs(NamedTuple):
     results: list[Spec]
 
 
-def mesh_of(attribute: ir.Attribute) -> Mesh | None:
-    """None for the empty mesh and for that of one device, which JAX uses as placeholders."""
-    mesh = sdy.MeshAttr(attribute)
-    axes = [sdy.MeshAxisAttr(axis) for axis in mesh.axes]
-    if not axes:
-        return None
-    return Mesh(tuple(axis.name for axis in axes), tuple(axis.size for axis in axes), tuple(mesh.device_ids) or None)
-
-
 class ShardingReader:
     """`mesh` is the one that is planned for. `declared` has the module's own meshes, by name."""
 
-    def __init__(self, mesh: Mesh, declared: Mapping[str, Mesh | None]) -> None:
+    def __init__(self, mesh: Mesh, declared: Meshes) -> None:
         self.mesh = mesh
         self._declared = declared
+        alike = [own for own in declared.values() if own and (own.names, own.sizes) == (mesh.names, mesh.sizes)]
+        self._own = mesh if mesh in alike else next(iter(alike), None)  # the declared one that `mesh` stands for
         self.has_seen_manual = False  # in one of XLA's shardings
         self._constraints: dict[ir.Attribute, Constraint | None] = {}
 
@@ -63,16 +59,42 @@ class ShardingReader:
         return self._constraints[attribute]
 
     def _read_constraint(self, theirs: sdy.TensorShardingAttr) -> Constraint | None:
-        declared = self._mesh_of(theirs)
+        declared = mesh_of_sharding(theirs, self._declared)
         if declared is None:
             return None
-        if theirs.unreduced_axes and (kind := re.search(r"unreduced=(\w+)\{", str(theirs))) and kind[1] != "sum":
-            raise ShardingError(f"a value is unreduced for {kind[1]}, and only sums are taken. Reduce it first.")
-        dims = [sdy.DimensionShardingAttr(dim) for dim in theirs.dimension_shardings]
-        split = tuple(self._read_axes(dim.axes, declared) for dim in dims)
-        sharding = Sharding.of(self.mesh, split, self._read_axes(theirs.unreduced_axes, declared), "sum")
+        written = _as_written(theirs, declared)
+        dims = map(sdy.DimensionShardingAttr, theirs.dimension_shardings)
         open_dims = frozenset(d for d, dim in enumerate(dims) if not dim.is_closed)
-        return Constraint(sharding, open_dims, self._read_axes(theirs.replicated_axes, declared))
+        barred = _read_axes(theirs.replicated_axes, declared)
+        if self._is_other_grid(declared):
+            barred = tuple(filter(self.mesh.adopt, barred))
+            if not all(map(self.mesh.adopt, written.axes)):  # Its axes cut across ours, as 2 x 3 does across 3 x 2.
+                counts = list(map(count, written.dims))
+                alike = in_any_order(self.mesh, counts, self._tiles(written), count(written.partial))
+                return Constraint(alike.sharding, open_dims)
+        split = tuple(self._find_axes(axes, declared) for axes in written.dims)
+        sharding = Sharding.of(self.mesh, split, self._find_axes(written.partial, declared), "sum")
+        return Constraint(sharding, open_dims, self._find_axes(barred, declared))
+
+    def _in_device_order(self, attribute: ir.Attribute) -> Constraint | None:
+        """For the boundary, where it also matters which device holds which tile."""
+        constraint = self.from_sdy(attribute)
+        declared = mesh_of_sharding(attribute, self._declared)
+        if not constraint or not declared or not self._is_other_grid(declared):
+            return constraint
+        order = order_for(constraint.sharding, self._tiles(_as_written(sdy.TensorShardingAttr(attribute), declared)))
+        return Constraint(constraint.sharding, order=order) if order else constraint
+
+    def _is_other_grid(self, declared: Mesh) -> bool:
+        """Whether the plan is for one of the module's meshes, and this is another over the same devices."""
+        return self._own is not None and declared != self._own and declared.size == self._own.size
+
+    def _tiles(self, written: Sharding) -> np.ndarray:
+        """For each position of our mesh, the tile that a sharding on another grid gives its device."""
+        assert self._own
+        devices = range(self.mesh.size)
+        by_device = written.mesh.tile_numbers(written.axes)[np.argsort(written.mesh.device_ids or devices)]
+        return by_device[np.array(self._own.device_ids or devices)]
 
     def from_hlo(
         self, texts: Iterable[str], values: Sequence[Value], open_dims: frozenset[int] = frozenset()
@@ -97,7 +119,7 @@ class ShardingReader:
         if len(entries) == len(values):
             for i, entry in enumerate(entries):
                 if "sdy.sharding" in entry:
-                    constraints[i] = self.from_sdy(entry["sdy.sharding"])
+                    constraints[i] = self._in_device_order(entry["sdy.sharding"])
         return constraints
 
     def of_results(self, op: ir.Operation, results: Sequence[Value]) -> list[Constraint | None]:
@@ -111,6 +133,21 @@ class ShardingReader:
         if "mhlo.sharding" in attributes and "maximal" not in text:
             return self.from_hlo([text], results)
         return []
+
+    def only_device(self, op: ir.Operation) -> int | None:
+        """The position of the one device that an op is put on, by a sharding on a *maximal* mesh."""
+        if "sdy.sharding" not in op.attributes:
+            return None
+        for sharding in sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings:
+            device = maximal_device(sharding, op)
+            if device is not None:
+                devices = (self._own and self._own.device_ids) or range(self.mesh.size)
+                if device not in devices:
+                    raise ShardingError(
+                        f"the op is put on device {device}, which {self.mesh} lacks. Give a larger mesh."
+                    )
+                return devices.index(device)
+        return None
 
     def of_callee(self, function: ir.Operation) -> tuple[Constraints, Constraints]:
         """What Shardy's attributes on a function say of its arguments, and of its results."""
@@ -149,8 +186,8 @@ class ShardingReader:
         return ShardMapSpecs(manual, *([self._read_spec(s, manual) for s in side] for side in (operands, results)))
 
     def _mesh_of_shard_map(self, shardings: Sequence[ir.Attribute]) -> Mesh:
-        declared = self._mesh_of(sdy.TensorShardingAttr(shardings[0])) if shardings else None
-        declared = declared or next(filter(None, self._declared.values()), self.mesh)
+        declared = mesh_of_sharding(shardings[0], self._declared) if shardings else None
+        declared = declared or self._own or next(filter(None, self._declared.values()), self.mesh)
         # The body's collectives and indices count devices in the order of the declared mesh.
         if declared.size != self.mesh.size or any(
             self._find_axis(axis, declared) != self.mesh.adopt(axis) for axis in declared.axes
@@ -175,25 +212,14 @@ class ShardingReader:
         assert declared
         return declared.groups(tuple(map(declared.axis, re.findall(r'name = "(.*?)"', text))))
 
-    def _mesh_of(self, sharding: sdy.TensorShardingAttr) -> Mesh | None:
-        mesh = sharding.mesh_or_ref
-        return self._declared[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else mesh_of(mesh)
-
-    def _read_axes(self, references: Iterable[ir.Attribute], declared: Mesh) -> Axes:
-        axes: list[Axis] = []
-        for reference in map(sdy.AxisRefAttr, references):
-            axis = declared.axis(reference.name)
-            if reference.sub_axis_info is not None:
-                sub_axis = sdy.SubAxisInfoAttr(reference.sub_axis_info)
-                axis = axis.part(sub_axis.pre_size, sub_axis.size)
-            axes += self._find_axis(axis, declared)
-        return tuple(axes)
+    def _find_axes(self, axes: Axes, declared: Mesh) -> Axes:
+        return tuple(part for axis in axes for part in self._find_axis(axis, declared))
 
     def _find_axis(self, axis: Axis, declared: Mesh) -> Axes:
         """An axis of a declared mesh in ours: by its name, or else by how it orders the same number of devices."""
         if axis.size == 1:
             return ()
-        if axis.name in self.mesh.names:
+        if axis.name in self.mesh.names and not self._is_other_grid(declared):
             namesake = self.mesh.axis(axis.name)
             if namesake.size == axis.full:
                 return (namesake.part(axis.pre, axis.size),)
@@ -203,6 +229,25 @@ class ShardingReader:
             f'the program uses axis "{axis.name}" of the mesh {declared}, which does not fit the mesh {self.mesh}. '
             "Plan for the program's mesh, or export the program again."
         )
+
+
+def _as_written(theirs: sdy.TensorShardingAttr, declared: Mesh) -> Sharding:
+    """On its own mesh."""
+    if theirs.unreduced_axes and (kind := re.search(r"unreduced=(\w+)\{", str(theirs))) and kind[1] != "sum":
+        raise ShardingError(f"a value is unreduced for {kind[1]}, and only sums are taken. Reduce it first.")
+    dims = tuple(_read_axes(sdy.DimensionShardingAttr(dim).axes, declared) for dim in theirs.dimension_shardings)
+    return Sharding.of(declared, dims, _read_axes(theirs.unreduced_axes, declared), "sum")
+
+
+def _read_axes(references: Iterable[ir.Attribute], declared: Mesh) -> Axes:
+    axes = []
+    for reference in map(sdy.AxisRefAttr, references):
+        axis = declared.axis(reference.name)
+        if reference.sub_axis_info is not None:
+            sub_axis = sdy.SubAxisInfoAttr(reference.sub_axis_info)
+            axis = axis.part(sub_axis.pre_size, sub_axis.size)
+        axes.append(axis)
+    return tuple(axes)
 
 
 def _sdy_sharding(attributes: ir.DictAttr) -> ir.Attribute | None:

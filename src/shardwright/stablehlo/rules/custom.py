@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Value, traits
@@ -19,6 +20,7 @@ from shardwright.stablehlo.rules.manual import ragged_all_to_all
 from shardwright.stablehlo.rules.notation import Factors, from_sdy
 from shardwright.stablehlo.rules.opaque import (
     FLOPS,
+    ON_DEVICE,
     call_target,
     fallback,
     json_config,
@@ -30,9 +32,7 @@ from shardwright.stablehlo.tables import TileKinds
 
 CALLBACK = "shardwright.callback."  # starts the call target of every host callback
 LAST_TURN = "shardwright.last_turn"  # the call that follows all callbacks, and raises if one of them has
-
-# These have no rule, so every device runs them whole.
-traits.declare(["stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stablehlo.recv"], [traits.HAS_EFFECTS])
+_TOKEN = "!stablehlo.token"
 
 # Rules that users gave for their own call targets.
 USER_RULES: dict[str, Factors] = {}
@@ -98,7 +98,7 @@ def custom_call(op: Op) -> list[Rule]:
     """As its registered rule or its `sdy.sharding_rule` says. [JAX's own calls](lowering.md) have rules here."""
     target = call_target(op)
     if target.startswith(CALLBACK):
-        return [replace(unsplit(op), local=_emit_on_first_device)]
+        return [_on_one_device(op, 0)]
     if target == LAST_TURN:
         return [unsplit(op)]
     if target == "ragged_all_to_all" and op.attr(TRANSFERS):
@@ -107,6 +107,8 @@ def custom_call(op: Op) -> list[Rule]:
         return [kernel.rule(op)]
     if target in _ON_ANY_TILES and len({x.shape for x in op.operands}) == 1 and not op.results:
         return [Rule([parallel(op.operands[0].shape)] * len(op.operands), [])]
+    if rules := on_its_device(op):
+        return rules
     is_pure = not op.attr("has_side_effect") and all(value.type.is_tensor for value in op.operands + op.results)
     if is_pure and (rules := _rules_of_pure_call(op)):
         return rules
@@ -197,17 +199,30 @@ def _batched_rule(op: Op, batch_rank: int) -> Rule:
     return Rule(operands, results, _emit_with_zeroed_padding, flops=flops, reads=[1] * len(operands))
 
 
-def _emit_on_first_device(local: Local) -> Sequence[Value]:
-    """A host callback runs once, on whole values. The other devices are sent what it returns, and its turn."""
-    b = local.b
+@rule("stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stablehlo.recv", traits=[traits.HAS_EFFECTS])
+def on_its_device(op: Op) -> list[Rule]:
+    """None. If its sharding names one device, that runs it and sends the results on. Otherwise it is a fallback."""
+    position = op.attr(ON_DEVICE)
+    has_tuples = any(not value.type.is_tensor and value.dtype != _TOKEN for value in op.results)
+    return [] if position is None or has_tuples else [_on_one_device(op, position)]
 
-    def call_or_skip(b: DeviceBuilder, is_first: tuple[bool, ...]) -> Sequence[Value]:
-        if all(is_first):
+
+def _on_one_device(op: Op, position: int) -> Rule:
+    """It runs once, on whole values. The other devices are sent what it returns."""
+
+    def run_or_skip(local: Local, b: DeviceBuilder, is_chosen: tuple[bool, ...]) -> Sequence[Value]:
+        if all(is_chosen):
             return b.emit(local.op.name, local.tiles, local.types, local.op.attrs)
-        return [b.full(0, type) for type in local.types]
+        return [b.full(0, type) if type.is_tensor else b.op("create_token", (), type) for type in local.types]
 
-    results = b.by_tile([TileKinds.in_runs(b.mesh.axes, [(True, 1), (False, count(b.mesh.axes) - 1)])], call_or_skip)
-    return [b.all_reduce(result, b.mesh.axes, OWNER) for result in results]
+    def emit(local: Local) -> Sequence[Value]:
+        b = local.b
+        axes = b.mesh.axes
+        runs = [(False, position), (True, 1), (False, count(axes) - position - 1)]
+        results = b.by_tile([TileKinds.in_runs(axes, runs)], partial(run_or_skip, local))
+        return [b.all_reduce(result, axes, OWNER) if result.type.is_tensor else result for result in results]
+
+    return replace(unsplit(op), local=emit)
 
 
 def _emit_with_zeroed_padding(local: Local) -> Sequence[Value]:

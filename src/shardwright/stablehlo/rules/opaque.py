@@ -16,6 +16,7 @@ from shardwright.core.sharding import Sharding
 from shardwright.stablehlo.device import Local
 
 FLOPS = "sw.flops"  # on an op of a per-device program whose shapes do not tell its arithmetic
+ON_DEVICE = "sw.on_device"  # on an op with effects: the position of the only device that may run it
 
 
 def call_target(op: Op) -> str:
