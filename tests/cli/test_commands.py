@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import shardwright as sw
+from shardwright.api.planned import Planned
 from shardwright.cli import demo
+from shardwright.core.rules.registry import REGISTRY
 from shardwright.jax_runtime import calibrate
 from shardwright.stablehlo.reader.parse import parse
 from tests.support import tight
@@ -201,3 +203,27 @@ def test_explain_search_and_saved_plans_read_files_as_users_save_them(run, tmp_p
     code, trace = run("explain", str(tmp_path / "step.plan"), "--trace", "-")[:2]
     assert code == 0 and json.loads(trace) == json.loads((tmp_path / "trace.json").read_text())
     assert run("explain", str(tmp_path / "step.plan"), "--trace", "-", "--json")[0] == 1
+
+
+def test_partition_prints_our_bytes_beside_xlas(run):
+    status, out, _ = run("partition", "model.mlir", *SPLIT, "--beside-xla", "--json", "-o", "out.mlir")
+    report = json.loads(out)
+    ours, theirs = (report["beside_xla"][who]["bytes"] for who in ("shardwright", "xla"))
+    assert status == 0 and 0 < ours == report["cost"]["bytes"] and theirs > 0
+
+
+def test_an_internal_error_is_one_line_that_names_the_op(run, monkeypatch):
+    def broken(op):
+        raise KeyError("lost")
+
+    monkeypatch.setitem(REGISTRY, "stablehlo.dot_general", broken)
+    status, _, err = run("partition", "model.mlir", *SPLIT)
+    assert status == 1 and "Traceback" not in err
+    assert "Internal error at the op stablehlo.dot_general from model.mlir:3: KeyError: 'lost'" in " ".join(err.split())
+
+
+def test_output_that_does_not_verify_is_not_written(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(Planned, "text", lambda self, alone: MODEL.replace("[1] x [0]", "[1] x [5]"))
+    status, _, err = run("partition", "model.mlir", *SPLIT, "-o", "out.mlir")
+    assert status == 1 and not (tmp_path / "out.mlir").exists()
+    assert "does not verify" in " ".join(err.split()) and "dot_general" in err

@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from shardwright.api.beside_xla import BothTraffics, beside_xla
+from shardwright.api.container import MAGIC
 from shardwright.api.plan import Plan
 from shardwright.api.unconstrained import UnconstrainedPlan
 from shardwright.cli import options
-from shardwright.cli.options import console, print_json
-from shardwright.cli.planning import PlanFlags, plan_file, rank_file, summarize
+from shardwright.cli.options import console, name_of, print_json
+from shardwright.cli.planning import PlanFlags, plan_content, plan_file, rank_file, summarize
 from shardwright.core.errors import ShardingError
 from shardwright.core.system import files
 from shardwright.report.explain import describe_rewrites, is_partly_hidden, rewrite_totals
@@ -41,6 +43,9 @@ def partition(
     method: options.Method = "search",
     strict: options.Strict = False,
     keep_constraints: options.KeepConstraints = True,
+    with_xla: Annotated[
+        bool, typer.Option("--beside-xla", help="Also print what a device receives under XLA's own partitioner.")
+    ] = False,
     trace: options.Trace = None,
     dump_to: options.DumpTo = None,
     json: options.Json = False,
@@ -63,17 +68,32 @@ def partition(
         stages=stages,
         dump_to=dump_to,
     )
-    plan = plan_file(file, flags)
+    content = files.read(file)
+    name = name_of(file)
+    if with_xla and content.startswith(MAGIC):
+        raise ShardingError(f"{name} is a saved plan, and --beside-xla needs the module that it was made of.")
+    plan = plan_content(content, name, flags)
+    both = beside_xla(plan, content, name, own_ins=not ins, own_outs=not outs) if with_xla else None
     if trace:
         plan.save_trace(trace)
     if to_file or not json:
         _write_program(plan, output or "-")
-    if not json:
-        _print_traffic(console(stderr=not to_file or trace == "-"), plan, hardware)
-    elif to_file:
-        print_json(summarize(plan))
-    else:
-        print_json(summarize(plan) | {"stablehlo": plan.stablehlo()})
+    if json:
+        compared = {"beside_xla": {who: traffic._asdict() for who, traffic in both._asdict().items()}} if both else {}
+        print_json(summarize(plan) | compared | ({} if to_file else {"stablehlo": plan.stablehlo()}))
+        return
+    out = console(stderr=not to_file or trace == "-")
+    _print_traffic(out, plan, hardware)
+    if both:
+        out.print(_beside_xla_table(both))
+
+
+def _beside_xla_table(both: BothTraffics) -> str:
+    rows = []
+    for name, traffic in (("Shardwright", both.shardwright), ("XLA", both.xla)):
+        kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(traffic.collectives.items()))
+        rows.append((name, format_bytes(traffic.bytes), kinds or "none"))
+    return table(["compiled for CPUs", "receives>", "collectives"], rows)
 
 
 def _check_trace_has_output(trace: str | None, is_taken: bool) -> None:

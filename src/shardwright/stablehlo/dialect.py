@@ -32,6 +32,7 @@ from shardwright.stablehlo.rewrites.simplify import simplify
 from shardwright.stablehlo.rewrites.sorts import simplify_sorts
 from shardwright.stablehlo.rewrites.split_weights import split_weights
 from shardwright.stablehlo.rewrites.unflatten import unflatten
+from shardwright.stablehlo.rewrites.vacuous_constraints import remove_vacuous_constraints
 from shardwright.stablehlo.rings.builder import StableHloRingBuilder
 from shardwright.stablehlo.stage_builder import StableHloStageBuilder
 from shardwright.stablehlo.targets import Workaround
@@ -41,6 +42,7 @@ from shardwright.stablehlo.tile_builder import StableHloTileBuilder
 REWRITES = (
     Pass("inline", inline),
     Pass.on_main("expand", expand),
+    Pass.on_main("remove-vacuous-constraints", remove_vacuous_constraints),
     Pass.on_main("manual-regions", plan_manual_regions),
     Pass.on_main("independent-loops", find_independent_loops),
     Pass.on_main("simplify-sorts", simplify_sorts),
