@@ -31,7 +31,9 @@ be uneven. `python docs/ops.py` writes this page from the rules.
 {}
 
 `while`, `case` and `if` are planned with their bodies; their conditions are replicated, so all devices go the same way.
-Calls and composites are inlined. Chains of slices, pads, reversals and rolls are composed before anything moves.
+A `vmap`ped `while` is [an exception](strategies.md#independent-loops). Calls, composites, fusions and asynchronous
+calls are inlined. Chains of slices, pads, reversals and rolls are composed before anything moves. Batch norm, `einsum`,
+CHLO's broadcasting ops, and HLO's `copy`, `bitcast`, `topk` and the like are written in terms of the ops above.
 Partial sums pass through linear ops and loop carries. Any other op is a *fallback*: every device gathers its operands
 and runs all of it. [Rules of your own](rules.md) prevent that.
 

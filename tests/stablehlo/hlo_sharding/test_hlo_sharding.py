@@ -158,7 +158,6 @@ def test_hlo_text_is_partitioned_by_its_shardings(mesh):
     [
         ("{devices=[2,4]<=[8]}", "{devices=[2,1]0,0}", "m.hlo:3: Cannot read .* listed twice"),
         ("negate(d)", "negate(z)", r"m.hlo:7:\d+: cannot parse"),
-        ("{devices=[2,4]<=[8]}", "{manual}", "belongs to a shard_map"),
         ("e = f32[8,8]", "e = f32[3]", "m.hlo"),
     ],
 )

@@ -27,7 +27,8 @@ def assert_as_under_xla(text, *tile_shapes, devices=4, **options):
 def test_a_manual_region_between_two_ports():
     entry = """x = f32[8,4] parameter(0), sharding={devices=[4,1]<=[4]}
       tile = f32[2,4] custom-call(x), custom_call_target="SPMDFullToShardShape", sharding={manual}
-      next = f32[2,4] collective-permute(tile), channel_id=1, source_target_pairs={{0,1},{1,2},{2,3},{3,0}}, sharding={manual}
+      next = f32[2,4] collective-permute(tile), channel_id=1,
+        source_target_pairs={{0,1},{1,2},{2,3},{3,0}}, sharding={manual}
       both = f32[2,4] subtract(tile, next), sharding={manual}
       ROOT y = f32[2,16] custom-call(both), custom_call_target="SPMDShardToFullShape", sharding={devices=[1,4]<=[4]}"""
     assert kinds(assert_as_under_xla(module(entry), (2, 4))) == ["permute"]
@@ -38,7 +39,8 @@ SUBGROUPS = "sharding={devices=[2,1,2]<=[2,2]T(1,0) last_tile_dims={manual}}"
 
 def summed_over(groups):
     entry = f"""x = f32[4,3] parameter(0), {SUBGROUPS}
-      ROOT y = f32[4,3] all-reduce(x), to_apply=add, replica_groups={groups}, use_global_device_ids=true, channel_id=1, {SUBGROUPS}"""
+      ROOT y = f32[4,3] all-reduce(x), to_apply=add, replica_groups={groups},
+        use_global_device_ids=true, channel_id=1, {SUBGROUPS}"""
     return module(entry, ADD)
 
 
@@ -70,7 +72,8 @@ def test_each_device_leaves_a_manual_loop_by_itself():
       x = f32[] parameter(0), sharding={manual}
       ROOT y = f32[] add(x, x), sharding={manual}
     }"""
-    entry = "x = f32[] parameter(0), sharding={manual}\nROOT y = f32[] while(x), condition=small, body=double, sharding={manual}"
+    entry = """x = f32[] parameter(0), sharding={manual}
+      ROOT y = f32[] while(x), condition=small, body=double, sharding={manual}"""
     assert not kinds(assert_as_under_xla(module(entry, loop), (), mesh={"x": 4}))
 
 
@@ -78,9 +81,11 @@ def test_regions_inside_one_another_are_left_one_by_one():
     entry = """x = f32[4,4] parameter(0), sharding={devices=[2,2]<=[4]}
       tile = f32[2,2] custom-call(x), custom_call_target="SPMDFullToShardShape", sharding={manual}
       turned = f32[2,2] transpose(tile), dimensions={1,0}, sharding={manual}
-      rows = f32[4,2] custom-call(turned), custom_call_target="SPMDShardToFullShape", sharding={devices=[2,1,2]<=[4] last_tile_dims={manual}}
+      rows = f32[4,2] custom-call(turned), custom_call_target="SPMDShardToFullShape",
+        sharding={devices=[2,1,2]<=[4] last_tile_dims={manual}}
       reversed = f32[4,2] reverse(rows), dimensions={0}, sharding={devices=[2,1,2]<=[4] last_tile_dims={manual}}
-      ROOT y = f32[4,4] custom-call(reversed), custom_call_target="SPMDShardToFullShape", sharding={devices=[2,2]<=[4]}"""
+      ROOT y = f32[4,4] custom-call(reversed), custom_call_target="SPMDShardToFullShape",
+        sharding={devices=[2,2]<=[4]}"""
     assert kinds(assert_as_under_xla(module(entry), (2, 2))) == ["permute"]
 
 

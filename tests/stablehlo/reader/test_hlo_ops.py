@@ -89,7 +89,8 @@ def function(arguments, results, body):
     types = ", ".join(map(tensor, results))
     names = ", ".join(f"%r{i}" for i in range(len(results)))
     operands = ", ".join(map(tensor, arguments.values()))
-    return f"func.func @main({args}) -> ({types}) {{\n{names} = {body} : ({operands}) -> ({types})\nreturn {names} : {types}\n}}"
+    op = f"{names} = {body} : ({operands}) -> ({types})"
+    return f"func.func @main({args}) -> ({types}) {{\n{op}\nreturn {names} : {types}\n}}"
 
 
 def generic(name, arguments, results, attributes=""):

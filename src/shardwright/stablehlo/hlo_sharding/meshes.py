@@ -7,6 +7,7 @@ Sharding.parse('axis_1, axis_0', 'axis_0=3, axis_1=2')
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, pairwise
@@ -53,18 +54,22 @@ def to_mesh_sharding(sharding: ShardingRecord, mesh: object = None, rank: int | 
 def mesh_for(shardings: Iterable[ShardingRecord]) -> Mesh | None:
     """The coarsest mesh that has an axis wherever one of the shardings cuts the devices. None if none is tiled.
 
-    Its devices are in the order that suits most of them.
+    Its devices are in the order that suits most of them. Manual code counts devices itself, so that keeps their order.
     """
-    tiled = [sharding for sharding in shardings if without_names(sharding).kind == "tiled"]
+    uses = Counter(shardings)
+    tiled = [sharding for sharding in uses if without_names(sharding).kind == "tiled"]
     if not tiled:
         return None
     first = tiled[0]
     if first.named:
         return first.named.mesh
     line = Mesh(("x",), (len(first.devices),))
-    same_size = [sharding for sharding in tiled if len(sharding.devices) == line.size]
-    orders = [line, *(replace(line, device_ids=sharding.devices) for sharding in same_size[:_ORDERS_TRIED])]
-    line = max(orders, key=lambda order: sum(_weight_if_it_fits(sharding, order) for sharding in tiled))
+    if not any(without_names(sharding).is_manual for sharding in uses):
+        common = [sharding for sharding, _ in uses.most_common(_ORDERS_TRIED) if len(sharding.devices) == line.size]
+        orders = [line, *(replace(line, device_ids=sharding.devices) for sharding in common)]
+        line = max(
+            orders, key=lambda order: sum(uses[s] for s in tiled if grid_axes(without_names(s), order) is not None)
+        )
 
     cuts = {1, line.size}  # the strides at which one axis must end and the next begin
     for sharding in tiled:
@@ -76,14 +81,6 @@ def mesh_for(shardings: Iterable[ShardingRecord]) -> Mesh | None:
     sizes = tuple(major // minor for major, minor in neighbours) or (1,)
     names = tuple(f"axis_{i}" for i in range(len(sizes)))
     return Mesh(names, sizes, line.device_ids)
-
-
-def _weight_if_it_fits(sharding: ShardingRecord, line: Mesh) -> int:
-    """A manual sharding must fit, while any other only costs a permute."""
-    plain = without_names(sharding)
-    if grid_axes(plain, line) is None:
-        return 0
-    return _ORDERS_TRIED if "manual" in plain.subgroups else 1
 
 
 def _own_mesh(sharding: ShardingRecord) -> Mesh:

@@ -60,6 +60,11 @@ class ShardingRecord:
         return tuple(kind for kind in self.subgroups if kind != "replicated")
 
     @property
+    def is_manual(self) -> bool:
+        """Along all devices, or along a subgroup. The named form says that in its own way."""
+        return "manual" in (self.kind, *self.subgroups)
+
+    @property
     def open_dims(self) -> frozenset[int]:
         """The dimensions that may be split further. Only the named form has any."""
         return self.named.open_dims if self.named else frozenset()

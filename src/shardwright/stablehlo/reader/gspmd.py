@@ -77,6 +77,7 @@ class _Raiser:
             if constraint := op.attr("constraint"):
                 self._given.setdefault(op.operands[0], constraint)
                 self._given[op.results[0]] = constraint
+        self._place_device_numbers(region)
         b = StableHloBuilder()
         axes = {op: self._find_manual_axes(op) for op in region.ops}
         last_use = {value: position for position, op in enumerate(region.ops) for value in op.inputs}
@@ -95,9 +96,20 @@ class _Raiser:
             raise ShardingError("a manual value is returned where a whole one is due. Pass it to SPMDShardToFullShape.")
         return region.with_ops(b.ops)
 
+    def _place_device_numbers(self, region: Region) -> None:
+        """JAX gives `partition_id` no sharding. It is manual as the first value with one that is made of it."""
+        manual: dict[Value, Manual] = {}
+        for op in reversed(region.ops):
+            own = [manual_of(self._given.get(value)) or manual.get(value) for value in op.results]
+            if found := next(filter(None, own), None):
+                manual.update(dict.fromkeys(op.inputs, found))
+                if op.name == "stablehlo.partition_id":
+                    self._manual[op.result] = found
+
     def _find_manual_axes(self, op: Op) -> Manual:
         """An op without a sharding is manual wherever its operands are."""
         manual: Manual = frozenset().union(*(manual_of(self._given.get(value)) for value in op.results))
+        manual = manual.union(*(self._manual.get(value, ()) for value in op.results))
         if op.name != PORT:
             manual = manual.union(*(self._manual.get(value, ()) for value in op.inputs))
         self._manual.update(dict.fromkeys(op.results, manual))
@@ -171,8 +183,9 @@ class _Raiser:
         manual: Axes,
     ) -> None:
         attrs = {"in_shardings": tuple(ins), "out_shardings": tuple(outs), "manual_axes": manual, "mesh": self._mesh}
-        outside = [tuple(map(self._outside, values)) for values in (operands, results)]
-        b.ops.append(Op("sdy.manual_computation", *outside, tuple(attrs.items()), (body,), b.location))  # type: ignore[arg-type]
+        wholes_in = tuple(map(self._outside, operands))
+        wholes_out = tuple(map(self._outside, results))
+        b.ops.append(Op("sdy.manual_computation", wholes_in, wholes_out, tuple(attrs.items()), (body,), b.location))
 
     def _axes(self, manual: Manual) -> Axes:
         return tuple(axis for axis in self._mesh.axes if axis.name in manual)

@@ -11,6 +11,7 @@ import math
 import re
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -73,23 +74,24 @@ def parse_shardings(text: str) -> tuple[HloSharding, ...]:
 
 
 def is_manual(sharding: HloSharding) -> bool:
-    record = without_names(to_record(sharding))
-    return "manual" in (record.kind, *record.subgroups)
+    return without_names(to_record(sharding)).is_manual
 
 
 def infer_mesh(module_text: str) -> Mesh | None:
     """A mesh that fits the `mhlo.sharding` attributes in the text of a module."""
-    records: list[ShardingRecord] = []
-    for escaped in dict.fromkeys(re.findall(r'mhlo\.sharding = "([^"]*)"', module_text)):
+    records: Counter[ShardingRecord] = Counter()
+    for escaped, uses in Counter(re.findall(r'mhlo\.sharding = "([^"]*)"', module_text)).items():
         text = re.sub(r"\\(22|27|5C)", lambda code: chr(int(code[1], 16)), escaped)
-        records += map(to_record, parse_shardings(text))
+        for sharding in parse_shardings(text):
+            records[to_record(sharding)] += uses
     return mesh_for(records)
 
 
 def to_constraint(
-    sharding: HloSharding, mesh: Mesh, rank: int, open_dims: frozenset[int] = frozenset()
+    sharding: HloSharding, mesh: Mesh, rank: int, open_dims: frozenset[int] = frozenset(), by_ids: bool = False
 ) -> Constraint | None:
-    """A tensor for one device is put on all. Device numbers are positions in the mesh, or else its `device_ids`.
+    """A tensor for one device is put on all. Device numbers are positions in the mesh, or else its `device_ids`;
+    with `by_ids`, only those.
 
     A manual sharding gives a constraint on the mesh as it is seen there.
     """
@@ -103,11 +105,11 @@ def to_constraint(
         plain = ShardingRecord("replicated") if unnamed.kind == "maximal" else unnamed
         return Constraint(replace(to_mesh_sharding(plain, replace(mesh, device_ids=None), rank), mesh=mesh), open_dims)
     unnamed.check_rank(rank)
-    return replace(_from_grid(unnamed, mesh), open=open_dims | record.open_dims)
+    return replace(_from_grid(unnamed, mesh, by_ids), open=open_dims | record.open_dims)
 
 
-def _from_grid(sharding: ShardingRecord, mesh: Mesh) -> Constraint:
-    positions = replace(mesh, device_ids=None)
+def _from_grid(sharding: ShardingRecord, mesh: Mesh, by_ids: bool) -> Constraint:
+    positions = mesh if by_ids else replace(mesh, device_ids=None)
     numberings = [
         each for each in (positions, mesh) if set(sharding.devices) == set(each.device_ids or range(mesh.size))
     ]

@@ -61,6 +61,7 @@ def read(
     meshes = {symbol: mesh_of(op.attributes["mesh"]) for symbol, op in _symbols(module, "sdy.mesh").items()}
     main = _find_main(functions, name)
     mesh = mesh or main_mesh(module, meshes)
+    is_inferred = not mesh
     if not mesh:
         text = module.operation.get_asm(large_elements_limit=0, assume_verified=True)
         meshes |= inlined_meshes(text, module.context)
@@ -71,7 +72,7 @@ def read(
     result_attrs = _boundary_attributes(functions[main], "res_attrs")
     home = partial(source_of, functions[main].location, name)
 
-    shardings = ShardingReader(mesh, meshes)
+    shardings = ShardingReader(mesh, meshes, is_inferred)
     reader = FunctionReader(functions, shardings, name, hosted)
     try:
         body = reader.read_function(main, is_manual=False)

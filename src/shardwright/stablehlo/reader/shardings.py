@@ -44,8 +44,9 @@ class ShardMapSpecs(NamedTuple):
 class ShardingReader:
     """`mesh` is the one that is planned for. `declared` has the module's own meshes, by name."""
 
-    def __init__(self, mesh: Mesh, declared: Meshes) -> None:
+    def __init__(self, mesh: Mesh, declared: Meshes, is_inferred: bool = False) -> None:
         self.mesh = mesh
+        self._is_inferred = is_inferred  # from XLA's shardings, whose numbers are then its `device_ids`
         self._declared = declared
         alike = [own for own in declared.values() if own and (own.names, own.sizes) == (mesh.names, mesh.sizes)]
         self._own = mesh if mesh in alike else next(iter(alike), None)  # the declared one that `mesh` stands for
@@ -109,7 +110,9 @@ class ShardingReader:
                 raise ShardingError(f"there are {len(shardings)} shardings for {len(values)} tensors. Give one each.")
             return [None] * len(values)
         return [
-            hlo.to_constraint(sharding, self.mesh, value.rank, open_dims) if value.type.is_tensor else None
+            hlo.to_constraint(sharding, self.mesh, value.rank, open_dims, self._is_inferred)
+            if value.type.is_tensor
+            else None
             for sharding, value in zip(shardings, values, strict=True)
         ]
 

@@ -194,7 +194,7 @@ def _bitcast(b: StableHloBuilder, op: Op) -> Sequence[Value]:
 
     def major_first(key: str, rank: int) -> list[int]:
         layout = op.attr(key)
-        return [int(dim) for dim in re.findall(r"\d+", layout.partition(":")[0])][::-1] if layout else [*range(rank)]
+        return [int(dim) for dim in re.findall(r"\d+", layout.text)][::-1] if layout else [*range(rank)]
 
     (x,) = op.operands
     order = major_first("result_layout", op.result.rank)
@@ -217,7 +217,7 @@ def _einsum(b: StableHloBuilder, op: Op) -> Sequence[Value]:
         if summed := [dim for dim, letter in enumerate(word) if letter not in elsewhere]:
             (x,) = b.reduce([x], [b.full(0, Type((), x.dtype))], summed, b.combiner("sum", x.dtype))
         operands.append((x, "".join(letter for letter in word if letter in elsewhere)))
-    x, word = _product(b, *operands, output) if len(operands) == 2 else operands[0]  # type: ignore[call-arg]
+    x, word = _product(b, operands[0], operands[1], output) if len(operands) == 2 else operands[0]
     return [b.transpose(x, map(word.index, output))]
 
 
