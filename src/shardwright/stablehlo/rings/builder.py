@@ -21,6 +21,7 @@ from shardwright.stablehlo.rules.views import VIEWS, emit_view
 
 # Besides the elementwise ones.
 _BATCHABLE = {
+    "stablehlo.bitcast_convert",
     "stablehlo.broadcast_in_dim",
     "stablehlo.concatenate",
     "stablehlo.dot_general",
