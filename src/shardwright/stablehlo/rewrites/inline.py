@@ -62,6 +62,11 @@ def _inlined_size(region: Region, functions: Mapping[str, Region], sizes: dict[s
     return size
 
 
+def _chosen_branch(case: Op, index: int) -> Region:
+    """JAX picks the code for a platform by a constant, as in `jnp.diagonal`. Any index out of range picks the last."""
+    return case.regions[index if 0 <= index < len(case.regions) else -1]
+
+
 @dataclass(slots=True)
 class _Scope:
     """The state of copying one region. An inlined callee shares the `ops` of its caller."""
@@ -105,6 +110,8 @@ class _Inliner:
                 results = self._inline_call(op, operands, location, scope)
             elif name == "sw.while":
                 results = self._copy_while(op, operands, location, scope)
+            elif name == "sw.case" and operands[0].known is not None and not op.attrs:
+                results = self._copy_ops(_chosen_branch(op, int(operands[0].known)), scope)
             elif name == "sw.copy" and not (op.attr("constraint") or op.attr("alike")):
                 results = operands
             elif op.regions or name in _NEVER_MERGED or not op.results or op.has_effects:
