@@ -15,6 +15,7 @@ from shardwright.stablehlo.lowering.keep_nan_bits import keep_nan_bits
 from shardwright.stablehlo.lowering.outline_marked_calls import outline_marked_calls
 from shardwright.stablehlo.lowering.pin_outer_gathers import pin_outer_gathers
 from shardwright.stablehlo.lowering.scans import lower_scans
+from shardwright.stablehlo.lowering.separate_channels import separate_channels
 from shardwright.stablehlo.lowering.separate_scatter_targets import separate_scatter_targets
 from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.compose_views import compose_views
@@ -71,6 +72,8 @@ def lowerings(target: Target) -> Sequence[Pass]:
         passes.append(Pass.on_main("separate-scatter-targets", separate_scatter_targets))
     if target.needs(Workaround.MOVE_NARROW_FLOATS_AS_BITS):
         passes.append(Pass.on_main("keep-nan-bits", keep_nan_bits))
+    if target.needs(Workaround.SEPARATE_CHANNELS):
+        passes.append(Pass.on_main("separate-channels", separate_channels))
     passes.append(Pass("hoist-callees", hoist_callees))
     passes.append(Pass("outline-marked-calls", outline_marked_calls))
     return passes

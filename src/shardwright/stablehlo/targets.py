@@ -46,6 +46,9 @@ class Workaround(Enum):
     SEPARATE_SCATTER_TARGETS = auto()
     """Its scatter of several operands updates one buffer for all that are the same value, with wrong results."""
 
+    SEPARATE_CHANNELS = auto()
+    """It runs independent loops at the same time, and mixes up their collectives if those have one channel."""
+
 
 CPU = Target(
     name="cpu",
@@ -63,6 +66,7 @@ CPU = Target(
             Workaround.MOVE_NARROW_FLOATS_AS_BITS,
             Workaround.FUSE_HALOS,
             Workaround.SEPARATE_SCATTER_TARGETS,
+            Workaround.SEPARATE_CHANNELS,
         }
     ),
 )

@@ -24,6 +24,7 @@ from shardwright.core.ir.text import string_literal
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Axes, Mesh, count
 from shardwright.stablehlo.builder import StableHloBuilder
+from shardwright.stablehlo.lowering.separate_channels import CHANNEL
 from shardwright.stablehlo.marks import FRONTEND
 
 # The custom call that moves a value to another kind of memory.
@@ -38,7 +39,6 @@ STABLEHLO_NAMES = {
     "sw.barrier": "stablehlo.optimization_barrier",
 }
 
-_CHANNEL = ("channel_handle", "#stablehlo.channel_handle<handle = 1, type = 1>")
 _GLOBAL_IDS = ("use_global_device_ids", "unit")
 # A list of devices with more numbers than this is written once, before the module, and ops refer to it by name.
 _MAX_INLINE_NUMBERS = 1024
@@ -196,11 +196,12 @@ class _Writer:
 def _lower_collective(op: Op, tables: _Tables) -> tuple[str, Attrs]:
     """Its name and its attributes."""
     kind = COLLECTIVES[op.name]
+    channel = ("channel_handle", f"#stablehlo.channel_handle<handle = {op.attr(CHANNEL, 1)}, type = 1>")
     if kind == "permute":
         pairs = tables.pairs(op.attr("axes"), op.attr("pairs"))
         marks = [(key, value) for key, value in op.attrs if key == REORDERS]
-        return "stablehlo.collective_permute", (_CHANNEL, ("source_target_pairs", pairs), *marks)
-    attrs: Attrs = (_CHANNEL, ("replica_groups", tables.groups(op.attr("axes"))))
+        return "stablehlo.collective_permute", (channel, ("source_target_pairs", pairs), *marks)
+    attrs: Attrs = (channel, ("replica_groups", tables.groups(op.attr("axes"))))
     if kind == "all_to_all":
         attrs += (
             ("split_dimension", op.attr("split")),
