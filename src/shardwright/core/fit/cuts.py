@@ -17,7 +17,7 @@ from shardwright.core.fit.builder import Cut, FitBuilder
 from shardwright.core.fit.ops import OpFacts, producers_in, users_in
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.collectives import transfers_of
-from shardwright.core.ir.loops import body_of, carries_of
+from shardwright.core.ir.loops import SCANNED, WRITES_SLICE, body_of, carries_of
 from shardwright.core.ir.types import identity
 from shardwright.core.reshard.arrangement import primes
 from shardwright.core.rules import Index, Loop, Placement, Rule, Window
@@ -74,6 +74,8 @@ class Cutter:
             arrivals = [(tied, cuts[value]) for tied in graph.ties.get(value, ())]
             for op in graph.neighbours(value):
                 takes_it = not above_bytes if op.name == "sw.scan" else is_large or op.name not in traits.OWN_KERNEL
+                if above_bytes and op.attr(SCANNED) == WRITES_SLICE:  # The scan around it fills the stack in place.
+                    continue
                 if op.name == "sw.barrier":
                     arrivals += _through_barrier(found.setdefault(op, OpCut({})), op, value, cuts[value])
                 elif op not in found and takes_it and (op_cut := self._cut(op, value, cuts[value], rows)):
