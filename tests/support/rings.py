@@ -10,7 +10,7 @@ from jax import lax
 
 from shardwright.core.fit.rings.loop import Ring
 from shardwright.core.fit.rings.rewrite import run_in_rings
-from shardwright.core.fit.seeds import RING
+from shardwright.core.fit.seeds import RING, Blocker
 from shardwright.stablehlo.dialect import STABLEHLO
 from tests.support import normal
 from tests.support.fitting import Rewrites
@@ -26,6 +26,16 @@ def in_rings(fn, args, lengths, **axes):
 
 def rings_of(body):
     return [op for op in body.walk() if op.name == "sw.scan" and op.attr(RING)]
+
+
+def with_less_memory(rewrites, body, rng):
+    """Blocks inside the rings, other rewrites around them, or neither."""
+    way = rng.randrange(3)
+    if way == 0:
+        largest = max(value.type.bytes for op in body.walk() for value in op.results)
+        return Blocker(rewrites.cutter, rewrites.facts, rewrites.builder).around_large_values(body, largest / 3)
+    rewrites.body = body
+    return rewrites.at_random(rng) if way == 1 else body
 
 
 def positions(scores):

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright as sw
 from shardwright.core.ir.loops import body_of
 from tests.support import assert_same, checked, kinds, normal
-from tests.support.rings import in_rings, random_program, rings_of
+from tests.support.rings import in_rings, random_program, rings_of, with_less_memory
 
 HARDWARE = sw.Hardware(flops_per_s=1e10, bytes_per_s=1e8, latency_s=0, memory_bytes_per_s=1e10, streams=2)
 ROWS = P("x")
@@ -101,10 +101,18 @@ def test_a_contrastive_loss_takes_one_round_and_its_gradient_another():
     def loss(images, texts, labels):
         logits = images @ texts.T
         picked = jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")
-        return jax.nn.logsumexp(logits, 1).mean() + jax.nn.logsumexp(logits, 0).mean() - 2 * picked.mean()
+        return (
+            jax.nn.logsumexp(logits, 1).mean()
+            + jax.nn.logsumexp(logits, 0).mean()
+            - picked.mean()
+            - logits.diagonal().mean()
+        )
 
-    labels = np.arange(35, dtype="i4") * 3 % 44
-    assert matmuls_by_ring(forced(jax.value_and_grad(loss, (0, 1)), normal(35, 4), normal(40, 4), labels)) == [1, 3]
+    labels = np.arange(35, dtype="i4") * 3 % 38
+    assert matmuls_by_ring(forced(jax.value_and_grad(loss, (0, 1)), normal(35, 4), normal(35, 4, seed=1), labels)) == [
+        1,
+        3,
+    ]
 
 
 def test_huge_scores_masked_blocks_and_empty_rows_give_what_one_device_gives():
@@ -148,4 +156,6 @@ def test_any_program_over_all_pairs_keeps_its_values_in_rings(seed):
         fn, args, lengths, axes = random_program(seed)
         rewrites, body = in_rings(fn, args, lengths, **axes)
         assert rings_of(body)
-        assert_same(rewrites.run(body, args, random.Random(seed)), jax.tree.leaves(jax.jit(fn)(*args)), 1e-9)
+        rng = random.Random(seed)
+        body = with_less_memory(rewrites, body, rng)
+        assert_same(rewrites.run(body, args, rng), jax.tree.leaves(jax.jit(fn)(*args)), 1e-9)

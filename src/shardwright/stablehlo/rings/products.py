@@ -143,6 +143,8 @@ def _roles_of_operands(op: Op) -> Sequence[Role]:
 
 def aligned(b: StableHloBuilder, x: Value, own: Labels, labels: Labels, shape: Sequence[int]) -> Value:
     """`x`, which has the labels `own`, as a tensor of `shape` with `labels`."""
+    if own == labels and x.shape == tuple(shape):
+        return x
     dims = [labels.index(label) for label in own if label is not None]
     x = b.reshape(x, [size for size, label in zip(x.shape, own, strict=True) if label is not None])
     x = b.transpose(x, sorted(range(len(dims)), key=dims.__getitem__))
