@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from shardwright.core.compile import Compilation, Driver, Observer, OverLimit
+from shardwright.core.cost import prices
 from shardwright.core.fit.cuts import Cutter
-from shardwright.core.fit.ops import OpFacts
+from shardwright.core.fit.ops import OpFacts, bytes_of
 from shardwright.core.fitting import Quiet, block_tiles, compile_to_fit, fit
 from shardwright.core.ir import Region
+from shardwright.core.ir.loops import Scan
 from shardwright.core.job import Job
 from shardwright.core.sharding import Axis, count
 from shardwright.core.stages.fitter import StagedFitter
@@ -88,6 +90,10 @@ class _Search:
         body = reroll(job.program.body, fewest_stages, self._facts, self._builder)
         self._job = replace(job, program=job.program.with_body(body))
         self._stager = self._stager_of(body)
+        # Layers that are raised to a scan copy what they save into its stacks, and out again.
+        stacked = [out.carry.result for op in body.ops if op.name == "sw.scan" for out in Scan.of(op).outputs]
+        copied = 0 if body is job.program.body else 4 * bytes_of(stacked) / self._machine.mesh.size
+        self._stacking_s = prices.memory_seconds(self._machine.hardware, copied)
 
     @property
     def layers(self) -> int:
@@ -114,7 +120,7 @@ class _Search:
         flat = self._flat
         pipelines = self._stager.choose(staging)
         wasted_s = flat.timeline.exposed_by_axis.get(staging.axis.name, 0.0) + _repeated_seconds(flat)
-        return wasted_s - pipelines.overhead_s if pipelines.loops else -flat.timeline.seconds
+        return wasted_s - pipelines.overhead_s - self._stacking_s if pipelines.loops else -flat.timeline.seconds
 
     def _stagings(self, axis: Axis) -> Iterator[tuple[Staging, Pipelines]]:
         """Microbatches with a row for each device of a stage come first. Then its last axes are left to split more."""

@@ -26,6 +26,9 @@ _MOST_ROUNDS = 8
 # About as many kernels are launched for each matmul: itself, and fusions before and after it.
 _KERNELS_FOR_EACH_LONG_ONE = 3
 
+# What a stage stacks goes through a select, which reads the old slice and the new one and writes the result.
+_PASSES_OF_A_MASK = 3
+
 # Loops that take less than this share of the time of all layer loops are left as they are.
 _NEGLIGIBLE = 0.05
 
@@ -115,6 +118,8 @@ class Stager:
         shared_s = max(self._facts.seconds(loop.scan) / loop.layers - loop.fixed_s, 0)
         long_kernels = sum(op.name in traits.OWN_KERNEL for op in body_of(loop.scan).ops)
         launches_s = _KERNELS_FOR_EACH_LONG_ONE * long_kernels * prices.kernel_seconds(hardware, 0, 0)
+        written = bytes_of(op.operands[1] for op in loop.writes if op.operands[0] in loop.cut.cuts)
+        shared_s += prices.memory_seconds(hardware, _PASSES_OF_A_MASK * written)
         compute_s = schedule.run * ((shared_s / schedule.microbatches + loop.fixed_s) / in_a_stage + launches_s)
 
         cut = bytes_of(carry.result for carry in loop.travelling if carry.result in loop.cut.cuts)

@@ -88,7 +88,6 @@ def block_scaled_dot(op: Op) -> list[Rule]:
     return [Rule(operands, [[batch, rows, columns]], flops=flops, reads=[1] * len(operands))]
 
 
-@rule("chlo.ragged_dot", traits=[traits.OWN_KERNEL])
 def ragged_dot(op: Op) -> Rule:
     """As `dot_general`. Along the ragged dimension, each device clips the group sizes to its tile. Along the groups,
     each multiplies the rows of its own, which leaves a partial sum unless the result has the groups too."""
