@@ -198,7 +198,11 @@ class Fitter:
             return best
         for growth in _GROWTH_OF_BLOCKS:
             larger = self._without_large_values(body, growth * above_bytes)
-            if self.held(larger) > room or self._facts.seconds_of(larger.ops) >= self._facts.seconds_of(best.ops):
+            # A back end whose memory the estimate misses may hold one more of a block's values.
+            margin = growth * room / _LARGE_VALUES_IN_ROOM if self._machine.target.memory_slack else 0.0
+            if self.held(larger) + margin > room or self._facts.seconds_of(larger.ops) >= self._facts.seconds_of(
+                best.ops
+            ):
                 break
             best = larger
         return best
