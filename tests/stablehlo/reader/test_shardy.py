@@ -253,6 +253,24 @@ def test_an_axis_of_another_mesh_is_found_by_its_devices_and_not_by_its_name():
     assert kinds(partition(module(body, gives='<@swapped, [{"a"}, {}]>', meshes=meshes))) == ["permute"]
 
 
+def test_a_smaller_mesh_repeats_over_the_devices():
+    type = "tensor<6x2xf32>"
+    meshes = f'sdy.mesh @small = <["c"=2]>\n{declared("across")}'
+    plan = partition(
+        module(
+            f"%y = stablehlo.negate %x : {type}",
+            '<@small, [{"c"}, {}]>',
+            "<@across, [{}, {}]>",
+            meshes=meshes,
+            type=type,
+        )
+    )
+    rows = numbers(6, 2)
+    args = [[np.split(rows, 2)[device % 2]] for device in range(6)]
+    for (result,) in simulate(plan._planned.compilation.program.body, args, plan.mesh, is_per_device=True):
+        np.testing.assert_array_equal(result, -rows)
+
+
 def test_a_mesh_may_be_written_out_in_a_sharding():
     rows = '<mesh<["a"=2, "b"=2]>, [{"a"}, {}]>'
     plan = partition(module(f"%y = stablehlo.negate %x : {T}", rows, '<mesh<["c"=4]>, [{"c"}, {}]>', meshes=""))

@@ -1,4 +1,4 @@
-"""The meshes of a module with Shardy's annotations. All that have axes lie over the same devices."""
+"""The meshes of a module with Shardy's annotations. They are grids over the same devices, or over the first few."""
 
 from __future__ import annotations
 

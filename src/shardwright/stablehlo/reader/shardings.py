@@ -87,15 +87,21 @@ class ShardingReader:
         return Constraint(constraint.sharding, order=order) if order else constraint
 
     def _is_other_grid(self, declared: Mesh) -> bool:
-        """Whether the plan is for one of the module's meshes, and this is another over the same devices."""
-        return self._own is not None and declared != self._own and declared.size == self._own.size
+        """Whether the plan is for one of the module's meshes, and this is another over the same devices.
+
+        A smaller one repeats over them, unless it is just some of our axes.
+        """
+        if self._own is None or declared == self._own or self.mesh.size % declared.size:
+            return False
+        ours = set(zip(self.mesh.names, self.mesh.sizes, strict=True))
+        return declared.size == self.mesh.size or not ours.issuperset(zip(declared.names, declared.sizes, strict=True))
 
     def _tiles(self, written: Sharding) -> np.ndarray:
         """For each position of our mesh, the tile that a sharding on another grid gives its device."""
         assert self._own
-        devices = range(self.mesh.size)
-        by_device = written.mesh.tile_numbers(written.axes)[np.argsort(written.mesh.device_ids or devices)]
-        return by_device[np.array(self._own.device_ids or devices)]
+        grid = written.mesh
+        by_device = grid.tile_numbers(written.axes)[np.argsort(grid.device_ids or range(grid.size))]
+        return by_device[np.array(self._own.device_ids or range(self.mesh.size)) % grid.size]
 
     def from_hlo(
         self, texts: Iterable[str], values: Sequence[Value], open_dims: frozenset[int] = frozenset()
@@ -222,11 +228,12 @@ class ShardingReader:
         """An axis of a declared mesh in ours: by its name, or else by how it orders the same number of devices."""
         if axis.size == 1:
             return ()
-        if axis.name in self.mesh.names and not self._is_other_grid(declared):
+        is_other_grid = self._is_other_grid(declared)
+        if axis.name in self.mesh.names and not is_other_grid:
             namesake = self.mesh.axis(axis.name)
             if namesake.size == axis.full:
                 return (namesake.part(axis.pre, axis.size),)
-        if declared.size == self.mesh.size and (axes := self.mesh.adopt(axis)):
+        if (is_other_grid or declared.size == self.mesh.size) and (axes := self.mesh.adopt(axis)):
             return axes
         raise ShardingError(
             f'the program uses axis "{axis.name}" of the mesh {declared}, which does not fit the mesh {self.mesh}. '
