@@ -105,7 +105,8 @@ def to_constraint(
         plain = ShardingRecord("replicated") if unnamed.kind == "maximal" else unnamed
         return Constraint(replace(to_mesh_sharding(plain, replace(mesh, device_ids=None), rank), mesh=mesh), open_dims)
     unnamed.check_rank(rank)
-    return replace(_from_grid(unnamed, mesh, by_ids), open=open_dims | record.open_dims)
+    constraint = _from_grid(unnamed, mesh, by_ids)
+    return constraint if constraint.order else replace(constraint, open=open_dims | record.open_dims)
 
 
 def _from_grid(sharding: ShardingRecord, mesh: Mesh, by_ids: bool) -> Constraint:
