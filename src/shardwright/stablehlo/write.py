@@ -24,7 +24,6 @@ from shardwright.core.ir.text import string_literal
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Axes, Mesh, count
 from shardwright.stablehlo.builder import StableHloBuilder
-from shardwright.stablehlo.lowering.separate_channels import CHANNEL
 from shardwright.stablehlo.marks import FRONTEND
 
 # The custom call that moves a value to another kind of memory.
@@ -32,6 +31,7 @@ PLACEMENT = "annotate_device_placement"
 # On a permute between the mesh's order of devices and that of the boundary: "argument 2" or "result 0". Our own runner
 # places tiles in the mesh's order, and leaves these out.
 REORDERS = "shardwright.reorders"
+CHANNEL = "sw.channel"  # on a collective that does not take the first
 # The core's own ops that StableHLO has too.
 STABLEHLO_NAMES = {
     "sw.while": "stablehlo.while",

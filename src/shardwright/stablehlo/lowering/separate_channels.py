@@ -11,8 +11,7 @@ from itertools import count
 
 from shardwright.core.ir import Op, Region
 from shardwright.core.ir.collectives import COLLECTIVES
-
-CHANNEL = "sw.channel"
+from shardwright.stablehlo.write import CHANNEL
 
 # JAX numbers the channels to the host from 2 on.
 _FIRST_CHANNEL = 1 << 20
