@@ -123,7 +123,8 @@ def test_more_bytes_are_moved_where_they_can_be_hidden():
     ins = (P(None, None, "x"), P(None, "x")), ROWS
 
     def cost(streams):
-        step = sw.jit(blocks, mesh={"x": 8}, in_shardings=ins, hardware=replace(hardware, streams=streams))
+        machine = replace(hardware, streams=streams)
+        step = sw.jit(blocks, mesh={"x": 8}, in_shardings=ins, hardware=machine, stages=False)
         return step.plan(shapes, jax.ShapeDtypeStruct((3072, 1024), "f4")).cost
 
     assert cost(2).bytes > 1.2 * cost(1).bytes
