@@ -36,7 +36,7 @@ def entry_path(module: Module, boundary: Boundary, settings: Settings, caller: C
     if not folder or not fingerprint:
         return None
     options = settings.options
-    constraints = [(c.sharding, sorted(c.open), c.barred) for c in (*boundary.arguments, *boundary.results)]
+    constraints = [(c.sharding, sorted(c.open), c.barred, c.order) for c in (*boundary.arguments, *boundary.results)]
     dependencies = (
         _code(),
         fingerprint,

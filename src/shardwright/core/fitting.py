@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 
 from shardwright.core.compile import Compilation, Driver, Observer, OverLimit
 from shardwright.core.fit.fitter import Fitter, Proposal
@@ -76,7 +77,7 @@ class _Fitting:
         driver: Driver,
         limit: float,
         observer: Observer,
-        compile: Callable[[Driver], Compilation] = Driver.compile,
+        compile: Callable[[Driver], Compilation] = methodcaller("compile"),
         fitter: Callable[..., Fitter] = Fitter,
     ) -> None:
         job = driver.job

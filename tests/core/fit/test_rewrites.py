@@ -11,6 +11,8 @@ from jax import lax
 from shardwright.core.cost.kernels import KernelCosts
 from shardwright.core.cost.memory import Residence, memory_profile
 from shardwright.core.fit.blocks import BLOCKS
+from shardwright.core.fit.min_cut import choose
+from shardwright.core.fit.ops import producers_in
 from shardwright.core.fit.two_levels import in_two_levels
 from shardwright.core.ir.loops import TRIPS, Scan
 from tests.support import SPLITTING, assert_same, normal
@@ -152,6 +154,22 @@ def test_a_scan_stacks_only_its_carry_and_draws_the_same_bits_again(model):
     stacks = [output.slice for output in Scan.of(forward).outputs if output.slice.type.size > 2]
     assert [value.type.size for value in stacks] == [ARGS[1].size]
     assert_right(rewrites, body, want)
+
+
+@pytest.mark.parametrize("extreme", [lambda h: h.max(-1, keepdims=True), lambda h: jnp.maximum(h, 0.1)])
+def test_a_comparison_that_is_computed_again_takes_its_maximum_along(extreme):
+    def is_extreme(x, w):
+        return x @ w == extreme(x @ w)
+
+    body = Rewrites(jax.jit(is_extreme).lower(normal(8, 4), normal(4, 32))).body
+    (maximum,) = [op for op in body.ops if op.name in ("stablehlo.reduce", "stablehlo.maximum")]
+
+    def price(value):
+        """The maximum is cheaper to keep than to compute."""
+        return 0.0 if value in body.args or value.known is not None else 1 if value in maximum.results else 100
+
+    choice = choose(body.returns, producers_in(body), lambda op: 2, price)
+    assert {"stablehlo.compare", "stablehlo.dot_general", maximum.name} <= {op.name for op in choice.recomputed}
 
 
 def test_a_deep_chain_is_rebuilt_a_segment_at_a_time():

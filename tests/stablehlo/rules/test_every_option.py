@@ -53,6 +53,7 @@ ASKED_FOR_BY_NO_RULE = {
     Workaround.MOVE_NARROW_FLOATS_AS_BITS,  # a pass over the finished program
     Workaround.PIN_OUTER_GATHERS,  # another: tests/core/schedule/test_overlap.py
     Workaround.SEPARATE_SCATTER_TARGETS,  # another: tests/stablehlo/reader/test_hlo_ops.py
+    Workaround.SEPARATE_CHANNELS,  # another: tests/stablehlo/lowering
     Workaround.FUSE_HALOS,  # another: tests/stablehlo/lowering
     Workaround.NO_PERMUTE_WHERE_DEVICES_DIVERGE,  # the builder: tests/stablehlo/test_manual_regions.py
 }

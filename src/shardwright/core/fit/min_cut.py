@@ -1,7 +1,8 @@
 """What to keep and what to compute again, given a price on each kept value: a minimum cut.
 
 The side of the sink has what exists later. An op there is computed again, and pays its time. A value there whose op is
-not there is kept, and pays its price. An op there needs its operands there, as the later ops need theirs.
+not there is kept, and pays its price. An op there needs its operands there, as the later ops need theirs. A
+comparison with a maximum takes that maximum along.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.core.fit.extremes import ops_between
 from shardwright.core.ir import Op, Value
 
 # SciPy's capacities are 32-bit integers. Keeping all that is needed costs the first, and no edge more than the second.
@@ -40,13 +42,8 @@ def choose(
     nodes: dict[Value | Op, int] = {value: number for number, value in enumerate(needed, 2)}
     edges = [(node, _SINK, math.inf) for node in nodes.values()]
     values = list(needed)
-    for value in values:
-        if not (value_price := price(value)):
-            continue
-        op = producers.get(value)
-        if op is None or seconds(op) == math.inf:
-            edges.append((_SOURCE, nodes[value], value_price))
-            continue
+
+    def node_of(op: Op) -> int:
         if op not in nodes:
             nodes[op] = len(nodes) + 2
             edges.append((_SOURCE, nodes[op], seconds(op)))
@@ -55,7 +52,16 @@ def choose(
                     nodes[operand] = len(nodes) + 2
                     values.append(operand)
                 edges.append((nodes[operand], nodes[op], math.inf))
-        edges.append((nodes[op], nodes[value], value_price))
+            for other in ops_between(op, producers):
+                edges.append((node_of(other), nodes[op], math.inf))
+        return nodes[op]
+
+    for value in values:
+        if not (value_price := price(value)):
+            continue
+        op = producers.get(value)
+        source = _SOURCE if op is None or seconds(op) == math.inf else node_of(op)
+        edges.append((source, nodes[value], value_price))
 
     total = sum(map(price, needed))
     if not total:

@@ -9,6 +9,7 @@ import math
 from itertools import accumulate
 
 from shardwright.core.fit.builder import FitBuilder
+from shardwright.core.fit.extremes import ops_between
 from shardwright.core.fit.min_cut import Choice, choose
 from shardwright.core.fit.ops import OpFacts, as_recomputed, copy_of, in_order, producers_in
 from shardwright.core.ir import Op, Region, Value
@@ -28,6 +29,14 @@ def recompute_after(region: Region, turn: int, price_per_byte: float, facts: OpF
     ends, last_start = _ends_of_segments(forward, needed)
     # The last segment would be rebuilt as soon as it was dropped.
     there_anyway = {*region.returns, *ends, *backward[0].inputs}
+    # Nor is what the backward pass compares with its maximum, or what has a maximum that is returned.
+    everywhere = producers_in(region)
+    for position, op in enumerate(region.ops):
+        between = ops_between(op, everywhere)
+        if between and (
+            position >= turn or any(not set(other.results).isdisjoint(region.returns) for other in between)
+        ):
+            there_anyway.update(op.operands, between[-1].operands)
     there_anyway.update(value for op in forward.ops[last_start:] for value in op.results if value in needed)
 
     def price(value: Value) -> float:

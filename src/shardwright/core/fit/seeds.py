@@ -9,6 +9,7 @@ from shardwright.core.cost.memory import fused_values
 from shardwright.core.fit.blocks import BLOCKS, Blocking, find_blocking, run_in_blocks
 from shardwright.core.fit.builder import Cut, FitBuilder
 from shardwright.core.fit.cuts import Cutter, RegionGraph
+from shardwright.core.fit.extremes import ops_between
 from shardwright.core.fit.ops import OpFacts, bytes_of
 from shardwright.core.ir import Op, Region, Value
 
@@ -119,9 +120,17 @@ class Blocker:
             if rows > 1 and (dims is None or dim in dims):
                 cuts = self._cutter.spread(graph, seed, Cut(dim), rows, above_bytes)
                 blocking = find_blocking(graph, cuts, rows, above_bytes, self._facts)
-                if 0 < blocking.loops <= max_loops:
+                if 0 < blocking.loops <= max_loops and not _parts_from_an_extreme(blocking, graph):
                     found[dim] = blocking
         return found
+
+
+def _parts_from_an_extreme(blocking: Blocking, graph: RegionGraph) -> bool:
+    """Whether a value would be computed in one loop for its maximum, and again in another to be compared with that."""
+    if blocking.loops == 1 or not blocking.above_bytes:
+        return False
+    makers = {op: between[-1] for op in blocking.cuts if (between := ops_between(op, graph.producers))}
+    return any(blocking.levels.get(maker) != blocking.levels[test] for test, maker in makers.items())
 
 
 def _largest_stored(region: Region, above_bytes: float, passed_over: set[Value]) -> Value | None:
