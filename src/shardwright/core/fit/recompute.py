@@ -33,9 +33,8 @@ def recompute_after(region: Region, turn: int, price_per_byte: float, facts: OpF
     everywhere = producers_in(region)
     for position, op in enumerate(region.ops):
         between = ops_between(op, everywhere)
-        if between and (
-            position >= turn or any(not set(other.results).isdisjoint(region.returns) for other in between)
-        ):
+        is_returned = any(value in region.returns for other in between for value in other.results)
+        if between and (position >= turn or is_returned):
             there_anyway.update(op.operands, between[-1].operands)
     there_anyway.update(value for op in forward.ops[last_start:] for value in op.results if value in needed)
 
