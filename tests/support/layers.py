@@ -9,6 +9,9 @@ from jax import lax
 
 import shardwright as sw
 from shardwright.core.compile import Driver
+from shardwright.core.fit.recompute import recompute_after
+from shardwright.core.fit.recompute_scans import recompute_in_scans
+from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.stages.loops import LoopFinder, with_broadcasts_inside
 from shardwright.core.stages.pipeline import in_stages
 from shardwright.core.stages.reroll import reroll
@@ -102,13 +105,25 @@ def schedules(axis, layers, rows):
 class Staged(Rewrites):
     """`loops` are those that can be staged."""
 
-    def __init__(self, fn, args, **axes):
+    def __init__(self, fn, args, recomputed_from=None, **axes):
+        """With `recomputed_from`, a share, scans keep little, and each body computes again what it made before that."""
         super().__init__(jax.jit(fn, keep_unused=True).lower(*args), **axes)
         self.args = jax.tree.leaves(args)
         self.builder = STABLEHLO.stage_builder()
         rerolled = reroll(self.forced.program.body, 2, self.facts, self.builder)
+        if recomputed_from is not None:
+            rerolled = self._recomputed_in_scans(rerolled, recomputed_from)
         self.body = with_broadcasts_inside(self.builder.before_fitting(rerolled))
         self.loops = [loop for loop, _ in LoopFinder(self.cutter, self.facts, self.builder).find(self.body)]
+
+    def _recomputed_in_scans(self, body, share):
+        def inside(region):
+            return without_dead_ops(
+                recompute_after(region, int(share * len(region.ops)), 1e9, self.facts, self.builder)
+            )
+
+        body = recompute_in_scans(body, lambda value: 1e9 * value.type.bytes, self.facts, self.builder)
+        return body.with_ops(op.map_control_flow(inside) for op in body.ops)
 
     def at_random(self, rng):
         """The results. Loops of one size mostly share their schedule, as they do in a plan."""

@@ -15,7 +15,8 @@ QUICK = 10
 def test_a_pipeline_gives_what_one_device_gives(seed):
     rng = random.Random(seed)
     model = Model(rng, layers=rng.randint(3, 9))
-    staged = Staged(model.fn, model.args, **MESHES[seed % len(MESHES)])
+    recomputed_from = rng.choice([None, rng.uniform(0.2, 0.9)])
+    staged = Staged(model.fn, model.args, recomputed_from, **MESHES[seed % len(MESHES)])
 
     assert staged.loops or model.form == "python", model
     assert_same(staged.at_random(rng), jax.tree.leaves(jax.jit(model.fn)(*model.args)), 1e-4)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
+from shardwright.core.ir.loops import READS_SLICE, SCANNED, body_of
 from shardwright.core.sharding import Mesh
 from shardwright.core.stages.schedule import Schedule
 from tests.support import assert_same, checked, mesh_of, normal
@@ -162,6 +163,24 @@ def test_both_passes_can_be_staged(form, feature):
     model = Model(random.Random(0), 5, form, [feature], gradient=True)
     staged = Staged(model.fn, model.args, s=2)
     assert [loop.descends for loop in staged.loops] == [False, True]
+
+
+@pytest.mark.parametrize("share", [0.5, 0.65, 0.8])
+def test_what_is_computed_again_inside_a_layer_is_staged_with_it(share):
+    """Its barriers stand in the way of the terms of gradients, and of the indices of slices."""
+
+    def block(x, w):
+        for part in w:
+            x = jnp.sin(jnp.tanh(x @ part[0]) @ part[1]) * x
+        return x, None
+
+    fn = jax.grad(lambda stack, x: lax.scan(block, x, stack)[0].sum())
+    args = [[normal(4, 8, 8, seed=2 * i + j) for j in range(2)] for i in range(6)], normal(16, 8)
+    staged = Staged(fn, args, recomputed_from=share, s=2)
+    _, backward = staged.loops
+    assert any(op.name == "sw.barrier" for op in body_of(backward.scan).ops)
+    assert len(backward.reads) == sum(op.attr(SCANNED) == READS_SLICE for op in body_of(backward.scan).ops)
+    assert_same(staged.at_random(random.Random(0)), jax.tree.leaves(fn(*args)), 1e-3)
 
 
 @pytest.mark.parametrize("schedule", schedules(Mesh.parse("x=3").axis("x"), layers=7, rows=12), ids=str)

@@ -161,8 +161,13 @@ class Cutter:
         partial = set(pending)
         passing: set[Op] = set()
         for value in pending:
-            passing.update(graph.users[value])
-            reached = [result for op in graph.users[value] for result in op.results]
+            barriers = [op for op in graph.users[value] if op.name == "sw.barrier"]
+            others = [op for op in graph.users[value] if op not in barriers]
+            passing.update(others)
+            reached = [result for op in others for result in op.results]
+            reached += [
+                new for op in barriers for old, new in zip(op.operands, op.results, strict=True) if old is value
+            ]
             reached += [carry.argument for carry in carries_of(scan) if carry.next is value]
             pending += [other for other in reached if other not in partial]
             partial.update(reached)

@@ -124,6 +124,9 @@ def indices_by_trip(
     body = body_of(scan)
     indices = {body.args[0]: int(start) + int(step) * np.arange(scan.attr(TRIPS)), **(given or {})}
     for op in body.ops:
-        if not indices.keys().isdisjoint(op.operands) and (found := b.evaluate(op, indices)) is not None:
+        if op.name == "sw.barrier":  # Recomputation may start at an index.
+            pairs = zip(op.operands, op.results, strict=True)
+            indices.update({result: indices[operand] for operand, result in pairs if operand in indices})
+        elif not indices.keys().isdisjoint(op.operands) and (found := b.evaluate(op, indices)) is not None:
             indices[op.result] = found
     return indices

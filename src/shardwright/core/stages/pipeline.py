@@ -26,7 +26,7 @@ from shardwright.core.fit.builder import Blocks, Cut, FitBuilder
 from shardwright.core.fit.ops import producers_in
 from shardwright.core.ir import Attrs, Op, Region, Type, Value
 from shardwright.core.ir.dead_code import without_dead_ops
-from shardwright.core.ir.loops import BOUNDS, TRIPS, Carry, body_of
+from shardwright.core.ir.loops import BOUNDS, SCANNED, TRIPS, WRITES_SLICE, Carry, body_of
 from shardwright.core.ir.manual import MANUAL
 from shardwright.core.ir.types import bits, is_float
 from shardwright.core.sharding import Mesh
@@ -258,14 +258,21 @@ class _Pipeline:
         cuts = {end.carry.argument: end.cut for end in self._ends if end.cut}
         writer.define([end.carry.argument for end in self._ends], travelling, cuts)
         writer.define([carry.argument for carry in loop.sums], [b.full(0, c.result.type) for c in loop.sums], {})
+        has_barriers = any(op.name == "sw.barrier" for op in body.ops)
+        minus_first = b.combine(self._first_layer(b, tick), b.full(-1, _INDEX), "product")
         for op in body.ops:
             if op in loop.reads:
                 b.location = op.location
                 cut = loop.cut.cuts.get(op.operands[0])
-                piece = self._read_slice(b, op, cut, self._starts(cut, tick.microbatch, at_layer))
+                starts = self._starts(cut, tick.microbatch, at_layer)
+                if has_barriers:  # The read stays behind any that its index has passed, and is not merged with another.
+                    layer = b.convert(writer.value(op.operands[1], None), _INDEX.dtype)
+                    starts = {**starts, 1: b.combine(layer, minus_first, "sum")}
+                piece = self._read_slice(b, op, cut, starts)
                 writer.define(op.results, [piece], {op.result: cut} if cut else {})
             elif op not in loop.writes:
-                writer.add(op, loop.cut.body.get(op), is_again=False)
+                travels = op.attr(SCANNED) == WRITES_SLICE  # Its stack is then a carry like any other.
+                writer.add(op.with_attrs({SCANNED: None}) if travels else op, loop.cut.body.get(op), is_again=False)
         b.location = loop.scan.location
         return writer
 
