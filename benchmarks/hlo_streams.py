@@ -137,7 +137,8 @@ class Module:
                 waits[awaited.name] += wait
                 now += wait
             elif instruction.opcode in ("while", "call"):
-                trips = int(instruction.find(r'trip_count":\{"n":"(\d+)')) if instruction.opcode == "while" else 1
+                is_counted = "known_trip_count" in instruction.attributes  # Any other loop counts once.
+                trips = int(instruction.find(r'trip_count":\{"n":"(\d+)')) if is_counted else 1
                 inner = self.time(self.callee(instruction))
                 now += trips * inner.seconds
                 waits.update({name: trips * wait for name, wait in inner.waits.items()})
