@@ -11,7 +11,7 @@ lower       make it ready to be written for the target
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -40,7 +40,7 @@ _MAX_SEARCHES = 6  # under one limit
 # search; in a large program, three times as much.
 _MEMORY_TOLERANCE = 0.05
 # Two timelines that differ by less than this share may run in either order of speed.
-_TIME_TOLERANCE = 0.01
+TIME_TOLERANCE = 0.01
 # Past so many sites a search takes seconds, so one whose result would probably be thrown away is left out.
 _LARGE_PROGRAM = 3000
 
@@ -82,6 +82,17 @@ class Compilation:
     def peak_memory(self) -> float:
         return self.timeline.memory.peak
 
+    @property
+    def fits(self) -> bool:
+        limit = self.job.options.memory_limit
+        return limit is None or self.peak_memory <= limit
+
+    def is_better_than(self, other: Compilation) -> bool:
+        """Clearly quicker, if both fit. Otherwise smaller."""
+        if self.fits and other.fits:
+            return self.timeline.seconds < other.timeline.seconds * (1 - TIME_TOLERANCE)
+        return self.peak_memory < other.peak_memory
+
     @cached_property
     def lowered(self) -> Program:
         return self.recorder.run(self.job.dialect.lowerings(self.job.options.machine.target), self.program)
@@ -109,6 +120,14 @@ class OverLimit(ShardingError):
         self.closest = closest
 
 
+def closest_of(compile: Callable[[], Compilation]) -> Compilation:
+    """What `compile` gives, or else what came closest to fitting."""
+    try:
+        return compile()
+    except OverLimit as error:
+        return error.closest
+
+
 def compile_job(job: Job, observer: Observer | None = None) -> Compilation:
     """The quickest per-device program that was found to fit the memory limit."""
     return Driver(job, observer).compile()
@@ -117,7 +136,7 @@ def compile_job(job: Job, observer: Observer | None = None) -> Compilation:
 def _without_wasteful(attempts: Sequence[Compilation]) -> list[Compilation]:
     """Not those that hold far more than another which is about as quick."""
     quickest = min(attempt.timeline.seconds for attempt in attempts)
-    close = [attempt for attempt in attempts if attempt.timeline.seconds <= quickest * (1 + _TIME_TOLERANCE)]
+    close = [attempt for attempt in attempts if attempt.timeline.seconds <= quickest * (1 + TIME_TOLERANCE)]
     least = min(attempt.peak_memory for attempt in close)
     return [attempt for attempt in close if attempt.peak_memory <= least * (1 + 2 * _MEMORY_TOLERANCE)]
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
-from shardwright.core.compile import Compilation, Driver, OverLimit
+from shardwright.core.compile import Compilation, Driver, OverLimit, closest_of
 from shardwright.core.cost import prices
 from shardwright.core.fit.ops import OpFacts
 from shardwright.core.fit.rings.candidates import Candidate, find_candidates
@@ -19,37 +20,18 @@ from shardwright.core.sharding import count
 _WORTHWHILE_MEMORY = 0.02
 _WORTHWHILE_WAIT = 0.02
 
-# Two timelines that differ by less than this share may run in either order of speed.
-_LEAST_GAIN = 0.01
-
 
 def compile_with_rings(
     driver: Driver, compile: Callable[[Driver], Compilation], driver_for: Callable[[Job], Driver]
 ) -> Compilation:
     """The quicker of what `compile` makes of the driver's program, and of that program with rings."""
-    best = _closest(compile, driver)
+    best = closest_of(partial(compile, driver))
     if job := _job_with_rings(driver, best):
-        other = _closest(compile, driver_for(job))
-        if _fits(other) and _fits(best):
-            is_better = other.timeline.seconds < best.timeline.seconds * (1 - _LEAST_GAIN)
-        else:
-            is_better = other.peak_memory < best.peak_memory
-        best = other if is_better else best
-    if not _fits(best):
+        other = closest_of(partial(compile, driver_for(job)))
+        best = other if other.is_better_than(best) else best
+    if not best.fits:
         raise OverLimit(best)
     return best
-
-
-def _closest(compile: Callable[[Driver], Compilation], driver: Driver) -> Compilation:
-    try:
-        return compile(driver)
-    except OverLimit as error:
-        return error.closest
-
-
-def _fits(compilation: Compilation) -> bool:
-    limit = compilation.job.options.memory_limit
-    return limit is None or compilation.peak_memory <= limit
 
 
 def _job_with_rings(driver: Driver, plan: Compilation) -> Job | None:
@@ -84,7 +66,7 @@ def _suffers_from(plan: Compilation, candidate: Candidate) -> bool:
     """The other axes are taken to split what is gathered."""
     options = plan.job.options
     gathered = candidate.bytes * count(candidate.axes) / options.machine.mesh.size
-    if not _fits(plan) or (_is_short_of_memory(plan) and gathered > _WORTHWHILE_MEMORY * (options.memory_limit or 0)):
+    if not plan.fits or (_is_short_of_memory(plan) and gathered > _WORTHWHILE_MEMORY * (options.memory_limit or 0)):
         return True
     gathering_s = candidate.runs * prices.link_over(options.machine.hardware, candidate.axes).wire_seconds(gathered)
     exposed_s = max(plan.timeline.exposed_by_axis.get(axis.name, 0.0) for axis in candidate.axes)
@@ -93,7 +75,7 @@ def _suffers_from(plan: Compilation, candidate: Candidate) -> bool:
 
 def _is_short_of_memory(plan: Compilation) -> bool:
     """Whether the limit has had a say in it."""
-    return plan.job.unfitted is not None or plan.assignment.peak > 0 or not _fits(plan)
+    return plan.job.unfitted is not None or plan.assignment.peak > 0 or not plan.fits
 
 
 def _waits(plan: Compilation, seconds: float) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from shardwright.core.compile import Compilation, Driver, Observer, OverLimit
+from shardwright.core.compile import TIME_TOLERANCE, Compilation, Driver, Observer, OverLimit, closest_of
 from shardwright.core.cost import prices
 from shardwright.core.fit.cuts import Cutter
 from shardwright.core.fit.ops import OpFacts, bytes_of
@@ -21,21 +21,16 @@ from shardwright.core.stages.stager import Pipelines, Stager, Staging
 
 # A plan that wastes less than this share of its time is left as it is.
 _TOLERATED_WASTE = 0.03
-# Two timelines that differ by less than this share may run in either order of speed.
-_LEAST_GAIN = 0.01
 _AXES_TRIED = 2
 
 
 def compile_with_stages(job: Job, observer: Observer | None = None) -> Compilation:
     """The quickest per-device program that was found to fit the memory limit, with stages or without."""
     observer = observer or Observer()
-    try:
-        best = compile_to_fit(job, observer)
-    except OverLimit as error:
-        best = error.closest
+    best = closest_of(partial(compile_to_fit, job, observer))
     if _may_gain(best):
         best = _Search(best, Quiet(observer, "in stages")).best()
-    if not _fits(best):
+    if not best.fits:
         raise OverLimit(best)
     return best
 
@@ -45,17 +40,12 @@ def layers_worth_staging(plan: Compilation) -> int:
     return _Search(plan, Observer()).layers if plan.job.unstaged or _may_gain(plan) else 0
 
 
-def _fits(plan: Compilation) -> bool:
-    limit = plan.job.options.memory_limit
-    return limit is None or plan.peak_memory <= limit
-
-
 def _may_gain(plan: Compilation) -> bool:
     options = plan.job.options
     if not options.stages or options.traversal or not plan.job.dialect.stage_builder or options.machine.mesh.size == 1:
         return False
     wasted_s = plan.timeline.exposed_seconds + _repeated_seconds(plan)
-    return not _fits(plan) or wasted_s > _TOLERATED_WASTE * plan.timeline.seconds
+    return not plan.fits or wasted_s > _TOLERATED_WASTE * plan.timeline.seconds
 
 
 def _repeated_seconds(plan: Compilation) -> float:
@@ -65,12 +55,6 @@ def _repeated_seconds(plan: Compilation) -> float:
         sum(site.trips * site.kind.rules[0].flops for site in plan.graph.sites) / plan.job.options.machine.mesh.size
     )
     return (timeline.seconds - timeline.exposed_seconds) * max(1 - needed / timeline.flops, 0) if timeline.flops else 0
-
-
-def _is_better(plan: Compilation, other: Compilation) -> bool:
-    if _fits(plan) and _fits(other):
-        return plan.timeline.seconds < other.timeline.seconds * (1 - _LEAST_GAIN)
-    return plan.peak_memory < other.peak_memory
 
 
 class _Search:
@@ -106,10 +90,10 @@ class _Search:
             of_this_axis = None
             for staging, pipelines in self._stagings(axis):
                 plan = self._plan(staging, pipelines)
-                if of_this_axis and not _is_better(plan, of_this_axis):
+                if of_this_axis and not plan.is_better_than(of_this_axis):
                     break
                 of_this_axis = plan
-            if of_this_axis and _is_better(of_this_axis, best):
+            if of_this_axis and of_this_axis.is_better_than(best):
                 best = of_this_axis
         return best
 
@@ -129,18 +113,16 @@ class _Search:
         for splitting_rows in reversed(range(len(others) + 1)):
             staging = Staging(axis, count(others[:splitting_rows]))
             pipelines = self._stager.choose(staging)
-            is_promising = self._hoped_gain_s(staging) > _LEAST_GAIN * self._flat.timeline.seconds
-            if pipelines.loops and pipelines.schedules not in seen and (is_promising or not _fits(self._flat)):
+            is_promising = self._hoped_gain_s(staging) > TIME_TOLERANCE * self._flat.timeline.seconds
+            if pipelines.loops and pipelines.schedules not in seen and (is_promising or not self._flat.fits):
                 seen.append(pipelines.schedules)
                 yield staging, pipelines
 
     def _plan(self, staging: Staging, pipelines: Pipelines) -> Compilation:
         """The program is made to fit first, and then staged."""
         fitter = partial(StagedFitter, pipelines=pipelines)
-        try:
-            return fit(Driver(self._job, self._observer), self._observer, partial(self._compile, staging), fitter)
-        except OverLimit as error:
-            return error.closest
+        driver = Driver(self._job, self._observer)
+        return closest_of(partial(fit, driver, self._observer, partial(self._compile, staging), fitter))
 
     def _compile(self, staging: Staging, driver: Driver) -> Compilation:
         job = driver.job
