@@ -159,10 +159,10 @@ class Driver:
         first, *others = self._searches()
         best = self._best(list(self._attempts(first.search)))
         for retry in others:
-            if self._fits(best) and best.timeline.exposed_seconds > retry.if_exposed * best.timeline.seconds:
+            if best.fits and best.timeline.exposed_seconds > retry.if_exposed * best.timeline.seconds:
                 search = retry.search and retry.search.starting_from(best.assignment, best.timeline.exposed_by_axis)
                 best = self._best([best, *self._attempts(search)])
-        if not self._fits(best):
+        if not best.fits:
             raise OverLimit(best)
         return best
 
@@ -202,7 +202,7 @@ class Driver:
         for spare_bytes in self._room_for_overlap(in_order):
             overlapping = Pass.on_main("overlap", partial(overlap, builder=builder, spare_bytes=spare_bytes))
             overlapped = schedule(in_order.program, overlapping, *paced, *fenced)
-            if self._fits(overlapped):
+            if overlapped.fits:
                 return overlapped
         return schedule(in_order.program, *paced)
 
@@ -218,12 +218,9 @@ class Driver:
         elif (spare := self._limit - in_order.peak_memory) >= 0:
             yield from (spare * share for share in _SHARES_OF_SPARE_MEMORY)
 
-    def _fits(self, compilation: Compilation) -> bool:
-        return self._limit is None or compilation.peak_memory <= self._limit
-
     def _best(self, attempts: Sequence[Compilation]) -> Compilation:
         """The quickest that fits, or else the one with the least peak."""
-        fitting = list(filter(self._fits, attempts))
+        fitting = [attempt for attempt in attempts if attempt.fits]
         if not fitting:
             return min(attempts, key=lambda attempt: attempt.peak_memory)
         if len(fitting) > 1 and self._can_overlap:

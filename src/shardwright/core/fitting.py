@@ -31,22 +31,18 @@ def compile_to_fit(job: Job, observer: Observer | None = None) -> Compilation:
     """The quickest per-device program that was found to fit the memory limit. One that fits as written is kept."""
     observer = observer or Observer()
     with_rings = partial(Driver, observer=Quiet(observer, "with rings"))
-    return compile_with_rings(Driver(job, observer), partial(_compile_to_fit, observer=observer), with_rings)
-
-
-def _compile_to_fit(driver: Driver, observer: Observer) -> Compilation:
-    job = driver.job
-    if job.options.memory_limit is None or not job.dialect.fit_builder or not any(job.options.allowed):
-        return driver.compile()
-    return _Fitting(driver, job.options.memory_limit, observer).compile()
+    return compile_with_rings(Driver(job, observer), partial(fit, observer=observer), with_rings)
 
 
 def fit(
-    driver: Driver, observer: Observer, compile: Callable[[Driver], Compilation], fitter: Callable[..., Fitter]
+    driver: Driver,
+    observer: Observer,
+    compile: Callable[[Driver], Compilation] = methodcaller("compile"),
+    fitter: Callable[..., Fitter] = Fitter,
 ) -> Compilation:
-    """The same for a driver's program, with other ways to `compile` a rewritten program and to propose one."""
+    """For a driver's program. Pipelines have their own ways to `compile` a rewritten program, and to propose one."""
     options = driver.job.options
-    if options.memory_limit is None or not any(options.allowed):
+    if options.memory_limit is None or not driver.job.dialect.fit_builder or not any(options.allowed):
         return compile(driver)
     return _Fitting(driver, options.memory_limit, observer, compile, fitter).compile()
 
@@ -77,8 +73,8 @@ class _Fitting:
         driver: Driver,
         limit: float,
         observer: Observer,
-        compile: Callable[[Driver], Compilation] = methodcaller("compile"),
-        fitter: Callable[..., Fitter] = Fitter,
+        compile: Callable[[Driver], Compilation],
+        fitter: Callable[..., Fitter],
     ) -> None:
         job = driver.job
         assert job.dialect.fit_builder

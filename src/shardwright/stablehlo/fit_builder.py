@@ -77,7 +77,7 @@ class StableHloFitBuilder(StableHloBuilder, FitBuilder):
     def put_block(self, dealt: Value, block: Value, cut: Cut, blocks: Blocks, number: Value) -> Value:
         dim = number_dim(cut, blocks)
         update = self.reshape(block, with_item(dealt.shape, dim, 1))
-        return self._scanned(self.dynamic_update(dealt, update, {dim: number}), WRITES_SLICE)
+        return self._with_attrs(self.dynamic_update(dealt, update, {dim: number}), {SCANNED: WRITES_SLICE})
 
     def undeal(self, dealt: Value, rest: Value | None, type: Type, cut: Cut, blocks: Blocks) -> Value:
         if rest is None:
@@ -94,15 +94,18 @@ class StableHloFitBuilder(StableHloBuilder, FitBuilder):
 
     def read_slice(self, stack: Value, index: Value) -> Value:
         piece = self.window(stack, 0, index, 1)
-        return self.reshape(piece if piece is stack else self._scanned(piece, READS_SLICE), stack.shape[1:])
+        return self.reshape(
+            piece if piece is stack else self._with_attrs(piece, {SCANNED: READS_SLICE}), stack.shape[1:]
+        )
 
     def write_slice(self, stack: Value, x: Value, index: Value) -> Value:
         update = self.reshape(x, (1, *x.shape))
         written = self.dynamic_update(stack, update, {0: index})
-        return written if written is update else self._scanned(written, WRITES_SLICE)
+        return written if written is update else self._with_attrs(written, {SCANNED: WRITES_SLICE})
 
-    def _scanned(self, result: Value, role: str) -> Value:
-        self.ops[-1] = self.ops[-1].with_attrs({SCANNED: role})
+    def _with_attrs(self, result: Value, attrs: dict[str, object]) -> Value:
+        """Of the last op, whose `result` it is."""
+        self.ops[-1] = self.ops[-1].with_attrs(attrs)
         return result
 
     def evaluate(self, op: Op, operands: Mapping[Value, np.ndarray]) -> np.ndarray | None:

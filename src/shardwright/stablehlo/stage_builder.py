@@ -47,11 +47,6 @@ class StableHloStageBuilder(StableHloFitBuilder, StageBuilder):
     def widen_terms(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self._with_attrs(self.convert(x, dtype), {LINEAR_IN: (0,)})
 
-    def _with_attrs(self, result: Value, attrs: dict[str, object]) -> Value:
-        """Of the last op, whose `result` it is."""
-        self.ops[-1] = self.ops[-1].with_attrs(attrs)
-        return result
-
     def number_dim(self, cut: Cut, blocks: Blocks) -> int:
         return number_dim(cut, blocks)
 
