@@ -10,7 +10,7 @@ import jax
 
 from shardwright.api.boundary import PyTree
 from shardwright.api.jit import jit
-from shardwright.core.compile import Compilation
+from shardwright.core.compilation import Compilation
 from shardwright.core.errors import FallbackWarning, ShardingError
 from shardwright.core.target.hardware import Hardware
 from shardwright.report.names import op_title

@@ -9,7 +9,8 @@ from functools import cached_property
 
 from shardwright.api.caller import Caller
 from shardwright.api.settings import Settings
-from shardwright.core.compile import Compilation, Observer, OverLimit
+from shardwright.core.compilation import Compilation, OverLimit
+from shardwright.core.compile import Observer
 from shardwright.core.errors import FallbackWarning, ShardingError
 from shardwright.core.ir import Op
 from shardwright.core.job import Job

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
-from shardwright.core.compile import Compilation, Driver, Observer, OverLimit
+from shardwright.core.compilation import Compilation, OverLimit
+from shardwright.core.compile import Driver, Observer
 from shardwright.core.fit.fitter import Fitter, Proposal
 from shardwright.core.ir import Op
 from shardwright.core.job import Job
@@ -100,21 +101,28 @@ class _Fitting:
             return self._attempts[0]
         is_large = len(self._driver.graph.sites) > _MANY_OPS
         fitting: list[Compilation] = []
-        for proposal in self._proposals():
+        for proposal in () if self._is_out_of_reach else self._proposals():
             if self._attempt(self._driver_for(proposal)):
                 latest = self._attempts[-1]
                 gains = not fitting or latest.timeline.seconds < min(other.timeline.seconds for other in fitting)
                 fitting.append(latest)
                 if is_large or not gains:
                     break
+            elif self._is_out_of_reach:
+                break
         if fitting:
             return self._under_the_limit(min(fitting, key=lambda attempt: attempt.timeline.seconds))
-        if is_hopeless and self._attempt(self._driver):
+        if is_hopeless and not self._is_out_of_reach and self._attempt(self._driver):
             return self._attempts[-1]
         closest = self._under_the_limit(min(self._attempts, key=lambda attempt: attempt.peak_memory))
         if closest.peak_memory > self._limit:
             raise OverLimit(closest)
         return closest
+
+    @property
+    def _is_out_of_reach(self) -> bool:
+        """A program that holds less than the last one would be slower still."""
+        return bool(self._attempts) and self._attempts[-1].is_out_of_reach
 
     def _leaves_slack(self, compilation: Compilation) -> bool:
         """A program with rings is a rewritten one too."""

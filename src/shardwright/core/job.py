@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -70,7 +71,8 @@ class Job:
     """`is_rewritten` says that the dialect's rewrites have run, as when a program is planned a second time.
 
     If the program was changed so that it fits, `unfitted` is what it was before. If it was then staged,
-    `unstaged` is what it was before that.
+    `unstaged` is what it was before that. `rival_s` is the time of a plan that is at hand, such as one without
+    stages. Little effort goes into a plan that is far slower.
     """
 
     program: Program
@@ -80,11 +82,13 @@ class Job:
     is_rewritten: bool = False
     unfitted: Program | None = None
     unstaged: Program | None = None
+    rival_s: float = math.inf
 
     @property
     def as_written(self) -> Job:
         """Without what was done to make it fit, and without stages: for planning it again."""
-        return replace(self, program=self.unfitted or self.unstaged or self.program, unfitted=None, unstaged=None)
+        program = self.unfitted or self.unstaged or self.program
+        return replace(self, program=program, unfitted=None, unstaged=None, rival_s=math.inf)
 
     def __post_init__(self) -> None:
         arguments = len(self.boundary.arguments)

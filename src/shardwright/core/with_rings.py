@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from shardwright.core.compile import Compilation, Driver, OverLimit, closest_of
+from shardwright.core.compilation import Compilation, OverLimit, closest_of
+from shardwright.core.compile import Driver
 from shardwright.core.cost import prices
 from shardwright.core.fit.ops import OpFacts
 from shardwright.core.fit.rings.candidates import Candidate, find_candidates
@@ -18,7 +19,7 @@ from shardwright.core.sharding import count
 # A side has a few tensors of one size, such as keys, values and their gradients. Rings are tried if one of them takes
 # this share of a limit that binds, or if a step waits for this share of its time while one is gathered.
 _WORTHWHILE_MEMORY = 0.02
-_WORTHWHILE_WAIT = 0.02
+_WORTHWHILE_WAIT = 0.03
 
 
 def compile_with_rings(
@@ -39,8 +40,7 @@ def _job_with_rings(driver: Driver, plan: Compilation) -> Job | None:
     options = job.options
     if not job.dialect.ring_builder or not options.allowed.blocks or options.machine.mesh.size == 1:
         return None
-    has_two_streams = options.machine.hardware.streams > 1
-    if not (_is_short_of_memory(plan) or (has_two_streams and _waits(plan, plan.timeline.exposed_seconds))):
+    if not (_is_short_of_memory(plan) or _waits(plan, plan.timeline.exposed_seconds)):
         return None
     facts = OpFacts(options.machine.hardware)
     candidates = list(find_candidates(driver.graph, plan.decisions.shardings, facts))
@@ -74,8 +74,10 @@ def _suffers_from(plan: Compilation, candidate: Candidate) -> bool:
 
 
 def _is_short_of_memory(plan: Compilation) -> bool:
-    """Whether the limit has had a say in it."""
-    return plan.job.unfitted is not None or plan.assignment.peak > 0 or not plan.fits
+    """Whether the limit has cost it time: by a rewrite, or by transfers that it waits for."""
+    if plan.job.unfitted is not None or not plan.fits:
+        return True
+    return plan.assignment.peak > 0 and plan.timeline.exposed_seconds > _WORTHWHILE_WAIT * plan.timeline.seconds
 
 
 def _waits(plan: Compilation, seconds: float) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from shardwright.core.compile import TIME_TOLERANCE, Compilation, Driver, Observer, OverLimit, closest_of
+from shardwright.core.compilation import TIME_TOLERANCE, Compilation, OverLimit, closest_of
+from shardwright.core.compile import Driver, Observer
 from shardwright.core.cost import prices
 from shardwright.core.fit.cuts import Cutter
 from shardwright.core.fit.ops import OpFacts, bytes_of
@@ -85,11 +87,10 @@ class _Search:
 
     def best(self) -> Compilation:
         best = self._flat
-        gains = {axis: self._hoped_gain_s(Staging(axis)) for axis in self._machine.mesh.axes}
-        for axis in sorted(gains, key=lambda axis: -gains[axis])[:_AXES_TRIED]:
+        for axis in self._axes_by_promise()[:_AXES_TRIED]:
             of_this_axis = None
             for staging, pipelines in self._stagings(axis):
-                plan = self._plan(staging, pipelines)
+                plan = self._plan(staging, pipelines, best)
                 if of_this_axis and not plan.is_better_than(of_this_axis):
                     break
                 of_this_axis = plan
@@ -97,13 +98,20 @@ class _Search:
                 best = of_this_axis
         return best
 
+    def _axes_by_promise(self) -> list[Axis]:
+        """Only the first of those that have one size and lie on the same links."""
+        gains = {axis: self._hoped_gain_s(axis, self._stager.choose(Staging(axis))) for axis in self._machine.mesh.axes}
+        distinct: dict[tuple[int, prices.Link], Axis] = {}
+        for axis in sorted(gains, key=lambda axis: -gains[axis]):
+            distinct.setdefault((axis.size, prices.link_over(self._machine.hardware, (axis,))), axis)
+        return list(distinct.values())
+
     def _stager_of(self, body: Region) -> Stager:
         return Stager(body, self._job.boundary.arguments, self._machine, self._cutter, self._facts, self._builder)
 
-    def _hoped_gain_s(self, staging: Staging) -> float:
+    def _hoped_gain_s(self, axis: Axis, pipelines: Pipelines) -> float:
         flat = self._flat
-        pipelines = self._stager.choose(staging)
-        wasted_s = flat.timeline.exposed_by_axis.get(staging.axis.name, 0.0) + _repeated_seconds(flat)
+        wasted_s = flat.timeline.exposed_by_axis.get(axis.name, 0.0) + _repeated_seconds(flat)
         return wasted_s - pipelines.overhead_s - self._stacking_s if pipelines.loops else -flat.timeline.seconds
 
     def _stagings(self, axis: Axis) -> Iterator[tuple[Staging, Pipelines]]:
@@ -113,15 +121,15 @@ class _Search:
         for splitting_rows in reversed(range(len(others) + 1)):
             staging = Staging(axis, count(others[:splitting_rows]))
             pipelines = self._stager.choose(staging)
-            is_promising = self._hoped_gain_s(staging) > TIME_TOLERANCE * self._flat.timeline.seconds
+            is_promising = self._hoped_gain_s(axis, pipelines) > TIME_TOLERANCE * self._flat.timeline.seconds
             if pipelines.loops and pipelines.schedules not in seen and (is_promising or not self._flat.fits):
                 seen.append(pipelines.schedules)
                 yield staging, pipelines
 
-    def _plan(self, staging: Staging, pipelines: Pipelines) -> Compilation:
+    def _plan(self, staging: Staging, pipelines: Pipelines, rival: Compilation) -> Compilation:
         """The program is made to fit first, and then staged."""
         fitter = partial(StagedFitter, pipelines=pipelines)
-        driver = Driver(self._job, self._observer)
+        driver = Driver(replace(self._job, rival_s=rival.timeline.seconds if rival.fits else math.inf), self._observer)
         return closest_of(partial(fit, driver, self._observer, partial(self._compile, staging), fitter))
 
     def _compile(self, staging: Staging, driver: Driver) -> Compilation:

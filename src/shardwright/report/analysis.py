@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 
-from shardwright.core.compile import Compilation
+from shardwright.core.compilation import Compilation
 from shardwright.core.cost.memory import LiveBuffer
 from shardwright.core.cost.timeline import Event
 from shardwright.core.ir import Op, Type, Value, traits

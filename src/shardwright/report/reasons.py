@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shardwright.core.compile import Compilation
+from shardwright.core.compilation import Compilation
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.fit.seeds import RING
 from shardwright.core.ir import Op, Source, Value

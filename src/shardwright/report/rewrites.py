@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from shardwright.core.compile import Compilation
+from shardwright.core.compilation import Compilation
 from shardwright.core.cost.kernels import KernelCosts
 from shardwright.core.cost.memory import Residence, memory_profile
 from shardwright.core.fit.blocks import BLOCKS

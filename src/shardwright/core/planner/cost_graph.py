@@ -7,7 +7,7 @@ between them says in which sharding the value waits. That is how a weight comes 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable
 from enum import Enum
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class Edge(NamedTuple):
     destination: NodeTensor
     type: Type
     trips: float  # how often the reshard counts; 0 for the edge that ties an argument's store to the argument
+    is_hideable: bool = False
 
 
 class HeldTile(NamedTuple):
@@ -78,10 +79,10 @@ class CostGraph:
             more bytes than that.
     """
 
-    def __init__(self, graph: Graph, counted_above: float | None, exposed_shares: Mapping[Value, float]) -> None:
-        """`exposed_shares` has the values whose reshards count for less than their whole time."""
+    def __init__(self, graph: Graph, counted_above: float | None, hideable: Collection[Value]) -> None:
+        """`hideable` has the values whose reshards compute could hide."""
         self.graph = graph
-        self._exposed_shares = exposed_shares
+        self._hideable = hideable
         self.nodes: list[Node] = []
         self.edges: list[Edge] = []
         self.node_of: list[int] = []
@@ -144,15 +145,16 @@ class CostGraph:
 
     def _add_edges(self, value: Value, served: list[ServedSpan]) -> None:
         type = value.type
-        trips = self.graph.trips[value] * self._exposed_shares.get(value, 1)
+        trips = self.graph.trips[value]
+        is_hideable = value in self._hideable
         source = self.defining(value)
         for span, hub, store in served:
             if hub is not None:
-                self.edges.append(Edge(source, NodeTensor(hub), type, trips))
+                self.edges.append(Edge(source, NodeTensor(hub), type, trips, is_hideable))
                 source = NodeTensor(hub)
-            self.edges += [Edge(source, self.using(use), type, trips) for use in span.uses]
+            self.edges += [Edge(source, self.using(use), type, trips, is_hideable) for use in span.uses]
             if store is not None:
-                self.edges.append(Edge(source, NodeTensor(store), type, trips))
+                self.edges.append(Edge(source, NodeTensor(store), type, trips, is_hideable))
                 source = NodeTensor(store)
                 if value in self._arguments:
                     self.edges.append(Edge(self.defining(value), source, type, 0))

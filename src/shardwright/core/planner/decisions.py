@@ -17,6 +17,9 @@ from shardwright.core.rules import Option, Rule
 from shardwright.core.sharding import Mesh, Sharding
 from shardwright.core.target import Machine
 
+# Fusion, overlap and the last rounds of a search take no more than about a fifth off the search's own price.
+_REACH = 1.25
+
 # For each sharding in which a value is wanted, the one to build it from.
 ReshardTree = dict[Sharding, Sharding]
 
@@ -33,6 +36,30 @@ class UseGroup(NamedTuple):
     after: Op | None = None
 
 
+class Times(NamedTuple):
+    """An assignment's seconds by the search's prices: those of its ops, and of the reshards between them.
+
+    Reshards are on the critical path, or else compute could hide them.
+    """
+
+    ops_s: float = 0.0
+    critical_s: float = 0.0
+    hideable_s: float = 0.0
+
+    @property
+    def least_s(self) -> float:
+        """If all is hidden that can be."""
+        return self.ops_s + self.critical_s
+
+    @property
+    def link_s(self) -> float:
+        return self.critical_s + self.hideable_s
+
+    def may_reach(self, rival_s: float) -> bool:
+        """Whether this plan, or a better one near it, could be as quick as that if all went well."""
+        return max(self.least_s, self.link_s) <= _REACH * rival_s
+
+
 @dataclass(frozen=True)
 class Assignment:
     """What the search or propagation chose: an option for each site.
@@ -44,6 +71,7 @@ class Assignment:
     use_groups: Mapping[Value, Sequence[UseGroup]] = field(default_factory=dict)
     gap: float | None = None
     peak: float = 0.0
+    times: Times = Times()  # noqa: RUF009
 
 
 class Store(NamedTuple):

@@ -72,7 +72,8 @@ class MergedGraph:
         return NodeTensor(self.group_of[tensor.node], tensor.position, tensor.is_operand)
 
     def _between_groups(self, edge: Edge) -> Edge:
-        return Edge(self.of_group(edge.source), self.of_group(edge.destination), edge.type, edge.trips)
+        source, destination, type, trips, is_hideable = edge
+        return Edge(self.of_group(source), self.of_group(destination), type, trips, is_hideable)
 
     def _moments(self) -> np.ndarray:
         """The times at which memory can peak.
@@ -115,8 +116,8 @@ def _group_identical_nodes(graph: CostGraph) -> list[int]:
         return sites[node.site].key if node.value is None else (node.role, node.value.type)
 
     edge_colours = number_distinct(
-        (source.position, source.is_operand, destination.position, destination.is_operand, trips)
-        for source, destination, _, trips in graph.edges
+        (source.position, source.is_operand, destination.position, destination.is_operand, trips, is_hideable)
+        for source, destination, _, trips, is_hideable in graph.edges
     )
     forward = [(e.source.node, e.destination.node, 2 * c) for e, c in zip(graph.edges, edge_colours, strict=True)]
     backward = [(destination, source, colour + 1) for source, destination, colour in forward]

@@ -11,6 +11,7 @@ import numpy as np
 from shardwright.core.ir import Value
 from shardwright.core.planner.candidates import CandidateGenerator, Candidates
 from shardwright.core.planner.cost_graph import Edge, NodeTensor, Role
+from shardwright.core.planner.decisions import Times
 from shardwright.core.planner.merged_graph import MergedGraph
 from shardwright.core.planner.reshard_costs import LabelShardings
 from shardwright.core.rules import Option
@@ -31,9 +32,15 @@ class _ValueLabels(NamedTuple):
 
 
 class Round:
-    """Groups are those of the merged graph. `current` has the option of each group of sites from the rounds before."""
+    """Groups are those of the merged graph. `current` has the option of each group of sites from the rounds before.
 
-    def __init__(self, merged: MergedGraph, generator: CandidateGenerator, current: Mapping[int, Option]) -> None:
+    Reshards that compute could hide count for `exposed_share` of their time.
+    """
+
+    def __init__(
+        self, merged: MergedGraph, generator: CandidateGenerator, current: Mapping[int, Option], exposed_share: float
+    ) -> None:
+        self._exposed_share = exposed_share
         self.merged = merged
         self.axes = generator.axes
         self._costs = generator.reshard_costs
@@ -74,6 +81,16 @@ class Round:
         numbered_edges = zip(merged.graph.edges, merged.edge_numbers, strict=True)
         edges = [(edge.source.node, edge.destination.node, tables[number]) for edge, number in numbered_edges]
         return Problem(nodes, edges, Memory(*merged.held, self._tile_bytes, limit))
+
+    def times(self, labels: Sequence[int]) -> Times:
+        """Given a label for each node of the cost graph."""
+        merged = self.merged
+        ops_s = sum([self._seconds[group].item(label) for group, label in zip(merged.group_of, labels, strict=True)])
+        tables = [self._table(edge, 1) for edge in merged.edge_counts]
+        reshards_s = {False: 0.0, True: 0.0}
+        for edge, number in zip(merged.graph.edges, merged.edge_numbers, strict=True):
+            reshards_s[edge.is_hideable] += tables[number].item(labels[edge.source.node], labels[edge.destination.node])
+        return Times(ops_s, reshards_s[False], reshards_s[True] / self._exposed_share)
 
     def options(self, labels: Sequence[int]) -> dict[int, Option]:
         """For each group of sites, given a label for each group."""
@@ -125,7 +142,7 @@ class Round:
     def _table(self, edge: Edge, repeats: int) -> np.ndarray:
         sources = self._shardings_of(edge.source)
         destinations = self._shardings_of(edge.destination)
-        trips = edge.trips * repeats
+        trips = edge.trips * repeats * (self._exposed_share if edge.is_hideable else 1)
         is_copy = self._is_copy(edge.destination.node)
         if is_copy is None:
             return self._costs.table(edge.type, sources, destinations, trips)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 from shardwright.core.ir import Value
 from shardwright.core.planner.candidates import CandidateGenerator, Habits, RoundAxes, has_few_placements
 from shardwright.core.planner.cost_graph import CostGraph
-from shardwright.core.planner.decisions import Assignment, UseGroup
+from shardwright.core.planner.decisions import Assignment, Times, UseGroup
 from shardwright.core.planner.graph import Graph
 from shardwright.core.planner.hiding import hideable_values
 from shardwright.core.planner.merged_graph import MergedGraph
@@ -31,6 +31,8 @@ _NEGLIGIBLE_MEMORY = 1e-4
 _NEGLIGIBLE_GAIN = 0.01
 # Past so many sites, a round over two axes takes about a second.
 _MANY_SITES = 500
+# Past so many groups it takes five, and seldom gains a hundredth. That is too much where another plan is at hand.
+_MANY_GROUPS = 5000
 # The solver's steps under a limit; and in a round whose result later axes will overturn in part.
 _STEPS = 24
 _EARLY_STEPS = 8
@@ -46,11 +48,46 @@ class _SolvedRound(NamedTuple):
         """The lower the better."""
         return self.excess_bytes, self.solution.cost
 
+    @property
+    def options(self) -> dict[int, Option]:
+        return self.round.options(self.solution.labels)
+
+    @property
+    def labels_of_nodes(self) -> list[int]:
+        return _labels_of_nodes(self.round.merged, self.solution.labels)
+
+    @property
+    def times(self) -> Times:
+        return self.round.times(self.labels_of_nodes)
+
+
+class _Graphs:
+    """The cost graphs of one program, with memory and without. All of its searches share them."""
+
+    def __init__(self, graph: Graph, hideable: Collection[Value]) -> None:
+        self.hideable = hideable
+        self._graph = graph
+        self._merged: dict[bool, MergedGraph] = {}
+
+    def merged(self, limit: float | None) -> MergedGraph:
+        """The first limit that is given decides which values are too small to count."""
+        is_limited = limit is not None
+        if is_limited not in self._merged:
+            counted_above = None if limit is None else limit * _NEGLIGIBLE_MEMORY
+            self._merged[is_limited] = MergedGraph(CostGraph(self._graph, counted_above, self.hideable))
+        return self._merged[is_limited]
+
 
 class Search:
-    """`builder` writes the local programs that are priced. `report` is told what the search is doing."""
+    """`builder` writes the local programs that are priced. `report` is told what the search is doing.
 
-    def __init__(self, graph: Graph, builder: TileBuilder, report: Callable[[str], object] = str) -> None:
+    The rounds over pairs of axes are left out if they could not bring the plan down to the time `rival_s`.
+    """
+
+    def __init__(
+        self, graph: Graph, builder: TileBuilder, report: Callable[[str], object] = str, rival_s: float = math.inf
+    ) -> None:
+        self._rival_s = rival_s
         machine = builder.machine
         self._graph = graph
         self._mesh = machine.mesh
@@ -62,8 +99,10 @@ class Search:
         reshard_costs = ReshardCosts(machine)
         habits = Habits.of(graph.kinds.values(), machine.mesh)
         self._generators = [CandidateGenerator(option_costs, reshard_costs, axes, habits) for axes in rounds]
+        self._graphs = _Graphs(graph, hideable_values(graph) if machine.can_overlap else ())
+        self._placed: dict[float | None, _SolvedRound] = {}  # by the limit
         self._best_limited: Round | None = None
-        self._exposed_shares: Mapping[Value, float] = {}
+        self._exposed_share = 1.0
         self._start: Assignment | None = None
 
     @property
@@ -78,8 +117,8 @@ class Search:
     def with_exposed_share(self, share: float) -> Search | None:
         """A search that counts only this share of the reshards that compute could hide, if there are any."""
         search = self._with_same_prices()
-        search._exposed_shares = dict.fromkeys(hideable_values(self._graph), share)
-        return search if search._exposed_shares else None
+        search._exposed_share = share
+        return search if self._graphs.hideable else None
 
     def with_windows(self) -> Search | None:
         """A search that also offers the strategies which hide their own transfers, unless this one does."""
@@ -101,24 +140,23 @@ class Search:
         search._generators = [by_axes[RoundAxes((axis,))] for axis in worst]
         return search
 
-    def first_placement(self) -> Search:
-        """A search that stops once each axis has a place. It shows roughly what the whole one would find."""
-        search = self._with_same_prices()
-        complete = next(i for i, generator in enumerate(self._generators) if not generator.axes.postponed)
-        search._generators = self._generators[: complete + 1]
-        return search
-
     def _with_same_prices(self) -> Search:
         search = copy.copy(self)
+        search._placed = {}
         search._best_limited = None
         return search
 
+    def first_placement(self) -> Assignment:
+        """Once each axis has a place, whatever memory that takes. It shows roughly what `unlimited` would find."""
+        return _as_it_is(self._place(None))
+
+    def first_times(self, limit: float | None) -> Times:
+        """Those of the options once each axis has a place. The search will go on from there."""
+        return self._place(limit).times
+
     def unlimited(self) -> Assignment:
         """The cheapest options, whatever memory they take."""
-        merged = MergedGraph(CostGraph(self._graph, None, self._exposed_shares))
-        best = self._solve_rounds(merged, None)
-        labels = _labels_of_nodes(merged, best.solution.labels)
-        return _assignment(best.round, labels, _gap(best.solution.cost, best.solution.bound), 0.0)
+        return _as_it_is(self._solve_rounds(None))
 
     def within(self, limit: float) -> Assignment:
         """The cheapest that fit by the solver's count, or else the least peak.
@@ -128,14 +166,13 @@ class Search:
         if self._best_limited:
             best = _solve_round(self._best_limited, limit)
             if best.excess_bytes and len(self._generators) > 1:
-                best = min(best, self._solve_rounds(best.round.merged, limit), key=lambda solved: solved.rank)
+                best = min(best, self._solve_rounds(limit), key=lambda solved: solved.rank)
         else:
-            graph = CostGraph(self._graph, limit * _NEGLIGIBLE_MEMORY, self._exposed_shares)
-            best = self._solve_rounds(MergedGraph(graph), limit)
+            best = self._solve_rounds(limit)
         self._best_limited = best.round
         merged = best.round.merged
         problem = best.round.unmerged_problem(limit)
-        labels = _labels_of_nodes(merged, best.solution.labels)
+        labels = best.labels_of_nodes
         if best.solution.fits and merged.is_merged:
             from shardwright.core.solver.limited import polish  # Numba takes a second to load.
 
@@ -145,27 +182,48 @@ class Search:
         gap = _gap(problem.cost(labels), best.solution.bound)
         return _assignment(best.round, labels, gap, problem.memory.peak(labels))
 
-    def _solve_rounds(self, merged: MergedGraph, limit: float | None) -> _SolvedRound:
-        best: _SolvedRound | None = None  # of the rounds that had all axes
-        current: dict[int, Option] = {}
-        if self._start:
-            nodes = enumerate(merged.representatives)
-            current = {group: self._start.options[node.site] for group, node in nodes if node.value is None}
-        doing = "searching" if limit is None else "searching under the memory limit"
+    def _place(self, limit: float | None) -> _SolvedRound:
+        """The rounds until each axis has a place."""
+        if limit not in self._placed:
+            merged = self._graphs.merged(limit)
+            current: dict[int, Option] = {}
+            if self._start:
+                nodes = enumerate(merged.representatives)
+                current = {group: self._start.options[node.site] for group, node in nodes if node.value is None}
+            for number in range(self._placing_rounds):
+                solved = self._solve(number, merged, current, limit)
+                current = solved.options
+            self._placed[limit] = solved
+        return self._placed[limit]
+
+    def _solve_rounds(self, limit: float | None) -> _SolvedRound:
+        best = self._place(limit)
+        merged = best.round.merged
         patience = self._patience(merged)
         fruitless = 0
-        for number, generator in enumerate(self._generators, 1):
-            if fruitless == patience and self._is_over_a_pair(generator.axes):
+        for number in range(self._placing_rounds, len(self._generators)):
+            is_over_a_pair = self._is_over_a_pair(self._generators[number].axes)
+            if is_over_a_pair and (fruitless == patience or not self._may_reach_rival(best)):
                 continue
-            self._report(f"{doing}, round {number} of {len(self._generators)}")
-            solved = _solve_round(Round(merged, generator, current), self._limit_in(generator.axes, limit))
-            if best and self._is_over_a_pair(generator.axes):
+            solved = self._solve(number, merged, best.options, limit)
+            if is_over_a_pair:
                 fruitless = 0 if _is_fruitful(best, solved) else fruitless + 1
-            if best is None or solved.rank < best.rank:
-                current = solved.round.options(solved.solution.labels)
-                best = None if generator.axes.postponed else solved
-        assert best
+            if solved.rank < best.rank:
+                best = solved
         return best
+
+    def _solve(
+        self, number: int, merged: MergedGraph, current: Mapping[int, Option], limit: float | None
+    ) -> _SolvedRound:
+        doing = "searching" if limit is None else "searching under the memory limit"
+        self._report(f"{doing}, round {number + 1} of {len(self._generators)}")
+        generator = self._generators[number]
+        round = Round(merged, generator, current, self._exposed_share)
+        return _solve_round(round, self._limit_in(generator.axes, limit))
+
+    @property
+    def _placing_rounds(self) -> int:
+        return 1 + sum(bool(generator.axes.postponed) for generator in self._generators)
 
     def _limit_in(self, axes: RoundAxes, limit: float | None) -> float | None:
         """The axes that are still to come are trusted to split everything evenly."""
@@ -176,9 +234,14 @@ class Search:
     def _patience(self, merged: MergedGraph) -> int:
         """After so many fruitless rounds in a row, the other pairs are passed over."""
         axes = len(self._mesh.axes)
+        if len(merged.representatives) > _MANY_GROUPS and self._rival_s < math.inf:
+            return 0
         if len(self._graph.sites) > _MANY_SITES:
             return max(axes - 3, 1)
         return max(axes - 2, 1) if merged.is_merged else axes
+
+    def _may_reach_rival(self, solved: _SolvedRound) -> bool:
+        return self._rival_s == math.inf or solved.times.may_reach(self._rival_s)
 
     def _is_over_a_pair(self, axes: RoundAxes) -> bool:
         return len({axis.name for axis in axes.free}) == 2
@@ -204,6 +267,11 @@ def _gap(cost: float, bound: float) -> float:
     return max(1 - bound / cost, 0) if cost else 0.0
 
 
+def _as_it_is(solved: _SolvedRound) -> Assignment:
+    """Of a round without a limit."""
+    return _assignment(solved.round, solved.labels_of_nodes, _gap(solved.solution.cost, solved.solution.bound), 0.0)
+
+
 def _assignment(round: Round, labels: Sequence[int], gap: float, peak: float) -> Assignment:
     """`labels` has one for each node of the cost graph."""
     graph = round.merged.graph
@@ -215,7 +283,8 @@ def _assignment(round: Round, labels: Sequence[int], gap: float, peak: float) ->
         value: [UseGroup(span.uses, sharding(hub), sharding(store), span.op) for span, hub, store in served]
         for value, served in graph.served.items()
     }
-    return Assignment([round.option_at(node, labels[node]) for node in graph.node_of], use_groups, gap, peak)
+    options = [round.option_at(node, labels[node]) for node in graph.node_of]
+    return Assignment(options, use_groups, gap, peak, round.times(labels))
 
 
 def _rounds_over_axes(graph: Graph, mesh: Mesh) -> Iterator[RoundAxes]:

@@ -123,7 +123,10 @@ class _Fencer:
         self._passed.update(zip(passing, self.b.barrier(list(map(self.latest, passing))), strict=True))
 
     def _entry_of(self, anchor: Op) -> Value | None:
-        """The operand by which the anchor waits: if possible one that is stored anyway, so that no fusion is lost."""
+        """The operand by which the anchor waits: if possible one that is stored anyway, so that no fusion is lost.
+
+        Any other has to be stored for the fence, so the smallest is taken.
+        """
 
         def is_fused(value: Value) -> bool:
             producer = self._producers.get(value)
@@ -134,7 +137,10 @@ class _Fencer:
             return producer is not None and producer.name in traits.ELEMENTWISE and len(producer.operands) == 1
 
         tensors = [value for value in anchor.operands if value.known is None and value.type.is_tensor and value.rank]
-        return min(tensors, key=lambda value: (is_fused(value), is_conversion(value)), default=None)
+        stored = [value for value in tensors if not is_fused(value)]
+        if stored:
+            return stored[0]
+        return min(tensors, key=lambda value: (is_conversion(value), value.type.bytes), default=None)
 
 
 def _first_reads(region: Region, events: Mapping[Op, Event]) -> dict[Value, float]:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.schedule.tasks import MAX_DISTANCE, Tasks, bytes_of, is_reduction
@@ -81,28 +82,28 @@ def _is_made_of(op: Op, values: set[Value]) -> bool:
     return not values.isdisjoint(op.operands) and values.issuperset(value for value in op.operands if value.rank)
 
 
-def issue_early(tasks: Tasks, spare_bytes: float) -> Region:
-    """The results that arrive before their time take at most `spare_bytes` together."""
+def issue_early(tasks: Tasks, room: Sequence[float]) -> Region:
+    """The results that arrive before their time fit the `room` that each anchor has, in bytes."""
     deadlines = Deadlines(tasks)
-    early_bytes = [0.0] * len(deadlines.anchor_starts)  # during each anchor
+    room_left = list(room)
     by_slot: dict[int, list[Op]] = defaultdict(list)
     for op, own_slot in deadlines.slots.items():
         slot = deadlines.first_slots[op]
         if op not in deadlines.eager:
             in_time = bisect_right(deadlines.anchor_starts, deadlines.latest_starts[op]) - 1
-            slot = _reserve(early_bytes, max(slot, in_time, own_slot - MAX_DISTANCE), own_slot, op, spare_bytes)
+            slot = _reserve(room_left, max(slot, in_time, own_slot - MAX_DISTANCE), own_slot, op)
         if slot < own_slot:
             by_slot[slot].append(op)
     return _reordered(tasks, by_slot) if by_slot else tasks.region
 
 
-def _reserve(early_bytes: list[float], wanted_slot: int, own_slot: int, op: Op, spare_bytes: float) -> int:
+def _reserve(room_left: list[float], wanted_slot: int, own_slot: int, op: Op) -> int:
     """The earliest slot, back to the wanted one, from which on there is room for the op's results."""
     size = bytes_of(op.results)
     slot = own_slot
-    while slot > wanted_slot and early_bytes[slot - 1] + size <= spare_bytes:
+    while slot > wanted_slot and size <= room_left[slot - 1]:
         slot -= 1
-        early_bytes[slot] += size
+        room_left[slot] -= size
     return slot
 
 

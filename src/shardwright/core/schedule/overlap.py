@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright.core.cost.kernels import KernelCosts
@@ -30,36 +30,53 @@ class _Trial(NamedTuple):
     deferred: list[Op]
 
 
-def overlap(region: Region, builder: TileBuilder, spare_bytes: float) -> Region:
-    """What is fetched early or held late takes about `spare_bytes` at most."""
-    return _Scheduler(builder, spare_bytes).schedule(region)
+def overlap(region: Region, builder: TileBuilder, spare_bytes: Sequence[float]) -> Region:
+    """What is fetched early or held late takes about `spare_bytes` at most, which has a figure for each op."""
+    return _schedule(region, builder, KernelCosts(builder.machine.hardware), spare_bytes)
 
 
-class _Scheduler:
-    def __init__(self, builder: TileBuilder, spare_bytes: float) -> None:
+def _schedule(region: Region, builder: TileBuilder, kernels: KernelCosts, spare_bytes: Sequence[float]) -> Region:
+    spare_at: dict[Op, float] = {}
+    for op, spare in zip(region.ops, spare_bytes, strict=True):
+        ops = _InnerScheduler(builder, kernels, spare).schedule(op) if op.name in CONTROL_FLOW else [op]
+        spare_at.update(dict.fromkeys(ops, spare))
+    return _reorder(region.with_ops(spare_at), kernels, spare_at)
+
+
+def _reorder(region: Region, kernels: KernelCosts, spare_at: Mapping[Op, float]) -> Region:
+    tasks = Tasks(region, kernels)
+    if not tasks.on_link or not tasks.anchors:
+        return region
+    room: list[float] = []  # from each anchor until the next
+    for op, spare in spare_at.items():
+        if op in tasks.anchors:
+            room.append(spare)
+        elif room:
+            room[-1] = min(room[-1], spare)
+    early = issue_early(tasks, room)
+    return use_late(tasks if early is region else Tasks(early, kernels), room)
+
+
+class _InnerScheduler:
+    """For the inside of one loop or branch, all of which has the same `spare_bytes`."""
+
+    def __init__(self, builder: TileBuilder, kernels: KernelCosts, spare_bytes: float) -> None:
         self._builder = builder
+        self._kernels = kernels
         self._spare_bytes = spare_bytes
-        self._kernels = KernelCosts(builder.machine.hardware)
 
-    def schedule(self, region: Region) -> Region:
-        ops: list[Op] = []
-        for op in region.ops:
-            if op.name == "sw.scan" and op.attr(TRIPS, 0) > 1:
-                ops += self._schedule_scan(op)
-            else:
-                ops.append(op.map_control_flow(self.schedule) if op.name in CONTROL_FLOW else op)
-        return self._reorder(region.with_ops(ops))
+    def schedule(self, op: Op) -> list[Op]:
+        op = op.map_control_flow(self._schedule_region)
+        return self._schedule_scan(op) if op.name == "sw.scan" and op.attr(TRIPS, 0) > 1 else [op]
+
+    def _schedule_region(self, region: Region) -> Region:
+        return _schedule(region, self._builder, self._kernels, [self._spare_bytes] * len(region.ops))
 
     def _reorder(self, region: Region) -> Region:
-        tasks = Tasks(region, self._kernels)
-        if not tasks.on_link or not tasks.anchors:
-            return region
-        early = issue_early(tasks, self._spare_bytes)
-        return use_late(tasks if early is region else Tasks(early, self._kernels), self._spare_bytes)
+        return _reorder(region, self._kernels, dict.fromkeys(region.ops, self._spare_bytes))
 
     def _schedule_scan(self, scan: Op) -> list[Op]:
         """The scan, between its prologue and its epilogue. It tries how much to move across trips."""
-        scan = scan.with_regions([self.schedule(body_of(scan))])
         tasks = Tasks(body_of(scan), self._kernels)
         if not tasks.on_link:
             return [scan]

@@ -5,10 +5,13 @@ So a gradient is reduced behind the backward pass of the layers before it, and o
 
 from __future__ import annotations
 
+import math
 from collections import deque
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.schedule.tasks import MAX_DISTANCE, Tasks, bytes_of
 
 
@@ -18,9 +21,9 @@ class _InFlight(NamedTuple):
     anchors_before: int
 
 
-def use_late(tasks: Tasks, spare_bytes: float) -> Region:
-    """The operands of the collectives that are in flight during an anchor take at most `spare_bytes` together."""
-    order = _Order(tasks, spare_bytes)
+def use_late(tasks: Tasks, room: Sequence[float]) -> Region:
+    """The operands of the collectives in flight and of the ops that wait fit each anchor's `room`, in bytes."""
+    order = _Order(tasks, room)
     for op in tasks.region.ops:
         order.add(op)
     return tasks.region.with_ops([*order.ops, *order.waiting])
@@ -29,11 +32,11 @@ def use_late(tasks: Tasks, spare_bytes: float) -> Region:
 class _Order:
     """Follows the two streams, as the timeline does."""
 
-    def __init__(self, tasks: Tasks, spare_bytes: float) -> None:
+    def __init__(self, tasks: Tasks, room: Sequence[float]) -> None:
         self.ops: list[Op] = []
         self.waiting: dict[Op, None] = {}
         self._tasks = tasks
-        self._spare_bytes = spare_bytes
+        self._room = room
         self._now = 0.0
         self._link_free = 0.0
         self._anchors = 0
@@ -52,21 +55,47 @@ class _Order:
         for op in self._tasks.with_ancestors(anchor, self.waiting.__contains__)[:-1]:
             del self.waiting[op]
             self._run(op)
-        self._wait_for_room()
-        self._run_what_has_arrived()
+        self._wait_for_room(anchor)
         self._run(anchor)
         self._anchors += 1
         self._run_what_has_arrived()
 
-    def _wait_for_room(self) -> None:
+    def _wait_for_room(self, anchor: Op) -> None:
         in_flight = self._in_flight
+        self._run_what_has_arrived()
         while in_flight:
             oldest = in_flight[0]
             is_too_old = self._anchors - oldest.anchors_before >= MAX_DISTANCE
-            is_too_much = sum(flight.operand_bytes for flight in in_flight) > self._spare_bytes
-            if oldest.end_s > self._now and not (is_too_old or is_too_much):
+            if oldest.end_s > self._now and not is_too_old and self._has_room(anchor):
                 return
-            self._now = max(self._now, in_flight.popleft().end_s)
+            if in_flight.popleft().end_s > self._now:
+                self._now = oldest.end_s
+                self._run_what_has_arrived()
+
+    def _has_room(self, anchor: Op) -> bool:
+        room = self._room[self._anchors]
+        if room == math.inf:
+            return True
+        return sum(flight.operand_bytes for flight in self._in_flight) + bytes_of(self._kept_alive(anchor)) <= room
+
+    def _kept_alive(self, anchor: Op) -> set[Value]:
+        """What ops that wait will read, and what would have been freed before the anchor had they run in order."""
+        kept = set()
+        for value in {value for op in self.waiting for value in op.operands}:
+            producer = self._tasks.producers.get(value)
+            if producer is None or producer in self.waiting or producer in self._tasks.on_link:
+                continue
+            if producer.name not in traits.BROADCASTS and self._last_reads[value] < self._positions[anchor]:
+                kept.add(value)
+        return kept
+
+    @cached_property
+    def _positions(self) -> dict[Op, int]:
+        return {op: position for position, op in enumerate(self._tasks.region.ops)}
+
+    @cached_property
+    def _last_reads(self) -> dict[Value, int]:
+        return {value: position for op, position in self._positions.items() for value in op.inputs}
 
     def _run_what_has_arrived(self) -> None:
         for op in list(self.waiting):

@@ -64,6 +64,11 @@ class Machine:
         if hardware.network and self.mesh.size < (hardware.devices_per_host or 1):
             object.__setattr__(self, "hardware", replace(hardware, devices_per_host=self.mesh.size))
 
+    @property
+    def can_overlap(self) -> bool:
+        """Whether collectives can be made to run beside kernels."""
+        return self.hardware.streams > 1 and self.target.ordering is not Ordering.PROGRAM_ORDER
+
     def __hash__(self) -> int:
         return self._hash
 

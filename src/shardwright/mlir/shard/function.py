@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import shardwright.mlir.shard.rules  # noqa: F401
-from shardwright.core.compile import Compilation
+from shardwright.core.compilation import Compilation
 from shardwright.core.ir import Attrs, Op, Program, Region, Value
 from shardwright.core.ir.dead_code import without_dead_ops
 from shardwright.core.ir.program import CONTROL_FLOW

@@ -1,0 +1,190 @@
+"""Which searches are run for one program, and which of their results are worth writing out and estimating.
+
+A search is additive. It cannot know what compute will hide, and it counts memory coarsely. So the likeliest is run
+first, and its timeline says whether another might do better. An *attempt* is one search's result, once it is finished.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from shardwright.core.compilation import TIME_TOLERANCE, Compilation
+from shardwright.core.cost.timeline import estimate
+from shardwright.core.job import Job
+from shardwright.core.partitioner.partition import partition
+from shardwright.core.planner.boundary import Port
+from shardwright.core.planner.decisions import Assignment, decide
+from shardwright.core.planner.graph import Graph
+from shardwright.core.planner.search import Search
+from shardwright.core.rules.builder import padded_tile_type
+
+_MAX_SEARCHES = 6  # under one limit
+# The solver's count of memory is off by about this share. A plan that leaves less of the limit is not worth another
+# search; in a large program, three times as much.
+_MEMORY_TOLERANCE = 0.05
+# Past so many sites an attempt takes seconds, so one whose result would probably be thrown away is left out.
+_LARGE_PROGRAM = 3000
+
+# On two streams the *hopeful* search counts this share of the transfers that compute could hide. They are not free,
+# since they fill the link. If a plan is exposed for more than these shares of its time, there are further searches.
+_HOPED_EXPOSED_SHARE = 0.1
+_TOLERATED_EXPOSURE = 0.015
+_EXPOSURE_WORTH_WINDOWS = 0.08
+
+
+class _Try(NamedTuple):
+    search: Search
+    if_exposed: float = 0.0  # the share of its time for which the best plan so far must wait for transfers
+
+
+def _without_wasteful(attempts: Sequence[Compilation]) -> list[Compilation]:
+    """Not those that hold far more than another which is about as quick."""
+    quickest = min(attempt.timeline.seconds for attempt in attempts)
+    close = [attempt for attempt in attempts if attempt.timeline.seconds <= quickest * (1 + TIME_TOLERANCE)]
+    least = min(attempt.peak_memory for attempt in close)
+    return [attempt for attempt in close if attempt.peak_memory <= least * (1 + 2 * _MEMORY_TOLERANCE)]
+
+
+class Attempts:
+    """`finish` partitions and schedules an assignment. Its second argument says that gathers must be paced."""
+
+    def __init__(
+        self, job: Job, graph: Graph, search: Search, finish: Callable[[Assignment, bool], Compilation]
+    ) -> None:
+        self._job = job
+        self._graph = graph
+        self._search = search
+        self._finish = finish
+        self._machine = job.options.machine
+        self._limit = job.options.memory_limit
+        self._is_large = len(graph.sites) > _LARGE_PROGRAM
+        # What such a program waits for is decided by memory, and further searches gain little.
+        self._is_large_and_fitted = self._is_large and job.unfitted is not None
+
+    def best(self) -> Compilation:
+        """The quickest that fits, or else the one with the least peak."""
+        first, *retries = self._tries()
+        best = self._best_of(list(self._attempts(first.search, None)))
+        for retry in retries:
+            timeline = best.timeline
+            if not best.fits or best.is_out_of_reach:
+                break
+            if timeline.exposed_seconds > retry.if_exposed * timeline.seconds:
+                search = retry.search.starting_from(best.assignment, timeline.exposed_by_axis)
+                best = self._best_of([best, *self._attempts(search, best)])
+        return best
+
+    def _best_of(self, attempts: Sequence[Compilation]) -> Compilation:
+        fitting = [attempt for attempt in attempts if attempt.fits]
+        if not fitting:
+            return min(attempts, key=lambda attempt: attempt.peak_memory)
+        if len(fitting) > 1 and self._machine.can_overlap:
+            fitting = _without_wasteful(fitting)
+        return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
+
+    def _tries(self) -> list[_Try]:
+        if not self._machine.can_overlap:
+            return [_Try(self._search)]
+        first, *others = self._by_likelihood()
+        if self._is_large_and_fitted:
+            return [_Try(first)]
+        tries = [_Try(first), *(_Try(other, _TOLERATED_EXPOSURE) for other in others)]
+        if windowed := first.with_windows():
+            tries.append(_Try(windowed, _EXPOSURE_WORTH_WINDOWS))
+        return tries
+
+    def _by_likelihood(self) -> list[Search]:
+        """The hopeful search goes before the plain one, unless it sends more than all of the compute could hide."""
+        plain = self._search
+        hopeful = plain.with_exposed_share(_HOPED_EXPOSED_SHARE)
+        if hopeful is None:
+            return [plain]
+        if self._is_large:
+            times = hopeful.first_times(self._limit if self._is_probably_limited else None)
+            if times.hideable_s > times.ops_s:
+                return [plain, hopeful]
+        return [hopeful, plain]
+
+    def _attempts(self, search: Search, best: Compilation | None) -> Iterator[Compilation]:
+        """Until one fits, or the search finds nothing that might be quicker than `best`."""
+        limit = self._limit
+        if limit is None or not self._can_skip_unlimited(search, limit):
+            assignment = search.unlimited()
+            if not self._may_beat(assignment, best):
+                return
+            unlimited = self._finish(assignment, False)
+            yield unlimited
+            if limit is None or (unlimited.fits and not unlimited.wanted_peak) or unlimited.is_out_of_reach:
+                return
+        # The solver counts memory more coarsely than the estimate does, so its own limit is corrected by each miss.
+        solver_limit: float | None = limit
+        for attempt in range(_MAX_SEARCHES):
+            if solver_limit is None:
+                return
+            assignment = search.within(solver_limit)
+            if not self._may_beat(assignment, best):
+                return
+            compilation = self._finish(assignment, assignment.peak >= limit / 2)
+            yield compilation
+            if compilation.is_out_of_reach:
+                return
+            solver_limit = self._corrected_limit(limit, solver_limit, compilation, attempt)
+
+    def _may_beat(self, assignment: Assignment, best: Compilation | None) -> bool:
+        """Whether it gains enough by the search's prices, if it saves just the transfers that `best` waits for."""
+        if best is None or not self._is_large:
+            return True
+        new = assignment.times
+        old = best.assignment.times
+        worthwhile_s = TIME_TOLERANCE * best.timeline.seconds
+        if new.link_s > best.timeline.seconds - worthwhile_s:
+            return False  # The link alone would be busy for too long.
+        saved_s = min(max(old.hideable_s - new.hideable_s, 0), best.timeline.exposed_seconds)
+        return saved_s + old.least_s - new.least_s > worthwhile_s
+
+    def _corrected_limit(self, limit: float, solver_limit: float, last: Compilation, attempt: int) -> float | None:
+        """The solver's limit for the next search, or None if another search is of no use."""
+        counted = last.assignment.peak
+        spare = limit - (last.wanted_peak or last.peak_memory)
+        if spare < 0:
+            had_fitted_before = solver_limit > limit
+            solver_gave_up = counted > solver_limit * (1 + _MEMORY_TOLERANCE)
+            if had_fitted_before or solver_gave_up:
+                return None
+            margin = limit * 0.01 * 2**attempt
+            return counted + spare - margin
+        is_close = spare < limit * _MEMORY_TOLERANCE * (3 if self._is_large else 1)
+        limit_was_idle = counted < solver_limit * (1 - _MEMORY_TOLERANCE)
+        if attempt or is_close or limit_was_idle:
+            return None
+        return counted + 0.6 * spare  # Not all of it, as the solver's count may be off the other way next time.
+
+    def _can_skip_unlimited(self, search: Search, limit: float) -> bool:
+        """Whether a search without the limit would take long, and its plan probably pass the limit."""
+        if search.starts_under_a_limit or self._is_probably_limited:
+            return True
+        if not search.is_slow:
+            return False
+        decisions = decide(self._graph, search.first_placement(), self._machine)
+        rough = partition(self._job.program, decisions, self._job.dialect.builder(self._machine))
+        return estimate(rough.body, self._machine.hardware, self._graph.residence).memory.peak > limit
+
+    @cached_property
+    def _is_probably_limited(self) -> bool:
+        """Whether it is a large program that its limit will bind."""
+        if self._limit is None or not self._is_large:
+            return False
+        return self._is_large_and_fitted or self._limit_may_bind(self._limit)
+
+    def _limit_may_bind(self, limit: float) -> bool:
+        """Whether it is passed if the arguments are split no more than promised, and all else evenly."""
+        body = self._job.program.body
+        machine = self._machine
+        on_one_device = estimate(body, machine.hardware, self._graph.residence).memory.peak
+        promises = zip(body.args, self._job.boundary.arguments, strict=True)
+        arguments = [Port(arg.type, promise.sharding) for arg, promise in promises if arg not in self._graph.host]
+        argument_tiles = sum(padded_tile_type(*port).bytes for port in arguments)
+        all_else = on_one_device - sum(port.type.bytes for port in arguments)
+        return argument_tiles + all_else / machine.mesh.size > limit

@@ -1,0 +1,96 @@
+"""What the driver gives: a per-device program with all that led to it, and how two of those compare."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardwright.core.cost.timeline import Timeline, estimate
+from shardwright.core.errors import ShardingError
+from shardwright.core.ir import Program
+from shardwright.core.job import Job
+from shardwright.core.passes import Recorder
+from shardwright.core.planner.boundary import Port
+from shardwright.core.planner.decisions import Assignment, Decisions
+from shardwright.core.planner.graph import Graph
+
+# Two timelines that differ by less than this share may run in either order of speed.
+TIME_TOLERANCE = 0.01
+
+# A search that leaves more room for overlap finds dearer shardings, so the overlap must gain this share of the time.
+_WORTH_MORE_ROOM = 0.03
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """A per-device `program`, and all that led to it. `job` has the one-device program as it was planned.
+
+    If a clearly quicker schedule of the same assignment was given up for the limit, `wanted_peak` is what it held.
+    """
+
+    job: Job
+    graph: Graph
+    assignment: Assignment
+    decisions: Decisions
+    program: Program
+    recorder: Recorder
+    wanted_peak: float | None = None
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return estimate(self.program.body, self.job.options.machine.hardware, self.graph.residence)
+
+    @property
+    def peak_memory(self) -> float:
+        return self.timeline.memory.peak
+
+    @property
+    def fits(self) -> bool:
+        limit = self.job.options.memory_limit
+        return limit is None or self.peak_memory <= limit
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        return not self.assignment.times.may_reach(self.job.rival_s)
+
+    def instead_of(self, too_large: Sequence[Compilation]) -> Compilation:
+        """This schedule, in the place of others that pass the limit. The first of those is the quickest."""
+        if too_large and too_large[0].timeline.seconds < self.timeline.seconds * (1 - _WORTH_MORE_ROOM):
+            return replace(self, wanted_peak=too_large[0].peak_memory)
+        return self
+
+    def is_better_than(self, other: Compilation) -> bool:
+        """Clearly quicker, if both fit. Otherwise smaller."""
+        if self.fits and other.fits:
+            return self.timeline.seconds < other.timeline.seconds * (1 - TIME_TOLERANCE)
+        return self.peak_memory < other.peak_memory
+
+    @cached_property
+    def lowered(self) -> Program:
+        return self.recorder.run(self.job.dialect.lowerings(self.job.options.machine.target), self.program)
+
+    @cached_property
+    def arguments(self) -> list[Port]:
+        return [Port(arg.type, self.decisions.shardings[arg]) for arg in self.job.program.body.args]
+
+    @cached_property
+    def results(self) -> list[Port]:
+        returns = zip(self.job.program.body.returns, self.decisions.results, strict=True)
+        return [Port(value.type, sharding) for value, sharding in returns]
+
+
+class OverLimit(ShardingError):
+    """Nothing fits the memory limit. `closest` has the least peak that was found."""
+
+    def __init__(self, closest: Compilation) -> None:
+        super().__init__(f"No plan fits the memory limit: the least peak is {closest.peak_memory:,.0f} bytes.")
+        self.closest = closest
+
+
+def closest_of(compile: Callable[[], Compilation]) -> Compilation:
+    """What `compile` gives, or else what came closest to fitting."""
+    try:
+        return compile()
+    except OverLimit as error:
+        return error.closest
