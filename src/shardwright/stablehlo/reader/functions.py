@@ -41,7 +41,7 @@ CONSUMED_ATTRIBUTES = frozenset({_HOSTED, "sdy.sharding", "mhlo.sharding"})
 
 _SHARDING_RULE = "sdy.sharding_rule"
 # Shardy's collectives take and give whole values. Each only changes a sharding, to its `out_sharding`.
-_SDY_COLLECTIVES = (
+SDY_COLLECTIVES = (
     "sdy.all_gather",
     "sdy.all_reduce",
     "sdy.all_slice",
@@ -345,7 +345,7 @@ class _BlockReader:
         self.constrain_later_uses(op.results, [spec.with_free_axes for spec in specs.results])
 
     def read_constraint(self, op: ir.Operation, name: str, operands: list[Tree]) -> None:
-        key = "out_sharding" if name in _SDY_COLLECTIVES else "sharding"
+        key = "out_sharding" if name in SDY_COLLECTIVES else "sharding"
         constraint = self.reader.shardings.from_sdy(op.attributes[key])
         if self.is_manual and _promises_nothing(constraint):  # JAX puts one after nearly every op there.
             self.skip(op, name, operands)
@@ -496,7 +496,7 @@ _HANDLERS: dict[str, Callable[[_BlockReader, ir.Operation, str, list[Tree]], Non
     "sdy.manual_computation": _BlockReader.read_shard_map,
     "sdy.named_computation": _BlockReader.read_named_computation,
     "sdy.sharding_constraint": _BlockReader.read_sharding_constraint,
-    **dict.fromkeys(_SDY_COLLECTIVES, _BlockReader.read_constraint),
+    **dict.fromkeys(SDY_COLLECTIVES, _BlockReader.read_constraint),
     "sdy.reshard": _BlockReader.read_constraint,
     "sdy.sharding_group": _BlockReader.read_sharding_group,
     "sdy.propagation_barrier": _BlockReader.read_edge,

@@ -71,14 +71,18 @@ def bytecode(text: str) -> bytes:
     return buffer.getvalue()
 
 
-def ops_named(root: ir.Operation, name: str) -> list[ir.Operation]:
-    """All such ops at any depth, the outer ones first."""
+def all_ops(root: ir.Operation) -> list[ir.Operation]:
+    """At any depth, the outer ones first."""
     ops = [root]
     for op in ops:
         for region in op.regions:
             for block in region.blocks:
                 ops += [view.operation for view in block.operations]
-    return [op for op in ops if op.name == name]
+    return ops
+
+
+def ops_named(root: ir.Operation, name: str) -> list[ir.Operation]:
+    return [op for op in all_ops(root) if op.name == name]
 
 
 def _normalize(source: str | bytes) -> str:
