@@ -13,7 +13,7 @@ from shardwright.core.sharding import Axes, Sharding, count
 from shardwright.core.target import Ordering
 from shardwright.stablehlo.device import DeviceBuilder
 from shardwright.stablehlo.marks import marks_of, with_marks
-from shardwright.stablehlo.reshard.emit import emit_reshard
+from shardwright.stablehlo.reshard.detours import emit_reshard
 from shardwright.stablehlo.reshard.halos import fetch_window
 from shardwright.stablehlo.targets import Workaround
 

@@ -89,7 +89,7 @@ def find_route(type: Type, source: Sharding, destination: Sharding, machine: Mac
     goal = _reachable(start, arrangement_of(destination, atoms), source.reduction == destination.reduction)
     partial = tuple(atom for atom, digit in zip(atoms, goal, strict=True) if digit == PARTIAL)
     end = Sharding.of(destination.mesh, destination.dims, partial, source.reduction)
-    padded = type.with_shape(_common_shape(type.shape, source, destination))
+    padded = type.with_shape(common_shape(type.shape, source, destination))
     return Route(padded.shape, _PathSearch(padded, atoms, start, goal, machine).find_steps(), end)
 
 
@@ -109,7 +109,7 @@ def _reachable(start: Arrangement, wanted: Arrangement, same_reduction: bool) ->
     return tuple(goal)
 
 
-def _common_shape(shape: tuple[int, ...], source: Sharding, destination: Sharding) -> tuple[int, ...]:
+def common_shape(shape: tuple[int, ...], source: Sharding, destination: Sharding) -> tuple[int, ...]:
     """The least padded shape that both shardings cut evenly."""
     units = [math.lcm(count(old), count(new)) for old, new in zip(source.dims, destination.dims, strict=True)]
     return tuple(-(-size // unit) * unit for size, unit in zip(shape, units, strict=True))

@@ -1,4 +1,4 @@
-"""Write a reshard as collectives and local reshapes.
+"""Write the route of a reshard as collectives and local reshapes.
 
 `core.reshard.route` finds the steps, and `core.reshard.arrangement` explains their *digits*. A digit that a mesh axis
 selects is *split*, and the others are still inside the tile. A collective cuts or joins only the leading digits of one
@@ -21,12 +21,10 @@ from shardwright.stablehlo.device import OWNER, DeviceBuilder
 from shardwright.stablehlo.reshard.exchange import retile
 
 
-def emit_reshard(b: DeviceBuilder, x: Value, type: Type, source: Sharding, destination: Sharding, owned: bool) -> Value:
+def emit_route(b: DeviceBuilder, x: Value, type: Type, source: Sharding, destination: Sharding, owned: bool) -> Value:
     """See `TileBuilder.reshard`."""
     if source == destination:
         return x
-    if not type.size:
-        return b.full(0, type.with_shape(destination.tile_shape(type.shape)))
     padded_shape, steps, end = find_route(type, source, destination, b.machine)
     reduction = OWNER if owned and source.reduction == "sum" else source.reduction
     x = _retile_all(b, x, type, source, source.tile_shape(padded_shape))
@@ -35,7 +33,7 @@ def emit_reshard(b: DeviceBuilder, x: Value, type: Type, source: Sharding, desti
     x = _retile_all(b, x, type, end, end.tile_shape(type.shape))
     atoms = atoms_of(source, destination)
     if atoms is None:  # The two cut an axis in ways that do not fit together, so the route ended between them.
-        return emit_reshard(b, x, type, end, destination, owned)
+        return emit_route(b, x, type, end, destination, owned)
     already_partial = cut_axes(end.partial, atoms) or ()
     wanted_partial = cut_axes(destination.partial, atoms) or ()
     newly_partial = tuple(atom for atom in wanted_partial if atom not in already_partial)
