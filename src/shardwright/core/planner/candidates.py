@@ -8,7 +8,7 @@ and then changes of several axes at once.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ import numpy as np
 from shardwright.core.planner.option_costs import OptionCosts
 from shardwright.core.planner.reshard_costs import LabelShardings, ReshardCosts
 from shardwright.core.planner.sites import OpKind, Site
+from shardwright.core.planner.sub_axes import options_with_sub_axes
 from shardwright.core.rules import Option, Placement, Rule
 from shardwright.core.rules.options import closest_option, make_option, placements
 from shardwright.core.sharding import Axes, Mesh, Sharding, count, cut_axes
@@ -54,20 +55,25 @@ class Habits(NamedTuple):
     """What the user's constraints show. It may be cheapest to go on so, and such options are never left out."""
 
     overcuts: bool
+    splits_single_elements: bool  # whether one splits a dimension of size 1
     orders: frozenset[tuple[str, str]]  # the usual ones: pairs of axes, of which the first may be the major
+    with_sub_axes: Mapping[OpKind, Sequence[Option]]
 
     @staticmethod
-    def of(kinds: Iterable[OpKind], mesh: Mesh) -> Habits:
+    def of(kinds: Collection[OpKind], mesh: Mesh) -> Habits:
         """Two axes that no constraint puts on one dimension have the order of the mesh."""
         overcuts = False
+        splits_single_elements = False
         orders: set[tuple[str, str]] = set()
         for kind in kinds:
             if kind.constraint:
                 dims = kind.constraint.sharding.dims
-                overcuts |= _is_overcut((kind.op.operands + kind.op.results)[0].shape, dims)
+                shape = (kind.op.operands + kind.op.results)[0].shape
+                overcuts |= _is_overcut(shape, dims)
+                splits_single_elements |= any(axes and size == 1 for size, axes in zip(shape, dims, strict=True))
                 orders.update((major.name, minor.name) for axes in dims for major, minor in combinations(axes, 2))
         orders |= {(major, minor) for major, minor in combinations(mesh.names, 2) if (minor, major) not in orders}
-        return Habits(overcuts, frozenset(orders))
+        return Habits(overcuts, splits_single_elements, frozenset(orders), options_with_sub_axes(kinds, mesh))
 
     def is_usual(self, placement: Placement, free: Axes) -> bool:
         """Whether each of the axes `free` lies in its usual order with those on the same loop."""
@@ -134,7 +140,8 @@ class CandidateGenerator:
         return _Change(free, tuple(self._fixed_part(kind, rule, current, free) for rule in self._rules(kind)))
 
     def _rules(self, kind: OpKind) -> list[Rule]:
-        return [rule for rule in kind.rules if self.offers_windows or not rule.overlaps]
+        rules = [rule for rule in kind.rules if self.offers_windows or not rule.overlaps]
+        return [rule for rule in rules if self._habits.splits_single_elements or not rule.splits_single_elements]
 
     def _fixed_part(self, kind: OpKind, rule: Rule, current: Option | None, free: Axes) -> Placement | None:
         """Where `rule` has the axes that are not `free`."""
@@ -160,7 +167,15 @@ class CandidateGenerator:
                 options += self._options_of_rule(site, rule, change, base)
             if not options:  # The other axes lie where no option is left. Start this site afresh.
                 options += self._options_of_rule(site, kind.rules[0], change, None)
+            options += self._options_with_sub_axes(kind)
         return _with_enough_tiles(options, site.min_tiles) if site.min_tiles > 1 else options
+
+    def _options_with_sub_axes(self, kind: OpKind) -> list[Option]:
+        """They make a round slower, so only those that move several axes or parts at once offer them."""
+        free = self.axes.free
+        if len(free) < 2 or self.axes.postponed or not self._machine.target.has_sub_axes:
+            return []
+        return [option for option in self._habits.with_sub_axes.get(kind, ()) if cut_axes(free, option.placement.axes)]
 
     def _options_of_rule(self, site: Site, rule: Rule, change: _Change, base: Placement | None) -> Iterator[Option]:
         mesh = self._machine.mesh.with_manual(site.kind.manual)

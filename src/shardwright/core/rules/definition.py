@@ -38,6 +38,7 @@ class Rule:
         allows_empty: whether it may be split although some tensor has no elements, as an unused workspace has.
         pinned: the shardings of the operands and results, for an op that leaves no choice.
         overlaps: whether it is only worth offering where transfers overlap with compute.
+        splits_single_elements: whether it is only worth offering where a constraint splits a dimension of size 1.
         review: gets each option, and may change its shardings, or refuse it with None.
         fallback: for a rule that splits nothing though the user would expect it to, why. It follows the op's name.
         sends: for the reasons of its collectives, what the local program sends. It follows the op's name too.
@@ -60,6 +61,7 @@ class Rule:
     allows_empty: bool = False
     pinned: Pinned | None = None
     overlaps: bool = False
+    splits_single_elements: bool = False
     review: Callable[[Option], Option | None] | None = None
     fallback: str = ""
     sends: str = ""

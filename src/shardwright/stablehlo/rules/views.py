@@ -11,7 +11,7 @@ from functools import partial
 from itertools import accumulate
 
 from shardwright.core.ir import Op, Type, Value, traits
-from shardwright.core.rules import Index, Loop, Rule, Window, rule, splits_any
+from shardwright.core.rules import Index, Joined, Loop, Rule, Window, rule, splits_any
 from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import Operand, StableHloBuilder
 from shardwright.stablehlo.device import DeviceBuilder, Local
@@ -92,11 +92,31 @@ def view_rules(op: Op) -> list[Rule]:
     # Where the result has at most half of a dimension, each device can give what it owns, as a term of a partial sum.
     summed = {d: Loop(size, "sum", moves=True) for d, size in enumerate(x.shape) if 2 * shape[d] <= size}
     if summed and linear and len(op.results) == 1:
-        operand = [summed.get(d, index) for d, index in enumerate(operand)]
+        sources = [summed.get(d, index) for d, index in enumerate(operand)]
         result = [None if d in summed else loop for d, loop in enumerate(loops)]
         emit = partial(_emit_owned_elements, seen, summed)
-        rules.append(Rule([operand], [result], emit, "owner", linear, allows=splits_any(summed.values())))
+        rules.append(Rule([sources], [result], emit, "owner", linear, allows=splits_any(summed.values())))
+    if len(op.results) == 1 and any(size == 1 < source_size for size, source_size in zip(shape, x.shape, strict=True)):
+        rules.append(_to_first_device(op, rules[0]))
     return rules
+
+
+def _to_first_device(op: Op, plain: Rule) -> Rule:
+    """Where the result has one element of a dimension, the same axes split it. So only their first device needs it."""
+    seen = view_of(op, 0)
+    sizes = enumerate(zip(op.result.shape, op.operands[0].shape, strict=True))
+    picked = {d: Loop(source_size, moves=True) for d, (size, source_size) in sizes if size == 1 < source_size}
+
+    def emit(local: Local) -> Sequence[Value]:
+        (tile,) = local.tiles
+        for dim, loop in picked.items():
+            tile = exchange(local.b, tile, dim, local.axes(loop), seen.lines[dim], Intervals(1, 1), seen.fill)
+        return [tile]
+
+    operand = [picked.get(d, index) for d, index in enumerate(plain.operands[0])]
+    result = [Joined((picked[d],)) if d in picked else index for d, index in enumerate(plain.results[0])]
+    allows = splits_any(picked.values())
+    return Rule([operand], [result], emit, "first device", plain.linear, allows=allows, splits_single_elements=True)
 
 
 def _emit_blocks(local: Local) -> Sequence[Value]:
