@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from tests.support import SPLITTING, assert_same, kinds, mesh_of, numbers, split
+from tests.support import SPLITTING, assert_same, checked, kinds, mesh_of, numbers, split
 
 W = numbers(8, 8)
 X = numbers(16, 8)
@@ -137,3 +137,14 @@ def test_a_module_for_another_mesh():
     assert_same(sw.partition(text, out_shardings="x", **options).run(W, X), [WANT])
     with pytest.raises(sw.ShardingError, match="result 0 has a sharding on data=2, model=2"):
         sw.partition(text, **options)
+
+
+def test_a_constraint_that_splits_a_batch_of_one_costs_nothing():
+    mesh = mesh_of(data=4, model=2)
+
+    def layer(x, w):
+        hidden = jax.lax.with_sharding_constraint(x @ w, jax.NamedSharding(mesh, P("data", "model")))
+        return jnp.abs(hidden)
+
+    plan = checked(layer, numbers(1, 6), numbers(6, 8), mesh=mesh, ins=(P(), P(None, "model")), outs=P(None, "model"))
+    assert not plan.collectives

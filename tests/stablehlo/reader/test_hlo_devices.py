@@ -61,6 +61,16 @@ def test_the_free_axes_of_a_subgroup_are_planned():
     assert kinds(assert_as_under_xla(module(entry, ADD), (2, 3))) == ["all_reduce"]
 
 
+def test_a_constant_in_a_subgroup_is_not_sent_for_its_sharding():
+    whole = "sharding={devices=[1,1,2,2]<=[4] last_tile_dims={manual, replicated}}"
+    entry = f"""x = f32[2,3] parameter(0), {whole}
+      c = f32[2,3] constant({{{{1,2,3}},{{4,5,6}}}}), {SUBGROUPS}
+      ROOT y = f32[2,3] multiply(x, c), {whole}"""
+    plan = planned(module(entry), hardware=SLOW_LINKS)
+    assert_same(plan.run(normal(2, 3)), [normal(2, 3) * np.arange(1, 7, dtype="f4").reshape(2, 3)])
+    assert not kinds(plan)
+
+
 def test_each_device_leaves_a_manual_loop_by_itself():
     loop = """small {
       x = f32[] parameter(0), sharding={manual}

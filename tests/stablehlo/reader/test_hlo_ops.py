@@ -155,3 +155,27 @@ def test_a_scatter_into_one_value_twice_keeps_two_results():
     np.add.at(sums, rows, updates)
     np.multiply.at(products, rows, updates)
     assert_same(planned(module(entry, pair)).run(x, rows[:, None], updates), [sums, products])
+
+
+@pytest.mark.parametrize(("row", "collectives"), [(0, []), (1, []), (6, ["permute"])])
+def test_one_row_goes_only_to_the_device_that_is_to_hold_it(row, collectives):
+    picked = f"ROOT y = f32[1,4] slice(x), slice={{[{row}:{row + 1}], [0:4]}}, {ROWS}"
+    plan = planned(module(f"x = f32[7,4] parameter(0), {ROWS}\n{picked}"), hardware=SLOW_LINKS)
+    assert_same(plan.run(X), [X[row : row + 1]])
+    assert kinds(plan) == collectives
+
+
+def test_an_index_that_counts_is_seen_through_its_sharding():
+    entry = f"""x = f32[8,4] parameter(0), {ROWS}
+        columns = s32[8,1] parameter(1), {ROWS}
+        updates = f32[8] parameter(2), sharding={{devices=[4]<=[4]}}
+        rows = s32[8,1] iota(), iota_dimension=0, {ROWS}
+        both = s32[8,2] concatenate(rows, columns), dimensions={{1}}, {ROWS}
+        ROOT y = f32[8,4] scatter(x, both, updates), to_apply=add, update_window_dims={{}},
+          inserted_window_dims={{0,1}}, scatter_dims_to_operand_dims={{0,1}}, index_vector_dim=1, {ROWS}"""
+    plan = planned(module(entry, ADD), hardware=SLOW_LINKS)
+    x, columns, updates = numbers(8, 4), abs(numbers(8, 1, dtype=np.int32)), numbers(8)
+    want = x.copy()
+    want[np.arange(8), columns[:, 0]] += updates
+    assert_same(plan.run(x, columns, updates), [want])
+    assert not kinds(plan)

@@ -71,9 +71,12 @@ class IndexVectors:
 
     def concatenated_part(self, position: int) -> Value | None:
         """The component at `position`, if the vectors were concatenated from their components."""
-        if self._producer_name(self._tensor) != "concatenate":
+        tensor = self._tensor
+        while tensor in self._producers and self._producers[tensor].attr("constraint"):  # HLO has one on every op.
+            tensor = self._producers[tensor].operands[0]
+        if self._producer_name(tensor) != "concatenate":
             return None
-        op = self._producers[self._tensor]
+        op = self._producers[tensor]
         dim = op.attr("dimension")
         if dim == self._vector_dim and all(part.shape[dim] == 1 for part in op.operands):
             return op.operands[position]

@@ -4,11 +4,14 @@
   returns or carries it, and on a tensor that repeats one number, which is how users ask for a sharded accumulator.
 - Slices, pads, reversals and concatenations in a row become one view. A constraint between them says no more than the
   same one after them does.
+- An axis on a dimension of size 1 gives the element to its first device, and padding to the others. They may as well
+  hold the element too, or the next op would have to fetch it.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.dead_code import without_dead_ops
@@ -23,8 +26,14 @@ _REARRANGEMENTS = _VIEWS | {"stablehlo.reshape", "stablehlo.transpose", "stableh
 def remove_vacuous_constraints(region: Region) -> Region:
     if not any(op.attr("constraint") for op in region.walk()):
         return region
-    region = region.with_ops(op.map_control_flow(remove_vacuous_constraints) for op in region.ops)
-    return without_dead_ops(_between_views(_on_constants(region)))
+    region = region.with_ops(map(_inside, region.ops))
+    return _on_single_elements(without_dead_ops(_between_views(_on_constants(region))))
+
+
+def _inside(op: Op) -> Op:
+    if op.name == "sdy.manual_computation":
+        return op.with_regions(map(remove_vacuous_constraints, op.regions))
+    return op.map_control_flow(remove_vacuous_constraints)
 
 
 def _constraint_of(op: Op) -> Constraint | None:
@@ -68,3 +77,21 @@ def _between_views(region: Region) -> Region:
             if op.result not in region.returns and all(repeats(user, constraint) for user in users[op.result]):
                 names[op.result] = names.get(op.operands[0], op.operands[0])
     return region.renamed(names) if names else region
+
+
+def _on_single_elements(region: Region) -> Region:
+    """What is only returned has no next op."""
+    only_returned = set(region.returns).difference(value for op in region.ops for value in op.inputs)
+    return region.with_ops(_loosened(op) if only_returned.isdisjoint(op.results) else op for op in region.ops)
+
+
+def _loosened(op: Op) -> Op:
+    """A constraint under which the axes of its dimensions of size 1 replicate. Any other op stays as it is."""
+    constraint = _constraint_of(op)
+    if not constraint or 1 not in op.result.shape:
+        return op
+    dims = list(zip(op.result.shape, constraint.sharding.dims, strict=True))
+    vacant = tuple(axis for size, axes in dims if size == 1 for axis in axes)
+    sharding = constraint.sharding.with_dims(() if size == 1 else axes for size, axes in dims)
+    loosened = replace(constraint, sharding=sharding, barred=constraint.barred + vacant)
+    return op.with_attrs({"constraint": loosened})
