@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from jax._src import effects
 from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.shard_alike import shard_alike
 
 import shardwright as sw
 from shardwright.jax_runtime import private
@@ -167,6 +168,19 @@ def test_inspecting_a_sharding_is_refused_by_name():
 
     with pytest.raises(sw.ShardingError, match="inspect_array_sharding"):
         sw.jit(inspected, mesh={"x": 8})(np.ones(8, "f4"))
+
+
+def test_shard_alike_may_be_called_both_around_a_loop_and_inside_it():
+    def trip(carries, _):
+        return shard_alike(carries[0] * 2, carries[1] + 1), None
+
+    def looped(x, y):
+        return jax.lax.scan(trip, shard_alike(x, y), length=3)[0]
+
+    x = np.arange(8.0, dtype="f4")
+    step = sw.jit(looped, mesh={"x": 8}, in_shardings="x", out_shardings="x")
+    np.testing.assert_array_equal(step(x, x), [8 * x, x + 3])
+    assert not step.plan(x, x).collectives
 
 
 def test_the_members_of_a_sharding_group_get_one_sharding():

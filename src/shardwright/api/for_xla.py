@@ -18,7 +18,7 @@ from shardwright.core.ir.text import string_literal
 from shardwright.core.planner.boundary import Port
 from shardwright.core.sharding import Axes, Sharding
 from shardwright.stablehlo.hlo_sharding.hlo import HloSharding
-from shardwright.stablehlo.reader.functions import SDY_COLLECTIVES
+from shardwright.stablehlo.reader.handlers.shardy import SDY_COLLECTIVES
 from shardwright.stablehlo.reader.parse import all_ops, ops_named
 
 _SHARDINGS = frozenset({"sdy.sharding", "mhlo.sharding"})

@@ -12,6 +12,9 @@ from jax.extend.backend import get_compile_options
 
 from shardwright.core.errors import ShardingError
 
+# XLA's options for a program whose traffic is read off its text. Fused, it would not show that an all-reduce is sliced.
+LEGIBLE_TRAFFIC = {"xla_disable_hlo_passes": "fusion,cpu-all-reduce-combiner"}
+
 
 def compiled_text(module: str, devices: int, whose: str) -> str:
     """`whose` names the module in a message."""
@@ -26,10 +29,10 @@ def compiled_text(module: str, devices: int, whose: str) -> str:
 
 
 def compile_here(module: str) -> str:
-    """For all devices. With fusion, the text would not show that an all-reduce is only sliced."""
+    """For all devices."""
     devices = jax.devices()
     options = get_compile_options(1, len(devices), np.arange(len(devices)).reshape(1, -1))
-    options.env_option_overrides = [("xla_disable_hlo_passes", "fusion,cpu-all-reduce-combiner")]
+    options.env_option_overrides = list(LEGIBLE_TRAFFIC.items())
     options.executable_build_options.use_spmd_partitioning = True
     options.executable_build_options.use_shardy_partitioner = "#sdy." in module or "sdy.mesh" in module
     return devices[0].client.compile_and_load(module, devices, options).hlo_modules()[0].to_string()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 
 from shardwright.core.cost.prices import received_bytes
+from shardwright.jax_runtime.compile_apart import LEGIBLE_TRAFFIC
 
 _KINDS = {
     "all-gather": "all_gather",
@@ -28,8 +29,6 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE |
 _INSTRUCTION = re.compile(r" +(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<opcode>[a-z][a-z-]*)\((?P<rest>.*)")
 _NAME = re.compile(r"%([\w.-]+)")
 _ENTRY = ""  # in place of the entry computation's name
-# With fusion on, the text would not show that an all-reduce is only sliced.
-_OPTIONS = {"xla_disable_hlo_passes": "fusion,cpu-all-reduce-combiner"}
 
 
 class Traffic(NamedTuple):
@@ -56,7 +55,7 @@ class _Transfer(NamedTuple):
 
 
 def read_traffic(lowered: jax.stages.Lowered, devices: int) -> Traffic:
-    return traffic_in(lowered.compile(_OPTIONS).as_text() or "", devices)  # type: ignore[arg-type]
+    return traffic_in(lowered.compile(LEGIBLE_TRAFFIC).as_text() or "", devices)  # type: ignore[arg-type]
 
 
 def traffic_in(text: str, devices: int) -> Traffic:

@@ -321,3 +321,18 @@ def test_an_effect_on_a_maximal_mesh_happens_on_that_device_alone(body):
         assert [any(op.has_effects for op in branch.ops) for branch in case.regions] == [False, True, False]
     with pytest.raises(sw.ShardingError, match="put on device 4"):
         partition(module(body(4)))
+
+
+def test_a_top_k_that_is_a_custom_call_may_take_the_smallest():
+    body = f"""%y, %i = stablehlo.custom_call @mhlo.topk(%x) {{mhlo.attributes = {{k = 2 : i64, largest = false}}}}
+      : ({T}) -> (tensor<8x2xf32>, tensor<8x2xi32>)"""
+    plan = partition(module(body, result_type="tensor<8x2xf32>"))
+    assert_same(plan.run(x), [np.sort(x)[:, :2]])
+    assert not kinds(plan)
+
+
+def test_a_sharding_group_across_blocks_is_refused_by_name():
+    body = f"sdy.sharding_group %x group_id=3 : {T}\n%y = call @inner(%x) : ({T}) -> {T}"
+    inner = f"func.func private @inner(%a: {T}) -> {T} {{\nsdy.sharding_group %a group_id=3 : {T}\nreturn %a : {T}\n}}"
+    with pytest.raises(sw.ShardingError, match=r":3: sdy\.sharding_group 3 has its other members in other blocks"):
+        partition(module(body, rest=inner))

@@ -26,7 +26,8 @@ def tiles_of_saved_stacks(body: Region, promised_tiles: Mapping[Value, int]) -> 
         return {}
     counts = {arg: frozenset([promised_tiles[arg]]) for arg in body.args if promised_tiles[arg] > 1}
     _spread_counts(body, counts)
-    originals = {op.result: op.operands[0] for op in body.walk() if op.name == "sw.copy"}
+    copies = [op for op in body.walk() if op.name == "sw.copy"]
+    originals = {copy: original for op in copies for copy, original in zip(op.results, op.operands, strict=True)}
     written = {output.carry.result for scan in scans for output in scan.outputs}
     read = {originals.get(sliced.stack, sliced.stack) for scan in scans for sliced in scan.inputs}
     saved = written & read

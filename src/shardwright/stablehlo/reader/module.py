@@ -25,6 +25,7 @@ from shardwright.stablehlo.reader import hlo
 from shardwright.stablehlo.reader.convert import source_of
 from shardwright.stablehlo.reader.functions import CONSUMED_ATTRIBUTES, FunctionReader
 from shardwright.stablehlo.reader.gspmd import raise_manual_regions
+from shardwright.stablehlo.reader.handlers import HANDLERS
 from shardwright.stablehlo.reader.meshes import inlined_meshes, main_mesh, mesh_of
 from shardwright.stablehlo.reader.shardings import ShardingReader
 from shardwright.stablehlo.rewrites.inline import inline
@@ -73,9 +74,9 @@ def read(
     home = partial(source_of, functions[main].location, name)
 
     shardings = ShardingReader(mesh, meshes, is_inferred)
-    reader = FunctionReader(functions, shardings, name, hosted)
+    reader = FunctionReader(functions, HANDLERS, shardings, name, hosted)
     try:
-        body = reader.read_function(main, is_manual=False)
+        body = reader.read_main(main)
         reader.location = home
         in_shardings = shardings.on_boundary(argument_attrs, body.args)
         out_shardings = shardings.on_boundary(result_attrs, body.returns)

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardwright.core.ir import Dense, Op, Region, Struct, Type, Value
 from shardwright.core.ir.program import CONTROL_FLOW
-from shardwright.core.ir.types import bits, is_float
+from shardwright.core.ir.types import bits
 from shardwright.stablehlo.builder import StableHloBuilder
 from shardwright.stablehlo.marks import marks_of, with_marks
 from shardwright.stablehlo.rules.elementwise import ELEMENTWISE
@@ -245,17 +245,6 @@ def _ragged_dot(b: StableHloBuilder, op: Op) -> Sequence[Value]:
     return b.emit("chlo.ragged_dot", op.operands, [op.result.type], attrs)
 
 
-def _top_k(b: StableHloBuilder, op: Op) -> Sequence[Value]:
-    """The smallest are the largest once the order is reversed, which negation does, or for integers `not`."""
-    (x,) = op.operands
-    types = [result.type for result in op.results]
-    if op.attr("largest", True):
-        return b.emit("chlo.top_k", (x,), types, (("k", op.attr("k")),))
-    reversal = "negate" if is_float(x.dtype) else "not"
-    values, indices = b.emit("chlo.top_k", (b.op(reversal, (x,), x.type),), types, (("k", op.attr("k")),))
-    return [b.op(reversal, (values,), values.type), indices]
-
-
 _BROADCASTING = """add and atan2 compare complex divide maximum minimum multiply next_after or polygamma power remainder
 select shift_left shift_right_arithmetic shift_right_logical subtract xor zeta"""
 
@@ -276,5 +265,4 @@ _EXPANSIONS: dict[str, Expansion] = {
     "stablehlo.einsum": _einsum,
     "stablehlo.unary_einsum": _einsum,
     "mhlo.ragged_dot": _ragged_dot,
-    "mhlo.topk": _top_k,
 }

@@ -6,7 +6,6 @@ leaves its carries. Each value from around a loop enters it through a `sw.copy`,
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -101,8 +100,6 @@ class _Inliner:
         copy_of = copies.__getitem__
         call_site = scope.call_site
         for op in region.ops:
-            if op.name == "stablehlo.composite" and op.attr("name") == '"chlo.top_k"':
-                op = _as_top_k(op)
             name = op.name
             operands = tuple(map(copy_of, op.operands))
             location = partial(_source_in_call, op.location, call_site) if call_site else op.location
@@ -224,12 +221,6 @@ def _source_in_call(inner: Location, call_site: Location) -> Source:
     outer = call_site()
     place = own if own.file else outer
     return Source(place.file, place.line, "/".join(filter(None, (outer.scope, own.scope))))
-
-
-def _as_top_k(composite: Op) -> Op:
-    """The op that the composite stands for, which has a rule of its own."""
-    k = int(re.findall(r"\bk = (\d+)", composite.attr("composite_attributes"))[0])
-    return Op("chlo.top_k", composite.operands, composite.results, (("k", k),), (), composite.location)
 
 
 def _merge_key(name: str, attrs: Attrs, operands: Values, results: Values) -> Hashable:

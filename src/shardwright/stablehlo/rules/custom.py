@@ -42,7 +42,7 @@ _ON_MATRICES = re.compile(
     r"Qr|QrDecompositionBlock|Eigh|EighTpu|LuDecomposition|ProductOfElementaryHouseholderReflectors|Cholesky"
     r"|CompactWyHelper|InvertDiagBlocks(Lower|Upper)Triangular"
 )
-_ON_ROWS = re.compile(r"TopK|mhlo\.topk")
+_ON_ROWS = re.compile(r"TopK")  # if it gives no indices. The reader has made any other a `chlo.top_k`.
 _ON_ELEMENTS = re.compile(r"(cu|hip)_threefry2x32(_ffi)?|mhlo\.(erf|tan)|X64(Combine|SplitHigh|SplitLow)")
 # They compute nothing: one keeps its operand alive, and the other orders the ops that make its two.
 _ON_ANY_TILES = ("dce_sink", "control_dep")
