@@ -179,3 +179,15 @@ def test_an_index_that_counts_is_seen_through_its_sharding():
     want[np.arange(8), columns[:, 0]] += updates
     assert_same(plan.run(x, columns, updates), [want])
     assert not kinds(plan)
+
+
+def test_a_roll_by_a_traced_distance_does_not_build_the_doubled_array():
+    split = "sharding={devices=[4]<=[4]}"
+    entry = f"""x = f32[30] parameter(0), {split}
+        start = s32[] parameter(1)
+        twice = f32[60] concatenate(x, x), dimensions={{0}}, {split}
+        ROOT y = f32[30] dynamic-slice(twice, start), dynamic_slice_sizes={{30}}, {split}"""
+    plan = planned(module(entry), hardware=SLOW_LINKS)
+    for start in (0, 7, 17, 30):
+        assert_same(plan.run(normal(30), np.int32(start)), [np.roll(normal(30), -start)])
+    assert plan.cost.bytes <= 3 * 8 * 4

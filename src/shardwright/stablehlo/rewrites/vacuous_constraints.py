@@ -2,8 +2,8 @@
 
 - An op builds a constant operand for itself, in the sharding that it wants. A constraint on a constant stays for what
   returns or carries it, and on a tensor that repeats one number, which is how users ask for a sharded accumulator.
-- Slices, pads, reversals and concatenations in a row become one view. A constraint between them says no more than the
-  same one after them does.
+- Slices, pads, reversals and concatenations in a row become one view, which a dynamic slice may read in turn. A
+  constraint between them says no more than the same one after them does.
 - An axis on a dimension of size 1 gives the element to its first device, and padding to the others. They may as well
   hold the element too, or the next op would have to fetch it.
 """
@@ -19,6 +19,7 @@ from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.sharding import Constraint
 
 _VIEWS = {f"stablehlo.{name}" for name in ("slice", "pad", "reverse", "concatenate")}
+_READ_VIEWS = _VIEWS | {"stablehlo.dynamic_slice"}
 _LITERALS = {"stablehlo.constant", "stablehlo.iota"}
 _REARRANGEMENTS = _VIEWS | {"stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in_dim"}
 
@@ -66,7 +67,7 @@ def _between_views(region: Region) -> Region:
     names: dict[Value, Value] = {}
 
     def repeats(user: Op, constraint: Constraint) -> bool:
-        after = [user] if user.name == "sw.copy" else users[user.results[0]] if user.name in _VIEWS else []
+        after = [user] if user.name == "sw.copy" else users[user.results[0]] if user.name in _READ_VIEWS else []
         return bool(after) and all(_constraint_of(op) == constraint for op in after)
 
     for op in region.ops:
