@@ -129,10 +129,11 @@ def test_a_random_program_survives_waiting_pacing_and_merging(seed):
     args = program.args
     hardware = sw.Hardware(flops_per_s=1e3, bytes_per_s=1e9, latency_s=1e-5, memory_bytes_per_s=1e4, overlap=True)
     planned = sw.partition(text, mesh={"x": 2, "y": 2}, hardware=hardware)._planned
-    driver = Driver(planned.compilation.job)
+    job = planned.compilation.job
+    driver = Driver(replace(job, unfitted=job.program))  # A program that was made to fit is always paced.
     with mock.patch.object(lifetimes, "_LONG_WAIT_OPS", 0):
         assignment = Search(driver.graph, STABLEHLO.builder(planned.settings.options.machine)).within(64)
-    paced = Planned(driver.finish(assignment, must_pace=True), planned.settings, planned.caller)
+    paced = Planned(driver.finish(assignment), planned.settings, planned.caller)
     plan = sw.Plan(paced, planned.caller)
     assert_same(plan.run(*args), on_one_device(text, args))
     assert all(collective.reason for collective in plan.collectives) and plan._repr_html_()

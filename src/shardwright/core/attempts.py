@@ -48,15 +48,22 @@ def _without_wasteful(attempts: Sequence[Compilation]) -> list[Compilation]:
 
 
 class Attempts:
-    """`finish` partitions and schedules an assignment. Its second argument says that gathers must be paced."""
+    """`finish` partitions and schedules an assignment. `halve` gives a plan in two halves, or as it is."""
 
     def __init__(
-        self, job: Job, graph: Graph, search: Search, finish: Callable[[Assignment, bool], Compilation]
+        self,
+        job: Job,
+        graph: Graph,
+        search: Search,
+        finish: Callable[[Assignment], Compilation],
+        halve: Callable[[Compilation], Compilation],
     ) -> None:
         self._job = job
         self._graph = graph
         self._search = search
         self._finish = finish
+        self._halve = halve
+        self._finished: list[Assignment] = []
         self._machine = job.options.machine
         self._limit = job.options.memory_limit
         self._is_large = len(graph.sites) > _LARGE_PROGRAM
@@ -66,15 +73,21 @@ class Attempts:
     def best(self) -> Compilation:
         """The quickest that fits, or else the one with the least peak."""
         first, *retries = self._tries()
-        best = self._best_of(list(self._attempts(first.search, None)))
+        best = self._in_halves(self._best_of(list(self._attempts(first.search, None))))
         for retry in retries:
             timeline = best.timeline
             if not best.fits or best.is_out_of_reach:
                 break
             if timeline.exposed_seconds > retry.if_exposed * timeline.seconds:
                 search = retry.search.starting_from(best.assignment, timeline.exposed_by_axis)
-                best = self._best_of([best, *self._attempts(search, best)])
+                if attempts := list(self._attempts(search, best)):
+                    best = self._best_of([best, self._in_halves(self._best_of(attempts))])
         return best
+
+    def _in_halves(self, whole: Compilation) -> Compilation:
+        """They gain little where the link has more to do than the kernels."""
+        times = whole.assignment.times
+        return whole if self._is_large and times.link_s > times.ops_s else self._halve(whole)
 
     def _best_of(self, attempts: Sequence[Compilation]) -> Compilation:
         fitting = [attempt for attempt in attempts if attempt.fits]
@@ -114,7 +127,7 @@ class Attempts:
             assignment = search.unlimited()
             if not self._may_beat(assignment, best):
                 return
-            unlimited = self._finish(assignment, False)
+            unlimited = self._attempt(assignment)
             yield unlimited
             if limit is None or (unlimited.fits and not unlimited.wanted_peak) or unlimited.is_out_of_reach:
                 return
@@ -126,15 +139,23 @@ class Attempts:
             assignment = search.within(solver_limit)
             if not self._may_beat(assignment, best):
                 return
-            compilation = self._finish(assignment, assignment.peak >= limit / 2)
+            compilation = self._attempt(assignment)
             yield compilation
             if compilation.is_out_of_reach:
                 return
             solver_limit = self._corrected_limit(limit, solver_limit, compilation, attempt)
 
+    def _attempt(self, assignment: Assignment) -> Compilation:
+        self._finished.append(assignment)
+        return self._finish(assignment)
+
     def _may_beat(self, assignment: Assignment, best: Compilation | None) -> bool:
         """Whether it gains enough by the search's prices, if it saves just the transfers that `best` waits for."""
-        if best is None or not self._is_large:
+        if best is None:
+            return True
+        if any(assignment.options == other.options and assignment.peak == other.peak for other in self._finished):
+            return False
+        if not self._is_large:
             return True
         new = assignment.times
         old = best.assignment.times

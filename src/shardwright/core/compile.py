@@ -18,6 +18,9 @@ from functools import cached_property, partial
 from shardwright.core.attempts import Attempts
 from shardwright.core.compilation import Compilation, OverLimit
 from shardwright.core.cost.host_memory import place_results
+from shardwright.core.fit.ops import OpFacts
+from shardwright.core.halves.cuts import HalfCutter
+from shardwright.core.halves.regions import WORTH_HALVES, Halver
 from shardwright.core.ir import Op, Program
 from shardwright.core.job import Job
 from shardwright.core.partitioner.partition import partition
@@ -65,9 +68,9 @@ class Driver:
 
     def compile(self) -> Compilation:
         if self.job.options.traversal:
-            best = self.finish(self.assign())
+            best = self._halve(self.finish(self.assign()))
         else:
-            best = Attempts(self.job, self.graph, self._search, self.finish).best()
+            best = Attempts(self.job, self.graph, self._search, self.finish, self._halve).best()
         if not best.fits:
             raise OverLimit(best)
         return best
@@ -83,13 +86,38 @@ class Driver:
         self._recorder.record(name, self.job.program, decisions.shardings)
         return decisions
 
-    def finish(self, assignment: Assignment, must_pace: bool = False) -> Compilation:
-        """Partition and schedule. Gathers are paced where the limit could be passed otherwise, or if they must be."""
+    def finish(self, assignment: Assignment) -> Compilation:
+        """Partition and schedule."""
         self._observer.on_progress("writing the per-device program")
-        must_pace = must_pace or self.job.unfitted is not None  # Or a copy could be merged with its original.
         decisions = self.decide(assignment)
         partitioned = partition(self.job.program, decisions, self._builder)
         self._recorder.record("partition", partitioned)
+        return self._schedule(assignment, decisions, partitioned)
+
+    def _halve(self, whole: Compilation) -> Compilation:
+        """The same options on two halves of the batch that take turns, if that is quicker."""
+        job = self.job
+        machine = job.options.machine
+        if not (machine.can_overlap and job.dialect.fit_builder and job.options.allowed.blocks) or self.graph.host:
+            return whole
+        waits = whole.timeline.exposed_seconds > WORTH_HALVES * whole.timeline.seconds
+        if not waits or not whole.fits or whole.is_out_of_reach:
+            return whole
+        self._observer.on_progress("cutting the batch in two")
+        builder = job.dialect.fit_builder()
+        cutter = HalfCutter(OpFacts(machine.hardware), builder, job.block_tiles)
+        partitioned = partition(job.program, whole.decisions, self._builder)
+        halving = Pass.on_main("halves", Halver(cutter, builder, self._builder).halve)
+        program = self._recorder.run([halving], partitioned)
+        if program.body is partitioned.body:
+            return whole
+        halved = self._schedule(whole.assignment, whole.decisions, program)
+        return halved if halved.is_better_than(whole) else whole
+
+    def _schedule(self, assignment: Assignment, decisions: Decisions, partitioned: Program) -> Compilation:
+        """Gathers are paced where the limit could be passed otherwise, or a copy be merged with its original."""
+        is_near_the_limit = self._limit is not None and assignment.peak >= self._limit / 2
+        must_pace = is_near_the_limit or self.job.unfitted is not None
         builder = self._builder
         pacing = Pass.on_main("pace", partial(pace, builder=builder))
         merging = Pass.on_main("merge-collectives", partial(merge_small_collectives, builder=builder))

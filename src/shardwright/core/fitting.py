@@ -12,9 +12,8 @@ from shardwright.core.compile import Driver, Observer
 from shardwright.core.fit.fitter import Fitter, Proposal
 from shardwright.core.ir import Op
 from shardwright.core.job import Job
-from shardwright.core.rules.builder import TileBuilder, padded_tile_type
-from shardwright.core.sharding import Mesh, count
-from shardwright.core.target import Machine, Target
+from shardwright.core.rules.builder import padded_tile_type
+from shardwright.core.sharding import count
 from shardwright.core.with_rings import compile_with_rings
 
 # The shares of what the arguments leave of the limit that evenly spread values may take, in the order of trying. A
@@ -46,12 +45,6 @@ def fit(
     if options.memory_limit is None or not driver.job.dialect.fit_builder or not any(options.allowed):
         return compile(driver)
     return _Fitting(driver, options.memory_limit, observer, compile, fitter).compile()
-
-
-def block_tiles(job: Job, devices: int) -> TileBuilder:
-    """A builder on a mesh with one axis, which stands for the blocks of a loop."""
-    machine = Machine(Mesh(("block",), (devices,)), job.options.machine.hardware, Target(name="any"))
-    return job.dialect.builder(machine)
 
 
 class Quiet(Observer):
@@ -90,7 +83,7 @@ class _Fitting:
         builder = job.dialect.fit_builder()
         promised = [promise.sharding for promise in job.boundary.arguments]
         self._fitter = fitter(
-            body, promised, driver.graph.residence, machine, job.options.allowed, builder, partial(block_tiles, job)
+            body, promised, driver.graph.residence, machine, job.options.allowed, builder, job.block_tiles
         )
         self._compile = compile
         self._attempts: list[Compilation] = []

@@ -15,6 +15,7 @@ from shardwright.core.passes import Debugging, Pass
 from shardwright.core.planner.boundary import Boundary
 from shardwright.core.planner.propagate import DEFAULT_TRAVERSAL, TRAVERSALS
 from shardwright.core.rules.builder import TileBuilder
+from shardwright.core.sharding import Mesh
 from shardwright.core.stages.builder import StageBuilder
 from shardwright.core.target import Machine, Target
 
@@ -89,6 +90,11 @@ class Job:
         """Without what was done to make it fit, and without stages: for planning it again."""
         program = self.unfitted or self.unstaged or self.program
         return replace(self, program=program, unfitted=None, unstaged=None, rival_s=math.inf)
+
+    def block_tiles(self, devices: int) -> TileBuilder:
+        """A builder on a mesh with one axis, which stands for the blocks of a loop."""
+        machine = Machine(Mesh(("block",), (devices,)), self.options.machine.hardware, Target(name="any"))
+        return self.dialect.builder(machine)
 
     def __post_init__(self) -> None:
         arguments = len(self.boundary.arguments)

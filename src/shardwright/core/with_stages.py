@@ -12,7 +12,7 @@ from shardwright.core.compile import Driver, Observer
 from shardwright.core.cost import prices
 from shardwright.core.fit.cuts import Cutter
 from shardwright.core.fit.ops import OpFacts, bytes_of
-from shardwright.core.fitting import Quiet, block_tiles, compile_to_fit, fit
+from shardwright.core.fitting import Quiet, compile_to_fit, fit
 from shardwright.core.ir import Region
 from shardwright.core.ir.loops import Scan
 from shardwright.core.job import Job
@@ -71,7 +71,7 @@ class _Search:
         self._machine = job.options.machine
         self._builder = job.dialect.stage_builder()
         self._facts = OpFacts(self._machine.hardware)
-        self._cutter = Cutter(self._facts, self._builder, partial(block_tiles, job))
+        self._cutter = Cutter(self._facts, self._builder, job.block_tiles)
         fewest_stages = min(axis.size for axis in self._machine.mesh.axes)
         body = reroll(job.program.body, fewest_stages, self._facts, self._builder)
         self._job = replace(job, program=job.program.with_body(body))

@@ -14,6 +14,7 @@ from shardwright.core.ir.types import is_float, is_integer, with_item
 from shardwright.core.rules import rules_for
 from shardwright.core.sharding.view import Line, View
 from shardwright.stablehlo.builder import StableHloBuilder
+from shardwright.stablehlo.marks import marks_of
 from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.prune import prune
 from shardwright.stablehlo.rules.elementwise import LINEAR_IN
@@ -48,6 +49,9 @@ class StableHloFitBuilder(StableHloBuilder, FitBuilder):
         if sizes := op.attr("slice_sizes"):
             old_and_new = zip(sizes, op.operands[0].shape, operands[0].shape, strict=True)
             changes["slice_sizes"] = tuple(size if new == old else min(size, new) for size, old, new in old_and_new)
+        if limits := op.attr("limit_indices"):
+            old_and_new = zip(limits, op.operands[0].shape, operands[0].shape, strict=True)
+            changes["limit_indices"] = tuple(limit if new == old else new for limit, old, new in old_and_new)
         attrs = op.attrs_with(**changes) if changes else op.attrs
         self.ops.append(Op(op.name, tuple(operands), tuple(results), attrs, op.regions, self.location))
 
@@ -91,6 +95,27 @@ class StableHloFitBuilder(StableHloBuilder, FitBuilder):
     def _rows(self, x: Value, cut: Cut, blocks: Blocks, rows: range) -> Value:
         x = self.reshape(x, _with_factors(x.type, cut, cut.outer, blocks.rows, cut.inner).shape)
         return emit_view(self, x, View.whole(x.shape).with_line(cut.dim + (cut.outer > 1), Line.of(rows)))
+
+    def take_half(self, x: Value, cut: Cut, half: int) -> Value:
+        dealt = self.reshape(x, _with_factors(x.type, cut, cut.outer, 2, cut.inner).shape)
+        return self.reshape(
+            self.slice(dealt, cut.dim + (cut.outer > 1), half, half + 1), cut.with_rows(x.type, 1).shape
+        )
+
+    def join_halves(self, first: Value, second: Value, cut: Cut) -> Value:
+        shape = _with_factors(first.type, cut, cut.outer, 1, cut.inner).shape
+        dealt = self.concatenate([self.reshape(first, shape), self.reshape(second, shape)], cut.dim + (cut.outer > 1))
+        return self.reshape(dealt, cut.with_rows(first.type, 2).shape)
+
+    def leaves_alone(self, op: Op, dim: int) -> bool:
+        if op.name == "stablehlo.slice":
+            return op.result.shape[dim] == op.operands[0].shape[dim]
+        if op.name == "stablehlo.pad":
+            return not any(op.attr(name)[dim] for name in ("edge_padding_low", "edge_padding_high", "interior_padding"))
+        return op.name == "stablehlo.reverse" and dim not in op.attr("dimensions")
+
+    def is_marked(self, op: Op) -> bool:
+        return bool(marks_of(op))
 
     def read_slice(self, stack: Value, index: Value) -> Value:
         piece = self.window(stack, 0, index, 1)

@@ -78,6 +78,7 @@ class _Fusion:
         self._open: dict[int, _LoopKernel] = {}  # by the number of elements that they loop over
         self._matmuls: list[Op] = []
         self._in_matmul: dict[Value, int] = {}  # the values that the kernel of one of those has at hand
+        self._products: dict[Value, int] = {}  # their results, where nothing but an addition can join them
         for op in region.ops:
             self._add(op)
 
@@ -86,6 +87,8 @@ class _Fusion:
             return
         if op.name in CONTROL_FLOW or transfers_of(op):
             self._open.clear()
+        elif matmul := self._matmul_that_adds(op):
+            self.traffic[matmul] = Traffic(self.traffic[matmul].bytes + op.result.type.bytes)
         elif op.name in self._light:
             self._add_light(op)
         elif op.name in traits.UPDATES_IN_PLACE:
@@ -95,9 +98,17 @@ class _Fusion:
         elif op.operands:
             self._open.clear()
             self.traffic[op] = Traffic(_bytes_of(self._reads_of(op.operands)) + _written(op))
-            if self._fuses_matmuls and op.name in traits.CONVERTS_OPERANDS:
-                self._in_matmul[op.results[0]] = len(self._matmuls)
+            if op.name in traits.CONVERTS_OPERANDS:
+                (self._in_matmul if self._fuses_matmuls else self._products)[op.results[0]] = len(self._matmuls)
                 self._matmuls.append(op)
+
+    def _matmul_that_adds(self, op: Op) -> Op | None:
+        """cuBLAS adds a stored array to a product as it writes that, if nothing else needs the product."""
+        if op.name not in traits.ADDS or any(value in self._fused or value.known is not None for value in op.operands):
+            return None
+        products = [value for value in op.operands if value in self._products and self._users[value] == [op]]
+        last = max([self._products[value] for value in products if value not in self._returned], default=None)
+        return None if last is None else self._matmuls[last]
 
     def _add_light(self, op: Op) -> None:
         if op.name in traits.ALIASES_OPERAND and op.operands[0] not in self._fused:

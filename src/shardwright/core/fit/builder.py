@@ -90,6 +90,22 @@ class FitBuilder(Builder, ABC):
     @abstractmethod
     def undeal(self, dealt: Value, rest: Value | None, type: Type, cut: Cut, blocks: Blocks) -> Value: ...
 
+    # Halves of a per-device program. The rows of their cuts are just two, so a half has one.
+
+    @abstractmethod
+    def take_half(self, x: Value, cut: Cut, half: int) -> Value: ...
+
+    @abstractmethod
+    def join_halves(self, first: Value, second: Value, cut: Cut) -> Value: ...
+
+    @abstractmethod
+    def leaves_alone(self, op: Op, dim: int) -> bool:
+        """Whether the op only picks and places elements of its first operand, and keeps their positions along `dim`."""
+
+    @abstractmethod
+    def is_marked(self, op: Op) -> bool:
+        """Whether the user has told the back end something about this very op."""
+
     # Stacks, which have a slice for each trip of a scan.
 
     @abstractmethod

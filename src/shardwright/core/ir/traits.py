@@ -20,6 +20,9 @@ NONDETERMINISTIC: Trait = set()
 ELEMENTWISE: Trait = set()
 """Each element of its result depends only on the elements at the same place in its operands."""
 
+ADDS: Trait = set()
+"""It is the sum of its two operands."""
+
 COPIES_ELEMENTS: Trait = {"sw.copy", "sw.barrier"}
 """It does no arithmetic: each element of a result is an element of an operand, or a constant."""
 

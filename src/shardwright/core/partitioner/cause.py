@@ -37,6 +37,7 @@ class Cause(Origin):
     reshard: Reshard | None = None
     merged: int = 1  # how many small collectives it stands for. The other fields are the largest one's
     inner: Location | None = None  # where the user wrote the op, if it is copied from a region of `op`
+    half: int | None = None  # which half of the batch it is for, if the two take turns
 
     def within(self, inner: Location) -> Location:
         return replace(self, inner=inner)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from shardwright.core.cost import prices
 from shardwright.core.cost.arithmetic import arithmetic_seconds
@@ -11,20 +11,37 @@ from shardwright.core.cost.kernels import KernelCosts, touched_bytes
 from shardwright.core.cost.timeline import estimate
 from shardwright.core.ir import Op
 from shardwright.core.ir.collectives import TRANSFERS
+from shardwright.core.ir.loops import OVERFLOW
 from shardwright.core.ir.manual import PORTS
+from shardwright.core.planner.sites import Site
 from shardwright.core.rules import Option
 from shardwright.core.rules.builder import TileBuilder, padded_tile_type
 from shardwright.core.rules.local import local_program
 from shardwright.core.sharding import count, tile_size
+from shardwright.core.target import Machine
 
 # The slices, masks and joins around a local program's collectives fuse into this much of a pass over the result.
 _GLUE_PASSES = 0.5
 
+# Uneven data can make a strategy far slower than its price. Those of a program must gain this share of its arithmetic.
+_GAIN_WORTH_A_RISK = 0.01
+
+
+def risk_seconds(sites: Sequence[Site], machine: Machine) -> float:
+    """What one run of such a strategy must gain. So a transformer does not route its embedding for a thousandth."""
+    runs = sum(site.trips for site in sites if any(rule.priced_in_full for rule in site.kind.rules))
+    flops = sum(site.trips * site.kind.rules[0].flops for site in sites) / machine.mesh.size
+    return _GAIN_WORTH_A_RISK * prices.compute_seconds(machine.hardware, flops) / max(runs, 1)
+
 
 class OptionCosts:
-    """The seconds of an option depend only on how many devices, and over what links, each loop gets."""
+    """The seconds of an option depend only on how many devices, and over what links, each loop gets.
 
-    def __init__(self, builder: TileBuilder) -> None:
+    One whose time depends on the data is priced for even data, and pays `risk_s` besides.
+    """
+
+    def __init__(self, builder: TileBuilder, risk_s: float = 0.0) -> None:
+        self._risk_s = risk_s
         self._builder = builder
         self._hardware = builder.machine.hardware
         self._seconds: dict[Hashable, float] = {}
@@ -59,7 +76,8 @@ class OptionCosts:
             if option.rule.priced_in_full:
                 # The host must be told whether a loop goes on, and the device waits for it as for a collective.
                 waits_s = self._hardware.latency_s * sum([inner.name == "sw.while" for inner in program.ops])
-                return timeline.seconds + waits_s + prices.memory_seconds(self._hardware, touched)
+                risk_s = self._risk_s if any(inner.attr(OVERFLOW) for inner in program.ops) else 0.0
+                return timeline.seconds + waits_s + risk_s + prices.memory_seconds(self._hardware, touched)
             if self._hardware.chip and option.rule.flops:  # Its kernels are its own, and do not fuse with others.
                 return timeline.seconds
             busy_s = sum([event.compute_s + event.exposed_s for event in timeline.events])

@@ -15,7 +15,7 @@ from shardwright.core.planner.decisions import Assignment, Times, UseGroup
 from shardwright.core.planner.graph import Graph
 from shardwright.core.planner.hiding import hideable_values
 from shardwright.core.planner.merged_graph import MergedGraph
-from shardwright.core.planner.option_costs import OptionCosts
+from shardwright.core.planner.option_costs import OptionCosts, risk_seconds
 from shardwright.core.planner.reshard_costs import ReshardCosts
 from shardwright.core.planner.round import Round
 from shardwright.core.rules import Option
@@ -95,7 +95,7 @@ class Search:
         rounds = list(_rounds_over_axes(graph, machine.mesh))
         if machine.target.has_sub_axes:
             rounds += _rounds_over_sub_axes(graph, machine.mesh)
-        option_costs = OptionCosts(builder)
+        option_costs = OptionCosts(builder, risk_seconds(graph.sites, machine))
         reshard_costs = ReshardCosts(machine)
         habits = Habits.of(graph.kinds.values(), machine.mesh)
         self._generators = [CandidateGenerator(option_costs, reshard_costs, axes, habits) for axes in rounds]

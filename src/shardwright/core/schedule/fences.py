@@ -9,7 +9,8 @@ before and for the collectives that are over.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from shardwright.core.cost.timeline import Event, estimate
 from shardwright.core.ir import Op, Region, Value, traits
@@ -41,6 +42,7 @@ class _Fencer:
     def __init__(self, b: TileBuilder, region: Region) -> None:
         self.b = b
         self._producers = {value: op for op in region.ops for value in op.results}
+        self._uses = Counter([*region.returns, *(value for op in region.ops for value in op.inputs)])
         self._passed: dict[Value, Value] = {}  # the latest copy of each value that has passed a fence
         self._events = {event.op: event for event in estimate(region, b.machine.hardware).events if not event.repeats}
         self._first_reads = _first_reads(region, self._events)
@@ -66,7 +68,7 @@ class _Fencer:
         entry = self._entry_of(anchor)
         if entry and (self._in_flight or arrived):
             sent = [value for op in issued for value in op.operands]
-            awaited = [*(self._last_anchor.results[:1] if self._last_anchor else ()), *arrived]
+            awaited = [*self._last_result(slot), *arrived]
             # What is waited for now must not queue on the link behind what is needed only later.
             urgent = [op for op in slot if transfers_of(op) and op not in issued] if issued else []
             self._add_fence(slot, [entry, *sent], [*awaited, *(value for op in urgent for value in op.results)])
@@ -74,6 +76,24 @@ class _Fencer:
             self.append(slot)
         self.append([anchor])
         self._last_anchor = anchor
+
+    def _last_result(self, slot: list[Op]) -> Sequence[Value]:
+        """What shows that the last anchor has run. A product is awaited as its sum, which the same kernel can make."""
+        if not self._last_anchor:
+            return ()
+        results = self._last_anchor.results[:1]
+        if self._last_anchor.name in traits.CONVERTS_OPERANDS and self._uses[results[0]] == 1:
+            sums = [op for op in slot if op.name in traits.ADDS and results[0] in op.operands]
+            if sums and not any(self._is_fused(value) or self._is_sent(value) for value in sums[0].operands):
+                return sums[0].results
+        return results
+
+    def _is_fused(self, value: Value) -> bool:
+        producer = self._producers.get(value)
+        return producer is not None and not is_anchor(producer) and not transfers_of(producer)
+
+    def _is_sent(self, value: Value) -> bool:
+        return value in self._producers and bool(transfers_of(self._producers[value]))
 
     def hold_later_steps(self, slot: list[Op], fenced: Collection[Op]) -> None:
         """XLA would start the next step of a reshard before the last anchor, and wait there for the step before."""
@@ -128,16 +148,12 @@ class _Fencer:
         Any other has to be stored for the fence, so the smallest is taken.
         """
 
-        def is_fused(value: Value) -> bool:
-            producer = self._producers.get(value)
-            return producer is not None and not is_anchor(producer) and not transfers_of(producer)
-
         def is_conversion(value: Value) -> bool:
             producer = self._producers.get(value)
             return producer is not None and producer.name in traits.ELEMENTWISE and len(producer.operands) == 1
 
         tensors = [value for value in anchor.operands if value.known is None and value.type.is_tensor and value.rank]
-        stored = [value for value in tensors if not is_fused(value)]
+        stored = [value for value in tensors if not self._is_fused(value)]
         if stored:
             return stored[0]
         return min(tensors, key=lambda value: (is_conversion(value), value.type.bytes), default=None)

@@ -61,7 +61,8 @@ class _Pacer:
         """One op of a reshard. If that makes the tile larger, all of its ops read a tile that waits."""
         if reshard.tile not in op.operands:
             return op
-        if self.b.tile_type(reshard.value.type, reshard.destination).size <= reshard.tile.type.size:
+        before, after = [self.b.tile_type(reshard.value.type, end) for end in (reshard.source, reshard.destination)]
+        if after.size <= before.size:
             return op
         if cause is not self._gathering:
             self._gathering = cause

@@ -14,6 +14,9 @@ from typing import NamedTuple
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.schedule.tasks import MAX_DISTANCE, Tasks, bytes_of
 
+# An anchor may wait for this share of its own time, so that a collective can start before it and not after.
+_PATIENCE = 0.3
+
 
 class _InFlight(NamedTuple):
     end_s: float
@@ -56,6 +59,7 @@ class _Order:
             del self.waiting[op]
             self._run(op)
         self._wait_for_room(anchor)
+        self._wait_for_next_steps(anchor)
         self._run(anchor)
         self._anchors += 1
         self._run_what_has_arrived()
@@ -71,6 +75,14 @@ class _Order:
             if in_flight.popleft().end_s > self._now:
                 self._now = oldest.end_s
                 self._run_what_has_arrived()
+
+    def _wait_for_next_steps(self, anchor: Op) -> None:
+        """A collective that waits for a short one would otherwise leave the link idle for the whole anchor."""
+        patience_s = _PATIENCE * self._tasks.seconds.get(anchor, 0.0)
+        while 0 < self._link_free - self._now < patience_s and not self._tasks.on_link.keys().isdisjoint(self.waiting):
+            patience_s -= self._link_free - self._now
+            self._now = self._link_free
+            self._run_what_has_arrived()
 
     def _has_room(self, anchor: Op) -> bool:
         room = self._room[self._anchors]

@@ -27,6 +27,8 @@ _LINEAR = {"add": (0, 1), "subtract": (0, 1), "negate": (0,), "real": (0,), "ima
 # An attribute with those of an op that is linear only where it stands. See `rewrites.accumulation`.
 LINEAR_IN = "sw.linear"
 
+traits.declare(["stablehlo.add"], [traits.ADDS])
+
 
 @rule(*sorted(ELEMENTWISE), traits=[traits.ELEMENTWISE])
 def elementwise(op: Op) -> Rule:
