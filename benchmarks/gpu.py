@@ -56,7 +56,7 @@ else:
     OVERLAP_FLAGS |= {f"xla_gpu_enable_pipelined_{kind}": True for kind in PIPELINED}
 
 BASELINES = ("no-hints", "expert")
-OURS = ("boundary", "mesh")
+OURS = ("constraints", "boundary", "mesh")
 
 
 class Result(NamedTuple):
@@ -100,7 +100,7 @@ def measure(workload, variant):
     boundary = {"in_shardings": sw.AUTO} if variant == "mesh" else {"in_shardings": ins, "out_shardings": outs}
 
     def constrain(x, role):
-        if variant != "expert":
+        if variant not in ("expert", "constraints"):
             return x
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, workload.activations[role]))
 

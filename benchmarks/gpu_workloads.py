@@ -1,6 +1,6 @@
 """The steps of the `gpu` suite, each with the layout that an expert would give it.
 
-A model passes every activation through `constrain`, with its role. Only the expert's version does anything there.
+A model passes every activation through `constrain`, with its role. Only the expert's annotations do anything there.
 """
 
 from collections.abc import Callable

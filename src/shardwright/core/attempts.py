@@ -27,9 +27,10 @@ _MEMORY_TOLERANCE = 0.05
 # Past so many sites an attempt takes seconds, so one whose result would probably be thrown away is left out.
 _LARGE_PROGRAM = 3000
 
-# On two streams the *hopeful* search counts this share of the transfers that compute could hide. They are not free,
-# since they fill the link. If a plan is exposed for more than these shares of its time, there are further searches.
+# On two streams the *hopeful* search counts a share of the transfers that compute could hide: that by which they slow
+# the kernels beside them, and at least this, since they fill the link.
 _HOPED_EXPOSED_SHARE = 0.1
+# If a plan is exposed for more than these shares of its time, there are further searches.
 _TOLERATED_EXPOSURE = 0.015
 _EXPOSURE_WORTH_WINDOWS = 0.08
 
@@ -111,7 +112,8 @@ class Attempts:
     def _by_likelihood(self) -> list[Search]:
         """The hopeful search goes before the plain one, unless it sends more than all of the compute could hide."""
         plain = self._search
-        hopeful = plain.with_exposed_share(_HOPED_EXPOSED_SHARE)
+        chip = self._machine.hardware.chip
+        hopeful = plain.with_exposed_share(max(_HOPED_EXPOSED_SHARE, chip.contention if chip else 0.0))
         if hopeful is None:
             return [plain]
         if self._is_large:

@@ -20,6 +20,7 @@ from shardwright.stablehlo.lowering.separate_scatter_targets import separate_sca
 from shardwright.stablehlo.rewrites.accumulation import mark_accumulation
 from shardwright.stablehlo.rewrites.compose_views import compose_views
 from shardwright.stablehlo.rewrites.expand import expand
+from shardwright.stablehlo.rewrites.hoist_casts import hoist_casts
 from shardwright.stablehlo.rewrites.idle_checkpoints import remove_idle_checkpoints
 from shardwright.stablehlo.rewrites.independent_loops import find_independent_loops
 from shardwright.stablehlo.rewrites.inline import inline
@@ -55,6 +56,7 @@ REWRITES = (
     Pass.on_main("compose-views", compose_views),
     Pass.on_main("raise-scans", raise_scans),
     Pass.on_main("remove-idle-checkpoints", remove_idle_checkpoints),
+    Pass.on_main("hoist-casts", hoist_casts),
     Pass.on_main("prune", prune),
     Pass.on_main("mark-accumulation", mark_accumulation),
     Pass.on_main("order-callbacks", order_callbacks),

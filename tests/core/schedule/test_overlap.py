@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import jax
@@ -110,6 +111,22 @@ def test_prefetching_stays_within_the_memory_limit():
     assert roomy.cost.peak_memory == pytest.approx(in_order + 4 * 1024**2, rel=0.02)
     assert hidden_share(roomy) == pytest.approx(7 / 8, abs=0.01)
     assert tight.cost.peak_memory <= in_order * 1.02
+
+
+def test_weights_are_prefetched_wherever_there_is_room_though_the_peak_leaves_none():
+    def with_wide_head(weights, head, x):
+        logits = unrolled(weights, x) @ head
+        return (logits @ head.T).sum(1)
+
+    f32 = partial(jax.ShapeDtypeStruct, dtype="f4")
+    shapes = [f32((1024, 1024))] * 8, f32((1024, 8192)), f32((32768, 1024))
+    hardware = sw.Hardware(flops_per_s=1e12, bytes_per_s=1e9, latency_s=0, streams=2)
+    layout = {"mesh": {"x": 8}, "in_shardings": (ROWS, P(), ROWS), "out_shardings": ROWS, "method": "propagate"}
+    step = partial(sw.jit, with_wide_head, **layout, recompute=False, blocks=False)
+    peak = step(hardware=replace(hardware, streams=1)).plan(*shapes).cost.peak_memory
+    tight = step(hardware=hardware, memory_limit=peak).plan(*shapes)
+    assert tight.cost.peak_memory <= peak
+    assert hidden_share(tight) == pytest.approx(7 / 8, abs=0.01)
 
 
 def test_more_bytes_are_moved_where_they_can_be_hidden():

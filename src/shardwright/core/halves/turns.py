@@ -7,8 +7,9 @@ kernels of the other. An op that is not cut runs once, on its operands' halves j
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardwright.core.fit.builder import Cut, FitBuilder
 from shardwright.core.fit.cuts import OpCut
@@ -16,22 +17,64 @@ from shardwright.core.halves.cuts import HALVES
 from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.collectives import COLLECTIVES
 from shardwright.core.ir.dead_code import without_dead_ops
+from shardwright.core.ir.loops import BOUNDS, body_of, carries_of
 from shardwright.core.partitioner.cause import Cause, cause_of
 from shardwright.core.schedule.tasks import is_anchor
 
 
 def in_turns(region: Region, cuts: Mapping[Op, OpCut], builder: FitBuilder) -> Region:
     writer = _Writer(cuts, builder.nested())
-    turn = _Turn(cuts)
-    for op in region.ops:
-        if not turn.can_take(op):
-            writer.write(turn)
-            turn = _Turn(cuts)
-        turn.add(op)
-    writer.write(turn)
-    for value in region.returns:
-        writer.make_whole(value)
-    return without_dead_ops(region.with_ops(writer.b.ops))
+    writer.write(region.ops)
+    returns = tuple(writer.whole(value) for value in region.returns)
+    return without_dead_ops(Region(region.args, tuple(writer.b.ops), returns))
+
+
+def scan_in_turns(scan: Op, cuts: Mapping[Op, OpCut], builder: FitBuilder) -> list[Op]:
+    """The scan with its body in turns, and two carries for each that is cut. Ops around it cut and join those."""
+    b = builder.nested()
+    b.location = scan.location
+    body = body_of(scan)
+    made = {value: cuts[op].cuts.get(value) for op in body.ops if op in cuts for value in op.results}
+    carries = [(carry, made.get(carry.next)) for carry in carries_of(scan)]
+    writer = _Writer(cuts, builder.nested())
+    inits = []
+    args = []
+    for carry, cut in carries:
+        inits += [b.take_half(carry.init, cut, half) for half in range(HALVES)] if cut else [carry.init]
+        args += writer.receive(carry.argument, cut, cause_of(scan)) if cut else [carry.argument]
+    writer.write(body.ops)
+    writer.b.location = scan.location
+    returns = []
+    results = {}
+    for carry, cut in carries:
+        ends = [writer.half_of(carry.next, cut, half) for half in range(HALVES)] if cut else [writer.whole(carry.next)]
+        returns += ends
+        results[carry.result] = [Value(end.type) for end in ends] if cut else [carry.result]
+    new_body = without_dead_ops(Region((body.args[0], *args), tuple(writer.b.ops), tuple(returns)))
+    scan = scan.with_operands((*scan.operands[:BOUNDS], *inits)).with_regions([new_body])
+    b.ops.append(scan.with_results(value for values in results.values() for value in values))
+    for carry, cut in carries:
+        if cut:
+            _join(b, results[carry.result], cut, carry.result)
+    return b.ops
+
+
+def _join(b: FitBuilder, halves: Sequence[Value], how: Cut | str, whole: Value) -> None:
+    """Append the ops that give `whole`: from halves with a cut, or from terms with a reduction."""
+    first, second = halves
+    if isinstance(how, Cut):
+        b.join_halves(first, second, how)
+    else:
+        b.combine(first, second, how)
+    b.ops[-1] = b.ops[-1].with_results([whole])
+
+
+class _Unjoined(NamedTuple):
+    """A value that so far exists only in `halves`. `how` is their cut, or the reduction of partial ones."""
+
+    halves: list[Value]
+    how: Cut | str
+    cause: Cause
 
 
 class _Turn:
@@ -77,11 +120,41 @@ class _Writer:
     def __init__(self, cuts: Mapping[Op, OpCut], b: FitBuilder) -> None:
         self.b = b
         self._cuts = cuts
-        self._halves: dict[tuple[Value, Cut | None, int], Value] = {}  # without a cut, the terms of a partial value
-        self._unjoined: dict[Value, Op] = {}  # the values that exist only in halves, with their ops
+        self._halves: dict[tuple[Value, Cut, int], Value] = {}
+        self._unjoined: dict[Value, _Unjoined] = {}
         self._causes: dict[tuple[Cause, int], Cause] = {}
 
-    def write(self, turn: _Turn) -> None:
+    def receive(self, argument: Value, cut: Cut, cause: Cause) -> list[Value]:
+        """The halves that come in for an argument of the region."""
+        return [self._add_half(argument, cut, half, cause) for half in range(HALVES)]
+
+    def write(self, ops: Sequence[Op]) -> None:
+        turn = _Turn(self._cuts)
+        for op in ops:
+            if not turn.can_take(op):
+                self._write_turn(turn)
+                turn = _Turn(self._cuts)
+            turn.add(op)
+        self._write_turn(turn)
+
+    def whole(self, value: Value) -> Value:
+        if unjoined := self._unjoined.pop(value, None):
+            around = self.b.location
+            self.b.location = Cause(unjoined.cause.op)
+            _join(self.b, unjoined.halves, unjoined.how, value)
+            self.b.location = around
+        return value
+
+    def half_of(self, value: Value, cut: Cut | None, half: int) -> Value:
+        if cut is None:
+            return self.whole(value)
+        if value.known is not None:
+            return self.b.full(value.known, cut.with_rows(value.type, 1))
+        if (value, cut, half) not in self._halves:
+            self._halves[value, cut, half] = self.b.take_half(self.whole(value), cut, half)
+        return self._halves[value, cut, half]
+
+    def _write_turn(self, turn: _Turn) -> None:
         for half in range(HALVES):
             for op in turn.ops:
                 if op in self._cuts:
@@ -89,26 +162,9 @@ class _Writer:
                 elif half == (op in turn.late):
                     self._write_whole(op)
 
-    def make_whole(self, value: Value) -> None:
-        producer = self._unjoined.pop(value, None)
-        if producer is None:
-            return
-        b = self.b
-        around = b.location
-        b.location = Cause(cause_of(producer).op)
-        op_cut = self._cuts[producer]
-        cut = op_cut.cuts.get(value)
-        first, second = [self._halves[value, cut, half] for half in range(HALVES)]
-        if cut:
-            b.join_halves(first, second, cut)
-        else:
-            b.combine(first, second, op_cut.partial[value])
-        b.ops[-1] = b.ops[-1].with_results([value])
-        b.location = around
-
     def _write_whole(self, op: Op) -> None:
         for value in op.inputs:
-            self.make_whole(value)
+            self.whole(value)
         self.b.ops.append(op)
 
     def _write_half(self, op: Op, half: int) -> None:
@@ -120,30 +176,22 @@ class _Writer:
             operands = tuple(value for value, result in zip(operands, results, strict=True) if result in op_cut.cuts)
             results = tuple(result for result in results if result in op_cut.cuts)
         self.b.location = Cause(cause_of(op).op)
-        inputs = {value: self._half_of(value, op_cut.cuts.get(value), half) for value in operands}
+        inputs = {value: self.half_of(value, op_cut.cuts.get(value), half) for value in operands}
         self.b.location = self._cause_for(op, half, inputs)
         outputs = [self._define(op, value, half) for value in results]
         self.b.emit_resized(op, [inputs[value] for value in operands], outputs)
 
     def _define(self, op: Op, value: Value, half: int) -> Value:
-        op_cut = self._cuts[op]
-        cut = op_cut.cuts.get(value)
-        if cut is None and value not in op_cut.partial:
-            return value
-        self._unjoined[value] = op
-        made = self._halves[value, cut, half] = Value(cut.with_rows(value.type, 1) if cut else value.type, value.known)
-        return made
+        how = self._cuts[op].cuts.get(value) or self._cuts[op].partial.get(value)
+        return self._add_half(value, how, half, cause_of(op)) if how else value
 
-    def _half_of(self, value: Value, cut: Cut | None, half: int) -> Value:
-        if cut is None:
-            self.make_whole(value)
-            return value
-        if value.known is not None:
-            return self.b.full(value.known, cut.with_rows(value.type, 1))
-        if (value, cut, half) not in self._halves:
-            self.make_whole(value)
-            self._halves[value, cut, half] = self.b.take_half(value, cut, half)
-        return self._halves[value, cut, half]
+    def _add_half(self, value: Value, how: Cut | str, half: int, cause: Cause) -> Value:
+        if isinstance(how, Cut):
+            made = self._halves[value, how, half] = Value(how.with_rows(value.type, 1), value.known)
+        else:
+            made = Value(value.type)
+        self._unjoined.setdefault(value, _Unjoined([], how, cause)).halves.append(made)
+        return made
 
     def _cause_for(self, op: Op, half: int, inputs: Mapping[Value, Value]) -> Cause:
         """All ops of one reshard share one, which names the half of the tile that they start from."""

@@ -8,7 +8,7 @@ Nothing inside a trip can hide its first gathers, or its last reductions. So a g
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright.core.ir import Op, Region, Value, traits
@@ -34,14 +34,19 @@ class CounterCode:
 
     def emit(self, b: TileBuilder, values: Sequence[Value], counter: Value) -> list[Value]:
         """Append the ops that give `values` for another value of the counter."""
-        needed = set(values)
-        backwards = []
-        for op in reversed(self._body.ops):
-            if not needed.isdisjoint(op.results):
-                backwards.append(op)
-                needed.update(op.operands)
-        names = _copy_ops(b, reversed(backwards), {self._body.args[0]: counter})
-        return [names.get(value, value) for value in values]
+        return _emit_again(b, self._body, values, {self._body.args[0]: counter})
+
+
+def _emit_again(b: TileBuilder, body: Region, values: Sequence[Value], arguments: Mapping[Value, Value]) -> list[Value]:
+    """Append the ops of `body` that give `values`, with others in the place of its `arguments`."""
+    needed = set(values)
+    backwards = []
+    for op in reversed(body.ops):
+        if not needed.isdisjoint(op.results):
+            backwards.append(op)
+            needed.update(op.operands)
+    names = _copy_ops(b, reversed(backwards), dict(arguments))
+    return [names.get(value, value) for value in values]
 
 
 def prefetchable(tasks: Tasks) -> list[Op]:
@@ -50,18 +55,22 @@ def prefetchable(tasks: Tasks) -> list[Op]:
     return [op for op in tasks.on_link if all(map(code.has, op.operands))]
 
 
-def prefetch(b: TileBuilder, scan: Op, tasks: Tasks, collectives: Sequence[Op]) -> Op:
-    """The scan with `collectives` a trip ahead, and their prologue in `b`. What the last trip fetches is not used."""
-    start, _, step, *_ = scan.operands
-    body = tasks.region
-    code = CounterCode(tasks)
-    rest = without_dead_ops(body.with_ops(op for op in body.ops if op not in collectives))
+def prefetch(b: TileBuilder, scan: Op, early: Collection[Op]) -> Op:
+    """The scan with the ops `early` a trip ahead, and their prologue in `b`. What the last trip fetches is not used.
+
+    Whatever else they need is computed twice, and must be light.
+    """
+    start, _, step, *inits = scan.operands
+    body = body_of(scan)
+    rest = without_dead_ops(body.with_ops(op for op in body.ops if op not in early))
     used = set(rest.returns).union(*(op.inputs for op in rest.ops))
-    fetched = [value for op in collectives for value in op.results if value in used]
+    fetched = [value for op in early for value in op.results if value in used]
     inner = b.nested()
-    following = code.emit(inner, fetched, inner.advance(body.args[0], step))
-    body = Region((*body.args, *fetched), (*rest.ops, *inner.ops), (*body.returns, *following))
-    return _with_more_carries(scan, code.emit(b, fetched, start), body)
+    next_arguments = dict(zip(body.args, (inner.advance(body.args[0], step), *body.returns), strict=True))
+    following = _emit_again(inner, body, fetched, next_arguments)
+    first = _emit_again(b, body, fetched, dict(zip(body.args, (start, *inits), strict=True)))
+    rotated = Region((*body.args, *fetched), (*rest.ops, *inner.ops), (*body.returns, *following))
+    return _with_more_carries(scan, first, rotated)
 
 
 class Tail(NamedTuple):

@@ -112,7 +112,7 @@ class _InnerScheduler:
         b = self._builder.nested()
         b.location = scan.location
         if fetched:
-            scan = across_trips.prefetch(b, scan, tasks, fetched)
+            scan = across_trips.prefetch(b, scan, fetched)
             tasks = Tasks(body_of(scan), self._kernels)
         if deferred:
             tails = across_trips.deferrable(scan, tasks)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.schedule.tasks import MAX_DISTANCE, Tasks, bytes_of
 
-# An anchor may wait for this share of its own time, so that a collective can start before it and not after.
+# So that a collective can start before an anchor and not after, that may wait for this share of the shorter of the two.
 _PATIENCE = 0.3
 
 
@@ -78,9 +78,11 @@ class _Order:
 
     def _wait_for_next_steps(self, anchor: Op) -> None:
         """A collective that waits for a short one would otherwise leave the link idle for the whole anchor."""
-        patience_s = _PATIENCE * self._tasks.seconds.get(anchor, 0.0)
-        while 0 < self._link_free - self._now < patience_s and not self._tasks.on_link.keys().isdisjoint(self.waiting):
-            patience_s -= self._link_free - self._now
+        anchor_s = self._tasks.seconds.get(anchor, 0.0)
+        while self.waiting and self._link_free > self._now:
+            blocked_s = max([self._tasks.on_link.get(op, 0.0) for op in self.waiting])
+            if self._link_free - self._now >= _PATIENCE * min(anchor_s, blocked_s):
+                return
             self._now = self._link_free
             self._run_what_has_arrived()
 

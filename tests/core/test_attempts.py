@@ -1,0 +1,43 @@
+"""A large program is written out only for those searches that might give a quicker plan."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import shardwright as sw
+from shardwright.core import attempts
+from shardwright.core.compile import Driver
+
+
+def blocks(weights, x):
+    for up, down in weights:
+        x = x + jnp.tanh(x @ up) @ down
+    return x
+
+
+def planned(rows, is_large):
+    """The plan's seconds, and how often the program was partitioned and scheduled for it."""
+    weights = [(jax.ShapeDtypeStruct((1024, 4096), "f4"), jax.ShapeDtypeStruct((4096, 1024), "f4"))] * 6
+    hardware = sw.Hardware(flops_per_s=1e12, bytes_per_s=7e9, latency_s=0, streams=2)
+    ins = [(P(None, "x"), P("x"))] * 6, P("x")
+    step = sw.jit(blocks, mesh={"x": 8}, in_shardings=ins, hardware=hardware, stages=False, blocks=False)
+    with (
+        mock.patch.object(attempts, "_LARGE_PROGRAM", 0 if is_large else 10**6),
+        mock.patch.object(Driver, "finish", autospec=True, side_effect=Driver.finish) as finish,
+    ):
+        return step.plan(weights, jax.ShapeDtypeStruct((rows, 1024), "f4")).cost.seconds, finish.call_count
+
+
+@pytest.mark.parametrize("rows", [256, 1024, 3072, 32768])
+def test_the_attempts_that_are_left_out_would_not_have_won(rows):
+    seconds, count = planned(rows, is_large=True)
+    thorough_seconds, thorough_count = planned(rows, is_large=False)
+    assert seconds <= 1.01 * thorough_seconds
+    assert count <= thorough_count
+
+
+def test_a_hope_to_hide_more_than_compute_can_is_not_written_out():
+    assert planned(1024, is_large=True)[1] < planned(1024, is_large=False)[1]
