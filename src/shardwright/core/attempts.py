@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shardwright.core.compilation import TIME_TOLERANCE, Compilation
 from shardwright.core.cost.timeline import estimate
+from shardwright.core.halves.regions import WORTH_HALVES
 from shardwright.core.job import Job
 from shardwright.core.partitioner.partition import partition
 from shardwright.core.planner.boundary import Port
@@ -86,9 +87,10 @@ class Attempts:
         return best
 
     def _in_halves(self, whole: Compilation) -> Compilation:
-        """They gain little where the link has more to do than the kernels."""
+        """They gain little where few transfers are critical, or where the link has more to do than the kernels."""
         times = whole.assignment.times
-        return whole if self._is_large and times.link_s > times.ops_s else self._halve(whole)
+        may_gain = times.critical_s > WORTH_HALVES * times.least_s and times.link_s < times.ops_s
+        return self._halve(whole) if may_gain or not self._is_large else whole
 
     def _best_of(self, attempts: Sequence[Compilation]) -> Compilation:
         fitting = [attempt for attempt in attempts if attempt.fits]

@@ -11,7 +11,7 @@ lower       make it ready to be written for the target
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -33,8 +33,9 @@ from shardwright.core.schedule.fences import fence
 from shardwright.core.schedule.merging import merge_small_collectives
 from shardwright.core.schedule.overlap import overlap
 from shardwright.core.schedule.pacing import pace
+from shardwright.core.schedule.room import Room
 
-_SHARES_OF_SPARE_MEMORY = (1, 0.5, 0.25, 0.0)
+_MAX_SCHEDULES = 4  # of one assignment, each with less room for overlap
 
 
 class Observer:
@@ -135,24 +136,21 @@ class Driver:
         fenced = [Pass.on_main("fence", partial(fence, builder=builder))] if builder.target.needs_fences else []
         if not in_order.fits and not (only_paced := schedule(in_order.program, *paced)).fits:
             return only_paced
+        body = in_order.program.body
+        room = None if self._limit is None else Room(body, in_order.timeline.memory.curve, self._limit)
         too_large: list[Compilation] = []
-        for spare in self._room_for_overlap(in_order):
+        for _ in range(_MAX_SCHEDULES):
+            spare = room.spare_bytes if room else [math.inf] * len(body.ops)
             overlapping = Pass.on_main("overlap", partial(overlap, builder=builder, spare_bytes=spare))
             overlapped = schedule(in_order.program, overlapping, *paced, *fenced)
-            if overlapped.fits:
+            if room is None or overlapped.fits:
                 return overlapped.instead_of(too_large)
+            # Then it is the fences that take the memory, and no transfer that was moved.
+            is_stuck = any(other.peak_memory == overlapped.peak_memory for other in too_large)
             too_large.append(overlapped)
-            if len(too_large) > 1 and overlapped.peak_memory == too_large[-2].peak_memory:
-                break  # It is the fences that take the memory, and no transfer that was moved.
+            if is_stuck or not room.shrink(overlapped.program.body, overlapped.timeline.memory.curve):
+                break
         return schedule(in_order.program, *paced).instead_of(too_large)
-
-    def _room_for_overlap(self, in_order: Compilation) -> Iterator[list[float]]:
-        """The bytes to offer the scheduler at each op, until its program fits. Its own count of them is rough."""
-        if self._limit is None:
-            yield [math.inf] * len(in_order.program.body.ops)
-        else:
-            for share in _SHARES_OF_SPARE_MEMORY:
-                yield [share * max(self._limit - held, 0) for held in in_order.timeline.memory.curve]
 
     def _rewrite(self, job: Job) -> Job:
         self._recorder.record("input", job.program)

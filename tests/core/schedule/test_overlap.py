@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright as sw
 from shardwright.core.ir import Struct, Type
 from shardwright.core.ir.loops import body_of
+from shardwright.core.planner.hiding import hideable_values
 from shardwright.core.schedule import across_trips
 from shardwright.core.schedule.fences import fence
 from shardwright.core.target import Machine
@@ -129,6 +130,20 @@ def test_weights_are_prefetched_wherever_there_is_room_though_the_peak_leaves_no
     assert hidden_share(tight) == pytest.approx(7 / 8, abs=0.01)
 
 
+def test_a_large_scatter_is_not_run_early_for_the_sake_of_a_small_reduction():
+    def with_counts(weights, x, labels):
+        y = unrolled(weights, x)
+        counts = jnp.zeros((len(x), 4096)).at[jnp.arange(len(x)), labels].add(1)
+        return (y @ y[:16].T).sum() + (counts * counts.sum(0)).sum(1)
+
+    step = sw.jit(
+        with_counts, mesh={"x": 8}, in_shardings=ROWS, out_shardings=ROWS, hardware=TWO_STREAMS, method="propagate"
+    )
+    plan = step.plan([normal(16, 16)] * 4, normal(512, 16), jnp.zeros(512, "int32"))
+    names = [op.name for op in plan._planned.compilation.program.body.ops]
+    assert names[: names.index("stablehlo.scatter")].count("stablehlo.dot_general") == 4
+
+
 def test_more_bytes_are_moved_where_they_can_be_hidden():
     """Tensor parallelism would move less than gathering the weights does, but on the critical path."""
 
@@ -146,6 +161,18 @@ def test_more_bytes_are_moved_where_they_can_be_hidden():
 
     assert cost(2).bytes > 1.2 * cost(1).bytes
     assert cost(2).seconds < 0.75 * cost(1).seconds
+
+
+def test_nothing_is_hoped_to_hide_a_whole_stack_even_before_it_is_cast():
+    def loss(weights, x):
+        return (scanned(weights.astype("bfloat16"), x, jax.checkpoint(layer)).astype("f4") ** 2).sum()
+
+    weights = normal(3, 16, 16)
+    graph = Forced(jax.jit(jax.grad(loss)).lower(weights, normal(64, 16).astype("bfloat16")).compiler_ir(), x=4).graph
+    hideable = hideable_values(graph)
+    (cast,) = [op for op in graph.body.ops if graph.body.args[0] in op.operands]
+    assert cast.result not in hideable
+    assert any(value.shape == weights.shape[1:] for value in hideable)
 
 
 def test_the_users_own_barrier_is_not_passed():

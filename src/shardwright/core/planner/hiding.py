@@ -16,7 +16,16 @@ from shardwright.core.planner.graph import Graph
 def hideable_values(graph: Graph) -> set[Value]:
     finder = _Finder()
     finder.visit(graph.body, early=set(graph.body.args), needed=set(), repeats=False)
-    return finder.hideable - finder.around_loops - graph.host
+    return finder.hideable - _with_sources(finder.around_loops, graph.body) - graph.host
+
+
+def _with_sources(stacks: set[Value], body: Region) -> set[Value]:
+    """Also what they are cast or copied from, since that could be resharded in their place."""
+    found = set(stacks)
+    for op in reversed(list(body.walk())) if stacks else ():
+        if not _is_long(op) and not found.isdisjoint(op.results):
+            found.update(operand for operand in op.operands if operand.type.size == op.results[0].type.size)
+    return found
 
 
 def _is_long(op: Op) -> bool:

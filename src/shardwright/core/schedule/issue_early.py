@@ -14,7 +14,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
-from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.schedule.tasks import MAX_DISTANCE, Tasks, bytes_of, is_reduction
 
 
@@ -46,6 +46,8 @@ class Deadlines:
         for op in tasks.region.ops:
             if op in tasks.anchors:
                 self.anchor_starts.append(now)
+                first_slot = len(self.anchor_starts)
+            elif op.name in traits.UPDATES_IN_PLACE:  # Its target would be held from then on, however small the update.
                 first_slot = len(self.anchor_starts)
             else:
                 first_slot = max([first_slot_of.get(value, 0) for value in op.operands], default=0)

@@ -53,8 +53,7 @@ def _reorder(region: Region, kernels: KernelCosts, spare_at: Mapping[Op, float])
             room.append(spare)
         elif room:
             room[-1] = min(room[-1], spare)
-    early = issue_early(tasks, room)
-    return use_late(tasks if early is region else Tasks(early, kernels), room)
+    return use_late(tasks.reordered(issue_early(tasks, room)), room)
 
 
 class _InnerScheduler:

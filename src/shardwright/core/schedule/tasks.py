@@ -6,6 +6,7 @@ past anchors, and the *light* ops that feed them or follow them go along.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
@@ -61,6 +62,12 @@ class Tasks:
             if op.name in CONTROL_FLOW:
                 seconds[op] = estimate(Region((), (op,), ()), kernels.hardware, kernels=kernels).seconds
         return seconds
+
+    def reordered(self, region: Region) -> Tasks:
+        """For the same ops in another order. That changes their fusion too little to be worth pricing them again."""
+        tasks = copy.copy(self)
+        tasks.region = region
+        return tasks
 
     def with_ancestors(self, op: Op, is_pending: Callable[[Op], bool]) -> list[Op]:
         """`op`, after those of the ops that it needs which are pending, in an order in which they can run."""

@@ -49,7 +49,10 @@ class _Order:
     def add(self, op: Op) -> None:
         if op in self._tasks.anchors:
             self._add_anchor(op)
-        elif self._can_run(op):
+            return
+        if op.name in traits.UPDATES_IN_PLACE and self._anchors:  # It may be the first to need its large target.
+            self._wait_for_room(op, self._room[self._anchors - 1])
+        if self._can_run(op):
             self._run(op)
         else:
             self.waiting[op] = None
@@ -58,19 +61,19 @@ class _Order:
         for op in self._tasks.with_ancestors(anchor, self.waiting.__contains__)[:-1]:
             del self.waiting[op]
             self._run(op)
-        self._wait_for_room(anchor)
+        self._wait_for_room(anchor, self._room[self._anchors])
         self._wait_for_next_steps(anchor)
         self._run(anchor)
         self._anchors += 1
         self._run_what_has_arrived()
 
-    def _wait_for_room(self, anchor: Op) -> None:
+    def _wait_for_room(self, op: Op, room: float) -> None:
         in_flight = self._in_flight
         self._run_what_has_arrived()
         while in_flight:
             oldest = in_flight[0]
             is_too_old = self._anchors - oldest.anchors_before >= MAX_DISTANCE
-            if oldest.end_s > self._now and not is_too_old and self._has_room(anchor):
+            if oldest.end_s > self._now and not is_too_old and self._has_room(op, room):
                 return
             if in_flight.popleft().end_s > self._now:
                 self._now = oldest.end_s
@@ -86,20 +89,19 @@ class _Order:
             self._now = self._link_free
             self._run_what_has_arrived()
 
-    def _has_room(self, anchor: Op) -> bool:
-        room = self._room[self._anchors]
+    def _has_room(self, op: Op, room: float) -> bool:
         if room == math.inf:
             return True
-        return sum(flight.operand_bytes for flight in self._in_flight) + bytes_of(self._kept_alive(anchor)) <= room
+        return sum(flight.operand_bytes for flight in self._in_flight) + bytes_of(self._kept_alive(op)) <= room
 
-    def _kept_alive(self, anchor: Op) -> set[Value]:
-        """What ops that wait will read, and what would have been freed before the anchor had they run in order."""
+    def _kept_alive(self, next_op: Op) -> set[Value]:
+        """What ops that wait will read, and what would have been freed before `next_op` had they run in order."""
         kept = set()
         for value in {value for op in self.waiting for value in op.operands}:
             producer = self._tasks.producers.get(value)
             if producer is None or producer in self.waiting or producer in self._tasks.on_link:
                 continue
-            if producer.name not in traits.BROADCASTS and self._last_reads[value] < self._positions[anchor]:
+            if producer.name not in traits.BROADCASTS and self._last_reads[value] < self._positions[next_op]:
                 kept.add(value)
         return kept
 
