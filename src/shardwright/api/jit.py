@@ -112,7 +112,7 @@ def jit(
         memory_limit: the bytes that a device may hold, or text such as "70GiB". By default the hardware's memory;
             `math.inf` lifts it.
         recompute: whether values may be computed again instead of kept, if the function does not fit as it is written.
-        blocks: whether parts of it may then run in loops over blocks, such as microbatches.
+        blocks: whether parts of it may run in blocks: as microbatches, to fit, or as two halves that hide transfers.
         stages: whether a loop over layers may run as a pipeline along an axis of the mesh, where that is quicker.
         method: "search", or "propagate", which may name its order of sweeps, as in "propagate:backward-forward".
         strict: whether an op without a rule is an error, and not only a warning.

@@ -35,7 +35,7 @@ Recompute = Annotated[
     bool, typer.Option("--recompute/--no-recompute", help="Whether values may be computed again, to fit the limit.")
 ]
 Blocks = Annotated[
-    bool, typer.Option("--blocks/--no-blocks", help="Whether ops may run in loops over blocks, to fit the limit.")
+    bool, typer.Option("--blocks/--no-blocks", help="Whether ops may run in blocks, to fit or to hide transfers.")
 ]
 Stages = Annotated[bool, typer.Option("--stages/--no-stages", help="Whether a loop over layers may run as a pipeline.")]
 Method = Annotated[str, typer.Option("--method", help="search, propagate, or propagate:ORDER.")]

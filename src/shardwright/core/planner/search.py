@@ -130,8 +130,12 @@ class Search:
         return search
 
     def starting_from(self, assignment: Assignment, exposed_s: Mapping[str, float]) -> Search:
-        """If this search is slow, one that moves only the two axes of `assignment` that are longest waited for."""
-        if not self.is_slow:
+        """If this search is slow, one that moves only the two axes of `assignment` that are longest waited for.
+
+        Windows make any search in rounds slow, since each of their options is priced by writing it.
+        """
+        first = self._generators[0]
+        if not (self.is_slow or (first.offers_windows and first.axes.postponed)):
             return self
         worst = sorted(self._mesh.axes, key=lambda axis: -exposed_s.get(axis.name, 0.0))[:2]
         by_axes = {generator.axes: generator for generator in self._generators}
