@@ -27,5 +27,5 @@ def layers(x, stacked, head):
 
 def plan_layers(hardware=TWO_STREAMS):
     layout = {"mesh": "x=4", "in_shardings": (P("x"), P(), P()), "out_shardings": (P("x"), P())}
-    step = sw.jit(layers, **layout, hardware=hardware, method="propagate")
+    step = sw.jit(layers, **layout, hardware=hardware, method="propagate", blocks=False)
     return step.plan(f32(4096, 512), f32(6, 512, 512), f32(512, 1024))

@@ -176,7 +176,7 @@ class Reasons:
             assert cause.op
             reason = self._explain_local(cause.op, axes, cause())
         if cause.half is not None:
-            reason = f"Half {cause.half + 1} of the batch, which takes turns with the other. Of the whole: {reason}"
+            reason = f"For one of two halves of the batch, which take turns. Of the whole: {reason}"
         if cause.merged > 1:
             return f"{cause.merged} small ones travel as one. Of the largest: {reason}"
         return reason

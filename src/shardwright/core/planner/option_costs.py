@@ -9,7 +9,7 @@ from shardwright.core.cost import prices
 from shardwright.core.cost.arithmetic import arithmetic_seconds
 from shardwright.core.cost.kernels import KernelCosts, touched_bytes
 from shardwright.core.cost.timeline import estimate
-from shardwright.core.ir import Op
+from shardwright.core.ir import Op, traits
 from shardwright.core.ir.collectives import TRANSFERS
 from shardwright.core.ir.loops import OVERFLOW
 from shardwright.core.ir.manual import PORTS
@@ -23,14 +23,15 @@ from shardwright.core.target import Machine
 # The slices, masks and joins around a local program's collectives fuse into this much of a pass over the result.
 _GLUE_PASSES = 0.5
 
-# Uneven data can make a strategy far slower than its price. Those of a program must gain this share of its arithmetic.
+# Uneven data can make a strategy far slower than its price. Those of a program must gain this share of its matmuls.
 _GAIN_WORTH_A_RISK = 0.01
 
 
 def risk_seconds(sites: Sequence[Site], machine: Machine) -> float:
     """What one run of such a strategy must gain. So a transformer does not route its embedding for a thousandth."""
     runs = sum(site.trips for site in sites if any(rule.priced_in_full for rule in site.kind.rules))
-    flops = sum(site.trips * site.kind.rules[0].flops for site in sites) / machine.mesh.size
+    matmuls = [site for site in sites if site.op.name in traits.CONVERTS_OPERANDS]
+    flops = sum(site.trips * site.kind.rules[0].flops for site in matmuls) / machine.mesh.size
     return _GAIN_WORTH_A_RISK * prices.compute_seconds(machine.hardware, flops) / max(runs, 1)
 
 
