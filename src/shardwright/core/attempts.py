@@ -87,7 +87,9 @@ class Attempts:
         return best
 
     def _in_halves(self, whole: Compilation) -> Compilation:
-        """They gain little where few transfers are critical, or where the link has more to do than the kernels."""
+        """They gain little beside windows, with few critical transfers, or with a link that is busier than compute."""
+        if any(option.rule.overlaps for option in whole.assignment.options):
+            return whole
         times = whole.assignment.times
         may_gain = times.critical_s > WORTH_HALVES * times.least_s and times.link_s < times.ops_s
         return self._halve(whole) if may_gain or not self._is_large else whole

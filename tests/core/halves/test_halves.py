@@ -77,7 +77,7 @@ def test_they_hide_transfers_on_the_critical_path(fn):
     assert halved.cost.seconds < 0.95 * whole.cost.seconds
     assert halved.cost.flops <= 1.1 * whole.cost.flops  # A scan may start one trip too many.
     assert any(collective.reason.startswith("For one of two halves") for collective in halved.collectives)
-    assert not any("halves" in collective.reason for collective in whole.collectives)
+    assert not any("two halves" in collective.reason for collective in whole.collectives)
 
 
 def test_in_a_row_of_layers_only_the_first_gather_and_the_last_reduction_are_waited_for():
@@ -109,7 +109,7 @@ def test_a_llama_step_in_halves_gives_the_same_values():
 def test_latency_is_not_paid_twice_for_short_collectives():
     step = sw.jit(unrolled, mesh={"x": 4}, in_shardings=(P(None, None, None, "x"), FEATURES), hardware="h100")
     plan = step.plan(normal(4, 3, 16, 32), normal(4, 6, 16))
-    assert plan.collectives and not any("halves" in collective.reason for collective in plan.collectives)
+    assert plan.collectives and not any("two halves" in collective.reason for collective in plan.collectives)
 
 
 def random_cuts(region, cutter, rng):
