@@ -67,12 +67,13 @@ class Stager:
         self._promised: Mapping[Value, Constraint] = dict(zip(body.args, promised, strict=True))
         self._producers = {value: op for op in self._body.walk() for value in op.results}
         self._machine = machine
-        self._facts = facts
         self._builder = builder
         # A forward and a backward scan get one schedule, so that what the first stacks lies where the second reads it.
         self._groups: dict[tuple[int, int], list[tuple[LayerLoop, int]]] = defaultdict(list)
         for loop, runs in LoopFinder(cutter, facts, builder).find(self._body):
             self._groups[loop.layers, loop.rows].append((loop, runs))
+        scans = [loop.scan for group in self._groups.values() for loop, _ in group]
+        self._scan_seconds = {scan: facts.seconds(scan) for scan in scans}
 
     @property
     def most_layers(self) -> int:
@@ -99,7 +100,7 @@ class Stager:
         return self._builder.after_staging(in_stages(self._body, pipelines.loops, self._machine.mesh, self._builder))
 
     def _even_seconds(self, group: Sequence[tuple[LayerLoop, int]]) -> float:
-        return sum(runs * self._facts.seconds(loop.scan) for loop, runs in group) / self._machine.mesh.size
+        return sum(runs * self._scan_seconds[loop.scan] for loop, runs in group) / self._machine.mesh.size
 
     def _schedules(self, staging: Staging, layers: int, rows: int) -> Iterator[Schedule]:
         stages = staging.axis.size
@@ -115,7 +116,7 @@ class Stager:
         """The other axes are taken to split everything in a stage evenly, for nothing."""
         hardware = self._machine.hardware
         in_a_stage = self._machine.mesh.size / schedule.stages
-        shared_s = max(self._facts.seconds(loop.scan) / loop.layers - loop.fixed_s, 0)
+        shared_s = max(self._scan_seconds[loop.scan] / loop.layers - loop.fixed_s, 0)
         long_kernels = sum(op.name in traits.OWN_KERNEL for op in body_of(loop.scan).ops)
         launches_s = _KERNELS_FOR_EACH_LONG_ONE * long_kernels * prices.kernel_seconds(hardware, 0, 0)
         written = bytes_of(op.operands[1] for op in loop.writes if op.operands[0] in loop.cut.cuts)
