@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 from jax._src import effects
 from jax.experimental.buffer_callback import buffer_callback
-from jax.experimental.shard_alike import shard_alike
 
 import shardwright as sw
 from shardwright.jax_runtime import private
@@ -171,6 +170,8 @@ def test_inspecting_a_sharding_is_refused_by_name():
 
 
 def test_shard_alike_may_be_called_both_around_a_loop_and_inside_it():
+    shard_alike = pytest.importorskip("jax.experimental.shard_alike", reason="this JAX has no shard_alike").shard_alike
+
     def trip(carries, _):
         return shard_alike(carries[0] * 2, carries[1] + 1), None
 
