@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from shardwright.core.cost.timeline import Timeline, estimate
 from shardwright.core.errors import ShardingError
@@ -22,11 +23,16 @@ TIME_TOLERANCE = 0.01
 _WORTH_MORE_ROOM = 0.03
 
 
+class GivenUp(NamedTuple):
+    seconds: float
+    peak_memory: float
+
+
 @dataclass(frozen=True)
 class Compilation:
     """A per-device `program`, and all that led to it. `job` has the one-device program as it was planned.
 
-    If a clearly quicker schedule of the same assignment was given up for the limit, `wanted_peak` is what it held.
+    `given_up` is the schedule of the same assignment that had the most overlap, if that passed the limit.
     """
 
     job: Job
@@ -35,7 +41,7 @@ class Compilation:
     decisions: Decisions
     program: Program
     recorder: Recorder
-    wanted_peak: float | None = None
+    given_up: GivenUp | None = None
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -54,11 +60,12 @@ class Compilation:
     def is_out_of_reach(self) -> bool:
         return not self.assignment.times.may_reach(self.job.rival_s)
 
-    def instead_of(self, too_large: Sequence[Compilation]) -> Compilation:
-        """This schedule, in the place of others that pass the limit. The first of those is the quickest."""
-        if too_large and too_large[0].timeline.seconds < self.timeline.seconds * (1 - _WORTH_MORE_ROOM):
-            return replace(self, wanted_peak=too_large[0].peak_memory)
-        return self
+    @property
+    def wanted_peak(self) -> float | None:
+        """What the schedule that was given up would have held, if it was clearly quicker than this one."""
+        if self.given_up and self.given_up.seconds < self.timeline.seconds * (1 - _WORTH_MORE_ROOM):
+            return self.given_up.peak_memory
+        return None
 
     def is_better_than(self, other: Compilation) -> bool:
         """Clearly quicker, if both fit. Otherwise smaller."""

@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from shardwright.core.attempts import Attempts
-from shardwright.core.compilation import Compilation, OverLimit
+from shardwright.core.compilation import Compilation, GivenUp, OverLimit
 from shardwright.core.cost.host_memory import place_results
 from shardwright.core.fit.ops import OpFacts
 from shardwright.core.halves.cuts import HalfCutter
@@ -123,9 +123,9 @@ class Driver:
         pacing = Pass.on_main("pace", partial(pace, builder=builder))
         merging = Pass.on_main("merge-collectives", partial(merge_small_collectives, builder=builder))
 
-        def schedule(program: Program, *passes: Pass) -> Compilation:
+        def schedule(program: Program, *passes: Pass, given_up: GivenUp | None = None) -> Compilation:
             program = self._recorder.run(passes, program)
-            return Compilation(self.job, self.graph, assignment, decisions, program, self._recorder)
+            return Compilation(self.job, self.graph, assignment, decisions, program, self._recorder, given_up)
 
         if not builder.machine.can_overlap:
             unpaced = None if must_pace else schedule(partitioned, merging)
@@ -138,19 +138,21 @@ class Driver:
             return only_paced
         body = in_order.program.body
         room = None if self._limit is None else Room(body, in_order.timeline.memory.curve, self._limit)
-        too_large: list[Compilation] = []
+        given_up = None
+        peaks: set[float] = set()
         for _ in range(_MAX_SCHEDULES):
             spare = room.spare_bytes if room else [math.inf] * len(body.ops)
             overlapping = Pass.on_main("overlap", partial(overlap, builder=builder, spare_bytes=spare))
-            overlapped = schedule(in_order.program, overlapping, *paced, *fenced)
+            overlapped = schedule(in_order.program, overlapping, *paced, *fenced, given_up=given_up)
             if room is None or overlapped.fits:
-                return overlapped.instead_of(too_large)
+                return overlapped
+            given_up = given_up or GivenUp(overlapped.timeline.seconds, overlapped.peak_memory)
             # Then it is the fences that take the memory, and no transfer that was moved.
-            is_stuck = any(other.peak_memory == overlapped.peak_memory for other in too_large)
-            too_large.append(overlapped)
+            is_stuck = overlapped.peak_memory in peaks
+            peaks.add(overlapped.peak_memory)
             if is_stuck or not room.shrink(overlapped.program.body, overlapped.timeline.memory.curve):
                 break
-        return schedule(in_order.program, *paced).instead_of(too_large)
+        return schedule(in_order.program, *paced, given_up=given_up)
 
     def _rewrite(self, job: Job) -> Job:
         self._recorder.record("input", job.program)

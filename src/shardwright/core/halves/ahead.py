@@ -14,7 +14,7 @@ from shardwright.core.ir.loops import TRIPS, body_of
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.partitioner.cause import cause_of
 from shardwright.core.rules.builder import TileBuilder
-from shardwright.core.schedule.across_trips import prefetch
+from shardwright.core.schedule.across_trips import ops_that_give, prefetch
 from shardwright.core.schedule.tasks import is_anchor
 
 
@@ -32,25 +32,17 @@ def with_first_half_ahead(ops: Sequence[Op], builder: TileBuilder) -> list[Op] |
 
 
 def _start_of(body: Region) -> list[Op]:
-    """The first half's kernels that come before any of the second's, and all that they need."""
-    kernels: list[Op] = []
+    """The first half's kernels that come before any of the second's, and all that they need.
+
+    Also what the second half's first kernel waits for, since those of the first half are to hide that.
+    """
+    computed: list[Value] = []
     for op in body.ops:
         if op.name in traits.OWN_KERNEL and cause_of(op).half is not None:
             if cause_of(op).half:
-                return _with_ancestors(body, kernels, op.operands) if kernels else []
-            kernels.append(op)
+                return ops_that_give(body, [*computed, *op.operands]) if computed else []
+            computed += op.results
     return []
-
-
-def _with_ancestors(body: Region, kernels: list[Op], awaited: Sequence[Value]) -> list[Op]:
-    """Also what the second half's first kernel waits for, since those of the first half are to hide that."""
-    needed = {*awaited, *(value for op in kernels for value in op.results)}
-    backwards = []
-    for op in reversed(body.ops):
-        if not needed.isdisjoint(op.results):
-            backwards.append(op)
-            needed.update(op.inputs)
-    return backwards[::-1]
 
 
 def _can_repeat(op: Op) -> bool:

@@ -5,17 +5,16 @@ A half has every second row. So it has a share of each device's rows, whatever a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from shardwright.core.cost import prices
-from shardwright.core.fit.builder import Cut, FitBuilder
+from shardwright.core.fit.builder import Cut
 from shardwright.core.fit.cuts import Cutter, OpCut, RegionGraph
-from shardwright.core.fit.ops import OpFacts, bytes_of
+from shardwright.core.fit.ops import bytes_of
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.ir.collectives import COLLECTIVES, transfers_of
 from shardwright.core.ir.loops import SCANNED
 from shardwright.core.ir.program import CONTROL_FLOW
-from shardwright.core.rules.builder import TileBuilder
 from shardwright.core.sharding import count
 from shardwright.core.target import Hardware
 
@@ -52,10 +51,6 @@ def _is_long_kernel(op: Op) -> bool:
 class HalfCutter(Cutter):
     """Cuts collectives too, and leaves whole what would be slower in halves."""
 
-    def __init__(self, facts: OpFacts, builder: FitBuilder, tiles: Callable[[int], TileBuilder]) -> None:
-        super().__init__(facts, builder, tiles)
-        self._hardware = facts.hardware
-
     def best_cuts(self, region: Region, critical: dict[Op, float]) -> dict[Op, OpCut]:
         """Those that reach most of the `critical` collectives, for the fewest copies. Empty if none gains."""
         graph = RegionGraph(region)
@@ -66,7 +61,7 @@ class HalfCutter(Cutter):
         for cut in _cuts_of(seed):
             cuts = self.reach(graph, seed, cut)
             hidden_s = sum(seconds for op, seconds in critical.items() if op in cuts)
-            gain_s = hidden_s - prices.memory_seconds(self._hardware, _copied_bytes(graph, cuts))
+            gain_s = hidden_s - prices.memory_seconds(self._facts.hardware, _copied_bytes(graph, cuts))
             if gain_s > best_gain_s:
                 best = cuts
                 best_gain_s = gain_s

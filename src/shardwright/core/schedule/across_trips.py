@@ -37,15 +37,20 @@ class CounterCode:
         return _emit_again(b, self._body, values, {self._body.args[0]: counter})
 
 
-def _emit_again(b: TileBuilder, body: Region, values: Sequence[Value], arguments: Mapping[Value, Value]) -> list[Value]:
-    """Append the ops of `body` that give `values`, with others in the place of its `arguments`."""
+def ops_that_give(region: Region, values: Iterable[Value]) -> list[Op]:
+    """Their producers and all that those need, in the region's order."""
     needed = set(values)
     backwards = []
-    for op in reversed(body.ops):
+    for op in reversed(region.ops):
         if not needed.isdisjoint(op.results):
             backwards.append(op)
-            needed.update(op.operands)
-    names = _copy_ops(b, reversed(backwards), dict(arguments))
+            needed.update(op.inputs)
+    return backwards[::-1]
+
+
+def _emit_again(b: TileBuilder, body: Region, values: Sequence[Value], arguments: Mapping[Value, Value]) -> list[Value]:
+    """Append the ops of `body` that give `values`, with others in the place of its `arguments`."""
+    names = _copy_ops(b, ops_that_give(body, values), dict(arguments))
     return [names.get(value, value) for value in values]
 
 
