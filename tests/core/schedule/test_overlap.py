@@ -1,5 +1,6 @@
 """On two streams, transfers are hidden behind compute, within the memory limit, and the values stay the same."""
 
+import math
 import random
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from shardwright.core.ir.loops import body_of
 from shardwright.core.planner.hiding import hideable_values
 from shardwright.core.schedule import across_trips
 from shardwright.core.schedule.fences import fence
+from shardwright.core.schedule.overlap import overlap
 from shardwright.core.target import Machine
 from shardwright.jax_runtime.xla_options import in_this_xla
 from shardwright.stablehlo import targets
@@ -294,3 +296,20 @@ def test_the_second_step_of_a_gather_waits_for_the_kernel_that_hides_the_first()
 
     (_, kernel, second), ancestors = fenced_by_hand(write, (64, 16), (16, 16), (1, 16))
     assert kernel in ancestors[second]
+
+
+@pytest.mark.parametrize(("spare_bytes", "matmuls_before"), [(math.inf, 0), (0, 6)])
+def test_a_sum_that_waits_in_pieces_is_gathered_early_only_if_there_is_room(spare_bytes, matmuls_before):
+    mesh, square = sw.Mesh.of({"x": 4}), Type((64, 64), "f32")
+    dims = Struct("stablehlo.dot", (("lhs_contracting_dimensions", (1,)), ("rhs_contracting_dimensions", (0,))))
+
+    def with_late_use(b, terms, x):
+        pieces = b.reduce_scatter(terms, mesh.axes, "sum", 0)
+        for _ in range(6):
+            x = b.op("dot_general", (x, x), square, dot_dimension_numbers=dims)
+        return [b.add(x, b.all_gather(pieces, mesh.axes, 0))]
+
+    builder = STABLEHLO.builder(Machine(mesh, TWO_STREAMS, FENCED))
+    region = builder.region([square, square], with_late_use)
+    names = [op.name for op in overlap(region, builder, [spare_bytes] * len(region.ops)).ops]
+    assert names[: names.index("sw.all_gather")].count("stablehlo.dot_general") == pytest.approx(matmuls_before, abs=1)

@@ -1,8 +1,8 @@
 """Issue each collective early enough that the kernels before its user hide it.
 
-A reduction goes as soon as its operand exists, since that also frees memory, and so do the later steps of its reshard.
-Any other collective fills memory, so it goes as late as it can while the link still keeps up. That is how the next
-layer's weights come to be prefetched.
+A reduction goes as soon as its operand exists, since that also frees memory, and so does a reshard of its result if
+there is room. Any other collective fills memory, so it goes as late as it can while the link still keeps up. That is
+how the next layer's weights come to be prefetched.
 
 The anchors cut a region into *slots*: slot i has the ops just before anchor i.
 """
@@ -12,7 +12,9 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from shardwright.core.ir import Op, Region, Value, traits
 from shardwright.core.schedule.tasks import MAX_DISTANCE, Tasks, bytes_of, is_reduction
@@ -26,9 +28,11 @@ class Deadlines:
         slots, first_slots: for each collective, the slot that it is in, and the first in which it could be.
         eager: the collectives that go as soon as they can.
         latest_starts: one that is negative cannot be met inside the region.
+        room_left: the bytes that each anchor has to spare beside the results of the eager collectives.
     """
 
-    def __init__(self, tasks: Tasks) -> None:
+    def __init__(self, tasks: Tasks, room: Sequence[float]) -> None:
+        self.room_left = np.array(room, float)
         self.anchor_starts: list[float] = []
         self.slots: dict[Op, int] = {}
         self.first_slots: dict[Op, int] = {}
@@ -42,7 +46,7 @@ class Deadlines:
         tasks = self._tasks
         now = 0.0
         first_slot_of: dict[Value, int] = {}
-        reduced: set[Value] = set()  # the results of reductions, and what is made of them alone
+        reduced: dict[Value, int] = {}  # the results of reductions and what is made of them alone, with their slots
         for op in tasks.region.ops:
             if op in tasks.anchors:
                 self.anchor_starts.append(now)
@@ -55,12 +59,31 @@ class Deadlines:
                 self.slots[op] = len(self.anchor_starts)
                 self.first_slots[op] = first_slot
                 self._issued[op] = now
-            if op not in tasks.anchors and (is_reduction(op) or _is_made_of(op, reduced)):
-                self.eager.add(op)
-                reduced.update(op.results)
+            if op not in tasks.anchors:
+                self._note_if_eager(op, reduced)
             for value in op.results:
                 first_slot_of[value] = first_slot
             now += tasks.seconds.get(op, 0.0)
+
+    def _note_if_eager(self, op: Op, reduced: dict[Value, int]) -> None:
+        slot = len(self.anchor_starts)
+        if not is_reduction(op):
+            if not _is_made_of(op, reduced):
+                return
+            slot = max([reduced.get(value, 0) for value in op.operands])
+            if op in self._tasks.on_link and not self._take_room(op, slot):
+                return
+        self.eager.add(op)
+        reduced.update(dict.fromkeys(op.results, slot))
+
+    def _take_room(self, op: Op, from_slot: int) -> bool:
+        """Up to half of it. An activation may wait in pieces for the backward pass just because there is none."""
+        growth = max(bytes_of(op.results) - bytes_of(op.operands), 0)
+        room = self.room_left[from_slot : self.slots[op]]
+        if growth > room.min(initial=math.inf) / 2:
+            return False
+        room -= growth
+        return True
 
     def _find_latest_starts(self) -> dict[Op, float]:
         """From the end backwards: each must be over when it is needed, and before the link is needed for the next."""
@@ -79,15 +102,15 @@ class Deadlines:
         return self.anchor_starts[first_slot] + self._tasks.on_link[op]
 
 
-def _is_made_of(op: Op, values: set[Value]) -> bool:
+def _is_made_of(op: Op, values: Collection[Value]) -> bool:
     """Scalars, such as the offsets of a slice, do not count."""
-    return not values.isdisjoint(op.operands) and values.issuperset(value for value in op.operands if value.rank)
+    return any(value in values for value in op.operands) and all(value in values for value in op.operands if value.rank)
 
 
 def issue_early(tasks: Tasks, room: Sequence[float]) -> Region:
     """The results that arrive before their time fit the `room` that each anchor has, in bytes."""
-    deadlines = Deadlines(tasks)
-    room_left = list(room)
+    deadlines = Deadlines(tasks, room)
+    room_left = deadlines.room_left.tolist()
     by_slot: dict[int, list[Op]] = defaultdict(list)
     for op, own_slot in deadlines.slots.items():
         slot = deadlines.first_slots[op]
