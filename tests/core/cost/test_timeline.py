@@ -125,3 +125,11 @@ def test_a_gathered_stack_is_held_twice_beside_the_buffers_of_the_loop_that_read
         return step.plan(normal(8, 64, 64), normal(64, 64)).cost.peak_memory
 
     assert peak(P(None, "x")) - peak(P("x")) == 4 * 8 * 64 * 64
+
+
+def test_a_piece_that_is_reshaped_and_stored_does_not_keep_the_whole_alive():
+    def with_stored_piece(b, x, w):
+        piece = b.reshape(b.slice(b.all_gather(w, MESH.axes, 0), 0, 0, 1), (8,))
+        return [*layer(b, x, w), *b.barrier([piece])]
+
+    assert estimate(program(with_stored_piece), HARDWARE).memory.peak == 224 + 256 + 160 + 32

@@ -79,10 +79,10 @@ def fused_values(region: Region, on_accelerator: bool = False) -> set[Value]:
     fusing = fusing_ops()
     uses: Counter[Value] = Counter()
     stored = set(region.returns)
-    for op in region.ops:
+    for op in reversed(region.ops):
         inputs = op.inputs
         uses.update(set(inputs))
-        if op.name not in fusing:
+        if op.name not in fusing or (op.name in traits.ALIASES_OPERAND and op.result in stored):
             stored.update(inputs)
     fused: set[Value] = set()
     for op in region.ops:
