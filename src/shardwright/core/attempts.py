@@ -25,6 +25,8 @@ _MAX_SEARCHES = 6  # under one limit
 # The solver's count of memory is off by about this share. A plan that leaves less of the limit is not worth another
 # search; in a large program, three times as much.
 _MEMORY_TOLERANCE = 0.05
+# Of the limit: about the weights of one layer.
+_ROOM_FOR_OVERLAP = 0.03
 # Past so many sites an attempt takes seconds, so one whose result would probably be thrown away is left out.
 _LARGE_PROGRAM = 3000
 
@@ -121,7 +123,7 @@ class Attempts:
         if hopeful is None:
             return [plain]
         if self._is_large:
-            times = hopeful.first_times(self._limit if self._is_probably_limited else None)
+            times = hopeful.first_times(self._first_solver_limit if self._is_probably_limited else None)
             if times.hideable_s > times.ops_s:
                 return [plain, hopeful]
         return [hopeful, plain]
@@ -138,7 +140,7 @@ class Attempts:
             if limit is None or (unlimited.fits and not unlimited.wanted_peak) or unlimited.is_out_of_reach:
                 return
         # The solver counts memory more coarsely than the estimate does, so its own limit is corrected by each miss.
-        solver_limit: float | None = limit
+        solver_limit = self._first_solver_limit
         for attempt in range(_MAX_SEARCHES):
             if solver_limit is None:
                 return
@@ -166,10 +168,20 @@ class Attempts:
         new = assignment.times
         old = best.assignment.times
         worthwhile_s = TIME_TOLERANCE * best.timeline.seconds
-        if new.link_s > best.timeline.seconds - worthwhile_s:
+        # A link that is busier than compute still idles in places. Another plan is taken to fill half of those.
+        idle_s = max(best.timeline.seconds - old.link_s, 0) / 2 if old.link_s > old.ops_s else 0.0
+        if new.link_s + idle_s > best.timeline.seconds - worthwhile_s:
             return False  # The link alone would be busy for too long.
         saved_s = min(max(old.hideable_s - new.hideable_s, 0), best.timeline.exposed_seconds)
         return saved_s + old.least_s - new.least_s > worthwhile_s
+
+    @property
+    def _first_solver_limit(self) -> float | None:
+        """A large program leaves room from the start for the gaps between buffers, and for what is prefetched."""
+        chip = self._machine.hardware.chip
+        if self._limit is None or chip is None or not self._is_large:
+            return self._limit
+        return self._limit * (1 - _ROOM_FOR_OVERLAP) / (1 + chip.fragmentation)
 
     def _corrected_limit(self, limit: float, solver_limit: float, last: Compilation, attempt: int) -> float | None:
         """The solver's limit for the next search, or None if another search is of no use."""

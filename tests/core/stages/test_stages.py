@@ -1,6 +1,7 @@
 """When the search chooses a pipeline, what it then sends, and what the user is told."""
 
 import random
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
 from shardwright.core.ir.loops import READS_SLICE, SCANNED, body_of
+from shardwright.core.planner import merged_graph, search
 from shardwright.core.sharding import Mesh
 from shardwright.core.stages.schedule import Schedule
 from tests.support import assert_same, checked, mesh_of, normal
@@ -112,6 +114,22 @@ def test_a_python_loop_is_staged_too():
     stack, x = arguments(16, batch=64)
     plan = planned(unrolled, list(stack), x, in_shardings=(P("x"), P()), hardware=SLOW)
     assert [(pipeline.layers, pipeline.is_backward) for pipeline in plan.pipelines] == [(16, False), (16, True)]
+
+
+def test_the_slices_of_a_stack_are_planned_as_one_and_each_gets_its_own_layer():
+    def groups_and_plan(layers):
+        stack, x = arguments(layers, batch=64)
+        with (
+            mock.patch.object(merged_graph, "_MERGE_ABOVE_NODES", 0),
+            mock.patch.object(search, "Round", side_effect=search.Round) as round,
+        ):
+            plan = planned(unrolled, list(stack), x, in_shardings=(P("x"), P()), hardware=SLOW)
+        merged = [call.args[0] for call in round.call_args_list]
+        return max(len(one.representatives) for one in merged if one.graph.graph.carry_sites), plan
+
+    few, _ = groups_and_plan(16)
+    many, plan = groups_and_plan(48)
+    assert plan.pipelines and many < few + 16
 
 
 def test_gradients_of_a_stage_are_reduced_over_data_once():

@@ -16,6 +16,8 @@ from shardwright.core.solver.tie import number_distinct, refine_colours
 _MERGE_ABOVE_NODES = 3000
 # Nodes are merged if all is the same within so many edges.
 _RADIUS = 6
+# An op with more operands or results treats the others alike, as one that stacks all layers does.
+_DISTINCT_POSITIONS = 4
 
 
 class TileKind(NamedTuple):
@@ -113,12 +115,15 @@ def _group_identical_nodes(graph: CostGraph) -> list[int]:
     sites = graph.graph.sites
 
     def look(node: Node) -> Hashable:
-        return sites[node.site].key if node.value is None else (node.role, node.value.type)
+        if node.value is not None:
+            return node.role, node.value.type
+        kind, *others = sites[node.site].key
+        return kind.rules[0].family or kind, kind.manual, *others
 
-    edge_colours = number_distinct(
-        (source.position, source.is_operand, destination.position, destination.is_operand, trips, is_hideable)
-        for source, destination, _, trips, is_hideable in graph.edges
-    )
+    def end(tensor: NodeTensor) -> Hashable:
+        return min(tensor.position, _DISTINCT_POSITIONS), tensor.is_operand
+
+    edge_colours = number_distinct((end(e.source), end(e.destination), e.trips, e.is_hideable) for e in graph.edges)
     forward = [(e.source.node, e.destination.node, 2 * c) for e, c in zip(graph.edges, edge_colours, strict=True)]
     backward = [(destination, source, colour + 1) for source, destination, colour in forward]
     return refine_colours(number_distinct(map(look, graph.nodes)), forward + backward, _RADIUS)

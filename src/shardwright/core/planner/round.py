@@ -97,7 +97,13 @@ class Round:
         return {group: candidates.options[labels[group]] for group, candidates in self._candidates.items()}
 
     def option_at(self, node: int, label: int) -> Option:
-        return self._candidates[self.merged.group_of[node]].options[label]
+        merged = self.merged
+        group = merged.group_of[node]
+        option = self._candidates[group].options[label]
+        sites = merged.graph.graph.sites
+        kind = sites[merged.graph.nodes[node].site].kind
+        priced = sites[merged.representatives[group].site].kind
+        return option if kind is priced else kind.option_like(option, priced)
 
     def sharding_at(self, node: int, label: int) -> Sharding:
         """Of a hub or a store."""

@@ -81,7 +81,7 @@ class _Graphs:
 class Search:
     """`builder` writes the local programs that are priced. `report` is told what the search is doing.
 
-    The rounds over pairs of axes are left out if they could not bring the plan down to the time `rival_s`.
+    The rounds that move two axes or parts are left out if they could not bring the plan down to the time `rival_s`.
     """
 
     def __init__(
@@ -206,8 +206,9 @@ class Search:
         patience = self._patience(merged)
         fruitless = 0
         for number in range(self._placing_rounds, len(self._generators)):
-            is_over_a_pair = self._is_over_a_pair(self._generators[number].axes)
-            if is_over_a_pair and (fruitless == patience or not self._may_reach_rival(best)):
+            axes = self._generators[number].axes
+            is_over_a_pair = self._is_over_a_pair(axes)
+            if (is_over_a_pair and fruitless == patience) or (len(axes.free) > 1 and not self._may_reach_rival(best)):
                 continue
             solved = self._solve(number, merged, best.options, limit)
             if is_over_a_pair:
@@ -241,7 +242,7 @@ class Search:
         if len(merged.representatives) > _MANY_GROUPS and self._rival_s < math.inf:
             return 0
         if len(self._graph.sites) > _MANY_SITES:
-            return max(axes - 3, 1)
+            return max(axes - 3, 1) if self._rival_s == math.inf else 1
         return max(axes - 2, 1) if merged.is_merged else axes
 
     def _may_reach_rival(self, solved: _SolvedRound) -> bool:

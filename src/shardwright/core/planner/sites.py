@@ -13,7 +13,8 @@ from typing import NamedTuple
 from shardwright.core.ir import Op, traits
 from shardwright.core.ir.collectives import TRANSFERS
 from shardwright.core.ir.manual import FROM_MANUAL, PORTS
-from shardwright.core.rules import Rule, rules_for, unsplit
+from shardwright.core.rules import Option, Rule, rules_for, unsplit
+from shardwright.core.rules.options import closest_option, make_option
 from shardwright.core.sharding import Constraint
 from shardwright.core.sharding.sharding import seen_where_manual
 
@@ -34,6 +35,15 @@ class OpKind:
         self.is_pinned = self.rules[0].pinned is not None or op.name in PORTS  # along some axes at least
         self.may_start_partial_sums = self._may_start_partial_sums()
         self.can_rebuild = self._can_rebuild()
+
+    def option_like(self, option: Option, relative: OpKind) -> Option:
+        """This kind's counterpart of an option of a `relative` in its family. If that is not allowed, it is unsplit."""
+        mesh = option.results[0].mesh
+        rule = self.rules[relative.rules.index(option.rule)]
+        counterpart = make_option(self.op, rule, mesh, option.placement)
+        counterpart = counterpart or closest_option(self.op, self.rules[0], mesh, ())
+        assert counterpart
+        return counterpart
 
     def _may_start_partial_sums(self) -> bool:
         if any(loop.reduction == "sum" for rule in self.rules for loop in rule.loops):

@@ -6,7 +6,7 @@ local program, which is what one device runs in its place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -42,6 +42,8 @@ class Rule:
         review: gets each option, and may change its shardings, or refuse it with None.
         fallback: for a rule that splits nothing though the user would expect it to, why. It follows the op's name.
         sends: for the reasons of its collectives, what the local program sends. It follows the op's name too.
+        family: ops that have the same one have matching rules at about the same prices, as the slices of a stack do.
+            In a large program, one of them is priced for all.
     """
 
     operands: Sequence[Sequence[Index]]
@@ -65,6 +67,7 @@ class Rule:
     review: Callable[[Option], Option | None] | None = None
     fallback: str = ""
     sends: str = ""
+    family: Hashable = None
 
     @cached_property
     def tensors(self) -> tuple[Sequence[Index], ...]:

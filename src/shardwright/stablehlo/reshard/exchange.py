@@ -7,7 +7,7 @@ and `stages` steps in where there would be hundreds of rounds.
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import partial, reduce
 
 from shardwright.core.ir import Value
 from shardwright.core.sharding import Axes, count
@@ -132,7 +132,8 @@ class _Pieces:
         own_choice = b.lookup(self._axes, segment.choice_or_gap if shows_gaps else segment.choice)
         result = choices[0]
         for number, choice in enumerate(choices[1:], 1):
-            result = b.select(b.compare(b.full(own_choice, INDEX), "EQ", number), choice, result)
+            is_chosen = b.once(("chooses", own_choice, number), partial(_equals, b, own_choice, number))
+            result = b.select(is_chosen, choice, result)
         return result
 
     def overlay(self) -> Value:
@@ -148,9 +149,14 @@ class _Pieces:
             placed = b.window(padded, dim, b.lookup(axes, placing.shift), length)
             start = b.lookup(axes, placing.start)
             stop = b.lookup(axes, placing.stop)
-            mask = _is_in_range(b, b.positions((), length), start, stop, piece.round.at_step)
+            span = start, stop, piece.round.at_step
+            mask = b.once(("in range", length, *span), partial(_is_in_range, b, b.positions((), length), *span))
             result = b.select_along(dim, mask, placed, result)
         return result
+
+
+def _equals(b: DeviceBuilder, index: Operand, number: int) -> Value:
+    return b.compare(b.full(index, INDEX), "EQ", number)
 
 
 def _is_covered(b: DeviceBuilder, line: Line, positions: Value) -> Value:

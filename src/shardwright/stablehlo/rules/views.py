@@ -6,7 +6,7 @@ operands, in its attribute `sw.views`. `core.sharding.view` says what views and 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -87,7 +87,7 @@ def view_rules(op: Op) -> list[Rule]:
         else:
             operand.append(loop)
     linear = () if seen.fill else (0,)
-    rules = [Rule([operand], [loops] * len(op.results), _emit_blocks, linear=linear, writes=0.5)]
+    rules = [Rule([operand], [loops] * len(op.results), _emit_blocks, linear=linear, writes=0.5, family=_family_of(op))]
 
     # Where the result has at most half of a dimension, each device can give what it owns, as a term of a partial sum.
     summed = {d: Loop(size, "sum", moves=True) for d, size in enumerate(x.shape) if 2 * shape[d] <= size}
@@ -99,6 +99,14 @@ def view_rules(op: Op) -> list[Rule]:
     if len(op.results) == 1 and any(size == 1 < source_size for size, source_size in zip(shape, x.shape, strict=True)):
         rules.append(_to_first_device(op, rules[0]))
     return rules
+
+
+def _family_of(op: Op) -> Hashable:
+    """Views that differ only in which single elements they pick are of one family."""
+    seen = view_of(op, 0)
+    if len(op.results) > 1 or len(op.attrs) > 1 or seen.has_gaps:
+        return None
+    return op.operands[0].type, op.result.type, tuple(line if line.size > 1 else None for line in seen.lines)
 
 
 def _to_first_device(op: Op, plain: Rule) -> Rule:
