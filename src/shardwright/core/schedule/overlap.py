@@ -7,20 +7,25 @@ from typing import NamedTuple
 
 from shardwright.core.cost.kernels import KernelCosts
 from shardwright.core.cost.timeline import estimate
-from shardwright.core.ir import Op, Region
+from shardwright.core.ir import Op, Region, Value
 from shardwright.core.ir.loops import TRIPS, body_of
 from shardwright.core.ir.program import CONTROL_FLOW
 from shardwright.core.rules.builder import TileBuilder
 from shardwright.core.schedule import across_trips
+from shardwright.core.schedule.fill_stalls import FillingOrder, side_work
 from shardwright.core.schedule.issue_early import issue_early
 from shardwright.core.schedule.tasks import Tasks, bytes_of
-from shardwright.core.schedule.use_late import use_late
+from shardwright.core.schedule.use_late import Order
 
 # A loop gets more carries only for a gain of this share of its time, as the back end may have to copy them.
 _WORTHWHILE = 0.003
 
 # The gathers and the reductions of a trip share one link, so the best number of each depends on that of the others.
 _SWEEPS = 2
+
+# How many side kernels may be held back at a time, and the share of a region's time that filling stalls must gain.
+_KERNELS_HELD = (0, 1, 4)
+_WORTH_FILLING = 0.005
 
 
 class _Trial(NamedTuple):
@@ -32,18 +37,20 @@ class _Trial(NamedTuple):
 
 def overlap(region: Region, builder: TileBuilder, spare_bytes: Sequence[float]) -> Region:
     """What is fetched early or held late takes about `spare_bytes` at most, which has a figure for each op."""
-    return _schedule(region, builder, KernelCosts(builder.machine.hardware), spare_bytes)
+    return _schedule(region, builder, KernelCosts(builder.machine.hardware), spare_bytes, is_inner=False)
 
 
-def _schedule(region: Region, builder: TileBuilder, kernels: KernelCosts, spare_bytes: Sequence[float]) -> Region:
+def _schedule(
+    region: Region, builder: TileBuilder, kernels: KernelCosts, spare_bytes: Sequence[float], is_inner: bool
+) -> Region:
     spare_at: dict[Op, float] = {}
     for op, spare in zip(region.ops, spare_bytes, strict=True):
         ops = _InnerScheduler(builder, kernels, spare).schedule(op) if op.name in CONTROL_FLOW else [op]
         spare_at.update(dict.fromkeys(ops, spare))
-    return _reorder(region.with_ops(spare_at), kernels, spare_at)
+    return _reorder(region.with_ops(spare_at), kernels, spare_at, is_inner)
 
 
-def _reorder(region: Region, kernels: KernelCosts, spare_at: Mapping[Op, float]) -> Region:
+def _reorder(region: Region, kernels: KernelCosts, spare_at: Mapping[Op, float], is_inner: bool) -> Region:
     tasks = Tasks(region, kernels)
     if not tasks.on_link or not tasks.anchors:
         return region
@@ -53,7 +60,20 @@ def _reorder(region: Region, kernels: KernelCosts, spare_at: Mapping[Op, float])
             room.append(spare)
         elif room:
             room[-1] = min(room[-1], spare)
-    return use_late(tasks.reordered(issue_early(tasks, room)), room)
+    tasks = tasks.reordered(issue_early(tasks, room))
+    carried = dict(zip(reversed(region.args), reversed(region.returns), strict=False)) if is_inner else {}
+    return region.with_ops(_quickest_order(tasks, room, carried).ops)
+
+
+def _quickest_order(tasks: Tasks, room: Sequence[float], carried: Mapping[Value, Value]) -> Order:
+    """The anchors keep their order, unless the kernels wait for long and side work can fill the gaps."""
+    plain = Order(tasks, room).of_all_ops()
+    worthwhile_s = plain.now * (1 - _WORTH_FILLING)
+    if sum(tasks.seconds.values()) >= worthwhile_s or not (side := side_work(tasks, carried)):
+        return plain
+    counts = _KERNELS_HELD[:1] if side.isdisjoint(tasks.anchors) else _KERNELS_HELD
+    filled = min((FillingOrder(tasks, room, side, count).of_all_ops() for count in counts), key=lambda order: order.now)
+    return filled if filled.now < worthwhile_s else plain
 
 
 class _InnerScheduler:
@@ -69,10 +89,10 @@ class _InnerScheduler:
         return self._schedule_scan(op) if op.name == "sw.scan" and op.attr(TRIPS, 0) > 1 else [op]
 
     def _schedule_region(self, region: Region) -> Region:
-        return _schedule(region, self._builder, self._kernels, [self._spare_bytes] * len(region.ops))
+        return _schedule(region, self._builder, self._kernels, [self._spare_bytes] * len(region.ops), is_inner=True)
 
     def _reorder(self, region: Region) -> Region:
-        return _reorder(region, self._kernels, dict.fromkeys(region.ops, self._spare_bytes))
+        return _reorder(region, self._kernels, dict.fromkeys(region.ops, self._spare_bytes), is_inner=True)
 
     def _schedule_scan(self, scan: Op) -> list[Op]:
         """The scan, between its prologue and its epilogue. It tries how much to move across trips."""
