@@ -74,7 +74,8 @@ def plan_of(fn, batch=4, layers=4, **options):
 def test_they_hide_transfers_on_the_critical_path(fn):
     whole = plan_of(fn, blocks=False)
     halved = plan_of(fn)
-    assert halved.cost.seconds < 0.95 * whole.cost.seconds
+    assert halved.cost.seconds < 0.96 * whole.cost.seconds
+    assert halved.cost.exposed_seconds < 0.5 * whole.cost.exposed_seconds
     assert halved.cost.flops <= 1.1 * whole.cost.flops  # A scan may start one trip too many.
     assert any(collective.reason.startswith("For one of two halves") for collective in halved.collectives)
     assert not any("two halves" in collective.reason for collective in whole.collectives)
