@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
+from shardwright.core.fit import excerpts
 from shardwright.core.ir.loops import body_of
+from shardwright.stablehlo.rings import online
 from tests.support import assert_same, checked, kinds, normal
 from tests.support.rings import in_rings, random_program, rings_of, with_less_memory
 
@@ -159,3 +162,32 @@ def test_any_program_over_all_pairs_keeps_its_values_in_rings(seed):
         rng = random.Random(seed)
         body = with_less_memory(rewrites, body, rng)
         assert_same(rewrites.run(body, args, rng), jax.tree.leaves(jax.jit(fn)(*args)), 1e-9)
+
+
+def layers_of_attention(count, wrap):
+    def model(q, k, v):
+        for _ in range(count):
+            q = jnp.sin(q + wrap(attention)(q, k, v))
+        return q
+
+    return gradient(model)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint], ids=["saved", "checkpointed"])
+def test_each_layer_of_a_long_program_is_rewritten_in_an_excerpt_as_it_would_be_in_the_whole(wrap):
+    fn = layers_of_attention(4, wrap)
+    with mock.patch.object(excerpts, "_MARGIN", 10**6):
+        _, whole = in_rings(fn, heads(48), (48, 48), x=3)
+    with mock.patch.object(excerpts, "_MARGIN", 2):
+        body = forced(fn, *heads(48), tolerance=1e-3)
+    assert sorted(matmuls_by_ring(body)) == sorted(matmuls_by_ring(whole))
+    assert len(list(body.walk())) == len(list(whole.walk()))
+
+
+def test_the_rewrite_of_a_layer_looks_at_no_more_ops_in_a_deeper_model():
+    def longest_excerpt(count):
+        with mock.patch.object(online, "make_sums_online", side_effect=online.make_sums_online) as rewrite:
+            in_rings(layers_of_attention(count, lambda fn: fn), heads(48), (48, 48), x=3)
+        return max(len(call.args[0].ops) for call in rewrite.call_args_list)
+
+    assert longest_excerpt(32) < 1.2 * longest_excerpt(16)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardwright.core.fit.cuts import RegionGraph
 from shardwright.core.fit.ops import OpFacts
-from shardwright.core.ir import Op, Region, Value, traits
+from shardwright.core.ir import Op, Value, traits
 from shardwright.core.ir.types import identity, is_float
 from shardwright.core.rules import Index, Loop, Rule, Window
 from shardwright.core.rules.indices import loops_of
@@ -174,19 +174,19 @@ def _agrees(op: Op, own: OpSides, values: Mapping[Value, Sides]) -> bool:
     return all(values.get(value, sides) == sides for value, sides in tensors)
 
 
-def compares_with_an_extreme(region: Region, pairs: AllPairs) -> bool:
+def compares_with_an_extreme(graph: RegionGraph, pairs: AllPairs) -> bool:
     """The gradient of a maximum looks for the pair that equals it. Computed again in another loop, none might."""
-    extremes: set[Value] = set()
-    for op in region.ops:
-        sides = pairs.ops.get(op)
-        if sides and sides.reduction in ("max", "min") and is_float(op.result.dtype):
-            extremes.add(op.result)
-        elif extremes.isdisjoint(op.operands):
+    pending = [op.result for op, sides in pairs.ops.items() if sides.reduction in ("max", "min")]
+    seen: set[Value] = set()
+    for value in pending:
+        if value in seen or not is_float(value.dtype):
             continue
-        elif sides and op.result.dtype == "i1":
-            return True
-        elif op.name in traits.COPIES_ELEMENTS or (op.name in traits.ELEMENTWISE and not sides):
-            extremes.update(value for value in op.results if is_float(value.dtype))
+        seen.add(value)
+        for op in graph.users[value]:
+            if op in pairs.ops and op.result.dtype == "i1":
+                return True
+            if op.name in traits.COPIES_ELEMENTS or (op.name in traits.ELEMENTWISE and op not in pairs.ops):
+                pending += op.results
     return False
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from shardwright.core.cost import prices
 from shardwright.core.fit.cuts import RegionGraph
+from shardwright.core.fit.excerpts import Excerpts
 from shardwright.core.fit.expansions import unshare_expansions
 from shardwright.core.fit.ops import OpFacts, in_order, producers_in
 from shardwright.core.fit.recompute_scans import recompute_in_scans
@@ -45,7 +46,7 @@ def run_in_rings(body: Region, rings: Rings, may_recompute: bool, facts: OpFacts
     body = b.before_fitting(b.before_rings(body, rings, facts))
     body = unshare_expansions(body, min(first * second for first, second in rings) - 1, _MAX_OPS_OF_A_MASK)
     found = list(rewriter.all_pairs_in(body))
-    if any(compares_with_an_extreme(region, pairs) for region, pairs in found):
+    if any(compares_with_an_extreme(graph, pairs) for graph, pairs in found):
         return None
     if may_recompute:
         body = rewriter.without_stacks(body, {value for _, pairs in found for value in pairs.values})
@@ -60,16 +61,12 @@ class _Rewriter:
         self._facts = facts
         self._b = b
 
-    def all_pairs_in(self, body: Region) -> Iterator[tuple[Region, AllPairs]]:
+    def all_pairs_in(self, body: Region) -> Iterator[tuple[RegionGraph, AllPairs]]:
         """At any depth, closed or not."""
         for region in [body, *(inner for op in body.walk() if op.name in CONTROL_FLOW for inner in op.regions)]:
             graph = RegionGraph(region)
-            seen: set[Value] = set()
-            for seed, sides in self._seeds(graph):
-                if seed not in seen:
-                    pairs = self._find(graph, seed, sides)
-                    seen.update(pairs.values)
-                    yield region, pairs
+            for _, pairs in self._all_pairs_of(graph):
+                yield graph, pairs
 
     def without_stacks(self, body: Region, pairwise: set[Value]) -> Region:
         """The pairwise values that a forward scan stacks are computed again in the backward scan."""
@@ -85,17 +82,24 @@ class _Rewriter:
 
     def rewrite(self, region: Region) -> Region:
         region = region.with_ops(op.map_control_flow(self.rewrite) for op in region.ops)
-        graph = RegionGraph(region)
-        seen: set[Value] = set()
-        for seed, sides in list(self._seeds(graph)):
-            if seed in seen or seed not in graph.producers:
+        excerpts = Excerpts(region)
+        for seed, found in self._all_pairs_of(RegionGraph(region)):
+            graph = RegionGraph(excerpts.around(found.ops))
+            if seed not in graph.producers:
                 continue
-            pairs = self._find(graph, seed, sides)
-            seen.update(pairs.values)
-            if pairs.is_closed and (rewritten := self._in_rings(region, pairs, seed)):
-                region = rewritten
-                graph = RegionGraph(region)
-        return region
+            pairs = self._find(graph, seed, found.values[seed])
+            if pairs.is_closed and (rewritten := self._in_rings(graph.region, pairs, seed)):
+                excerpts.replace(rewritten)
+        return excerpts.whole()
+
+    def _all_pairs_of(self, graph: RegionGraph) -> Iterator[tuple[Value, AllPairs]]:
+        """Each with the first of its seeds."""
+        seen: set[Value] = set()
+        for seed, sides in self._seeds(graph):
+            if seed not in seen:
+                pairs = self._find(graph, seed, sides)
+                seen.update(pairs.values)
+                yield seed, pairs
 
     def _seeds(self, graph: RegionGraph) -> Iterator[tuple[Value, Sides]]:
         for op in graph.region.ops:
