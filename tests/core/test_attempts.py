@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
-from shardwright.core import attempts
 from shardwright.core.compile import Driver
+from shardwright.core.planner import graph
 
 
 def blocks(weights, x):
@@ -25,7 +25,7 @@ def planned(rows, is_large):
     ins = [(P(None, "x"), P("x"))] * 6, P("x")
     step = sw.jit(blocks, mesh={"x": 8}, in_shardings=ins, hardware=hardware, stages=False, blocks=False)
     with (
-        mock.patch.object(attempts, "_LARGE_PROGRAM", 0 if is_large else 10**6),
+        mock.patch.object(graph, "_MANY_SITES", 0 if is_large else 10**6),
         mock.patch.object(Driver, "finish", autospec=True, side_effect=Driver.finish) as finish,
     ):
         return step.plan(weights, jax.ShapeDtypeStruct((rows, 1024), "f4")).cost.seconds, finish.call_count

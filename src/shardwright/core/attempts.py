@@ -27,8 +27,6 @@ _MAX_SEARCHES = 6  # under one limit
 _MEMORY_TOLERANCE = 0.05
 # Of the limit: about the weights of one layer.
 _ROOM_FOR_OVERLAP = 0.03
-# Past so many sites an attempt takes seconds, so one whose result would probably be thrown away is left out.
-_LARGE_PROGRAM = 3000
 
 # On two streams the *hopeful* search counts a share of the transfers that compute could hide: that by which they slow
 # the kernels beside them, and at least this, since they fill the link.
@@ -67,10 +65,10 @@ class Attempts:
         self._search = search
         self._finish = finish
         self._halve = halve
-        self._finished: list[Assignment] = []
+        self._finished: list[Compilation] = []
         self._machine = job.options.machine
         self._limit = job.options.memory_limit
-        self._is_large = len(graph.sites) > _LARGE_PROGRAM
+        self._is_large = graph.is_large
         # What such a program waits for is decided by memory, and further searches gain little.
         self._is_large_and_fitted = self._is_large and job.unfitted is not None
 
@@ -93,7 +91,7 @@ class Attempts:
         if any(option.rule.overlaps for option in whole.assignment.options):
             return whole
         times = whole.assignment.times
-        may_gain = times.critical_s > WORTH_HALVES * times.least_s and times.link_s < times.ops_s
+        may_gain = times.critical_s > WORTH_HALVES * times.least_s and not times.is_link_bound
         return self._halve(whole) if may_gain or not self._is_large else whole
 
     def _best_of(self, attempts: Sequence[Compilation]) -> Compilation:
@@ -133,10 +131,12 @@ class Attempts:
         limit = self._limit
         if limit is None or not self._can_skip_unlimited(search, limit):
             assignment = search.unlimited()
-            if not self._may_beat(assignment, best):
-                return
-            unlimited = self._attempt(assignment)
-            yield unlimited
+            unlimited = self._earlier_attempt(assignment)
+            if unlimited is None:
+                if not self._may_beat(assignment, best):
+                    return
+                unlimited = self._attempt(assignment)
+                yield unlimited
             if limit is None or (unlimited.fits and not unlimited.wanted_peak) or unlimited.is_out_of_reach:
                 return
         # The solver counts memory more coarsely than the estimate does, so its own limit is corrected by each miss.
@@ -145,7 +145,7 @@ class Attempts:
             if solver_limit is None:
                 return
             assignment = search.within(solver_limit)
-            if not self._may_beat(assignment, best):
+            if (best and self._earlier_attempt(assignment)) or not self._may_beat(assignment, best):
                 return
             compilation = self._attempt(assignment)
             yield compilation
@@ -154,22 +154,24 @@ class Attempts:
             solver_limit = self._corrected_limit(limit, solver_limit, compilation, attempt)
 
     def _attempt(self, assignment: Assignment) -> Compilation:
-        self._finished.append(assignment)
-        return self._finish(assignment)
+        self._finished.append(self._finish(assignment))
+        return self._finished[-1]
+
+    def _earlier_attempt(self, assignment: Assignment) -> Compilation | None:
+        for attempt in self._finished:
+            if assignment.peak == attempt.assignment.peak and assignment.options == attempt.assignment.options:
+                return attempt
+        return None
 
     def _may_beat(self, assignment: Assignment, best: Compilation | None) -> bool:
         """Whether it gains enough by the search's prices, if it saves just the transfers that `best` waits for."""
-        if best is None:
-            return True
-        if any(assignment.options == other.options and assignment.peak == other.peak for other in self._finished):
-            return False
-        if not self._is_large:
+        if best is None or not self._is_large:
             return True
         new = assignment.times
         old = best.assignment.times
         worthwhile_s = TIME_TOLERANCE * best.timeline.seconds
         # A link that is busier than compute still idles in places. Another plan is taken to fill half of those.
-        idle_s = max(best.timeline.seconds - old.link_s, 0) / 2 if old.link_s > old.ops_s else 0.0
+        idle_s = max(best.timeline.seconds - old.link_s, 0) / 2 if old.is_link_bound else 0.0
         if new.link_s + idle_s > best.timeline.seconds - worthwhile_s:
             return False  # The link alone would be busy for too long.
         saved_s = min(max(old.hideable_s - new.hideable_s, 0), best.timeline.exposed_seconds)

@@ -23,9 +23,6 @@ _ROOM_SHARES = (0.88, 0.7, 0.5, 0.3)
 # What a plan holds may be this much less than an even spread, since the estimate fuses more in a per-device program.
 _HOPELESS = 1.2
 
-# With more ops than this, the first proposal that fits is taken.
-_MANY_OPS = 3000
-
 
 def compile_to_fit(job: Job, observer: Observer | None = None) -> Compilation:
     """The quickest per-device program that was found to fit the memory limit. One that fits as written is kept."""
@@ -92,14 +89,13 @@ class _Fitting:
         is_hopeless = self._fitter.held(self._job.program.body) > _HOPELESS * self._available > 0
         if not is_hopeless and self._attempt(self._driver) and self._leaves_slack(self._attempts[0]):
             return self._attempts[0]
-        is_large = len(self._driver.graph.sites) > _MANY_OPS
         fitting: list[Compilation] = []
         for proposal in () if self._is_out_of_reach else self._proposals():
             if self._attempt(self._driver_for(proposal)):
                 latest = self._attempts[-1]
                 gains = not fitting or latest.timeline.seconds < min(other.timeline.seconds for other in fitting)
                 fitting.append(latest)
-                if is_large or not gains:
+                if self._driver.graph.is_large or not gains:
                     break
             elif self._is_out_of_reach:
                 break

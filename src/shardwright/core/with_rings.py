@@ -81,5 +81,7 @@ def _is_short_of_memory(plan: Compilation) -> bool:
 
 
 def _waits(plan: Compilation, seconds: float) -> bool:
-    """With one stream, a ring would hide nothing."""
+    """With one stream, a ring would hide nothing. Nor does it send less, for a link that is full."""
+    if plan.graph.is_large and plan.assignment.times.is_link_bound:
+        return False
     return plan.job.options.machine.hardware.streams > 1 and seconds > _WORTHWHILE_WAIT * plan.timeline.seconds

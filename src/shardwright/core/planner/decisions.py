@@ -55,6 +55,11 @@ class Times(NamedTuple):
     def link_s(self) -> float:
         return self.critical_s + self.hideable_s
 
+    @property
+    def is_link_bound(self) -> bool:
+        """Whether the link is busier than compute. Little is then gained by hiding the same transfers better."""
+        return self.link_s > self.ops_s
+
     def may_reach(self, rival_s: float) -> bool:
         """Whether this plan, or a better one near it, could be as quick as that if all went well."""
         return max(self.least_s, self.link_s) <= _REACH * rival_s

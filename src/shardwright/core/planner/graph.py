@@ -25,6 +25,8 @@ ASSUMED_TRIPS = 8
 # A value on the host is resharded by way of the device. That crosses PCIe twice, at about an eighth of the rate between
 # devices (64 GB/s each way beside 450 on an H100), so in planning it counts as so many reshards.
 _HOST_DETOUR = 16
+# About eight unrolled layers of a transformer, with their backward pass.
+_MANY_SITES = 3000
 
 # What takes an operand of a slot: an op, or the end of a region.
 Anchor = Op | Region
@@ -79,6 +81,11 @@ class Graph:
             if stack in self.definitions:
                 s = self.definitions[stack].site
                 self.sites[s] = self.sites[s]._replace(min_tiles=max(tiles, self.sites[s].min_tiles))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a plan takes seconds to write out, so that one which would probably be thrown away is not tried."""
+        return len(self.sites) > _MANY_SITES
 
     @property
     def fallbacks(self) -> list[Op]:

@@ -7,6 +7,7 @@ issued when the link has nothing else to do, so that those reshards do not queue
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from shardwright.core.ir import Op, Value, traits
@@ -42,13 +43,19 @@ class FillingOrder(Order):
         self._side = side
         self._most_kernels = most_kernels
         self._held: dict[Op, int] = {}  # with the number of anchors that had run by then
-        self._behind: dict[Op, None] = {}  # the ops that need one of them
+        self._behind: dict[Op, set[Op]] = {}  # the ops that need one of them, each with the producers that it lacks
+        self._followers: dict[Op, list[Op]] = defaultdict(list)
 
     def add(self, op: Op) -> None:
-        if self._is_behind(op):
-            self._behind[op] = None
+        producers = [self.tasks.producers[value] for value in op.inputs if value in self.tasks.producers]
+        if lacking := {producer for producer in producers if producer in self._held or producer in self._behind}:
+            self._behind[op] = lacking
+            for producer in lacking:
+                self._followers[producer].append(op)
         elif op in self._side:
             self._held[op] = self.anchors_run
+            while len(self._held) > MAX_DISTANCE:
+                self._release(next(iter(self._held)))
         elif op in self.tasks.anchors:
             self._release_excess()
             self._fill_stalls_before(op)
@@ -64,12 +71,6 @@ class FillingOrder(Order):
 
     def _held_kernels(self) -> list[Op]:
         return [op for op in self._held if op in self.tasks.anchors]
-
-    def _is_behind(self, op: Op) -> bool:
-        if not self._held:
-            return False
-        producers = [self.tasks.producers.get(value) for value in op.inputs]
-        return any(producer in self._held or producer in self._behind for producer in producers)
 
     def _release_excess(self) -> None:
         while len(kernels := self._held_kernels()) > self._most_kernels:
@@ -111,8 +112,14 @@ class FillingOrder(Order):
         if op in self.tasks.anchors:
             self._feed_link_beside(op)
         del self._held[op]
-        super().add(op)
-        behind = self._behind
-        self._behind = {}
-        for follower in behind:
-            self.add(follower)
+        ready = [op]
+        for current in ready:
+            super().add(current)
+            for follower in self._followers.pop(current, ()):
+                self._behind[follower].remove(current)
+                if not self._behind[follower]:
+                    del self._behind[follower]
+                    if follower in self._side:
+                        self._held[follower] = self.anchors_run
+                    else:
+                        ready.append(follower)
