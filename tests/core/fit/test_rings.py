@@ -152,7 +152,7 @@ def test_what_needs_more_than_one_block_is_left_as_it_is(fn):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.sweep] * (seed not in (5, 9, 15))) for seed in range(360)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.sweep] * (seed not in (5, 9, 15, 28))) for seed in range(360)]
 )
 def test_any_program_over_all_pairs_keeps_its_values_in_rings(seed):
     with jax.enable_x64(True):

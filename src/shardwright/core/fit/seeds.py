@@ -11,7 +11,7 @@ from shardwright.core.fit.builder import Cut, FitBuilder
 from shardwright.core.fit.cuts import Cutter, RegionGraph
 from shardwright.core.fit.extremes import ops_between
 from shardwright.core.fit.ops import OpFacts, bytes_of
-from shardwright.core.ir import Op, Region, Value
+from shardwright.core.ir import Op, Region, Value, traits
 
 # Each further loop computes the large values again, so with more of them recomputation alone does better.
 _MAX_LOOPS = 4
@@ -86,15 +86,16 @@ class Blocker:
     ) -> Region:
         """Loops over blocks, at any depth, in which no value is larger than `above_bytes`, where there are such."""
         dims: dict[Hashable, int | None] = {}  # Repeated layers are cut alike.
-        tried: set[Value] = set()
-        while nesting and (seed := _largest_stored(region, above_bytes, tried)):
-            tried.add(seed)
+        # Not what a cut adds around its loop, which could be cut again without end.
+        untried = {value for op in region.ops for value in op.results if value.type.bytes > above_bytes}
+        while nesting and (seed := _largest_stored(region, untried)):
+            untried.remove(seed)
             graph = RegionGraph(region)
             key = graph.producers[seed].signature()
             wanted = math.ceil(seed.type.bytes / above_bytes)
             choices = [dims[key]] if dims.get(key) is not None else range(first_dim, seed.rank)
             blockings = self._blockings(graph, seed, above_bytes, choices)
-            useful = {dim: blocking for dim, blocking in blockings.items() if stays_inside(blocking, graph, seed)}
+            useful = {dim: blocking for dim, blocking in blockings.items() if _is_never_whole(blocking, graph, seed)}
             dims[key] = min(useful, key=lambda dim: _rank(useful[dim], graph, seed, wanted), default=None)
             if (dim := dims[key]) is not None:
                 region = self.run(region, useful[dim], count_of_blocks(useful[dim].rows, wanted))
@@ -133,9 +134,15 @@ def _parts_from_an_extreme(blocking: Blocking, graph: RegionGraph) -> bool:
     return any(blocking.levels.get(maker) != blocking.levels[test] for test, maker in makers.items())
 
 
-def _largest_stored(region: Region, above_bytes: float, passed_over: set[Value]) -> Value | None:
-    large = [value for op in region.ops for value in op.results if value.type.bytes > above_bytes]
-    large = [value for value in large if value not in passed_over and value.known is None and value.type.is_tensor]
+def _is_never_whole(blocking: Blocking, graph: RegionGraph, value: Value) -> bool:
+    """Nor as its reshapes, which share its buffer."""
+    aliases = [user.result for user in graph.users[value] if user.name in traits.ALIASES_OPERAND]
+    return stays_inside(blocking, graph, value) and all(_is_never_whole(blocking, graph, alias) for alias in aliases)
+
+
+def _largest_stored(region: Region, candidates: set[Value]) -> Value | None:
+    large = [value for op in region.ops for value in op.results if value in candidates]
+    large = [value for value in large if value.known is None and value.type.is_tensor]
     fused = fused_values(region) if large else ()
     return max((value for value in large if value not in fused), key=lambda value: value.type.bytes, default=None)
 
