@@ -1,5 +1,6 @@
 """A large program is written out only for those searches that might give a quicker plan."""
 
+from functools import partial
 from unittest import mock
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright as sw
 from shardwright.core.compile import Driver
 from shardwright.core.planner import graph
+from shardwright.core.planner.search import Search
 
 
 def blocks(weights, x):
@@ -41,3 +43,15 @@ def test_the_attempts_that_are_left_out_would_not_have_won(rows):
 
 def test_a_hope_to_hide_more_than_compute_can_is_not_written_out():
     assert planned(1024, is_large=True)[1] < planned(1024, is_large=False)[1]
+
+
+def test_a_retry_goes_on_under_the_limit_if_it_repeats_a_result_that_passed_it():
+    shapes = [(jax.ShapeDtypeStruct((1024, 1024), "f4"),) * 2] * 4, jax.ShapeDtypeStruct((65536, 1024), "f4")
+    hardware = sw.Hardware(flops_per_s=1e12, bytes_per_s=2e8, latency_s=0, streams=2)
+    gradient = jax.grad(lambda weights, x: (blocks(weights, x) ** 2).sum())
+    as_written = {"stages": False, "blocks": False, "recompute": False}
+    step = partial(sw.jit, gradient, mesh={"x": 8}, in_shardings=P("x"), hardware=hardware, **as_written)
+    limit = step().plan(*shapes).cost.peak_memory - 16 * 1024**2
+    with mock.patch.object(Search, "within", autospec=True, side_effect=Search.within) as within:
+        assert step(memory_limit=limit).plan(*shapes).cost.peak_memory <= limit
+    assert len({call.args[0] for call in within.call_args_list}) == 3

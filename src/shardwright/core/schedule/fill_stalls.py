@@ -15,7 +15,7 @@ from shardwright.core.schedule.tasks import MAX_DISTANCE, Tasks, bytes_of
 from shardwright.core.schedule.use_late import Order
 
 # A side kernel is not spent on a wait of less than this share of its time.
-_WORTH_FILLING = 0.2
+_SHORTEST_STALL = 0.2
 
 
 def side_work(tasks: Tasks, carried: Mapping[Value, Value]) -> set[Op]:
@@ -95,7 +95,7 @@ class FillingOrder(Order):
     def _filler_for(self, op: Op) -> Op | None:
         stall_s = self.arrival_of(op) - self.now
         for kernel in self._held_kernels() if stall_s > 0 else ():
-            if stall_s > _WORTH_FILLING * self.tasks.seconds.get(kernel, 0.0) and self.can_run(kernel):
+            if stall_s > _SHORTEST_STALL * self.tasks.seconds.get(kernel, 0.0) and self.can_run(kernel):
                 return kernel
         return None
 
