@@ -27,7 +27,7 @@ def planned(rows, is_large):
     ins = [(P(None, "x"), P("x"))] * 6, P("x")
     step = sw.jit(blocks, mesh={"x": 8}, in_shardings=ins, hardware=hardware, stages=False, blocks=False)
     with (
-        mock.patch.object(graph, "_MANY_SITES", 0 if is_large else 10**6),
+        mock.patch.object(graph, "_LARGE_ABOVE_SITES", 0 if is_large else 10**6),
         mock.patch.object(Driver, "finish", autospec=True, side_effect=Driver.finish) as finish,
     ):
         return step.plan(weights, jax.ShapeDtypeStruct((rows, 1024), "f4")).cost.seconds, finish.call_count

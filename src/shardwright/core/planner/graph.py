@@ -26,7 +26,7 @@ ASSUMED_TRIPS = 8
 # devices (64 GB/s each way beside 450 on an H100), so in planning it counts as so many reshards.
 _HOST_DETOUR = 16
 # About eight unrolled layers of a transformer, with their backward pass.
-_MANY_SITES = 3000
+_LARGE_ABOVE_SITES = 3000
 
 # What takes an operand of a slot: an op, or the end of a region.
 Anchor = Op | Region
@@ -85,7 +85,7 @@ class Graph:
     @property
     def is_large(self) -> bool:
         """Whether a plan takes seconds to write out, so that one which would probably be thrown away is not tried."""
-        return len(self.sites) > _MANY_SITES
+        return len(self.sites) > _LARGE_ABOVE_SITES
 
     @property
     def fallbacks(self) -> list[Op]:
