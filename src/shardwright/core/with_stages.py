@@ -66,6 +66,7 @@ class _Search:
         job = flat.job.as_written
         assert job.dialect.stage_builder
         self._flat = flat
+        self._repeated_s = _repeated_seconds(flat)
         self._written = job.program
         self._observer = observer
         self._machine = job.options.machine
@@ -111,7 +112,7 @@ class _Search:
 
     def _hoped_gain_s(self, axis: Axis, pipelines: Pipelines) -> float:
         flat = self._flat
-        wasted_s = flat.timeline.exposed_by_axis.get(axis.name, 0.0) + _repeated_seconds(flat)
+        wasted_s = flat.timeline.exposed_by_axis.get(axis.name, 0.0) + self._repeated_s
         return wasted_s - pipelines.overhead_s - self._stacking_s if pipelines.loops else -flat.timeline.seconds
 
     def _stagings(self, axis: Axis) -> Iterator[tuple[Staging, Pipelines]]:

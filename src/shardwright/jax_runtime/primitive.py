@@ -5,7 +5,6 @@ Its lowering copies the module's functions into the module that JAX is building,
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -78,7 +77,7 @@ def _check_can_run(module: EmbeddedModule, platforms: Sequence[str]) -> None:
             f"The plan was made for {module.platform}, and some ops are lowered differently for {platform}. "
             f'Plan again with platform="{platform}".'
         )
-    if re.search('[@"]CustomSPMDPartitioning', module.text):
+    if any(f"{start}CustomSPMDPartitioning" in module.text for start in '@"'):
         raise ShardingError(
             "The module calls a custom_partitioning function, whose body is in Python. Give sw.jit the function."
         )

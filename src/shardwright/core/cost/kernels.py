@@ -101,9 +101,10 @@ class KernelCosts:
 
     def _work_of(self, op: Op) -> _Work:
         signature = op.signature()
-        if signature not in self._by_signature:
-            self._by_signature[signature] = self._work_by_rule(op)
-        return self._by_signature[signature]
+        work = self._by_signature.get(signature)
+        if work is None:
+            work = self._by_signature[signature] = self._work_by_rule(op)
+        return work
 
     def _work_by_rule(self, op: Op) -> _Work:
         result_bytes = [value.type.bytes for value in op.results]

@@ -6,9 +6,11 @@ that is written out as it came. Shardwright's own ops may hold any hashable valu
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,9 +31,7 @@ class Dense(NamedTuple):
     def splat(value: Scalar, type: Type) -> Dense:
         """A tensor that repeats `value`. A float is written as its bits, so that nothing is rounded."""
         if is_float(type.dtype):
-            element = np.array(value, DTYPES[type.dtype])
-            pattern = int(element.view(f"u{element.itemsize}")) & ((1 << bits(type.dtype)) - 1)
-            return Dense(type, f"dense<0x{pattern:X}>", known_values(float(element)))
+            return Dense(type, *_float_splat(value, math.copysign(1, value.real), type.dtype))
         if is_complex(type.dtype):
             return Dense(type, f"dense<({value:.17e}, 0.0)>", (value,))
         if type.dtype == "i1":
@@ -47,6 +47,14 @@ class Dense(NamedTuple):
     def array(self) -> np.ndarray:
         assert self.values is not None
         return np.resize(np.array(self.values), self.type.shape)
+
+
+@lru_cache(maxsize=1 << 10)
+def _float_splat(value: Scalar, sign: float, dtype: str) -> tuple[str, tuple[Scalar] | None]:
+    """Its text and its values. The sign is given so that the cache tells 0.0 from -0.0."""
+    element = np.array(value, DTYPES[dtype])
+    pattern = int(element.view(f"u{element.itemsize}")) & ((1 << bits(dtype)) - 1)
+    return f"dense<0x{pattern:X}>", known_values(float(element))
 
 
 @dataclass(frozen=True)

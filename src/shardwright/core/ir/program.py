@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from shardwright.core.ir.attributes import Attrs
 from shardwright.core.ir.traits import HAS_EFFECTS
@@ -61,12 +61,13 @@ class Origin:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# The fields of values and ops are final, and not frozen, which would take three times as long to make one.
+@dataclass(eq=False, slots=True)
 class Value:
     """`known` is set where every element is known to be that number."""
 
-    type: Type
-    known: Scalar | None = None
+    type: Final[Type]
+    known: Final[Scalar | None] = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,14 +82,14 @@ class Value:
         return len(self.type.shape)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Op:
-    name: str
-    operands: tuple[Value, ...]
-    results: tuple[Value, ...]
-    attrs: Attrs = ()
-    regions: tuple[Region, ...] = ()
-    location: Location = Source
+    name: Final[str]
+    operands: Final[tuple[Value, ...]]
+    results: Final[tuple[Value, ...]]
+    attrs: Final[Attrs] = ()
+    regions: Final[tuple[Region, ...]] = ()
+    location: Final[Location] = Source
 
     @property
     def result(self) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from shardwright.core.ir import Builder, Op, Scalar, Type, Value
@@ -13,6 +14,7 @@ from shardwright.core.sharding import Axes, Sharding, tile_size
 from shardwright.core.target import Machine
 
 
+@lru_cache(maxsize=1 << 14)
 def padded_tile_type(type: Type, sharding: Sharding) -> Type:
     """The type of the largest tile. Where tiles are padded, all have it."""
     return Type(tuple(map(tile_size, type.shape, sharding.dims)), type.dtype, type.form)

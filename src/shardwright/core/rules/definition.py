@@ -70,6 +70,11 @@ class Rule:
     family: Hashable = None
 
     @cached_property
+    def windows(self) -> list[dict[int, Window]]:
+        """For each operand, by the dimension."""
+        return [{d: index for d, index in enumerate(tensor) if isinstance(index, Window)} for tensor in self.operands]
+
+    @cached_property
     def tensors(self) -> tuple[Sequence[Index], ...]:
         """The operands, and then the results."""
         return (*self.operands, *self.results)
@@ -154,7 +159,10 @@ class Local(Generic[B]):
         self.tiles = list(tiles)
         self.types = [b.tile_type(v.type, sharding) for v, sharding in zip(op.results, option.results, strict=True)]
         self.padding: dict[Window, Padding] = {}
-        self._axes = option.axes
+
+    @cached_property
+    def _axes(self) -> dict[Loop, Axes]:
+        return self.option.axes
 
     def axes(self, index: Index) -> Axes:
         """The axes that split a loop, or the loops of an index."""

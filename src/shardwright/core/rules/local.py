@@ -16,10 +16,9 @@ def emit_local(b: TileBuilder, op: Op, option: Option, tiles: Sequence[Value]) -
     first = len(b.ops)
     rule = option.rule
     local = Local(b, op, option, tiles)
-    for operand, indices in enumerate(rule.operands):
+    for operand, windows in enumerate(rule.windows):
         if operand in rule.masked and b.target.pads_tiles:
             _mask_reduced_dims(local, operand)
-        windows = {dim: index for dim, index in enumerate(indices) if isinstance(index, Window)}
         if windows:
             _fetch_windows(local, operand, windows)
     results = rule.local(local) if rule.local else local.emit()

@@ -3,73 +3,141 @@
 A *message* shifts cost from an edge to one of its nodes, without changing any labelling's total. A node's *belief* is
 its own costs plus the messages to it. Passing messages raises a lower bound, and makes the beliefs say which labels are
 promising.
+
+Most tables are so small that a call of NumPy takes longer than its arithmetic. So all beliefs lie in one array and all
+messages in another, and messages that do not depend on each other are sent as one *batch*.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.core.solver.problem import Problem
 
+_BATCH_ENTRIES = 1 << 13  # With more, padding its tables to one shape costs more than another batch would.
+
 
 class _Arc(NamedTuple):
-    """An edge, as one of its nodes sees it."""
+    """An edge, in one direction."""
 
-    other: int
-    table: np.ndarray  # with a row for each label of this node
-    incoming: np.ndarray  # the message to this node
-    outgoing: np.ndarray  # the message to the other, which is the very array that it has as `incoming`
+    edge: int
+    source: int
+    destination: int
+    table: np.ndarray  # with a row for each label of the source
+
+
+class _Batch(NamedTuple):
+    """The fields of each side have an entry for each label of each arc. Those of padding are never the least."""
+
+    tables: np.ndarray  # by the source's label, the arc, and the destination's label
+    source_beliefs: np.ndarray  # their places
+    source_shares: np.ndarray
+    incoming: np.ndarray  # the places of the messages that go the other way
+    destination_beliefs: np.ndarray  # their places
+    outgoing: np.ndarray  # a view of the batch's own messages
 
 
 class MessagePassing:
     """For a problem without loops or parallel edges, whose edges all lead to a later node."""
 
     def __init__(self, problem: Problem) -> None:
-        self.beliefs = [np.array(costs, float) for costs in problem.nodes]
-        self._to_later: list[list[_Arc]] = [[] for _ in problem.nodes]
+        forward = [_Arc(edge, u, v, table) for edge, (u, v, table) in enumerate(problem.edges)]
+        backward = [_Arc(edge, v, u, table.T) for edge, u, v, table in forward]
         self._to_earlier: list[list[_Arc]] = [[] for _ in problem.nodes]
-        for u, v, table in problem.edges:
-            to_u = np.zeros(table.shape[0])
-            to_v = np.zeros(table.shape[1])
-            self._to_later[u].append(_Arc(v, table, incoming=to_u, outgoing=to_v))
-            self._to_earlier[v].append(_Arc(u, np.ascontiguousarray(table.T), incoming=to_v, outgoing=to_u))
+        for arc in backward:
+            self._to_earlier[arc.source].append(arc)
+
         # TRW-S covers the edges with chains of rising nodes, and shares a node's belief among the chains through it.
-        both_ways = zip(self._to_later, self._to_earlier, strict=True)
-        self._chains = [max(len(later), len(earlier), 1) for later, earlier in both_ways]
+        later = np.bincount([arc.source for arc in forward], minlength=len(problem.nodes))
+        earlier = np.array(list(map(len, self._to_earlier)))
+        self._shares = 1 / np.maximum(np.maximum(later, earlier), 1)
+        self._shares_starting = 1 - earlier * self._shares
+
+        # The last belief is that of no node. It takes what is sent to padding.
+        self._beliefs = np.concatenate([*problem.nodes, [0.0]])
+        self._first_beliefs = np.cumsum([0, *map(len, problem.nodes)])
+        self.beliefs = np.split(self._beliefs, self._first_beliefs[1:])[:-1]
+
+        forward.sort(key=lambda arc: arc.source)
+        backward.sort(key=lambda arc: -arc.source)
+        batches = [*_in_batches(forward), *_in_batches(backward)]
+        self._first_messages: dict[tuple[int, int], int] = {}  # by the edge and the destination
+        end = 0
+        for arcs in batches:
+            _, columns = _padded_shape(arcs)
+            for arc in arcs:
+                self._first_messages[arc.edge, arc.destination] = end
+                end += columns
+        self._messages = np.zeros(end)
+        self._batches = list(map(self._pack, batches))
 
     def sweep(self) -> float:
         """Pass messages once forward and once back, and return the lower bound."""
-        nodes = range(len(self.beliefs))
-        self._send(nodes, self._to_later)
-        self._send(reversed(nodes), self._to_earlier)
-        return self._bound()
+        beliefs = self._beliefs
+        messages = self._messages
+        for tables, source_beliefs, source_shares, incoming, destination_beliefs, outgoing in self._batches:
+            offsets = beliefs[source_beliefs] * source_shares - messages[incoming]
+            sent = np.minimum.reduce(tables + offsets).ravel()
+            np.add.at(beliefs, destination_beliefs, sent - outgoing)
+            outgoing[:] = sent
+        # Each chain's least cost has now arrived in the belief of its first node.
+        least_costs = np.minimum.reduceat(beliefs, self._first_beliefs)[:-1]
+        return float((self._shares_starting * least_costs).sum())
 
     def decode(self) -> list[int]:
         """Label the nodes in order, each by the labels before it and the messages from after it."""
         labels: list[int] = []
-        for belief, arcs in zip(self.beliefs, self._to_earlier, strict=True):
-            costs = sum((arc.table[:, labels[arc.other]] - arc.incoming for arc in arcs), belief)
+        for node, costs in enumerate(self.beliefs):
+            for arc in self._to_earlier[node]:
+                first = self._first_messages[arc.edge, node]
+                costs = costs + (arc.table[:, labels[arc.destination]] - self._messages[first : first + len(costs)])
             labels.append(int(costs.argmin()))
         return labels
 
-    def _send(self, nodes: Iterable[int], arcs: Sequence[list[_Arc]]) -> None:
-        beliefs = self.beliefs
-        column_minima = np.minimum.reduce  # On small tables, `min` spends much of its time on the way to this.
-        for node in nodes:
-            share = beliefs[node] / self._chains[node]
-            for other, table, incoming, outgoing in arcs[node]:
-                message = column_minima(table + (share - incoming)[:, None])
-                beliefs[other] += message - outgoing
-                outgoing[:] = message
+    def _pack(self, arcs: Sequence[_Arc]) -> _Batch:
+        rows, columns = _padded_shape(arcs)
+        tables = np.full((rows, len(arcs), columns), np.inf)
+        source_beliefs = np.zeros((rows, len(arcs), 1), int)
+        source_shares = np.zeros((rows, len(arcs), 1))
+        incoming = np.zeros((rows, len(arcs), 1), int)
+        destination_beliefs = np.full((len(arcs), columns), len(self._beliefs) - 1)
+        for i, (edge, source, destination, table) in enumerate(arcs):
+            height, width = table.shape
+            tables[:height, i, :width] = table
+            tables[:height, i, width:] = 0
+            source_beliefs[:height, i, 0] = self._first_beliefs[source] + np.arange(height)
+            source_shares[:height, i, 0] = self._shares[source]
+            incoming[:height, i, 0] = self._first_messages[edge, source] + np.arange(height)
+            destination_beliefs[i, :width] = self._first_beliefs[destination] + np.arange(width)
+        first = self._first_messages[arcs[0].edge, arcs[0].destination]
+        outgoing = self._messages[first : first + destination_beliefs.size]
+        return _Batch(tables, source_beliefs, source_shares, incoming, destination_beliefs.ravel(), outgoing)
 
-    def _bound(self) -> float:
-        """After a pass back, each chain's least cost has arrived in the belief of its first node."""
-        least_costs = []
-        for belief, arcs, chains in zip(self.beliefs, self._to_earlier, self._chains, strict=True):
-            share_starting_here = 1 - len(arcs) / chains
-            if share_starting_here:
-                least_costs.append(share_starting_here * belief.min())
-        return float(sum(least_costs))
+
+def _in_batches(arcs: Sequence[_Arc]) -> Iterator[list[_Arc]]:
+    """The arcs to a node must come before those from it. So they do among the batches, and none has both."""
+    depths: dict[int, int] = defaultdict(int)
+    by_depth: dict[int, list[_Arc]] = defaultdict(list)
+    for arc in arcs:
+        by_depth[depths[arc.source]].append(arc)
+        depths[arc.destination] = max(depths[arc.destination], depths[arc.source] + 1)
+    for depth in sorted(by_depth):
+        batch: list[_Arc] = []
+        rows = columns = 0
+        for arc in sorted(by_depth[depth], key=lambda arc: arc.table.shape):
+            rows = max(rows, arc.table.shape[0])
+            columns = max(columns, arc.table.shape[1])
+            if batch and rows * columns * (len(batch) + 1) > _BATCH_ENTRIES:
+                yield batch
+                batch = []
+                rows, columns = arc.table.shape
+            batch.append(arc)
+        yield batch
+
+
+def _padded_shape(arcs: Sequence[_Arc]) -> tuple[int, int]:
+    return max(arc.table.shape[0] for arc in arcs), max(arc.table.shape[1] for arc in arcs)

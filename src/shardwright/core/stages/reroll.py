@@ -8,7 +8,7 @@ which reads the forward one's stacks from the end.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import combinations
@@ -33,6 +33,13 @@ _NEGLIGIBLE = 0.03  # of the time of the program
 Column = tuple[Value, ...]  # what stands in one place, in each trip
 
 
+class _Kind(NamedTuple):
+    """Of the ops that differ only in the values that they read."""
+
+    number: int
+    seconds: float
+
+
 @dataclass
 class _Repeat:
     """Ops that repeat. `carries` has for each column of values that enter a trip the one that the trip makes for it."""
@@ -47,14 +54,15 @@ class _Repeat:
 def reroll(region: Region, least_trips: int, facts: OpFacts, builder: StageBuilder) -> Region:
     """With a scan for each long run of repeated layers. The region itself, if there is none."""
     merged, ops = _with_constants_merged(region)
-    repeats = list(_find_repeats(ops, least_trips, facts))
+    kinds = _kinds_of(ops, facts)
+    repeats = list(_find_repeats(ops, kinds, least_trips, facts))
     if not repeats:
         return region
     # What all layers share, such as a mask, was computed in the first of them. Without that, it is like the others.
     producers = producers_in(merged)
     shared = {producers[value] for value in repeats[0].invariants if value in producers}
     shared.update(in_order(shared, lambda op: [producers[value] for value in op.inputs if value in producers]))
-    again = list(_find_repeats([op for op in ops if op not in shared], least_trips, facts))
+    again = list(_find_repeats([op for op in ops if op not in shared], kinds, least_trips, facts))
     repeats = max(repeats, again, key=lambda found: sum(len(repeat.trips) for repeat in found))
     for first, second in combinations(range(len(repeats)), 2):
         repeats[first], repeats[second] = _over_the_same_layers(repeats[first], repeats[second])
@@ -92,11 +100,12 @@ def _over_the_same_layers(forward: _Repeat, backward: _Repeat) -> tuple[_Repeat,
     return shorter_forward or forward, shorter_backward or backward
 
 
-def _find_repeats(ops: Sequence[Op], least_trips: int, facts: OpFacts) -> Iterator[_Repeat]:
+def _find_repeats(
+    ops: Sequence[Op], kind_of: Mapping[Op, _Kind], least_trips: int, facts: OpFacts
+) -> Iterator[_Repeat]:
     """In the order of the program."""
-    numbers: dict[Hashable, int] = {}
-    kinds = np.array([numbers.setdefault(_kind_of(op), len(numbers)) for op in ops], int)
-    seconds = np.array([facts.seconds(op) for op in ops])
+    kinds = np.array([kind_of[op].number for op in ops], int)
+    seconds = np.array([kind_of[op].seconds for op in ops])
     least_s = _NEGLIGIBLE * seconds.sum()
     found: dict[int, _Repeat] = {}
     for _ in range(_MOST_LOOPS):
@@ -117,8 +126,22 @@ def _find_repeats(ops: Sequence[Op], least_trips: int, facts: OpFacts) -> Iterat
     return (found[start] for start in sorted(found))
 
 
-def _kind_of(op: Op) -> Hashable:
+def _kinds_of(ops: Sequence[Op], facts: OpFacts) -> dict[Op, _Kind]:
+    by_look: dict[Hashable, _Kind] = {}
+    kinds = {}
+    for op in ops:
+        look = _look_of(op)
+        kind = by_look.get(look)
+        if kind is None:
+            kind = by_look[look] = _Kind(len(by_look), facts.seconds(op))
+        kinds[op] = kind
+    return kinds
+
+
+def _look_of(op: Op) -> Hashable:
     """Its signature, whatever values it reads."""
+    if not op.regions:
+        return op.name, op.attrs, len(op.operands), *[value.type for value in op.operands + op.results]
     places = {value: _placeholder(position, value.type) for position, value in enumerate(op.inputs)}
     op = op.with_operands(_placeholder(0, value.type) for value in op.operands)
     return op.map_control_flow(lambda inner: inner.renamed(places)).signature()

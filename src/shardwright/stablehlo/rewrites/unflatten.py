@@ -12,6 +12,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -58,11 +59,16 @@ def unflatten(region: Region) -> Region:
     return region
 
 
-def _merged_dims(op: Op) -> dict[int, Factors]:
+def _merged_dims(op: Op) -> Mapping[int, Factors]:
     """For a reshape, the dimensions of its result that are several of its operand's."""
     if op.name != _RESHAPE or not op.result.type.size or op.result.known is not None:
         return {}
-    groups = find_groups(op.operands[0].shape, op.result.shape)
+    return _merged_between(op.operands[0].shape, op.result.shape)
+
+
+@lru_cache(maxsize=1 << 10)
+def _merged_between(old: tuple[int, ...], new: tuple[int, ...]) -> Mapping[int, Factors]:
+    groups = find_groups(old, new)
     return {min(group.new): tuple(group.old.values()) for group in groups if len(group.new) == 1 < len(group.old)}
 
 
