@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from shardwright.core import interop as _interop
+from shardwright.core.system.collector import without_collection as _without_collection
 
 if TYPE_CHECKING:
     from shardwright.api.boundary import AUTO
@@ -86,7 +87,8 @@ _NAMES_BY_MODULE = {
 def __getattr__(name: str) -> object:
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            globals()[name] = getattr(import_module(f"shardwright.{module}"), name)
+            with _without_collection():
+                globals()[name] = getattr(import_module(f"shardwright.{module}"), name)
             return globals()[name]
     raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
 

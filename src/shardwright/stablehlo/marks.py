@@ -20,6 +20,8 @@ _NEVER_MARKED = {"sw.copy", "sw.place", "stablehlo.constant", "sdy.constant"}
 
 def marks_of(op: Op) -> Attrs:
     """Its attributes that are marks. The frontend attributes of a custom call are parameters of that call alone."""
+    if not op.attrs:
+        return ()
     has_parameters = op.name == "stablehlo.custom_call" and not op.attr("sw.hosted")
     keys = (CALLS,) if has_parameters else (CALLS, FRONTEND)
     return tuple([(key, value) for key, value in op.attrs if key in keys])

@@ -117,6 +117,8 @@ class Op:
 
     def attrs_with(self, **changes: object) -> Attrs:
         """The attributes, with some set and those given as None removed."""
+        if not changes:
+            return self.attrs
         changed = dict(self.attrs) | changes
         return tuple([(key, value) for key, value in changed.items() if value is not None])
 

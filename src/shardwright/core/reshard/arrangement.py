@@ -12,6 +12,7 @@ may use any, which lets one collective do what would take several between shardi
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from shardwright.core.sharding import Axes, Axis, Sharding, cut_axes
@@ -56,6 +57,7 @@ def primes(number: int) -> list[int]:
     return factors
 
 
+@lru_cache(maxsize=1 << 12)
 def atoms_of(source: Sharding, destination: Sharding) -> Axes | None:
     """Prime parts of the mesh's axes from which both shardings can be put together, if there are any."""
     parts = cut_axes(source.mesh.axes, source.axes + destination.axes)
