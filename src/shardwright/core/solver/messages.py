@@ -19,6 +19,8 @@ import numpy as np
 from shardwright.core.solver.problem import Problem
 
 _BATCH_ENTRIES = 1 << 13  # With more, padding its tables to one shape costs more than another batch would.
+# Messages creep in one direction for many sweeps. So each sweep starts further on, by this share of the last change.
+_MOMENTUM = 0.7
 
 
 class _Arc(NamedTuple):
@@ -31,9 +33,9 @@ class _Arc(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """The fields of each side have an entry for each label of each arc. Those of padding are never the least."""
+    """Some arcs, padded to one shape. Beside `tables`, each field has an entry for each label at one end of each."""
 
-    tables: np.ndarray  # by the source's label, the arc, and the destination's label
+    tables: np.ndarray  # by the source's label, the arc, and the destination's label. Padded rows are infinite
     source_beliefs: np.ndarray  # their places
     source_shares: np.ndarray
     incoming: np.ndarray  # the places of the messages that go the other way
@@ -74,19 +76,21 @@ class MessagePassing:
                 end += columns
         self._messages = np.zeros(end)
         self._batches = list(map(self._pack, batches))
+        self._last_bound = -np.inf
+        self._before_last_sweep: tuple[np.ndarray, np.ndarray] | None = None
 
     def sweep(self) -> float:
-        """Pass messages once forward and once back, and return the lower bound."""
-        beliefs = self._beliefs
-        messages = self._messages
-        for tables, source_beliefs, source_shares, incoming, destination_beliefs, outgoing in self._batches:
-            offsets = beliefs[source_beliefs] * source_shares - messages[incoming]
-            sent = np.minimum.reduce(tables + offsets).ravel()
-            np.add.at(beliefs, destination_beliefs, sent - outgoing)
-            outgoing[:] = sent
-        # Each chain's least cost has now arrived in the belief of its first node.
-        least_costs = np.minimum.reduceat(beliefs, self._first_beliefs)[:-1]
-        return float((self._shares_starting * least_costs).sum())
+        """Pass messages once forward and once back, and return a lower bound. If that falls, the momentum is lost."""
+        start = self._beliefs.copy(), self._messages.copy()
+        if self._before_last_sweep:
+            beliefs, messages = self._before_last_sweep
+            self._beliefs += _MOMENTUM * (self._beliefs - beliefs)
+            self._messages += _MOMENTUM * (self._messages - messages)
+        self._send()
+        bound = self._bound()
+        self._before_last_sweep = start if bound >= self._last_bound else None
+        self._last_bound = bound
+        return bound
 
     def decode(self) -> list[int]:
         """Label the nodes in order, each by the labels before it and the messages from after it."""
@@ -97,6 +101,20 @@ class MessagePassing:
                 costs = costs + (arc.table[:, labels[arc.destination]] - self._messages[first : first + len(costs)])
             labels.append(int(costs.argmin()))
         return labels
+
+    def _send(self) -> None:
+        beliefs = self._beliefs
+        messages = self._messages
+        for tables, source_beliefs, source_shares, incoming, destination_beliefs, outgoing in self._batches:
+            offsets = beliefs[source_beliefs] * source_shares - messages[incoming]
+            sent = np.minimum.reduce(tables + offsets).ravel()
+            np.add.at(beliefs, destination_beliefs, sent - outgoing)
+            outgoing[:] = sent
+
+    def _bound(self) -> float:
+        """After a pass back, each chain's least cost has arrived in the belief of its first node."""
+        least_costs = np.minimum.reduceat(self._beliefs, self._first_beliefs)[:-1]
+        return float((self._shares_starting * least_costs).sum())
 
     def _pack(self, arcs: Sequence[_Arc]) -> _Batch:
         rows, columns = _padded_shape(arcs)

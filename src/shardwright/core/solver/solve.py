@@ -7,6 +7,7 @@ Solution(labels=[0, 0], cost=0.5, bound=0.5, fits=True, tempting=())
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from shardwright.core.solver.problem import Problem, Solution
 from shardwright.core.solver.tie import tie_alike_nodes
 
 _TIE_ABOVE = 150  # nodes in the core. Tying may lose the best labelling, so it is kept for where it saves time.
-_SWEEPS = (4, 8, 16, 32, 64, 128)  # of messages before each exact search: few at first, which settles easy problems
+_SWEEPS = (12, 12, 24, 48, 96)  # of messages before each exact search: few at first, which settles easy problems
 _MOST_ENTRIES = 1 << 15  # in one table of an exact search, whose time grows with them
 _GAP = 1e-4  # A gain of less than this share of the cost is not worth searching for.
 _PATIENCE = 2  # exact searches in a row without such a gain
@@ -66,10 +67,12 @@ def _search(problem: Problem) -> _Found:
     messages = MessagePassing(problem)
     exact = ExactSearch(problem)
     best = Solution([], np.inf)
+    bound = -np.inf
     fruitless = 0
     for sweeps in _SWEEPS:
-        bound = max(messages.sweep() for _ in range(sweeps))
-        shortlists = exact.shortlist(_rank_labels(messages, best.labels), _MOST_ENTRIES)
+        bound = max(bound, *(messages.sweep() for _ in range(sweeps)))
+        known = sorted(filter(None, [best.labels, messages.decode()]), key=problem.cost)
+        shortlists = exact.shortlist(_rank_labels(messages.beliefs, known), _MOST_ENTRIES)
         labels = exact.best_among(shortlists)
         cost = problem.cost(labels)
         fruitless = fruitless + 1 if cost >= best.cost * (1 - _GAP) else 0
@@ -80,16 +83,17 @@ def _search(problem: Problem) -> _Found:
     return _Found(best.labels, max(best.cost - bound, 0))
 
 
-def _rank_labels(messages: MessagePassing, best_labels: list[int]) -> list[Ranking]:
-    """Order each node's labels by how promising they are. `best_labels` is the best labelling so far, or empty."""
-    decoded = messages.decode()
+def _rank_labels(beliefs: Sequence[np.ndarray], known: Sequence[list[int]]) -> list[Ranking]:
+    """Order each node's labels by how promising they are.
+
+    Those of the `known` labellings go first. Only the first of these is sure to stay whole in the shortlists, so it
+    must be the cheapest.
+    """
     rankings = []
-    for node, belief in enumerate(messages.beliefs):
+    for node, belief in enumerate(beliefs):
         regrets = belief - belief.min()
-        # Two whole labellings go first. The best one is never dropped, so no search finds worse than the last.
-        regrets[decoded[node]] = -1
-        if best_labels:
-            regrets[best_labels[node]] = -2
+        for preference, labels in enumerate(reversed(known), 1):
+            regrets[labels[node]] = -preference
         order = np.argsort(regrets, kind="stable")
         rankings.append(Ranking(order.tolist(), regrets[order].tolist()))
     return rankings
