@@ -92,28 +92,26 @@ class ReshardCosts:
         routes = self._route_prices[sources, destinations]
         old = sources.tiles[:, None]
         new = destinations.tiles[None]
-        size = np.array(float(type.bytes))
-        extra = np.array(0.0)
-        if type.rank and ((type.shape % old).any() or (type.shape % new).any()):
-            size, extra = self._with_padding(type, old, new)
+        size, extra = self._with_padding(type, old, new)
         return routes.seconds(size) + extra + self._transposing_seconds(type, old, new) * routes.communicates
 
     def _with_padding(self, type: Type, old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bytes of the tensor once both shardings cut it evenly, and the seconds to bring tiles into that form."""
-        mesh = self.machine.mesh
-        link = prices.link_over(self.machine.hardware, mesh.axes, "permute")
-        shape = np.array(type.shape)
-        unit = np.lcm(old, new)
-        common = -(-shape // unit) * unit
-        size = type.bytes * (common / shape).prod(axis=-1)
+        size = np.array(float(type.bytes))
         seconds = np.array(0.0)
+        uneven = [
+            d for d, extent in enumerate(type.shape) if (extent % old[..., d]).any() or (extent % new[..., d]).any()
+        ]
+        if not uneven:
+            return size, seconds
+        common = {dim: _round_up(type.shape[dim], np.lcm(old[..., dim], new[..., dim])) for dim in uneven}
+        for dim, extent in common.items():
+            size = size * (extent / type.shape[dim])
+        link = prices.link_over(self.machine.hardware, self.machine.mesh.axes, "permute")
         for tiles in (old, new):
-            # Where a sharding pads less than the common shape, its tiles drift, and their ends are exchanged.
-            own_extent = -(-shape // tiles) * tiles
-            drift = np.minimum(common / tiles, common - own_extent) * (tiles > 1)
-            share_of_tile = drift * tiles / common
-            exchanges = (share_of_tile > 0).sum(-1)
-            exchanged_bytes = share_of_tile.sum(-1) * size / tiles.prod(-1)
+            shares = [_drifting_share(type.shape[dim], extent, tiles[..., dim]) for dim, extent in common.items()]
+            exchanges = sum(share > 0 for share in shares)
+            exchanged_bytes = sum(shares) * size / tiles.prod(-1)
             seconds = seconds + (exchanges * link.latency_s + link.wire_seconds(exchanged_bytes))
         return size, seconds
 
@@ -137,3 +135,13 @@ class ReshardCosts:
         axes = self.machine.mesh.axes
         copy_s = prices.transpose_seconds(hardware, 1.0)
         return bool(axes) and copy_s >= prices.best_link(hardware, axes).wire_seconds(1.0) / 2
+
+
+def _round_up(extent: int, unit: np.ndarray) -> np.ndarray:
+    return -(-extent // unit) * unit
+
+
+def _drifting_share(extent: int, common: np.ndarray, tiles: np.ndarray) -> np.ndarray:
+    """Where a sharding pads a dimension less than to `common`, its tiles drift. This share of each is exchanged."""
+    drift = np.minimum(common / tiles, common - _round_up(extent, tiles)) * (tiles > 1)
+    return drift * tiles / common
