@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardwright as sw
+from shardwright.core.attempts import Attempts
 from shardwright.core.compile import Driver
 from shardwright.core.planner import graph
 from shardwright.core.planner.search import Search
@@ -43,6 +44,17 @@ def test_the_attempts_that_are_left_out_would_not_have_won(rows):
 
 def test_a_hope_to_hide_more_than_compute_can_is_not_written_out():
     assert planned(1024, is_large=True)[1] < planned(1024, is_large=False)[1]
+
+
+def test_two_plans_that_are_about_as_quick_lead_to_a_quicker_one_between_them():
+    weights = [(jax.ShapeDtypeStruct((1024, n), "f4"), jax.ShapeDtypeStruct((n, 1024), "f4")) for n in (2048, 4096)] * 3
+    hardware = sw.Hardware(flops_per_s=1e12, bytes_per_s=3e9, latency_s=0, streams=2)
+    ins = [(P(None, "x"), P("x"))] * 6, P("x")
+    step = partial(sw.jit, blocks, mesh={"x": 8}, in_shardings=ins, hardware=hardware, stages=False, blocks=False)
+    x = jax.ShapeDtypeStruct((2048, 1024), "f4")
+    with mock.patch.object(Attempts, "_between_the_attempts", return_value=None):
+        either_s = step().plan(weights, x).cost.seconds
+    assert step().plan(weights, x).cost.seconds < 0.95 * either_s
 
 
 def test_a_retry_goes_on_under_the_limit_if_it_repeats_a_result_that_passed_it():

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shardwright.core.compilation import TIME_TOLERANCE, Compilation
-from shardwright.core.cost.timeline import estimate
+from shardwright.core.cost.timeline import Timeline, estimate
 from shardwright.core.halves.regions import WORTH_HALVES
 from shardwright.core.job import Job
 from shardwright.core.partitioner.partition import partition
@@ -31,14 +31,19 @@ _ROOM_FOR_OVERLAP = 0.03
 # On two streams the *hopeful* search counts a share of the transfers that compute could hide: that by which they slow
 # the kernels beside them, and at least this, since they fill the link.
 _HOPED_EXPOSED_SHARE = 0.1
-# If a plan is exposed for more than these shares of its time, there are further searches.
-_TOLERATED_EXPOSURE = 0.015
+# If a plan loses more than these shares of its time to transfers, there are further searches.
+_TOLERATED_LOSS = 0.015
 _EXPOSURE_WORTH_WINDOWS = 0.08
 
 
 class _Try(NamedTuple):
     search: Search
-    if_exposed: float = 0.0  # the share of its time for which the best plan so far must wait for transfers
+    if_lost: float = 0.0  # the share of its time that the best plan so far must lose to transfers
+    contention: float = 0.0  # the share of the hidden ones that counts as lost
+
+    def is_worthwhile(self, best: Timeline) -> bool:
+        hidden_s = sum(event.transfer_s - event.exposed_s for event, _ in best.collectives)
+        return best.exposed_seconds + self.contention * hidden_s > self.if_lost * best.seconds
 
 
 def _without_wasteful(attempts: Sequence[Compilation]) -> list[Compilation]:
@@ -67,6 +72,7 @@ class Attempts:
         self._halve = halve
         self._finished: list[Compilation] = []
         self._machine = job.options.machine
+        self._contention = self._machine.hardware.chip.contention if self._machine.hardware.chip else 0.0
         self._limit = job.options.memory_limit
         self._is_large = graph.is_large
         # What such a program waits for is decided by memory, and further searches gain little.
@@ -74,13 +80,13 @@ class Attempts:
 
     def best(self) -> Compilation:
         """The quickest that fits, or else the one with the least peak."""
-        first, *retries = self._tries()
-        best = self._in_halves(self._best_of(list(self._attempts(first.search, None))))
-        for retry in retries:
+        tries = self._tries()
+        best = self._in_halves(self._best_of(list(self._attempts(next(tries).search, None))))
+        for retry in tries:
             timeline = best.timeline
             if not best.fits or best.is_out_of_reach:
                 break
-            if timeline.exposed_seconds > retry.if_exposed * timeline.seconds:
+            if retry.is_worthwhile(timeline):
                 search = retry.search.starting_from(best.assignment, timeline.exposed_by_axis)
                 if attempts := list(self._attempts(search, best)):
                     best = self._best_of([best, self._in_halves(self._best_of(attempts))])
@@ -102,22 +108,40 @@ class Attempts:
             fitting = _without_wasteful(fitting)
         return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
 
-    def _tries(self) -> list[_Try]:
+    def _tries(self) -> Iterator[_Try]:
+        """Each is asked for once those before it are over."""
         if not self._machine.can_overlap:
-            return [_Try(self._search)]
+            yield _Try(self._search)
+            return
         first, *others = self._by_likelihood()
+        yield _Try(first)
         if self._is_large_and_fitted:
-            return [_Try(first)]
-        tries = [_Try(first), *(_Try(other, _TOLERATED_EXPOSURE) for other in others)]
+            return
+        contention = 0.0 if self._is_large else self._contention
+        for other in others:
+            yield _Try(other, _TOLERATED_LOSS, contention)
+        if not self._is_large and (between := self._between_the_attempts()):
+            yield _Try(between, _TOLERATED_LOSS, contention)
         if windowed := first.with_windows():
-            tries.append(_Try(windowed, _EXPOSURE_WORTH_WINDOWS))
-        return tries
+            yield _Try(windowed, _EXPOSURE_WORTH_WINDOWS)
+
+    def _between_the_attempts(self) -> Search | None:
+        """If two are about as quick, a search at whose prices they tie. What it prefers lies between them."""
+        fitting = [attempt for attempt in self._finished if attempt.fits]
+        close_s = min(attempt.timeline.seconds for attempt in fitting or self._finished) * (1 + TIME_TOLERANCE)
+        times = [attempt.assignment.times for attempt in fitting if attempt.timeline.seconds <= close_s]
+        if len(times) < 2:
+            return None
+        least, *_, most = sorted(times, key=lambda own: own.hideable_s)
+        saved_s = least.least_s - most.least_s
+        added_s = most.hideable_s - least.hideable_s
+        is_a_trade = TIME_TOLERANCE * most.least_s < saved_s < added_s
+        return self._search.with_exposed_share(saved_s / added_s) if is_a_trade else None
 
     def _by_likelihood(self) -> list[Search]:
         """The hopeful search goes before the plain one, unless it sends more than all of the compute could hide."""
         plain = self._search
-        chip = self._machine.hardware.chip
-        hopeful = plain.with_exposed_share(max(_HOPED_EXPOSED_SHARE, chip.contention if chip else 0.0))
+        hopeful = plain.with_exposed_share(max(_HOPED_EXPOSED_SHARE, self._contention))
         if hopeful is None:
             return [plain]
         if self._is_large:

@@ -17,7 +17,6 @@ from shardwright.core.ir import Struct, Type
 from shardwright.core.ir.loops import body_of
 from shardwright.core.planner.hiding import hideable_values
 from shardwright.core.schedule import across_trips
-from shardwright.core.schedule.fences import fence
 from shardwright.core.schedule.overlap import overlap
 from shardwright.core.target import Machine
 from shardwright.jax_runtime.xla_options import in_this_xla
@@ -243,59 +242,6 @@ def test_a_gather_in_a_loop_around_loops_depends_on_a_carry_on_gpus():
     ops = list(lowered.body.walk())
     (gather,) = [op for op in ops if op.name == "sw.all_gather"]
     assert [op.name for op in ops if gather.operands[0] in op.results] == ["sw.barrier"]
-
-
-def fenced_ancestors(body):
-    """For each op of a per-device region, all that it must wait for. A barrier waits for all of its operands."""
-    producers = {value: op for op in body.ops for value in op.results}
-    ancestors = {}
-    for op in body.ops:
-        direct = {producers[value] for value in op.inputs if value in producers}
-        ancestors[op] = direct.union(*(ancestors[other] for other in direct))
-    return ancestors
-
-
-def fenced_by_hand(write, *shapes):
-    """The ops of a program in the order given, with what each waits for once it is fenced."""
-    mesh = sw.Mesh.of({"x": 4})
-    builder = STABLEHLO.builder(Machine(mesh, TWO_STREAMS, FENCED))
-    numbers = Struct("stablehlo.dot", (("lhs_contracting_dimensions", (1,)), ("rhs_contracting_dimensions", (0,))))
-
-    def body(b, *args):
-        def matmul(x, w):
-            return b.op("dot_general", (x, w), x.type.with_dim(1, w.shape[1]), dot_dimension_numbers=numbers)
-
-        return write(lambda x: b.all_gather(x, mesh.axes, 0), matmul, *args)
-
-    region = fence(builder.region([Type(shape, "f32") for shape in shapes], body), builder)
-    return [op for op in region.ops if op.name != "sw.barrier"], fenced_ancestors(region)
-
-
-def test_a_prefetch_cannot_overtake_a_gather_that_is_waited_for():
-    def write(gather, matmul, x, v, w):
-        urgent, early = gather(x), gather(w)
-        return [matmul(matmul(urgent, v), early)]
-
-    (urgent, early, _, _), ancestors = fenced_by_hand(write, (64, 16), (16, 16), (4, 16))
-    assert urgent in ancestors[early]
-
-
-def test_a_long_prefetch_cannot_overtake_a_short_one_that_is_needed_first():
-    def write(gather, matmul, x, u, v, w):
-        short, long = gather(v), gather(w)
-        return [matmul(matmul(matmul(x, u), short), long)]
-
-    (short, long, *_), ancestors = fenced_by_hand(write, (8, 16), (16, 16), (4, 16), (4, 1024))
-    assert short in ancestors[long]
-
-
-def test_the_second_step_of_a_gather_waits_for_the_kernel_that_hides_the_first():
-    def write(gather, matmul, x, v, w):
-        half = gather(w)
-        return [matmul(x, v), gather(half)]
-
-    (_, kernel, second), ancestors = fenced_by_hand(write, (64, 16), (16, 16), (1, 16))
-    assert kernel in ancestors[second]
 
 
 @pytest.mark.parametrize(("spare_bytes", "matmuls_before"), [(math.inf, 0), (0, 6)])

@@ -18,6 +18,9 @@ from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.rules.builder import TileBuilder
 from shardwright.core.schedule.tasks import is_anchor
 
+# XLA's kernels may be quicker than ours. So a fence awaits a collective only after so many times its expected duration.
+_PATIENCE = 1.5
+
 
 def fence(region: Region, builder: TileBuilder) -> Region:
     region = region.with_ops(op.map_control_flow(lambda inner: fence(inner, builder)) for op in region.ops)
@@ -27,8 +30,7 @@ def fence(region: Region, builder: TileBuilder) -> Region:
     slot: list[Op] = []
     for op in region.ops:
         if is_anchor(op):
-            fencer.add(slot, op)
-            slot = []
+            slot = fencer.add(slot, op)
         else:
             slot.append(op)
     fencer.hold_later_steps(slot, ())
@@ -46,7 +48,7 @@ class _Fencer:
         self._passed: dict[Value, Value] = {}  # the latest copy of each value that has passed a fence
         self._events = {event.op: event for event in estimate(region, b.machine.hardware).events if not event.repeats}
         self._first_reads = _first_reads(region, self._events)
-        self._in_flight: list[Op] = []
+        self._in_flight: dict[Op, float] = {}  # with the time by which each is surely over
         self._last_anchor: Op | None = None
 
     def latest(self, value: Value) -> Value:
@@ -57,25 +59,41 @@ class _Fencer:
             op = op.with_operands(map(self.latest, op.operands))
             self.b.ops.append(op.map_control_flow(lambda inner: inner.renamed(self._passed)))
 
-    def add(self, slot: list[Op], anchor: Op) -> None:
-        """An anchor, after the ops that lie between it and the one before."""
-        issued = self._without_those_at_risk(_left_in_flight(slot, anchor))
+    def add(self, slot: list[Op], anchor: Op) -> list[Op]:
+        """An anchor, after the ops that lie between it and the one before. Gives those that are left to the next."""
+        issued, postponed = self._issued_with(anchor, _left_in_flight(slot, anchor))
+        slot = [op for op in slot if op not in postponed]
         self.hold_later_steps(slot, issued)
-        used = {value for op in (*slot, anchor) for value in op.inputs}
-        over = [op for op in self._in_flight if not used.isdisjoint(op.results) or self._ends_before(op, anchor)]
-        arrived = [value for op in over for value in op.results]
-        self._in_flight = [*(op for op in self._in_flight if op not in over), *issued]
         entry = self._entry_of(anchor)
+        held_back = [*([entry] if entry else []), *(value for op in issued for value in op.operands)]
+        # What is waited for now must not queue on the link behind what is needed only later.
+        urgent = [value for op in slot if issued and transfers_of(op) and op not in issued for value in op.results]
+        last = self._last_result(slot)
+        arrived = self._take_arrived([*slot, anchor], self._time_of_fence(slot, anchor, [*held_back, *last, *urgent]))
+        self._in_flight.update(dict.fromkeys(issued, self._time_when_over(issued)))
         if entry and (self._in_flight or arrived):
-            sent = [value for op in issued for value in op.operands]
-            awaited = [*self._last_result(slot), *arrived]
-            # What is waited for now must not queue on the link behind what is needed only later.
-            urgent = [op for op in slot if transfers_of(op) and op not in issued] if issued else []
-            self._add_fence(slot, [entry, *sent], [*awaited, *(value for op in urgent for value in op.results)])
+            self._add_fence(slot, held_back, [*last, *arrived, *urgent])
         else:
             self.append(slot)
         self.append([anchor])
         self._last_anchor = anchor
+        return postponed
+
+    def _take_arrived(self, next_ops: Sequence[Op], time_s: float) -> list[Value]:
+        """The results of the collectives that are over by then, or that the next ops need. They leave the flight."""
+        used = {value for op in next_ops for value in op.inputs}
+        over = [op for op, over_s in self._in_flight.items() if over_s <= time_s or not used.isdisjoint(op.results)]
+        for op in over:
+            del self._in_flight[op]
+        return [value for op in over for value in op.results]
+
+    def _time_when_over(self, issued: Sequence[Op]) -> float:
+        """It is the same for all collectives of a fence, since XLA starts them in any order."""
+        sent = [self._events[op] for op in issued if op in self._events]
+        if not sent:
+            return math.inf
+        end_s = max(event.start_s + event.transfer_s for event in sent)
+        return sent[0].start_s + _PATIENCE * (end_s - sent[0].start_s)
 
     def _last_result(self, slot: list[Op]) -> Sequence[Value]:
         """What shows that the last anchor has run. A product is awaited as its sum, which the same kernel can make."""
@@ -105,9 +123,20 @@ class _Fencer:
         if arriving and self._last_anchor:
             self._pass([*arriving, *self._last_anchor.results[:1]], self._last_anchor)
 
-    def _without_those_at_risk(self, issued: list[Op]) -> list[Op]:
-        """XLA starts the collectives of one fence in any order. A short one that is needed soon is better awaited."""
-        sent = [self._events[op] for op in issued if op in self._events]
+    def _issued_with(self, anchor: Op, collectives: list[Op]) -> tuple[list[Op], list[Op]]:
+        """Those that start at the anchor's fence, and those that are left to the next fence. Any others are awaited.
+
+        Those at risk go alone. Either the kernels wait for them, or the link idles after them until the anchor is over.
+        """
+        at_risk = self._at_risk(collectives)
+        others = [op for op in collectives if op not in at_risk]
+        at_risk_s = sum(self._events[op].transfer_s for op in at_risk)
+        idle_s = self._events[anchor].seconds - at_risk_s if anchor in self._events else math.inf
+        return (at_risk, others) if idle_s < at_risk_s else (others, [])
+
+    def _at_risk(self, collectives: list[Op]) -> list[Op]:
+        """XLA starts the collectives of one fence in any order. A short one that is needed soon may then be late."""
+        sent = [self._events[op] for op in collectives if op in self._events]
         all_end_s = max([event.start_s + event.transfer_s for event in sent], default=0.0)
 
         def is_at_risk(event: Event) -> bool:
@@ -115,27 +144,24 @@ class _Fencer:
             # It is as likely to go first as last.
             return (all_end_s - needed_s) / 2 > event.start_s + event.transfer_s - sent[0].start_s
 
-        at_risk = {event.op for event in sent if is_at_risk(event)}
-        return [op for op in issued if op not in at_risk]
+        return [event.op for event in sent if is_at_risk(event)]
 
-    def _ends_before(self, collective: Op, anchor: Op) -> bool:
-        if collective not in self._events or anchor not in self._events:
-            return False
-        sent = self._events[collective]
-        return sent.start_s + sent.transfer_s <= self._events[anchor].start_s
+    def _time_of_fence(self, slot: list[Op], anchor: Op, passing: Iterable[Value]) -> float:
+        """The kernels of the slot that it does not need come after it. Attention's softmax is a long one."""
+        if anchor not in self._events:
+            return -math.inf
+        before = _ops_that_make(slot, passing)
+        after = [self._events[op] for op in slot if op in self._events and op not in before]
+        return self._events[anchor].start_s - sum(event.compute_s + event.memory_s for event in after)
 
     def _add_fence(self, slot: list[Op], held_back: list[Value], awaited: list[Value]) -> None:
         """Only the ops that make what passes it come before it. What they read needs no awaiting."""
-        ancestors = {*held_back, *awaited}
-        read: set[Value] = set()
-        for op in reversed(slot):
-            if not ancestors.isdisjoint(op.results):
-                ancestors.update(op.operands)
-                read.update(op.operands)
-        self.append(op for op in slot if not ancestors.isdisjoint(op.results))
+        before = _ops_that_make(slot, [*held_back, *awaited])
+        read = {value for op in before for value in op.operands}
+        self.append(op for op in slot if op in before)
         passing = [*held_back, *(value for value in awaited if value not in read)]
         self._pass(passing, self._last_anchor or slot[-1])
-        self.append(op for op in slot if ancestors.isdisjoint(op.results))
+        self.append(op for op in slot if op not in before)
 
     def _pass(self, values: Iterable[Value], located_at: Op) -> None:
         passing = [value for value in dict.fromkeys(values) if value.type.is_tensor]
@@ -157,6 +183,17 @@ class _Fencer:
         if stored:
             return stored[0]
         return min(tensors, key=lambda value: (is_conversion(value), value.type.bytes), default=None)
+
+
+def _ops_that_make(slot: list[Op], values: Iterable[Value]) -> set[Op]:
+    """Their producers in the slot, and all there that those need."""
+    needed = set(values)
+    found = set()
+    for op in reversed(slot):
+        if not needed.isdisjoint(op.results):
+            found.add(op)
+            needed.update(op.operands)
+    return found
 
 
 def _first_reads(region: Region, events: Mapping[Op, Event]) -> dict[Value, float]:
