@@ -26,6 +26,8 @@ _SWEEPS = 2
 # How many side kernels may be held back at a time, and the share of a region's time that filling stalls must gain.
 _KERNELS_HELD = (0, 1, 4)
 _WORTH_FILLING = 0.005
+# A later prefetch has no slack if the kernels are quicker than expected, so it must gain this share.
+_WORTH_LATENESS = 0.02
 
 
 class _Trial(NamedTuple):
@@ -60,20 +62,32 @@ def _reorder(region: Region, kernels: KernelCosts, spare_at: Mapping[Op, float],
             room.append(spare)
         elif room:
             room[-1] = min(room[-1], spare)
-    tasks = tasks.reordered(issue_early(tasks, room))
     carried = dict(zip(reversed(region.args), reversed(region.returns), strict=False)) if is_inner else {}
-    return region.with_ops(_quickest_order(tasks, room, carried).ops)
+    order = _quickest_order(tasks, room, carried)
+    cautious = region.with_ops(order.ops)
+    chip = kernels.hardware.chip
+    if not (is_inner and chip and chip.contention and _stalls(order)):
+        return cautious
+    # Prefetches that count on slowed kernels start later, and so are less in the way of urgent collectives.
+    slowed = tasks.with_contention(chip.contention)
+    later = region.with_ops(_quickest_order(slowed, room, carried).ops)
+    cautious_s, later_s = (estimate(body, kernels.hardware, kernels=kernels).seconds for body in (cautious, later))
+    return later if later_s < cautious_s * (1 - _WORTH_LATENESS) else cautious
+
+
+def _stalls(order: Order) -> bool:
+    return sum(order.tasks.seconds.values()) < order.now * (1 - _WORTH_FILLING)
 
 
 def _quickest_order(tasks: Tasks, room: Sequence[float], carried: Mapping[Value, Value]) -> Order:
     """The anchors keep their order, unless the kernels wait for long and side work can fill the gaps."""
+    tasks = tasks.reordered(issue_early(tasks, room))
     plain = Order(tasks, room).of_all_ops()
-    worthwhile_s = plain.now * (1 - _WORTH_FILLING)
-    if sum(tasks.seconds.values()) >= worthwhile_s or not (side := side_work(tasks, carried)):
+    if not _stalls(plain) or not (side := side_work(tasks, carried)):
         return plain
     counts = _KERNELS_HELD[:1] if side.isdisjoint(tasks.anchors) else _KERNELS_HELD
     filled = min((FillingOrder(tasks, room, side, count).of_all_ops() for count in counts), key=lambda order: order.now)
-    return filled if filled.now < worthwhile_s else plain
+    return filled if filled.now < plain.now * (1 - _WORTH_FILLING) else plain
 
 
 class _InnerScheduler:

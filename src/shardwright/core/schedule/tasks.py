@@ -69,6 +69,12 @@ class Tasks:
         tasks.region = region
         return tasks
 
+    def with_contention(self, share: float) -> Tasks:
+        """If kernels lose this share of their speed beside a collective, it takes that much less work to hide one."""
+        tasks = copy.copy(self)
+        tasks.on_link = {op: (1 - share) * seconds for op, seconds in self.on_link.items()}
+        return tasks
+
     def with_ancestors(self, op: Op, is_pending: Callable[[Op], bool]) -> list[Op]:
         """`op`, after those of the ops that it needs which are pending, in an order in which they can run."""
         ordered: dict[Op, None] = {}
