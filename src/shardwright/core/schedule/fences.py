@@ -3,7 +3,7 @@
 Left alone, XLA:GPU combines the reductions of a whole layer into one that nothing is left to hide, and may put a kernel
 that was to hide a gather after the gather's user. So while a collective is in flight, a *fence* stands before each
 anchor: a barrier that the anchor and the collectives issued with it must wait for, and that itself waits for the anchor
-before and for the collectives that are over.
+before and for the collectives that are over by then.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.rules.builder import TileBuilder
 from shardwright.core.schedule.tasks import is_anchor
 
-# XLA's kernels may be quicker than ours. So a fence awaits a collective only after so many times its expected duration.
+# XLA's kernels may be quicker than our estimate. So a fence awaits a collective only after so many times its expected duration.
 _PATIENCE = 1.5
 
 
