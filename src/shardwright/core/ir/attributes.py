@@ -29,7 +29,11 @@ class Dense(NamedTuple):
 
     @staticmethod
     def splat(value: Scalar, type: Type) -> Dense:
-        """A tensor that repeats `value`. A float is written as its bits, so that nothing is rounded."""
+        """A tensor that repeats `value`. A float is written as its bits, so that nothing is rounded.
+
+        >>> [Dense.splat(zero, Type((), "f16")).text for zero in (0.0, -0.0)]
+        ['dense<0x0>', 'dense<0x8000>']
+        """
         if is_float(type.dtype):
             return Dense(type, *_float_splat(value, math.copysign(1, value.real), type.dtype))
         if is_complex(type.dtype):

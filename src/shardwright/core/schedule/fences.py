@@ -18,7 +18,7 @@ from shardwright.core.ir.collectives import transfers_of
 from shardwright.core.rules.builder import TileBuilder
 from shardwright.core.schedule.tasks import is_anchor
 
-# XLA's kernels may be quicker than our estimate. So a fence awaits a collective only after so many times its expected duration.
+# Kernels may be quicker than estimated, so a fence awaits a collective only after so many times its duration.
 _PATIENCE = 1.5
 
 
