@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Tracing and planning make millions of objects that stay alive, and the cycle collector would scan them often."""
+    """Loading and planning make millions of objects that stay alive, and the cycle collector would scan them often."""
     enabled = gc.isenabled()
     gc.disable()
     try:
