@@ -62,7 +62,7 @@ _A100 = {
 }
 
 _H100 = {
-    "flops_per_s": 690e12,
+    "flops_per_s": 680e12,
     "memory_bytes_per_s": 2.85e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 85.0e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
@@ -74,7 +74,7 @@ _H100 = {
 }
 
 _H200 = {
-    "flops_per_s": 690e12,
+    "flops_per_s": 680e12,
     "memory_bytes_per_s": 4.1e12,
     "memory_bytes": GPU_MEMORY_FRACTION * 150.1e9,
     "bytes_per_s": (370e9, _SUSTAINED * 50e9),
