@@ -23,6 +23,7 @@ from shardwright.api.settings import Settings
 from shardwright.api.signature import Leaf, is_on
 from shardwright.api.transforms import bind
 from shardwright.core.errors import ShardingError
+from shardwright.core.system.collector import with_rare_collection
 from shardwright.core.target.hardware import Hardware
 from shardwright.jax_runtime import private
 from shardwright.jax_runtime.arrays import is_ordinary
@@ -260,7 +261,7 @@ class Jitted:
         key = tree, static, private.trace_context(), mesh_key, is_typed, *[leaf.key for leaf in given]
         if call := self._cache.calls.get(key):
             return call, leaves
-        with self._cache.tracing:
+        with self._cache.tracing, with_rare_collection():
             call = self._cache.calls.get(key) or self._trace_call(tree, static, given, settings, is_typed)
             # A tracer that the function closed over is of no use after its own trace.
             if not any(isinstance(constant, jax.core.Tracer) for constant in call.constants):

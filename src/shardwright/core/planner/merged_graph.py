@@ -55,9 +55,10 @@ class MergedGraph:
         _, firsts, sizes = np.unique(self.group_of, return_index=True, return_counts=True)
         self.representatives: list[Node] = [graph.nodes[first] for first in firsts.tolist()]
         self.group_sizes: list[int] = sizes.tolist()
-        edges = [self._between_groups(edge) for edge in graph.edges] if self.is_merged else graph.edges
-        self.edge_counts = Counter(edges)
-        self.edge_numbers = number_distinct(edges)
+        self.edge_numbers = number_distinct(map(self._key_between_groups, graph.edges))
+        examples = dict(zip(self.edge_numbers, graph.edges, strict=True))
+        counts = Counter(self.edge_numbers)
+        self.edge_counts = {self._between_groups(edge): counts[number] for number, edge in examples.items()}
         kinds = [TileKind(self.of_group(tile.tensor), tile.type, tile.only_excess) for tile in graph.held]
         self.tile_kinds = list(dict.fromkeys(kinds))
         rows = [
@@ -72,6 +73,11 @@ class MergedGraph:
 
     def of_group(self, tensor: NodeTensor) -> NodeTensor:
         return NodeTensor(self.group_of[tensor.node], tensor.position, tensor.is_operand)
+
+    def _key_between_groups(self, edge: Edge) -> Hashable:
+        """It is quicker to make than that edge."""
+        source, destination, *others = edge
+        return self.group_of[source.node], source[1:], self.group_of[destination.node], destination[1:], *others
 
     def _between_groups(self, edge: Edge) -> Edge:
         source, destination, type, trips, is_hideable = edge

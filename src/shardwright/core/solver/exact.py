@@ -86,7 +86,7 @@ class ExactSearch:
         has_choice = [len(shortlist) > 1 for shortlist in shortlists]
         buckets = {node: [_Term([node], costs[shortlists[node]])] for node, costs in enumerate(self._problem.nodes)}
         for u, v, whole in self._problem.edges:
-            table = whole[np.ix_(shortlists[u], shortlists[v])]
+            table = whole.take(shortlists[u], 0).take(shortlists[v], 1)
             if self._turns[u] > self._turns[v]:
                 u, v = v, u
                 table = table.T

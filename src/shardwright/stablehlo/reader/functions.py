@@ -196,7 +196,7 @@ class BlockReader:
         for view in block.operations:
             op = view.operation
             name = op.name
-            operands = [values[operand] for operand in op.operands]
+            operands = list(map(values.__getitem__, op.operands))
             if name in _RETURNS:
                 values.update(self.replaced)  # The copies are not visible outside the block.
                 return Region(args, tuple(self.ops), tuple(leaves(operands)))
