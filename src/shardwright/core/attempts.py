@@ -34,6 +34,8 @@ _HOPED_EXPOSED_SHARE = 0.1
 # If a plan loses more than these shares of its time to transfers, there are further searches.
 _TOLERATED_LOSS = 0.015
 _EXPOSURE_WORTH_WINDOWS = 0.08
+# Within this share of the time, the likelier search's plan is kept.
+_TIE = 0.002
 
 
 class _Try(NamedTuple):
@@ -106,7 +108,10 @@ class Attempts:
             return min(attempts, key=lambda attempt: attempt.peak_memory)
         if len(fitting) > 1 and self._machine.can_overlap:
             fitting = _without_wasteful(fitting)
-        return fitting[0] if len(fitting) == 1 else min(fitting, key=lambda attempt: attempt.timeline.seconds)
+        if len(fitting) == 1:
+            return fitting[0]
+        quickest_s = min(attempt.timeline.seconds for attempt in fitting)
+        return next(attempt for attempt in fitting if attempt.timeline.seconds <= quickest_s * (1 + _TIE))
 
     def _tries(self) -> Iterator[_Try]:
         """Each is asked for once those before it are over."""
